@@ -1,0 +1,17 @@
+"""The ways a run stops on purpose."""
+
+
+class UserError(ValueError):
+    """A mistake in the settings or the input files. The message names the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on. Its last checkpoint is intact."""
+
+
+class ExactnessError(RunError):
+    """The trainer and the sampler disagree on a logprob."""
+
+
+class SyncError(RunError):
+    """An adapter did not reach the sampler whole."""

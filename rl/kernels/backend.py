@@ -1,0 +1,84 @@
+"""The contract of a kernel back end.
+
+In every function a row's result depends on that row and on the earlier rows of its sequence alone. Inputs and
+outputs are bf16 unless said otherwise, arithmetic is fp32, and a result is rounded once. The two back ends sum in
+different orders, so each equals itself, not the other. `reference` has the formulas.
+
+On a GPU no function waits for the device or sizes a tensor by another's contents: all can be captured in a graph.
+Head counts and widths come from the arguments, so a tensor-parallel rank passes its own share.
+"""
+
+from functools import cache
+from importlib import import_module
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from rl.kernels.records import Heads, Int4, LowRank, Rotation, Sequences, Weight
+
+
+class Backend(Protocol):
+    def matmul(
+        self, x: Tensor, weight: Weight, out: Tensor, low_rank: LowRank | None = None, scale: Tensor | None = None
+    ) -> None:
+        """`out = (x @ weight.T + h @ b.T) * scale`, for `low_rank = (h, b)` and one fp32 `scale` per output.
+
+        `out` may be some columns of a wider tensor. If it is fp32 the sum is not rounded, which is what logits and
+        the parts of a sum split over ranks need. An output's bits do not depend on the other rows of `weight`, nor
+        on whether it is packed, so weights may be fused, sharded by output or grouped by expert freely.
+        """
+
+    def expand(self, weight: Int4) -> Tensor:
+        """The bf16 values that `matmul` uses."""
+
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
+        """Normalize each run of `len(gain)` channels; multiply by `silu(gate)` if there is one."""
+
+    def swiglu(self, gate_up: Tensor) -> Tensor: ...
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor: ...
+
+    def split_heads(
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Store each row's key and value in [slots, groups, dim] pools; return its queries and their gates."""
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor: ...
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor
+    ) -> Tensor:
+        """Convolve, apply silu and give query and key heads unit length. `pool` is [slots, channels, taps - 1]."""
+
+    def delta_gates(self, beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Each value head's log decay and write strength, in fp32."""
+
+    def delta_rule(
+        self, qkv: Tensor, log_decay: Tensor, beta: Tensor, num_key_heads: int, sequences: Sequences, pool: Tensor
+    ) -> Tensor:
+        """The gated delta rule, token by token. `pool` is [slots, value heads, value dim, key dim] in fp32."""
+
+    def token_logprobs(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
+        """`log_softmax(logits / temperature)[token]` for each row, all in fp32."""
+
+    def draw(self, logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+        """One token per row: the largest `logit / temperature + reference.gumbel_noise`, the lowest id on a tie."""
+
+    # The backward pass needs no invariance: these only have to be accurate and to repeat.
+
+    def mm(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        """`a @ b` for bf16 operands, accumulated in fp32."""
+
+    def differentiable_attention(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
+        """`attention` over whole sequences, in a form that autograd can follow."""
+
+    def differentiable_delta_rule(
+        self, queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences
+    ) -> Tensor:
+        """`delta_rule` over whole sequences, with [rows, heads, dim] operands, in a form that autograd can follow."""
+
+
+@cache
+def for_device(device: torch.device) -> Backend:
+    return cast(Backend, import_module("rl.kernels." + {"cpu": "cpu", "cuda": "gpu"}[device.type]))

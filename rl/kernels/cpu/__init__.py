@@ -1,0 +1,28 @@
+"""The CPU back end: Numba loops that sum in index order, so that no BLAS, vector width or thread count changes a bit."""
+
+from rl.kernels.chunked_delta import chunked_delta_rule as differentiable_delta_rule
+from rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
+from rl.kernels.cpu.heads import attention, split_heads
+from rl.kernels.cpu.products import matmul, mm
+from rl.kernels.cpu.rowwise import rms_norm, sigmoid_gate, swiglu
+from rl.kernels.cpu.sampling import draw, token_logprobs
+from rl.kernels.reference import attention as differentiable_attention
+from rl.kernels.reference import expand
+
+__all__ = [
+    "attention",
+    "causal_conv",
+    "delta_gates",
+    "delta_rule",
+    "differentiable_attention",
+    "differentiable_delta_rule",
+    "draw",
+    "expand",
+    "matmul",
+    "mm",
+    "rms_norm",
+    "sigmoid_gate",
+    "split_heads",
+    "swiglu",
+    "token_logprobs",
+]

@@ -1,0 +1,31 @@
+"""The Triton back end.
+
+Where `tl.sum` is used its order follows the compiled layout, so the trainer and the sampler launch the same binary:
+those kernels' shapes and warps depend on the model alone. Only products and attention choose tiles by the batch, and
+they sum with `tl.dot`, whose order no tile changes.
+"""
+
+from rl.kernels.gpu.backward import differentiable_attention, differentiable_delta_rule, mm
+from rl.kernels.gpu.delta import causal_conv, delta_gates, delta_rule
+from rl.kernels.gpu.heads import attention, split_heads
+from rl.kernels.gpu.products import expand, matmul
+from rl.kernels.gpu.rowwise import rms_norm, sigmoid_gate, swiglu
+from rl.kernels.gpu.sampling import draw, token_logprobs
+
+__all__ = [
+    "attention",
+    "causal_conv",
+    "delta_gates",
+    "delta_rule",
+    "differentiable_attention",
+    "differentiable_delta_rule",
+    "draw",
+    "expand",
+    "matmul",
+    "mm",
+    "rms_norm",
+    "sigmoid_gate",
+    "split_heads",
+    "swiglu",
+    "token_logprobs",
+]

@@ -1,0 +1,97 @@
+"""What the backward pass uses on a GPU: cuBLAS, torch's FlashAttention and FLA's chunked delta rule.
+
+FlashAttention repeats its bits under `torch.use_deterministic_algorithms`, which the trainer turns on.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from triton.runtime import Autotuner, KernelInterface
+
+from rl.kernels.chunked_delta import chunked_delta_rule
+from rl.kernels.records import Sequences
+
+log = logging.getLogger(__name__)
+
+FLA_HEAD_DIM = 128  # that of every Qwen3.5; other sizes are not worth compiling FLA for
+FLA_MAX_ERROR = 0.02  # bf16 gives 0.005, a miscompiled kernel about 1
+
+
+def mm(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    return a @ b if dtype == a.dtype else torch.mm(a, b, out_dtype=dtype)
+
+
+def differentiable_attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
+    starts, longest = sequences.starts, sequences.max_rows
+    out = varlen_attn(queries, keys, values, starts, starts, longest, longest, window_size=(-1, 0))
+    assert isinstance(out, Tensor)
+    return out
+
+
+def differentiable_delta_rule(
+    queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences
+) -> Tensor:
+    use_fla = keys.shape[2] == values.shape[2] == FLA_HEAD_DIM and fla_is_accurate(keys.shape[1], values.shape[1])
+    return (_fla_delta_rule if use_fla else chunked_delta_rule)(queries, keys, values, log_decay, beta, sequences)
+
+
+def _fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences) -> Tensor:
+    return _pinned_fla()(q[None], k[None], v[None], log_decay[None], beta[None], cu_seqlens=sequences.starts)[0][0]
+
+
+@cache
+def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
+    """Triton 3.6 miscompiles some shapes of FLA's backward, so a shape is used only once it has matched fp64."""
+    device, lengths = torch.device("cuda"), [200, 1, 64, 135]
+    sequences, generator = Sequences.whole(lengths, device), torch.Generator(device).manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(sum(lengths), *shape, device=device, generator=generator)
+
+    q, k = (F.normalize(noise(num_key_heads, FLA_HEAD_DIM), dim=-1).bfloat16() for _ in range(2))
+    v, seed = (noise(num_value_heads, FLA_HEAD_DIM).bfloat16() for _ in range(2))
+    inputs = [q, k, v, -0.1 * noise(num_value_heads).abs(), noise(num_value_heads).sigmoid()]
+
+    def gradients(rule: Callable[..., Tensor], operands: list[Tensor]) -> tuple[Tensor, ...]:
+        with torch.enable_grad():
+            return torch.autograd.grad(rule(*(x.requires_grad_() for x in operands), sequences), operands, seed)
+
+    wanted = gradients(chunked_delta_rule, [x.double() for x in inputs])
+    errors = [float((a - b).norm() / b.norm()) for a, b in zip(gradients(_fla_delta_rule, inputs), wanted, strict=True)]
+    accurate = all(error < FLA_MAX_ERROR for error in errors)
+    if not accurate:
+        log.warning("FLA's gradients are wrong on this GPU (relative errors %s); using the slower torch form.", errors)
+    return accurate
+
+
+@cache
+def _pinned_fla() -> Callable[..., Any]:
+    """Every hook into FLA."""
+    os.environ["FLA_DISABLE_BACKEND_DISPATCH"] = "1"  # the kernels must not depend on what else is installed
+    from fla.ops.common import chunk_o
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    # FLA refuses Hopper below this Triton because of the miscompiled shapes; `fla_is_accurate` tests ours instead.
+    assert hasattr(chunk_o, "TRITON_ABOVE_3_7_1")
+    chunk_o.TRITON_ABOVE_3_7_1 = True
+
+    # Autotuning goes by timings, so two runs could sum in different orders. Rank its candidates by a fixed rule.
+    def rank(*_: Any, config: Any, **__: Any) -> list[int]:
+        blocks = sum(size for size in config.kwargs.values() if isinstance(size, int) and size <= 64)
+        return [config.num_warps != 4, abs(config.num_stages - 2), -blocks]
+
+    for name, module in list(sys.modules.items()):
+        for kernel in vars(module).values() if name.startswith("fla.") else ():
+            while isinstance(kernel, KernelInterface) and not isinstance(kernel, Autotuner):
+                kernel = getattr(kernel, "fn", None)
+            if isinstance(kernel, Autotuner):
+                kernel._bench, kernel.cache_results = rank, False
+    return chunk_gated_delta_rule

@@ -1,0 +1,150 @@
+"""The kernels as differentiable functions. The values always come from the back end's invariant kernel.
+
+A `pool` is the sampler's cache for one layer. The trainer passes none, and its sequences are whole.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.kernels import reference
+from rl.kernels.backend import for_device
+from rl.kernels.records import Heads, Rotation, Sequences
+
+LOGITS_CHUNK = 1024
+
+
+class _Exact(torch.autograd.Function):
+    """Takes its value from `kernel` and its gradient from `formula`, the same function rounded another way."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Callable[..., Any], formula: Callable[..., Any], *inputs: Tensor) -> Any:
+        ctx.formula = formula
+        ctx.save_for_backward(*inputs)
+        return kernel(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors]
+        with torch.enable_grad():
+            outputs = ctx.formula(*inputs)
+        return None, None, *torch.autograd.grad(outputs, inputs, grads)
+
+
+def _exact(kernel: Callable[..., Any], formula: Callable[..., Any], *inputs: Tensor) -> Any:
+    return _Exact.apply(kernel, formula, *inputs) if torch.is_grad_enabled() else kernel(*inputs)
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
+    return _exact(
+        lambda x, *gate: for_device(x.device).rms_norm(x, gain, eps, *gate),
+        lambda x, *gate: reference.rms_norm(x, gain, eps, *gate),
+        *([x] if gate is None else [x, gate]),
+    )
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    return _exact(for_device(gate_up.device).swiglu, reference.swiglu, gate_up)
+
+
+def attention(
+    qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences, pool: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """Causal attention from a fused projection's output, with its norms, rotary embedding and output gate."""
+    backend = for_device(qkv.device)
+
+    def split(qkv: Tensor) -> tuple[Tensor, ...]:
+        keys, values = pool or (qkv.new_empty(len(qkv), heads.num_groups, heads.dim) for _ in range(2))
+        return *backend.split_heads(qkv, heads, rotation, sequences, keys, values), keys, values
+
+    queries, gates, keys, values = _exact(
+        split, lambda qkv: reference.split_heads(qkv, heads, rotation, sequences), qkv
+    )
+    mixed = _exact(
+        lambda q, k, v: backend.attention(q, k, v, sequences),
+        lambda q, k, v: backend.differentiable_attention(q, k, v, sequences),
+        *(queries, keys, values),
+    ).flatten(1)
+    return _exact(backend.sigmoid_gate, reference.sigmoid_gate, mixed, gates.flatten(1)) if heads.gated else mixed
+
+
+def causal_conv(
+    x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor | None = None
+) -> Tensor:
+    history = x.new_empty(1, len(taps), taps.shape[1] - 1) if pool is None else pool
+    return _exact(
+        lambda x: for_device(x.device).causal_conv(x, taps, num_key_heads, key_dim, sequences, history),
+        lambda x: reference.causal_conv(x, taps, num_key_heads, key_dim, sequences),
+        x,
+    )
+
+
+def delta_gates(beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    return _exact(
+        lambda x: for_device(x.device).delta_gates(x, a_log, dt_bias),
+        lambda x: reference.delta_gates(x, a_log, dt_bias),
+        beta_alpha,
+    )
+
+
+def delta_rule(
+    qkv: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    num_key_heads: int,
+    key_dim: int,
+    sequences: Sequences,
+    pool: Tensor | None = None,
+) -> Tensor:
+    backend, num_heads, key_width = for_device(qkv.device), beta.shape[1], num_key_heads * key_dim
+    value_width = qkv.shape[1] - 2 * key_width
+    states = beta.new_empty(1, num_heads, value_width // num_heads, key_dim) if pool is None else pool
+
+    def formula(qkv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        q, k, v = qkv.split([key_width, key_width, value_width], 1)
+        q, k, v = q.unflatten(1, (-1, key_dim)), k.unflatten(1, (-1, key_dim)), v.unflatten(1, (num_heads, -1))
+        return backend.differentiable_delta_rule(q, k, v, log_decay, beta, sequences).flatten(1)
+
+    return _exact(
+        lambda qkv, g, b: backend.delta_rule(qkv, g, b, num_key_heads, sequences, states), formula, qkv, log_decay, beta
+    )
+
+
+def logits(hidden: Tensor, head: Tensor) -> Tensor:
+    """[rows, vocabulary] in fp32. Not differentiable: training uses `token_logprobs`."""
+    out = hidden.new_empty(len(hidden), len(head), dtype=torch.float32)
+    for_device(hidden.device).matmul(hidden, head, out)
+    return out
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    """A row's logprob is one number, so its gradient is one vector, worked out while the row's logits exist."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, tokens: Tensor, temperature: float, chunk: int) -> Tensor:
+        backend, logprobs, slopes = for_device(hidden.device), [], []
+        for rows, chosen in zip(hidden.split(chunk), tokens.split(chunk), strict=True):
+            scores = logits(rows, head)
+            logprobs.append(backend.token_logprobs(scores, scores.new_full((len(rows),), temperature), chosen))
+            if ctx.needs_input_grad[0]:
+                scores.div_(temperature)
+                scores.sub_(scores.gather(1, chosen[:, None]) - logprobs[-1][:, None]).exp_()
+                scores.scatter_(1, chosen[:, None], logprobs[-1].expm1()[:, None])
+                slopes.append(backend.mm(scores.bfloat16(), head, torch.float32) / -temperature)
+            del scores
+        if slopes:
+            ctx.save_for_backward(torch.cat(slopes))
+        return torch.cat(logprobs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad[:, None] * ctx.saved_tensors[0], None, None, None, None
+
+
+def token_logprobs(
+    hidden: Tensor, head: Tensor, tokens: Tensor, temperature: float, chunk: int = LOGITS_CHUNK
+) -> Tensor:
+    """The fp32 logprob of each row's token. No more than `chunk` rows of logits exist at a time."""
+    return _TokenLogprobs.apply(hidden, head, tokens, temperature, chunk)

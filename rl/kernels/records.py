@@ -1,0 +1,113 @@
+"""What the kernels are told about a batch, and about a weight."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """How the rows of a flat batch form sequences, and where each sequence's past is kept.
+
+    Only `max_rows` lives on the host, so a CUDA graph replays with other contents in the same tensors.
+    """
+
+    starts: Tensor  # [sequences + 1] int32: the first row of each sequence, then the number of rows
+    owners: Tensor  # [rows] int32: the sequence of each row
+    positions: Tensor  # [rows] int64: each row's place in its sequence, cached tokens included
+    max_rows: int  # the most rows that one sequence has in this batch
+    pages: Tensor  # [sequences, context] int32: the key-value slot of each position
+    written: Tensor  # [rows] int64: the key-value slot that each row fills
+    states: Tensor  # [sequences] int32: the slot of the recurrent state; -1 starts from zero and keeps nothing
+    snapshots: Tensor  # [sequences] int32: a second state slot, for the prefix cache
+    snapshot_rows: Tensor  # [sequences] int32: after how many new rows that slot is written; 0 for never
+
+    @classmethod
+    def whole(cls, lengths: Sequence[int], device: torch.device) -> "Sequences":
+        """Complete sequences laid end to end, as the trainer has them: row i keeps its key and value in slot i."""
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        owners = torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int32))
+        rows = torch.arange(len(owners))
+        nowhere = torch.full((len(lengths),), -1, dtype=torch.int32, device=device)
+        return cls(
+            starts=starts.to(device),
+            owners=owners.to(device),
+            positions=(rows - starts[owners]).to(device),
+            max_rows=max(lengths),
+            pages=starts[:-1, None].to(device) + torch.arange(max(lengths), dtype=torch.int32, device=device),
+            written=rows.to(device),
+            states=nowhere,
+            snapshots=nowhere,
+            snapshot_rows=torch.zeros_like(nowhere),
+        )
+
+    def lengths(self) -> list[int]:
+        """Rows per sequence. Waits for the device, so forward kernels on a GPU never call it."""
+        return self.starts.diff().tolist()
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The layout of a fused query-key-value row. Per key-value group: its queries, their gates, the key, the value."""
+
+    num_groups: int
+    per_group: int
+    dim: int
+    gated: bool
+
+    @property
+    def sections(self) -> list[int]:
+        return [self.per_group, self.per_group * self.gated, 1, 1]
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """What happens to queries and keys before attention: an optional RMS norm, then rotary embedding."""
+
+    frequencies: Tensor  # [rotated channels / 2] fp32
+    query_gain: Tensor | None  # [dim] fp32
+    key_gain: Tensor | None
+    eps: float
+
+
+PLANE = 32
+BLOCK = 4 * PLANE
+
+
+@dataclass(frozen=True)
+class Int4:
+    """An [outputs, inputs] weight whose value is `(code - zero) * scale`, rounded once to bf16.
+
+    Word j of each block of 128 inputs holds inputs j, j + 32, j + 64 and j + 96, lowest nibble first. A shift
+    then yields 32 consecutive inputs that share one scale. Words and zeros are 16 bits wide because Triton may
+    reorder the sum of a product whose operand was loaded from bytes.
+    """
+
+    words: Tensor  # [outputs, inputs / 4] int16
+    scales: Tensor  # [outputs, groups], in the checkpoint's float type
+    zeros: Tensor  # [outputs, groups] int16
+
+    @staticmethod
+    def fits(num_inputs: int, group_size: int) -> bool:
+        return num_inputs % BLOCK == 0 and group_size % PLANE == 0 and num_inputs % group_size == 0
+
+    @classmethod
+    def pack(cls, codes: Tensor, scales: Tensor, zeros: Tensor) -> "Int4":
+        planes = codes.to(torch.int16).unflatten(1, (-1, 4, PLANE)).unbind(2)
+        words = planes[0] | planes[1] << 4 | planes[2] << 8 | planes[3] << 12
+        return cls(words.flatten(1).contiguous(), scales.contiguous(), zeros.to(torch.int16).contiguous())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.words.shape[0], self.words.shape[1] * 4
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
+
+
+type Weight = Tensor | Int4
+type LowRank = tuple[Tensor, Tensor]  # [rows, rank] and [outputs, rank], both bf16

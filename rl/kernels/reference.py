@@ -1,0 +1,125 @@
+"""Each kernel's formula in plain torch, for whole sequences, unrounded.
+
+Tests compare the kernels with these in fp64, and the backward pass differentiates them in fp32.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rl.kernels.records import PLANE, Heads, Int4, Rotation, Sequences
+
+UNIT_EPS = 1e-6  # under the root when a delta-rule head is given unit length
+
+# SplitMix64: its stride and its two multipliers.
+STRIDE, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def widen(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor, group_size: int) -> Tensor:
+    scales, zeros = (t.float().repeat_interleave(group_size, 1)[:, : codes.shape[1]] for t in (scales, zeros))
+    return ((codes.float() - zeros) * scales).bfloat16()
+
+
+def expand(weight: Int4) -> Tensor:
+    words = weight.words.unflatten(1, (-1, PLANE))
+    codes = torch.stack([words >> shift & 15 for shift in (0, 4, 8, 12)], 2).flatten(1)
+    return dequantize(codes, weight.scales, weight.zeros, weight.group_size)
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
+    runs = widen(x).unflatten(-1, (-1, len(gain)))
+    normed = F.rms_norm(runs, [len(gain)], gain.to(runs.dtype), eps).flatten(-2)
+    return normed if gate is None else normed * F.silu(widen(gate))
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = widen(gate_up).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return widen(x) * widen(gate).sigmoid()
+
+
+def split_heads(qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences) -> tuple[Tensor, ...]:
+    """Queries, gates, keys and values, each [rows, heads, dim]."""
+    grouped = widen(qkv).unflatten(1, (heads.num_groups, -1, heads.dim))
+    queries, gates, keys, values = (t.flatten(1, 2) for t in grouped.split(heads.sections, 2))
+    angles = (sequences.positions[:, None, None].float() * rotation.frequencies).to(grouped.dtype)
+    cos, sin, half = angles.cos(), angles.sin(), len(rotation.frequencies)
+
+    def rotate(x: Tensor, gain: Tensor | None) -> Tensor:
+        x = x if gain is None else rms_norm(x, gain, rotation.eps)
+        first, second, rest = x.split([half, half, heads.dim - 2 * half], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+    return rotate(queries, rotation.query_gain), gates, rotate(keys, rotation.key_gain), values
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
+    pieces = (widen(t).transpose(0, 1)[None].split(sequences.lengths(), 2) for t in (queries, keys, values))
+    outputs = [
+        F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        for q, k, v in zip(*pieces, strict=True)
+    ]
+    return torch.cat(outputs, 2)[0].transpose(0, 1)
+
+
+def causal_conv(x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences) -> Tensor:
+    x, width = widen(x), taps.shape[1]
+    total = x * taps[:, -1]
+    for back in range(1, width):
+        earlier = F.pad(x, (0, 0, back, 0))[: len(x)]
+        total = total + earlier * (sequences.positions >= back)[:, None] * taps[:, -1 - back]
+    num_unit = 2 * num_key_heads * key_dim
+    queries_keys, values = F.silu(total).split([num_unit, x.shape[1] - num_unit], 1)
+    heads = queries_keys.unflatten(1, (-1, key_dim))
+    heads = heads * (heads.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt()
+    return torch.cat([heads.flatten(1), values], 1)
+
+
+def delta_gates(beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    beta, alpha = widen(beta_alpha).chunk(2, -1)
+    return -a_log.exp() * F.softplus(alpha + dt_bias), beta.sigmoid()
+
+
+def delta_rule(
+    queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences
+) -> Tensor:
+    """Operands are [rows, heads, dim]; each key head serves consecutive value heads."""
+    values, outputs = widen(values), []
+    queries, keys = (widen(t).repeat_interleave(values.shape[1] // t.shape[1], 1) for t in (queries, keys))
+    state = empty = values.new_zeros(*values.shape[1:], keys.shape[2])
+    for row, position in enumerate(sequences.positions.tolist()):
+        state = (state if position else empty) * log_decay[row].exp()[:, None, None]
+        error = values[row] - (state * keys[row, :, None]).sum(-1)
+        state = state + (error * beta[row, :, None])[..., None] * keys[row, :, None]
+        outputs.append((state * queries[row, :, None]).sum(-1))
+    return torch.stack(outputs) * keys.shape[2] ** -0.5
+
+
+def token_logprobs(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
+    return (logits / temperatures[:, None]).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+
+
+def gumbel_noise(seed: int, position: int, vocab_size: int) -> Tensor:
+    """Noise for every token id: a function of the seed, the position and the id alone.
+
+    The largest noise comes from the smallest uniforms, where fp32 is densest, so rare tokens keep their odds.
+    """
+
+    def mix(key: np.ndarray, counters: np.ndarray) -> np.ndarray:
+        z = key + (counters + np.uint64(1)) * np.uint64(STRIDE)
+        z = (z ^ z >> np.uint64(30)) * np.uint64(MIX_1)
+        z = (z ^ z >> np.uint64(27)) * np.uint64(MIX_2)
+        return z ^ z >> np.uint64(31)
+
+    key = mix(np.array([seed], np.uint64), np.array([position], np.uint64))
+    bits = mix(key, np.arange(vocab_size, dtype=np.uint64)) >> np.uint64(32)
+    uniform = np.minimum((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return torch.from_numpy(-np.log(-np.log1p(-uniform)))

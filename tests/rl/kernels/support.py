@@ -1,0 +1,26 @@
+import torch
+
+from rl.kernels.backend import for_device
+from rl.kernels.records import Int4
+
+
+def noise(device, *shape, seed=0, dtype=torch.bfloat16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
+
+
+def relative_error(got, wanted):
+    return float((got.double() - wanted.double()).norm() / wanted.double().norm())
+
+
+def random_int4(device, num_outputs, num_inputs, group_size, dtype=torch.float16):
+    generator, groups = torch.Generator().manual_seed(1), (num_outputs, num_inputs // group_size)
+    codes = torch.randint(16, (num_outputs, num_inputs), generator=generator)
+    scales, zeros = torch.rand(groups, generator=generator).to(dtype), torch.randint(16, groups, generator=generator)
+    return Int4.pack(*(t.to(device) for t in (codes, scales, zeros))), (codes, scales, zeros)
+
+
+def product(x, weight, low_rank=None, **options):
+    """In fp32: rounding to bf16 would hide nearly every change in the order of a sum."""
+    out = torch.full((len(x), weight.shape[0]), torch.nan, device=x.device)
+    for_device(x.device).matmul(x, weight, out, low_rank, **options)
+    return out

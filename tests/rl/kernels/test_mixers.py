@@ -1,0 +1,184 @@
+"""Attention and Gated DeltaNet: right, and the same bits however a sequence is batched, cut or cached."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rl.kernels import ops, reference
+from rl.kernels.backend import for_device
+from rl.kernels.records import Heads, Rotation, Sequences
+from tests.rl.kernels.support import noise, relative_error
+
+LENGTHS = [1, 63, 64, 65, 130]
+SLOTS = 8
+
+
+@dataclass
+class Attention:
+    heads: Heads
+    rotated: int
+
+    @property
+    def width(self):
+        return self.heads.num_groups * sum(self.heads.sections) * self.heads.dim
+
+    def rotation(self, device):
+        gains = [1 + noise(device, self.heads.dim, seed=s, dtype=torch.float32) / 4 for s in (1, 2)]
+        frequencies = 1e4 ** -torch.linspace(0, 1, self.rotated // 2, device=device)
+        return Rotation(frequencies, *(gains if self.heads.gated else (None, None)), 1e-6)
+
+    def pools(self, device):
+        shape = (1024, self.heads.num_groups, self.heads.dim)
+        return tuple(torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device) for _ in range(2))
+
+    def __call__(self, x, sequences, pools=None):
+        return ops.attention(x, self.heads, self.rotation(x.device), sequences, pools)
+
+    def formula(self, x, sequences):
+        q, gates, k, v = reference.split_heads(x, self.heads, self.rotation(x.device), sequences)
+        mixed = reference.attention(q, k, v, sequences).flatten(1)
+        return reference.sigmoid_gate(mixed, gates.flatten(1)) if self.heads.gated else mixed
+
+
+@dataclass
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def channels(self):
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def width(self):
+        return self.channels + 2 * self.value_heads
+
+    def weights(self, device):
+        a_log, dt_bias = (noise(device, self.value_heads, seed=s, dtype=torch.float32) - 1.5 for s in (2, 3))
+        return noise(device, self.channels, 4, seed=1, dtype=torch.float32), a_log, dt_bias
+
+    def pools(self, device):
+        conv = torch.zeros(SLOTS, self.channels, 3, dtype=torch.bfloat16, device=device)
+        return conv, torch.zeros(SLOTS, self.value_heads, self.value_dim, self.key_dim, device=device)
+
+    def __call__(self, x, sequences, pools=(None, None)):
+        taps, a_log, dt_bias = self.weights(x.device)
+        qkv = ops.causal_conv(x[:, : self.channels], taps, self.key_heads, self.key_dim, sequences, pools[0])
+        gates = ops.delta_gates(x[:, self.channels :], a_log, dt_bias)
+        return ops.delta_rule(qkv, *gates, self.key_heads, self.key_dim, sequences, pools[1])
+
+    def formula(self, x, sequences):
+        taps, a_log, dt_bias = self.weights(x.device)
+        qkv = reference.causal_conv(x[:, : self.channels], taps, self.key_heads, self.key_dim, sequences)
+        q, k, v = qkv.tensor_split([self.key_heads * self.key_dim, 2 * self.key_heads * self.key_dim], 1)
+        q, k, v = (
+            t.unflatten(1, (n, -1)) for t, n in [(q, self.key_heads), (k, self.key_heads), (v, self.value_heads)]
+        )
+        gates = reference.delta_gates(x[:, self.channels :], a_log, dt_bias)
+        return reference.delta_rule(q, k, v, *gates, sequences).flatten(1)
+
+
+MIXERS = {
+    "qwen-attention": Attention(Heads(2, 4, 256, gated=True), rotated=64),
+    "llama-attention": Attention(Heads(3, 3, 64, gated=False), rotated=64),
+    "odd-attention": Attention(Heads(1, 2, 24, gated=True), rotated=12),
+    "qwen-delta": DeltaNet(2, 4, 128, 128),
+    "odd-delta": DeltaNet(2, 6, 16, 24),
+}
+
+
+@pytest.fixture(params=MIXERS)
+def mixer(request):
+    return MIXERS[request.param]
+
+
+def continuing(device, spans):
+    """A batch of (sequence, first position, end) spans. Sequence i has state slot i and scattered key-value slots."""
+    batch = Sequences.whole([end - first for _, first, end in spans], device)
+    table = torch.randperm(1024, generator=torch.Generator().manual_seed(0)).view(4, 256).to(device)
+    owners = torch.tensor([owner for owner, _, _ in spans], device=device)
+    positions = torch.cat([torch.arange(first, end) for _, first, end in spans]).to(device)
+    written = table[owners[batch.owners], positions]
+    return replace(batch, positions=positions, pages=table[owners].int(), written=written, states=owners.int())
+
+
+def test_values_and_gradients_match_fp64(device, mixer):
+    x, sequences = noise(device, sum(LENGTHS), mixer.width).requires_grad_(), Sequences.whole(LENGTHS, device)
+    wide = x.detach().double().requires_grad_()
+    got, wanted = mixer(x, sequences), mixer.formula(wide, sequences)
+    seed = noise(device, *got.shape, seed=9)
+    assert relative_error(got.detach(), wanted.detach()) < 0.01
+    assert relative_error(*torch.autograd.grad(got, x, seed), *torch.autograd.grad(wanted, wide, seed.double())) < 0.015
+
+
+def test_packed_sequences_do_not_see_each_other(device, mixer):
+    x = noise(device, sum(LENGTHS), mixer.width)
+    alone = [mixer(rows.clone(), Sequences.whole([len(rows)], device)) for rows in x.split(LENGTHS)]
+    assert torch.equal(mixer(x, Sequences.whole(LENGTHS, device)), torch.cat(alone))
+
+
+@torch.no_grad()
+def test_decoding_equals_one_pass(device, mixer):
+    x, pools = noise(device, 200, mixer.width), mixer.pools(device)
+    steps = [mixer(x[i : i + 1].clone(), continuing(device, [(1, i, i + 1)]), pools) for i in range(200)]
+    assert torch.equal(torch.cat(steps), mixer(x, Sequences.whole([200], device)))
+
+
+@settings(max_examples=6)
+@given(cuts=st.lists(st.lists(st.integers(1, 139), min_size=3, max_size=3, unique=True), min_size=2, max_size=2))
+@torch.no_grad()
+def test_any_cut_into_chunks_equals_one_pass(device, mixer, cuts):
+    x, pools = noise(device, 2, 140, mixer.width), mixer.pools(device)
+    whole = mixer(x.flatten(0, 1), Sequences.whole([140, 140], device)).unflatten(0, (2, 140))
+    for pair in zip(*(pairwise([0, *sorted(own), 140]) for own in cuts), strict=True):
+        spans = [(owner, *span) for owner, span in enumerate(pair)]
+        got = mixer(torch.cat([x[i, a:b] for i, a, b in spans]), continuing(device, spans), pools)
+        assert torch.equal(got, torch.cat([whole[i, a:b] for i, a, b in spans]))
+
+
+@pytest.mark.parametrize("kept", [1, 2, 64, 90])
+@torch.no_grad()
+def test_a_snapshot_resumes_like_the_sequence_it_was_taken_from(device, kept):
+    mixer = MIXERS["odd-delta"]
+    x, pools = noise(device, 120, mixer.width), mixer.pools(device)
+    mixer(x[:10], continuing(device, [(0, 0, 10)]), pools)
+    slot, rows = (torch.tensor([n], dtype=torch.int32, device=device) for n in (3, kept))
+    mixer(x[10:100].clone(), replace(continuing(device, [(0, 10, 100)]), snapshots=slot, snapshot_rows=rows), pools)
+    resumed = mixer(x[10 + kept :].clone(), continuing(device, [(3, 10 + kept, 120)]), pools)
+    assert torch.equal(resumed, mixer(x, Sequences.whole([120], device))[10 + kept :])
+
+
+def test_the_convolution_stops_at_a_sample_boundary(device):
+    ones = torch.ones(6, 16, dtype=torch.bfloat16, device=device)
+    got = ops.causal_conv(ones, torch.ones(16, 4, device=device), 0, 16, Sequences.whole([3, 3], device))
+    assert torch.equal(got[:, 0].cpu(), torch.nn.functional.silu(torch.tensor([1.0, 2, 3, 1, 2, 3])).bfloat16())
+
+
+def test_gradients_repeat_bit_for_bit(device, mixer):
+    lengths = [700, 3, 321]
+    x, sequences = noise(device, sum(lengths), mixer.width).requires_grad_(), Sequences.whole(lengths, device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (torch.autograd.grad(mixer(x, sequences).float().square().sum(), x)[0] for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(first, second)
+
+
+@pytest.mark.gpu
+def test_fla_passes_its_check_and_is_not_tuned_by_timing():
+    from rl.kernels.gpu import backward
+
+    assert for_device(torch.device("cuda")).differentiable_delta_rule is backward.differentiable_delta_rule
+    assert backward.fla_is_accurate(2, 4)
+    from fla.ops.common.chunk_o import chunk_bwd_kernel_dqkwg
+
+    tuner = chunk_bwd_kernel_dqkwg.fn
+    assert tuner._bench.__name__ == "rank"
+    assert {(config.num_warps, config.num_stages) for config in tuner.cache.values()} == {(4, 2)}

@@ -1,0 +1,79 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rl.kernels.backend import for_device
+from tests.rl.kernels.support import noise, product, random_int4, relative_error
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs", "rank"), [(1, 7, 40, 3), (70, 336, 576, 8), (600, 528, 256, 96)])
+def test_product_with_low_rank_term_and_scale_matches_fp64(device, rows, outputs, inputs, rank):
+    x, w = noise(device, rows, inputs), noise(device, outputs, inputs, seed=1)
+    h, b = noise(device, rows, rank, seed=2), noise(device, outputs, rank, seed=3)
+    scale = noise(device, outputs, seed=4, dtype=torch.float32)
+    wanted = (x.double() @ w.double().T + h.double() @ b.double().T) * scale
+    assert relative_error(product(x, w, (h, b), scale=scale), wanted) < 1e-5
+
+
+@given(first=st.integers(0, 299), count=st.sampled_from([1, 2, 15, 16, 17, 64, 65, 257, 300]))
+def test_a_row_keeps_its_bits_in_any_batch(device, first, count):
+    x, w = noise(device, 600, 768), noise(device, 320, 768, seed=1)
+    h, b, rows = noise(device, 600, 48, seed=2), noise(device, 320, 48, seed=3), slice(first, first + count)
+    assert torch.equal(product(x[rows], w, (h[rows], b)), product(x, w, (h, b))[rows])
+
+
+def test_an_output_keeps_its_bits_when_the_weight_is_sharded(device):
+    x, w = noise(device, 33, 768), noise(device, 1024, 768, seed=1)
+    assert torch.equal(torch.cat([product(x, shard) for shard in w.chunk(8)], 1), product(x, w))
+
+
+def test_only_the_given_columns_are_written(device):
+    x, w = noise(device, 5, 64), noise(device, 16, 64, seed=1)
+    out = torch.zeros(5, 48, dtype=torch.bfloat16, device=device)
+    for_device(device).matmul(x, w, out[:, 16:32])
+    assert torch.equal(out[:, 16:32], product(x, w).bfloat16())
+    assert not out[:, :16].any() and not out[:, 32:].any()
+
+
+@pytest.mark.parametrize(("group_size", "dtype"), [(32, torch.bfloat16), (128, torch.float16)])
+def test_packed_and_expanded_weights_give_the_same_bits(device, group_size, dtype):
+    packed, (codes, scales, zeros) = random_int4(device, 1040, 1024, group_size, dtype)
+    wanted = (codes.unflatten(1, (-1, group_size)) - zeros[..., None]) * scales.double()[..., None]
+    expanded = for_device(device).expand(packed)
+    assert torch.equal(expanded.cpu(), wanted.flatten(1).bfloat16())
+    for rows in (1, 16, 100, 300):
+        x, low_rank = noise(device, rows, 1024), (noise(device, rows, 32, seed=2), noise(device, 1040, 32, seed=3))
+        assert torch.equal(product(x, packed, low_rank), product(x, expanded, low_rank))
+
+
+def test_the_cpu_sums_in_index_order_with_any_number_of_threads():
+    x, w = noise("cpu", 64, 512), noise("cpu", 1024, 512, seed=1)
+    wanted = torch.zeros(64, 1024)
+    for k in range(512):
+        wanted += x[:, k, None].float() * w[:, k].float()
+    before = torch.get_num_threads()
+    try:
+        for num_threads in (1, 2, 3):
+            torch.set_num_threads(num_threads)
+            assert torch.equal(product(x, w), wanted)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
+    from rl.kernels.gpu.products import choose_tile
+
+    tiles = {
+        choose_tile(rows, outputs, packed, large_memory)
+        for rows in (1, 17, 257, 513)
+        for outputs in (64, 2560, 18432)
+        for large_memory in (False, True)
+    }
+    int4, _ = random_int4("cuda", 2560, 9216, 128)
+    dense, x = for_device(torch.device("cuda")).expand(int4), noise("cuda", 300, 9216)
+    low_rank = noise("cuda", 300, 96, seed=2), noise("cuda", 2560, 96, seed=3)
+    wanted = product(x, dense, low_rank)
+    assert [t for t in tiles if not torch.equal(product(x, int4 if packed else dense, low_rank, tile=t), wanted)] == []

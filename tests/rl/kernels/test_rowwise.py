@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+import torch
+
+from rl.kernels import ops, reference
+from rl.kernels.cpu import scalar
+from tests.rl.kernels.support import noise, relative_error
+
+
+def gain(x, width):
+    return noise(x.device, width, seed=1, dtype=torch.float32)
+
+
+CASES = {
+    "norm": (2560, lambda f, x: f.rms_norm(x, gain(x, 2560), 1e-6)),
+    "gated norm": (2 * 240, lambda f, x: f.rms_norm(x[:, :240], gain(x, 24), 1e-6, x[:, 240:])),
+    "swiglu": (2 * 1100, lambda f, x: f.swiglu(x)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients_match_fp64_and_rows_are_independent(device, case):
+    width, apply = CASES[case]
+    x = (3 * noise(device, 37, width)).requires_grad_()
+    wide = x.detach().double().requires_grad_()
+    got, wanted = apply(ops, x), apply(reference, wide)
+    seed = noise(device, *got.shape, seed=2)
+    assert relative_error(got.detach(), wanted.detach()) < 0.003
+    assert relative_error(*torch.autograd.grad(got, x, seed), *torch.autograd.grad(wanted, wide, seed.double())) < 0.003
+    assert torch.equal(got, torch.cat([apply(ops, row.clone()) for row in x.split(1)]))
+
+
+def test_the_cpu_exponential_is_accurate_over_its_range():
+    points = np.linspace(-87, 88, 5001, dtype=np.float32)
+    got = np.array([scalar.exp(x) for x in points])
+    assert np.abs(got / np.exp(points.astype(np.float64)) - 1).max() < 2e-7
+    assert scalar.exp(np.float32(0)) == 1 and scalar.exp(np.float32("-inf")) == 0
+    assert np.isnan(scalar.exp(np.float32("nan")))
