@@ -1,0 +1,125 @@
+"""Places the trainer and the sampler on Ray actors, and calls them with a deadline."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+import ray
+
+from rl.config import Config
+from rl.errors import RunError, UserError
+from rl.model.weights import ModelSpec
+from rl.workers import Sampler, Trainer
+from rollout.actor import start_sampler
+from trainer.actor import start_trainer
+
+log = logging.getLogger(__name__)
+
+PLACEMENT_TIMEOUT = 120.0
+FREE_GPU_TIMEOUT = 10.0
+MAX_CPU_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    gpus_each: float
+    sampler_memory: float  # its default share of its device
+
+    @classmethod
+    def choose(cls, requested: str, num_gpus: float, num_free: float) -> "Placement":
+        if requested == "cpu" or (requested == "auto" and not num_gpus):
+            return cls("cpu", 0, 0.45)
+        if num_free < 1:
+            problem = f"The run needs 1 GPU, and the Ray cluster has {num_free:g} free of {num_gpus:g}"
+            raise UserError(f"{problem}. Free one, or pass --device cpu.")
+        return cls("cuda", 1, 0.85) if num_free >= 2 else cls("cuda", 0.5, 0.45)
+
+    def __str__(self) -> str:
+        return {0: "the CPU", 0.5: "one shared GPU", 1: "one GPU each"}[self.gpus_each]
+
+
+def _host_class() -> Any:
+    """Defined in here so that Ray sends it whole: a worker may not be able to import this project yet."""
+
+    class Worker:
+        def __init__(self, root: str, use_gpu: bool, max_threads: int) -> None:
+            # Ray puts the working directory first, where a file named trainer.py would hide our package.
+            sys.path.insert(0, root)
+            os.environ["OMP_NUM_THREADS"] = str(min(len(os.sched_getaffinity(0)), max_threads))
+            if not use_gpu:
+                os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+        def start(self, factory: Callable[..., Any], *args: Any) -> None:
+            self.hosted = factory(*args)
+
+        def call(self, method: str, *args: Any) -> Any:
+            return getattr(self.hosted, method)(*args)
+
+    return ray.remote(Worker)
+
+
+class Remote:
+    """An object on an actor, called as if it were here."""
+
+    def __init__(self, role: str, placement: Placement, timeout: float) -> None:
+        self.role, self.timeout = role, timeout
+        options = _host_class().options(num_cpus=0, num_gpus=placement.gpus_each)
+        self.actor = options.remote(str(Path(__file__).parent.parent), placement.device == "cuda", MAX_CPU_THREADS)
+
+    def wait(self, reference: Any, activity: str, timeout: float | None = None) -> Any:
+        try:
+            return ray.get(reference, timeout=timeout or self.timeout)
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, UserError | RunError):
+                raise error.cause from None
+            raise RunError(f"The {self.role} failed in {activity}:\n{error}") from None
+        except ray.exceptions.GetTimeoutError:
+            advice = "Other jobs may hold the GPUs." if timeout else "If it needs longer, raise --timeout."
+            limit = f"{timeout or self.timeout:g} s"
+            raise RunError(f"The {self.role} did not finish {activity} in {limit}. {advice}") from None
+        except ray.exceptions.RayError as error:
+            raise RunError(f"The {self.role} died in {activity}; its last output is above.\n{error}") from None
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *args: self.wait(self.actor.call.remote(method, *args), method)
+
+
+def _place(requested: str) -> Placement:
+    """Ray takes a moment to notice that a finished job has freed its GPUs."""
+    total, deadline = ray.cluster_resources().get("GPU", 0), time.monotonic() + FREE_GPU_TIMEOUT
+    while (free := ray.available_resources().get("GPU", 0)) < min(total, 1) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return Placement.choose(requested, total, free)
+
+
+@contextmanager
+def start_workers(config: Config, spec: ModelSpec, context: int) -> Iterator[tuple[Trainer, Sampler]]:
+    placement = _place(config.device)
+    log.info("Starting the Megatron trainer and the SGLang sampler on %s.", placement)
+    rollout = replace(config.rollout, memory_fraction=config.rollout.memory_fraction or placement.sampler_memory)
+    trainer, sampler = Remote("trainer", placement, config.timeout), Remote("sampler", placement, config.timeout)
+    try:
+        for worker in (trainer, sampler):
+            worker.wait(worker.actor.__ray_ready__.remote(), "finding a place", PLACEMENT_TIMEOUT)
+        starts = [
+            trainer.actor.start.remote(
+                start_trainer, spec, config.trainer, config.loss, config.temperature, placement.device
+            ),
+            sampler.actor.start.remote(start_sampler, spec, rollout, context, config.timeout, placement.device),
+        ]
+        for worker, start in zip((trainer, sampler), starts, strict=True):
+            worker.wait(start, "start-up")
+        log.info("SGLang runs with: %s.", ", ".join(name for name, is_on in sampler.features().items() if is_on))
+        yield cast(Trainer, trainer), cast(Sampler, sampler)
+        with suppress(RunError):
+            sampler.close()
+    finally:
+        for worker in (trainer, sampler):
+            ray.kill(worker.actor)

@@ -1,0 +1,93 @@
+"""The `lockstep` command."""
+
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+from launch.settings import parse_settings
+from rl.errors import RunError, UserError
+
+USAGE = """usage: lockstep COMMAND [--help]
+
+  train [RECIPE.toml] [flags]   train a LoRA adapter by RL; with nothing given, the demo
+  synth CONFIG_DIR DEST         write a random checkpoint of a real geometry
+"""
+
+
+@dataclass(frozen=True)
+class Synth:
+    """Write a random checkpoint of a real geometry, to try a machine before a download."""
+
+    config_dir: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="CONFIG_DIR")]
+    """A folder with a config.json. Its tokenizer is copied; without one, the model gets a byte-level tokenizer."""
+    dest: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DEST")]
+    """The folder to create."""
+    quant: Literal["awq"] | None = None
+    """Store the projections in int4."""
+    layers: int | None = None
+    """Keep only this many layers."""
+    seed: int = 0
+    """Decides the weights."""
+
+
+def train(arguments: Sequence[str]) -> None:
+    config = parse_settings(arguments)
+    from launch.job import run_job  # after the settings, so that --help and a typo do not wait for torch
+
+    run_job(config)
+
+
+def synth(arguments: Sequence[str]) -> None:
+    options = tyro.cli(Synth, args=arguments, prog="lockstep synth")
+    from rl.model.synth import synthesize
+
+    synthesize(options.config_dir, options.dest, options.quant, options.layers, options.seed)
+    print(f"Wrote a checkpoint with random weights to {options.dest}.")
+
+
+COMMANDS = {"train": train, "synth": synth}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 2 for a mistake of the user's and 1 for a run that had to stop."""
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        print(USAGE)
+        return 0
+    _log_to_stdout()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"There is no command {command!r}.\n{USAGE}")
+        COMMANDS[command](rest)
+    except (UserError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0
+
+
+class _Printer(logging.Handler):
+    """Looks `sys.stdout` up for each record, because the live progress line replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("warning: " if record.levelno >= logging.WARNING else "") + self.format(record), flush=True)
+
+
+def _log_to_stdout() -> None:
+    for package in ("launch", "rl"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_Printer()], False
+        logger.setLevel(logging.INFO)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,103 @@
+"""Joins a Ray cluster or starts a private one. Every hook into Ray is here."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+from rl.errors import UserError
+
+CONNECT_TIMEOUT = 10.0
+EXIT_TIMEOUT = 10.0
+
+# Ray reads these on import.
+ALWAYS = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` it would build a new environment for the workers
+    "RAY_DEDUP_LOGS": "0",
+}
+PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it swaps 127.0.0.1 for an address found by probing a public one
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",  # other users of the machine can reach loopback too
+}
+
+
+@contextmanager
+def ray_cluster() -> Iterator[None]:
+    """The cluster that RAY_ADDRESS names, as it does in a submitted job; otherwise one on loopback, for this run."""
+    os.environ.update(ALWAYS)
+    with _joined(address) if (address := os.environ.get("RAY_ADDRESS", "local")) != "local" else _private():
+        yield
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=logging.ERROR, **options)
+    signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        host, _, port = address.rpartition("/")[2].rpartition(":")
+        if port.isdigit():  # Ray itself would keep trying for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT).close()
+        _init(address=address)
+    except OSError as error:
+        raise UserError(f"No Ray cluster answers at RAY_ADDRESS={address} ({error}). Unset it to run here.") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the variable was set
+    # The dashboard's process starts even without a dashboard, and asks cloud metadata addresses where it is.
+    assert hasattr(Node, "start_api_server")
+    Node.start_api_server = lambda *_, **__: None
+
+    before = set(psutil.Process().children())
+    _init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False)
+    roots = set(psutil.Process().children()) - before
+    try:
+        yield
+    finally:
+        started = set(roots)
+        for root in roots:
+            with suppress(psutil.NoSuchProcess):
+                started.update(root.children(recursive=True))
+        ray.shutdown()
+        # Ray's agents outlive it by some seconds.
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        _wait_until_gone(started)
+
+
+def _wait_until_gone(processes: set[psutil.Process]) -> None:
+    def is_alive(process: psutil.Process) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + EXIT_TIMEOUT
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)

@@ -1,0 +1,75 @@
+"""One `lockstep train`, from its settings to its last checkpoint."""
+
+import logging
+from pathlib import Path
+
+from launch import demo
+from launch.cluster import ray_cluster
+from rl.config import Config
+from rl.loop import Loop
+from rl.model.weights import ModelSpec
+from rl.run.folder import ADAPTER, RunFolder, locked
+from rl.run.metrics import Metrics
+from rl.run.progress import ProgressLine
+from rl.run.tracking import wandb_record
+from rl.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def run_job(config: Config) -> None:
+    assert config.out is not None
+    out, is_demo = Path(config.out), config.model is None
+    task = None if is_demo else Task.open(config)  # bad input leaves no folder behind
+    with locked(out):
+        if task is None:
+            log.info(demo.INTRODUCTION)
+            config = demo.prepare(config)
+            task = Task.open(config)
+        folder = RunFolder(config, task.model, task.adapter)
+        log.info("Run folder: %s", out)
+        if folder.position.step >= config.steps:
+            log.info("The run is already at step %d. A larger --steps extends it.", folder.position.step)
+            with wandb_record(config, folder.identity.wandb_id, folder.rewind()):
+                pass  # a kill just after the last save may have left the adapter and the record behind
+        else:
+            _train_on_ray(config, task, folder)
+        _summarize(folder)
+    if is_demo:
+        log.info(demo.NEXT_STEP)
+
+
+def _train_on_ray(config: Config, task: Task, folder: RunFolder) -> None:
+    num_parameters = sum(rows * columns for rows, columns in task.adapter.shapes().values())
+    log.info(
+        "%s, %d layers; LoRA on %d modules, %s parameters; %s prompts.",
+        *(task.model.geometry.family.architecture, task.model.geometry.num_layers, len(task.adapter.modules)),
+        *(f"{num_parameters:,}", f"{len(task.prompts.rows):,}"),
+    )
+    if folder.saved:
+        log.info("Resuming after step %d.", folder.position.step)
+    with wandb_record(config, folder.identity.wandb_id, folder.rewind()) as record, ray_cluster():
+        from launch.actors import start_workers  # Ray reads its settings on import
+
+        spec = ModelSpec(task.model.folder, task.adapter, config.weights)
+        with (
+            start_workers(config, spec, task.context) as (trainer, sampler),
+            ProgressLine(folder.position.step, config.steps) as progress,
+        ):
+
+            def report(metrics: Metrics) -> None:
+                record(metrics)
+                progress.show(metrics)
+
+            Loop(config, task, folder, trainer, sampler, report, progress.announce).run()
+
+
+def _summarize(folder: RunFolder) -> None:
+    history = folder.history()
+    for name in (f"eval/{Path(path).stem}" for path in folder.config.eval_data):
+        if scores := [row[name] for row in history if name in row]:
+            log.info("%s went from %.3f to %.3f.", name, scores[0], scores[-1])
+    key = "train/train_rollout_logprob_max_diff"
+    if differences := [row[key] for row in history if key in row]:
+        log.info("Largest trainer-sampler logprob difference in %d steps: %g.", len(differences), max(differences))
+    log.info("Adapter, in PEFT's format: %s", folder.path / ADAPTER)

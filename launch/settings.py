@@ -1,0 +1,74 @@
+"""From a command line to a run's settings: the defaults, then the recipe, then the flags."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import tyro
+
+from rl.config import Config, LoraConfig, RolloutConfig, flatten, read_recipe, to_table, validate
+from rl.errors import UserError
+from rl.rewards.scoring import resolve_reward
+
+DEMO = Config(
+    reward="launch.demo:reward",
+    steps=80,
+    prompts_per_step=16,
+    max_prompt_tokens=32,
+    max_new_tokens=6,
+    lr=2e-3,
+    save_every=20,
+    eval_every=20,
+    lora=LoraConfig(rank=8, alpha=8.0),
+    rollout=RolloutConfig(max_batch=128),
+)
+
+
+def parse_settings(arguments: Sequence[str]) -> Config:
+    """Paths come back absolute. `model` and `data` stay None for the demo, which makes its own."""
+    config = _parse(arguments, Config())
+    if config.model is None and config.data is None:
+        config = _parse(arguments, DEMO)
+    elif config.data is None:
+        raise UserError("--model needs --data, a JSONL file of prompts. Leave both out for the demo.")
+    elif config.model is None:
+        raise UserError("--data needs --model, a checkpoint folder or a hub id. Leave both out for the demo.")
+    targets = tuple(name for group in config.lora.targets for name in group.split(",") if name)
+    config = replace(config, lora=replace(config.lora, targets=targets))
+    validate(config)
+    is_local = config.model is not None and Path(config.model).expanduser().exists()
+    return replace(
+        config,
+        model=_absolute(config.model) if config.model and is_local else config.model,
+        data=config.data and _absolute(config.data),
+        eval_data=tuple(map(_absolute, config.eval_data)),
+        reward=resolve_reward(config.reward),
+        out=str((_lasting_directory() / Path(config.out or _default_out(config)).expanduser()).resolve()),
+    )
+
+
+def _parse(arguments: Sequence[str], defaults: Config) -> Config:
+    if arguments and not arguments[0].startswith("-"):
+        defaults, arguments = read_recipe(Path(arguments[0]), defaults), arguments[1:]
+    return tyro.cli(Config, args=arguments, default=defaults, prog="lockstep train [RECIPE.toml]")
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _default_out(config: Config) -> str:
+    """Other settings get another folder, so that trying a flag never resumes, or finds finished, some other run."""
+    defaults, own = (flatten(to_table(c)) for c in (Config() if config.model else DEMO, config))
+    changed = sorted((key, value) for key, value in own.items() if key != "steps" and value != defaults.get(key))
+    suffix = "-" + hashlib.sha256(repr(changed).encode()).hexdigest()[:6] if changed else ""
+    name = f"{Path(config.model).name}-{Path(config.data).stem}" if config.model and config.data else "demo"
+    return f"runs/{name}{suffix}"
+
+
+def _lasting_directory() -> Path:
+    """With `ray job submit --working-dir`, the working directory is a copy that Ray deletes."""
+    is_uploaded = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "working_dir_files" in Path.cwd().parts
+    return Path.home() / "lockstep" if is_uploaded else Path.cwd()

@@ -1,0 +1,236 @@
+"""A run's settings. A field's docstring is its help text, and a recipe is these records as TOML."""
+
+import difflib
+import math
+import tomllib
+import types
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import tomli_w
+
+from rl.errors import UserError
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int = 32
+    """The rank of every pair."""
+    alpha: float = 32.0
+    """A pair's product is scaled by alpha / rank."""
+    targets: tuple[str, ...] = ("all-linear",)
+    """Hugging Face module names, such as q_proj or layers.3.mlp.up_proj. all-linear is every projection."""
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    clip: float = 0.2
+    """How far a token's probability ratio may leave 1 before its gradient is cut."""
+    kl_coef: float = 0.0
+    """The weight of a KL penalty towards the model without its adapter. Above 0 it costs one more forward pass."""
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    tokens_per_batch: int = 8192
+    """The token budget of one packed micro-batch. A longer sample gets a micro-batch of its own."""
+    recompute: bool = True
+    """Keep only each layer's input and compute the layer again in the backward pass."""
+    max_grad_norm: float = 1.0
+    """Gradients are clipped to this norm; 0 does not clip."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay."""
+    adam_betas: tuple[float, float] = (0.9, 0.98)
+    """AdamW's two decay rates."""
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    max_batch: int = 64
+    """The most requests decoded together. Lowered if their recurrent states do not fit in memory."""
+    prefill_chunk: int = 8192
+    """The most prompt tokens in one forward pass."""
+    cache_tokens: int | None = None
+    """The size of the key-value cache. By default a full batch at full length, as far as memory allows."""
+    memory_fraction: float | None = None
+    """The share of the device's memory for the sampler: by default 0.45 beside the trainer and 0.85 alone."""
+    attention_backend: Literal["auto", "triton", "flashinfer"] = "auto"
+    """Attention is always Lockstep's own; a request for flashinfer is switched, with the reason in the log."""
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    project: str | None = None
+    """Naming a project turns wandb online."""
+    mode: Literal["online", "offline", "disabled"] | None = None
+    """By default online with a project and offline without."""
+    entity: str | None = None
+    """The wandb user or team."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """Train a LoRA adapter by GRPO. Flags override the recipe. Without --model and --data, the demo runs."""
+
+    model: str | None = None
+    """A checkpoint folder or a hub id."""
+    out: str | None = None
+    """The run's folder; the same folder resumes. By default one under runs/, named after the other settings."""
+    data: str | None = None
+    """A JSONL file of prompts."""
+    eval_data: tuple[str, ...] = ()
+    """JSONL files of held-out prompts, each reported as eval/NAME."""
+    prompt_key: str | None = None
+    """The prompt's column, dotted if nested. By default the first of prompt, messages, question and problem."""
+    label_key: str | None = None
+    """The label's column, dotted if nested. By default the first of label, reward_model.ground_truth and answer."""
+    reward: str = "math"
+    """math, file.py:function or package.module:function."""
+    reward_timeout: float = 60.0
+    """The seconds that one call of the reward may take."""
+    system_prompt: str | None = None
+    """Put before every conversation that has no system message."""
+    thinking: bool | None = None
+    """Qwen3.5's thinking mode. By default the chat template's choice."""
+
+    steps: int = 100
+    """The step to stop after. A larger value extends a finished run."""
+    seed: int = 0
+    """Decides the adapter's start, the order of the prompts and every sample."""
+    prompts_per_step: int = 8
+    """Groups per step."""
+    samples_per_prompt: int = 8
+    """The size of a group."""
+    max_prompt_tokens: int = 2048
+    """Longer prompts are skipped and counted."""
+    max_new_tokens: int = 1024
+    """The longest response."""
+    temperature: float = 1.0
+    """For sampling and for the trainer's logprobs alike."""
+    lr: float = 1e-5
+    """The learning rate, constant."""
+
+    save_every: int = 20
+    """Steps between checkpoints. The last step is always saved; 0 saves only that."""
+    eval_every: int = 20
+    """Steps between evaluations. There is always one before the first step and one after the last."""
+    eval_prompts: int | None = None
+    """Use only the first rows of each evaluation file."""
+    eval_samples_per_prompt: int = 1
+    """Samples per evaluation prompt. Their seeds are the same at every evaluation."""
+    eval_temperature: float | None = None
+    """By default the training temperature; 0 is greedy."""
+    eval_top_p: float = 1.0
+    """Nucleus sampling, for evaluation only."""
+    eval_top_k: int = 0
+    """Top-k sampling, for evaluation only; 0 keeps every token."""
+
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """auto is cuda if the Ray cluster has a GPU."""
+    weights: Literal["auto", "packed", "expanded"] = "auto"
+    """How int4 weights are held. The logprobs are the same; auto expands them where memory is plentiful."""
+    timeout: float = 3600.0
+    """The seconds that a worker may take to start, to sample a batch or to train on one."""
+
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+TINY = 1e-5  # for settings that must be above 0; SGLang takes a smaller temperature for greedy
+LIMITS: dict[str, tuple[float, float]] = {  # every other number must be at least 0
+    **dict.fromkeys(
+        [
+            *("steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "eval_prompts"),
+            *("eval_samples_per_prompt", "lora.rank", "trainer.tokens_per_batch", "rollout.max_batch"),
+            *("rollout.prefill_chunk", "rollout.cache_tokens"),
+        ],
+        (1, math.inf),
+    ),
+    **dict.fromkeys(["temperature", "reward_timeout", "timeout", "lora.alpha"], (TINY, math.inf)),
+    **dict.fromkeys(["eval_top_p", "rollout.memory_fraction"], (TINY, 1)),
+    "samples_per_prompt": (2, math.inf),  # an advantage compares the samples of a group
+    "trainer.adam_betas": (0, 1 - TINY),
+}
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Settings by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def validate(config: Config) -> None:
+    for key, value in flatten(asdict(config)).items():
+        low, high = LIMITS.get(key, (0, math.inf))
+        for number in value if isinstance(value, tuple) else [value]:
+            if isinstance(number, int | float) and not (low <= number <= high and math.isfinite(number)):
+                allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+                raise UserError(f"{flag(key)} must be {allowed}, not {number}.")
+    if not config.lora.targets:
+        raise UserError("--lora.targets needs at least one module name.")
+
+
+def to_table(section: Any) -> dict[str, Any]:
+    """TOML has no null, and every setting that can be None has that as its default."""
+    values = {f.name: getattr(section, f.name) for f in fields(section)}
+    plain = {key: list(v) if isinstance(v, tuple) else v for key, v in values.items() if v is not None}
+    return {key: to_table(value) if is_dataclass(value) else value for key, value in plain.items()}
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(to_table(config))
+
+
+def read_recipe(path: Path, base: Config) -> Config:
+    try:
+        return _merge(base, tomllib.loads(path.read_text(encoding="utf-8-sig")), "")
+    except OSError as error:
+        raise UserError(f"The recipe {path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _merge(section: Any, table: Mapping[str, Any], prefix: str) -> Any:
+    hints, changes = get_type_hints(type(section)), {}
+    for spelled, value in table.items():
+        name = spelled.replace("-", "_")
+        if name not in hints:
+            close = difflib.get_close_matches(prefix + name, flatten(asdict(Config())), 1)
+            raise UserError(f"{prefix}{spelled} is not a setting." + "".join(f" Did you mean {c}?" for c in close))
+        if not is_dataclass(hints[name]):
+            changes[name] = _convert(value, hints[name], prefix + name)
+        elif isinstance(value, Mapping):
+            changes[name] = _merge(getattr(section, name), value, f"{prefix}{name}.")
+        else:
+            raise UserError(f"{prefix}{name} must be a table: [{prefix}{name}].")
+    return replace(section, **changes)
+
+
+def _convert(value: Any, hint: Any, key: str) -> Any:
+    origin, options = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        return _convert(value, options[0], key)
+    if origin is tuple:
+        items = value if isinstance(value, list) else [value]
+        if options[-1] is not ... and len(items) != len(options):
+            raise UserError(f"{key} must be a list of {len(options)} values, not {value!r}.")
+        return tuple(_convert(item, options[0], key) for item in items)
+    if origin is Literal:
+        if value not in options:
+            raise UserError(f"{key} must be one of {', '.join(options)}, not {value!r}.")
+        return value
+    if type(value) is not hint and (hint, type(value)) != (float, int):
+        kind = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}[hint]
+        raise UserError(f"{key} must be {kind}, not {value!r}.")
+    return hint(value)

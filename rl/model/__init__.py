@@ -1,0 +1,1 @@
+"""Checkpoints, adapters and the layers' arithmetic, shared by the trainer and the sampler."""

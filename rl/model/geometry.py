@@ -1,0 +1,153 @@
+"""A model's sizes, read from its `config.json` and from nowhere else."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl.errors import UserError
+from rl.kernels.records import Heads
+
+
+@dataclass(frozen=True)
+class Family:
+    """What sets a family's blocks apart from Llama's."""
+
+    architecture: str  # the transformers class, whose module names PEFT adapters use
+    prefix: str  # of the language model's modules in that class
+    hybrid: bool  # Gated DeltaNet layers, gated attention, query and key norms, and norms that scale by 1 + w
+
+
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", "model.", hybrid=False),
+    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", "model.language_model.", hybrid=True),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", "model.", hybrid=True),
+}
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def value_width(self) -> int:
+        return self.num_value_heads * self.value_dim
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.value_width
+
+
+@dataclass(frozen=True)
+class Geometry:
+    family: Family
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    num_layers: int
+    attention_interval: int  # every n-th layer is softmax attention, the others Gated DeltaNet
+    heads: Heads
+    delta: DeltaHeads | None
+    rope_frequencies: tuple[float, ...]
+    norm_eps: float
+    max_positions: int
+    tied: bool
+    num_mtp_layers: int
+
+    def is_attention(self, layer: int) -> bool:
+        return (layer + 1) % self.attention_interval == 0
+
+    @property
+    def num_attention_layers(self) -> int:
+        return self.num_layers // self.attention_interval
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_geometry(folder: Path) -> Geometry:
+    path = folder / "config.json"
+    config = read_json(path)
+    try:
+        return parse_geometry(config)
+    except KeyError as key:
+        raise UserError(f"{path} lacks {key}.") from None
+    except (UserError, TypeError, ZeroDivisionError) as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def parse_geometry(config: dict[str, Any]) -> Geometry:
+    if config["model_type"] not in FAMILIES:
+        raise UserError(f"model_type {config['model_type']!r} is not supported; these are: {', '.join(FAMILIES)}.")
+    family, text = FAMILIES[config["model_type"]], config.get("text_config", config)
+    required = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "attn_output_gate": family.hybrid}
+    for key, value in required.items():
+        if text.get(key, value) != value:
+            raise UserError(f"{key} = {text[key]!r} is not supported, only {value!r}.")
+
+    num_heads = text["num_attention_heads"]
+    num_groups = text.get("num_key_value_heads") or num_heads
+    head_dim = text.get("head_dim") or text["hidden_size"] // num_heads
+    delta_keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    return Geometry(
+        family=family,
+        vocab_size=text["vocab_size"],
+        hidden_size=text["hidden_size"],
+        mlp_size=text["intermediate_size"],
+        num_layers=text["num_hidden_layers"],
+        attention_interval=_attention_interval(text) if family.hybrid else 1,
+        heads=Heads(num_groups, num_heads // num_groups, head_dim, gated=family.hybrid),
+        delta=DeltaHeads(*(text["linear_" + key] for key in delta_keys)) if family.hybrid else None,
+        rope_frequencies=_rope_frequencies(text, head_dim, default_share=0.25 if family.hybrid else 1.0),
+        norm_eps=text["rms_norm_eps"],
+        max_positions=text["max_position_embeddings"],
+        tied=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
+        num_mtp_layers=text.get("mtp_num_hidden_layers") or 0,
+    )
+
+
+def _attention_interval(text: dict[str, Any]) -> int:
+    """SGLang sizes its caches from an interval, so the layer types have to follow one."""
+    num_layers = text["num_hidden_layers"]
+    listed = text.get("layer_types") or layer_types(num_layers, text.get("full_attention_interval", 4))
+    for interval in range(2, num_layers + 1):
+        if listed == layer_types(num_layers, interval):
+            return interval
+    raise UserError(f"layer_types must be {num_layers} layers in equal runs of linear_attention, then full_attention.")
+
+
+def layer_types(num_layers: int, interval: int) -> list[str]:
+    return ["linear_attention" if (layer + 1) % interval else "full_attention" for layer in range(num_layers)]
+
+
+def _rope_frequencies(text: dict[str, Any], head_dim: int, default_share: float) -> tuple[float, ...]:
+    """For text, Qwen3.5's three position axes are equal, and its multimodal rotary embedding is the plain one."""
+    rope = text | (text.get("rope_parameters") or {}) | (text.get("rope_scaling") or {})
+    width = int(head_dim * rope.get("partial_rotary_factor", default_share))
+    plain = [rope.get("rope_theta", 10000.0) ** (-i / width) for i in range(0, width, 2)]
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return tuple(plain)
+    if kind != "llama3":
+        raise UserError(f"rope_type {kind!r} is not supported, only 'default' and 'llama3'.")
+
+    def stretched(frequency: float) -> float:
+        turns = rope["original_max_position_embeddings"] * frequency / math.tau
+        kept = min(1, max(0, (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])))
+        return frequency * (kept + (1 - kept) / rope["factor"])
+
+    return tuple(map(stretched, plain))

@@ -1,0 +1,80 @@
+"""The blocks of Qwen3.5 and Llama. Every rounding step between the embedding and the logits is here or in a kernel.
+
+Activations are [rows, hidden] in bf16. `key` is a module's place in Megatron's tree, and attributes have Megatron's
+names. `pools` is the sampler's cache for the layer; the trainer has none.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from rl.kernels import ops
+from rl.kernels.records import Rotation, Sequences
+from rl.model.weights import Weights
+
+type Pools = tuple[Tensor, Tensor]
+
+
+def _gain(weights: Weights, key: str) -> Tensor:
+    """Qwen3.5 scales by 1 + w. The sum stays in fp32: bf16 would round a small w away."""
+    return weights.tensor(f"{key}.weight") + weights.geometry.family.hybrid
+
+
+def add_residual(update: Tensor, residual: Tensor) -> Tensor:
+    return residual + update
+
+
+class Norm(nn.Module):
+    def __init__(self, weights: Weights, key: str) -> None:
+        super().__init__()
+        self.gain, self.eps = _gain(weights, key), weights.geometry.norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.gain, self.eps)
+
+
+class Mlp(nn.Module):
+    def __init__(self, weights: Weights, key: str) -> None:
+        super().__init__()
+        self.linear_fc1 = weights.projection(f"{key}.linear_fc1")
+        self.linear_fc2 = weights.projection(f"{key}.linear_fc2")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear_fc2(ops.swiglu(self.linear_fc1(x)))
+
+
+class Attention(nn.Module):
+    def __init__(self, weights: Weights, key: str) -> None:
+        super().__init__()
+        g = weights.geometry
+        query_gain, key_gain = (_gain(weights, f"{key}.{x}_layernorm") if g.family.hybrid else None for x in "qk")
+        frequencies = torch.tensor(g.rope_frequencies, dtype=torch.float32, device=weights.device)
+        self.heads, self.rotation = g.heads, Rotation(frequencies, query_gain, key_gain, g.norm_eps)
+        self.linear_qkv = weights.projection(f"{key}.linear_qkv")
+        self.linear_proj = weights.projection(f"{key}.linear_proj")
+
+    def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
+        return self.linear_proj(ops.attention(self.linear_qkv(x), self.heads, self.rotation, sequences, pools))
+
+
+class GatedDeltaNet(nn.Module):
+    def __init__(self, weights: Weights, key: str) -> None:
+        super().__init__()
+        assert weights.geometry.delta is not None
+        self.heads, self.eps = weights.geometry.delta, weights.geometry.norm_eps
+        self.in_proj = weights.projection(f"{key}.in_proj")
+        self.taps = weights.tensor(f"{key}.conv1d.weight")[:, 0]
+        self.a_log, self.dt_bias = weights.tensor(f"{key}.A_log"), weights.tensor(f"{key}.dt_bias")
+        self.gain = weights.tensor(f"{key}.out_norm.weight")  # the one norm that scales by w itself
+        self.out_proj = weights.projection(f"{key}.out_proj")
+
+    def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
+        h, (conv_pool, state_pool) = self.heads, pools or (None, None)
+        qkv, z, beta_alpha = self.in_proj(x).split([h.conv_channels, h.value_width, 2 * h.num_value_heads], 1)
+        qkv = ops.causal_conv(qkv, self.taps, h.num_key_heads, h.key_dim, sequences, conv_pool)
+        log_decay, beta = ops.delta_gates(beta_alpha, self.a_log, self.dt_bias)
+        mixed = ops.delta_rule(qkv, log_decay, beta, h.num_key_heads, h.key_dim, sequences, state_pool)
+        return self.out_proj(ops.rms_norm(mixed, self.gain, self.eps, gate=z))
+
+
+def mixer_class(weights: Weights, layer: int) -> type[Attention] | type[GatedDeltaNet]:
+    return Attention if weights.geometry.is_attention(layer) else GatedDeltaNet

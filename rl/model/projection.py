@@ -1,0 +1,123 @@
+"""A frozen, possibly fused and packed weight with unmerged LoRA pairs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl.kernels.backend import for_device
+from rl.kernels.records import Int4, Weight
+from rl.model.adapter import AdapterSpec
+from rl.sync.names import Entry, factor_name, leaf
+
+RANK_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where one serving module's pair sits in the fused factors."""
+
+    rows: Tensor
+    ranks: slice
+
+
+class Projection(nn.Module):
+    """`y = bf16(x @ W.T + bf16(scale * x @ A.T) @ B.T)`, with both terms of `y` in one fp32 sum.
+
+    `a` stacks the modules' A, and `b` holds each module's B in its own rows and columns and zeros elsewhere. Both are
+    bf16 and never move, so CUDA graphs stay valid. In the trainer they are the rounding of the fp32 masters in
+    `lora_A` and `lora_B`; the sampler has no masters.
+    """
+
+    def __init__(self, entry: Entry, blocks: list[Weight], adapter: AdapterSpec, device: torch.device) -> None:
+        """`blocks` are consecutive runs of the fused weight's rows."""
+        super().__init__()
+        self.blocks, self.widths = blocks, [block.shape[0] for block in blocks]
+        self.places: dict[str, _Place] = {}
+        scales: list[float] = []
+        for module, rows in entry.rows().items():
+            if lora := adapter.modules.get(module):
+                self.places[module] = _Place(rows.to(device), slice(len(scales), len(scales) + lora.rank))
+                scales += [lora.scale] * lora.rank
+        scales += [0.0] * (-len(scales) % RANK_ALIGNMENT)
+        self.scale = torch.tensor(scales, dtype=torch.float32, device=device)
+        self.a = torch.zeros(len(scales), blocks[0].shape[1], dtype=torch.bfloat16, device=device)
+        self.b = torch.zeros(sum(self.widths), len(scales), dtype=torch.bfloat16, device=device)
+        self.lora_A, self.lora_B = nn.ParameterDict(), nn.ParameterDict()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self.multiply(x)[0]
+        return _Backward.apply(self, x, *self.masters().values())
+
+    def multiply(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and the low-rank activations that went into it."""
+        backend, out, h = for_device(x.device), x.new_empty(len(x), len(self.b)), x.new_empty(len(x), len(self.a))
+        if self.places:
+            backend.matmul(x, self.a, h, scale=self.scale)
+        first = 0
+        for block, width in zip(self.blocks, self.widths, strict=True):
+            low_rank = (h, self.b[first : first + width]) if self.places else None
+            backend.matmul(x, block, out[:, first : first + width], low_rank)
+            first += width
+        return out, h
+
+    def unstack(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+        """Each module's pair, by serving name, out of tensors shaped like `self.a` and `self.b`."""
+        tensors = {}
+        for module, place in self.places.items():
+            tensors[factor_name(module, "lora_A")] = a[place.ranks]
+            tensors[factor_name(module, "lora_B")] = b[:, place.ranks].index_select(0, place.rows)
+        return tensors
+
+    @torch.no_grad()
+    def load_adapter(self, tensors: Mapping[str, Tensor]) -> None:
+        for module, place in self.places.items():
+            self.a[place.ranks] = tensors[factor_name(module, "lora_A")]
+            self.b[:, place.ranks].index_copy_(0, place.rows, tensors[factor_name(module, "lora_B")].bfloat16())
+
+    def add_masters(self) -> None:
+        pairs = self.unstack(self.a.float(), self.b.float())
+        for module in self.places:
+            self.lora_A[leaf(module)] = nn.Parameter(pairs[factor_name(module, "lora_A")].clone())
+            self.lora_B[leaf(module)] = nn.Parameter(pairs[factor_name(module, "lora_B")])
+
+    def masters(self) -> dict[str, nn.Parameter]:
+        """By serving name, in the order of `unstack`."""
+        factors = {"lora_A": self.lora_A, "lora_B": self.lora_B}
+        return {factor_name(module, f): held[leaf(module)] for module in self.places for f, held in factors.items()}
+
+
+class _Backward(torch.autograd.Function):
+    """Gives the masters fp32 gradients, as if they had not been rounded."""
+
+    @staticmethod
+    def forward(ctx: Any, projection: Projection, x: Tensor, *masters: Tensor) -> Tensor:
+        out, h = projection.multiply(x)
+        ctx.projection = projection
+        ctx.save_for_backward(*([x, h] if masters else []))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        p, backend = ctx.projection, for_device(grad.device)
+        products = [
+            (columns, backend.expand(block) if isinstance(block, Int4) else block)
+            for columns, block in zip(grad.split(p.widths, 1), p.blocks, strict=True)
+        ]
+        pairs: dict[str, Tensor] = {}
+        if p.places:
+            x, h = ctx.saved_tensors
+            grad_h = (backend.mm(grad, p.b, torch.float32) * p.scale).bfloat16()
+            pairs = p.unstack(backend.mm(grad_h.T, x, torch.float32), backend.mm(grad.T, h, torch.float32))
+            products.append((grad_h, p.a))
+        grad_x = backend.mm(*products[0], torch.bfloat16)
+        for operands in products[1:]:
+            grad_x += backend.mm(*operands, torch.bfloat16)
+        return None, grad_x, *pairs.values()
+
+
+def projections(model: nn.Module) -> list[Projection]:
+    return [module for module in model.modules() if isinstance(module, Projection)]

@@ -1,0 +1,89 @@
+"""The records that pass between the loop, the sampler, the rewards and the trainer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+type Messages = Sequence[Mapping[str, Any]]
+type Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt: str | Messages
+    label: Any
+    metadata: Mapping[str, Any]
+    source: str  # the file and the line, for messages
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: Row
+    rendered: str
+    tokens: Tokens
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_tokens: Tokens
+    seed: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`top_p` and `top_k` narrow the draw alone: a logprob is always over the whole vocabulary."""
+
+    max_new_tokens: int
+    temperature: float  # 0 is greedy, with logprobs at temperature 1
+    stop_tokens: Tokens
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: Tokens  # with the stop token, if one was drawn
+    logprobs: tuple[float, ...]  # the fp32 values recorded as each token was drawn
+    weight_version: int
+    num_cached_tokens: int
+    num_retractions: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a reward function receives."""
+
+    prompt: str | Messages  # as in the data file
+    rendered_prompt: str  # after the chat template
+    response: str  # without the stop token
+    label: Any
+    metadata: Mapping[str, Any]  # the row's other columns
+    truncated: bool  # it reached the length limit without a stop token
+    prompt_tokens: Tokens
+    response_tokens: Tokens
+    logprobs: tuple[float, ...]
+    weight_version: int
+    seed: int
+    source: str
+
+
+@dataclass(frozen=True)
+class Scored:
+    sample: Sample
+    reward: float
+    parts: Mapping[str, float]  # empty if the reward function returned a number
+
+
+@dataclass(frozen=True)
+class Example:
+    """What the trainer needs of a sample."""
+
+    prompt_tokens: Tokens
+    response_tokens: Tokens
+    logprobs: tuple[float, ...]
+    advantage: float
+
+    @property
+    def inputs(self) -> Tokens:
+        """The last token is predicted, never read."""
+        return self.prompt_tokens + self.response_tokens[:-1]

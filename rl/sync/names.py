@@ -1,0 +1,143 @@
+"""The one table between Megatron's keys and serving names. Loading, sync, checkpoints and export all go through it.
+
+Megatron fuses several projections into one weight. Adapters are not fused: each serving module has its own pair,
+
+    decoder.layers.3.self_attention.linear_qkv.lora_A.k_proj  <->  model.layers.3.self_attn.k_proj.lora_A.weight
+
+and the rows of its B are in the serving module's order.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rl.errors import SyncError
+from rl.kernels.records import Heads
+from rl.model.geometry import Geometry
+
+type Shape = tuple[int, ...]
+FACTORS = ("lora_A", "lora_B")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One Megatron tensor, or one Megatron projection, and the serving tensors or modules that it is made of."""
+
+    key: str
+    parts: Mapping[str, Shape]
+    is_projection: bool = False
+    heads: Heads | None = None  # set where Megatron interleaves the parts by key-value group
+
+    def order(self) -> Tensor:
+        """Megatron's row i is row `order[i]` of the parts laid end to end."""
+        sizes = [shape[0] for shape in self.parts.values()]
+        rows = torch.arange(sum(sizes), device="cpu")
+        if self.heads is None:
+            return rows
+        # A serving q_proj holds each head's query and then its gate. A Megatron group holds all its queries first.
+        q, k, v = (part.view(self.heads.num_groups, -1) for part in rows.split(sizes))
+        q = q.unflatten(1, (self.heads.per_group, -1, self.heads.dim)).transpose(1, 2).flatten(1)
+        return torch.cat([q, k, v], 1).flatten()
+
+    def rows(self) -> dict[str, Tensor]:
+        """For each part, the Megatron row of each of its rows."""
+        places = self.order().argsort().split([shape[0] for shape in self.parts.values()])
+        return dict(zip(self.parts, places, strict=True))
+
+    def fuse(self, parts: list[Tensor]) -> Tensor:
+        joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return joined if self.heads is None else joined[self.order().to(joined.device)]
+
+
+def factor_name(module: str, factor: str) -> str:
+    return f"{module}.{factor}.weight"
+
+
+def leaf(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+class NameTable:
+    def __init__(self, geometry: Geometry) -> None:
+        self.trunk = {entry.key: entry for entry in _trunk(geometry)}
+        self.mtp = {entry.key: entry for entry in _mtp(geometry)}
+        self._serving = {
+            f"{entry.key}.{factor}.{leaf(module)}": factor_name(module, factor)
+            for entry in (self.trunk | self.mtp).values()
+            if entry.is_projection
+            for module in entry.parts
+            for factor in FACTORS
+        }
+        self._megatron = {name: key for key, name in self._serving.items()}
+
+    def projections(self) -> dict[str, Shape]:
+        """The serving modules that can have a policy adapter, as [outputs, inputs]."""
+        return {name: shape for e in self.trunk.values() if e.is_projection for name, shape in e.parts.items()}
+
+    def to_serving(self, key: str) -> str:
+        """An adapter tensor's serving name. Megatron's wrappers add prefixes, and it has two names for MTP's layer."""
+        bare = re.sub(r"^(module\.|language_model\.)+", "", key).replace(".transformer_layer.", ".mtp_model_layer.")
+        if bare not in self._serving:
+            raise SyncError(f"The Megatron key {key!r} has no serving name in this model.")
+        return self._serving[bare]
+
+    def to_megatron(self, name: str) -> str:
+        if name not in self._megatron:
+            raise SyncError(f"The serving name {name!r} has no Megatron key in this model.")
+        return self._megatron[name]
+
+
+def _trunk(g: Geometry) -> Iterator[Entry]:
+    prefix, table = g.family.prefix, (g.vocab_size, g.hidden_size)
+    yield Entry("embedding.word_embeddings.weight", {prefix + "embed_tokens.weight": table})
+    for i in range(g.num_layers):
+        yield from _layer(g, f"decoder.layers.{i}.", f"{prefix}layers.{i}.", g.is_attention(i))
+    yield Entry("decoder.final_layernorm.weight", {prefix + "norm.weight": (g.hidden_size,)})
+    if not g.tied:
+        yield Entry("output_layer.weight", {"lm_head.weight": table})
+
+
+def _mtp(g: Geometry) -> Iterator[Entry]:
+    if g.num_mtp_layers:
+        norms = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "final_layernorm": "norm"}
+        for key, name in norms.items():
+            yield Entry(f"mtp.layers.0.{key}.weight", {f"mtp.{name}.weight": (g.hidden_size,)})
+        yield Entry("mtp.layers.0.eh_proj", {"mtp.fc": (g.hidden_size, 2 * g.hidden_size)}, is_projection=True)
+    for i in range(g.num_mtp_layers):
+        yield from _layer(g, f"mtp.layers.{i}.mtp_model_layer.", f"mtp.layers.{i}.", is_attention=True)
+
+
+def _layer(g: Geometry, megatron: str, serving: str, is_attention: bool) -> Iterator[Entry]:
+    hidden = g.hidden_size
+
+    def tensor(key: str, name: str, *shape: int) -> Entry:
+        return Entry(megatron + key, {serving + name: shape})
+
+    def projection(key: str, inputs: int, outputs: dict[str, int], heads: Heads | None = None) -> Entry:
+        return Entry(megatron + key, {serving + name: (n, inputs) for name, n in outputs.items()}, True, heads)
+
+    yield tensor("input_layernorm.weight", "input_layernorm.weight", hidden)
+    if is_attention:
+        q, gate, k, v = (g.heads.num_groups * n * g.heads.dim for n in g.heads.sections)
+        outputs = {"self_attn.q_proj": q + gate, "self_attn.k_proj": k, "self_attn.v_proj": v}
+        yield projection("self_attention.linear_qkv", hidden, outputs, g.heads)
+        if g.family.hybrid:
+            yield tensor("self_attention.q_layernorm.weight", "self_attn.q_norm.weight", g.heads.dim)
+            yield tensor("self_attention.k_layernorm.weight", "self_attn.k_norm.weight", g.heads.dim)
+        yield projection("self_attention.linear_proj", q, {"self_attn.o_proj": hidden})
+    else:
+        d = g.delta
+        assert d is not None
+        widths = {"qkv": d.conv_channels, "z": d.value_width, "b": d.num_value_heads, "a": d.num_value_heads}
+        yield projection("self_attention.in_proj", hidden, {f"linear_attn.in_proj_{x}": n for x, n in widths.items()})
+        yield tensor("self_attention.conv1d.weight", "linear_attn.conv1d.weight", d.conv_channels, 1, d.conv_width)
+        yield tensor("self_attention.A_log", "linear_attn.A_log", d.num_value_heads)
+        yield tensor("self_attention.dt_bias", "linear_attn.dt_bias", d.num_value_heads)
+        yield tensor("self_attention.out_norm.weight", "linear_attn.norm.weight", d.value_dim)
+        yield projection("self_attention.out_proj", d.value_width, {"linear_attn.out_proj": hidden})
+    yield tensor("pre_mlp_layernorm.weight", "post_attention_layernorm.weight", hidden)
+    yield projection("mlp.linear_fc1", hidden, {"mlp.gate_proj": g.mlp_size, "mlp.up_proj": g.mlp_size})
+    yield projection("mlp.linear_fc2", g.mlp_size, {"mlp.down_proj": hidden})

@@ -1,0 +1,56 @@
+"""Everything that a run's settings point to, opened and checked before any worker starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rl.chat import ChatFormat
+from rl.config import Config
+from rl.data import PromptSet, read_rows
+from rl.errors import UserError
+from rl.model.adapter import AdapterSpec
+from rl.model.checkpoint import Checkpoint
+from rl.model.hub import locate
+from rl.rewards.scoring import Scorer
+from rl.samples import Prompt
+
+
+@dataclass(frozen=True)
+class Task:
+    model: Checkpoint
+    adapter: AdapterSpec
+    chat: ChatFormat
+    prompts: PromptSet
+    eval_prompts: Mapping[str, list[Prompt]]
+    score: Scorer
+    context: int  # the longest prompt and response together
+
+    @classmethod
+    def open(cls, config: Config) -> "Task":
+        """The quick checks come first, and the model, which may be a download, last."""
+        assert config.model is not None and config.data is not None
+        rows = read_rows(Path(config.data), config.prompt_key, config.label_key)
+        eval_rows = {}
+        for path in map(Path, config.eval_data):
+            if path.stem in (*eval_rows, "step"):
+                raise UserError(f"The metric eval/{path.stem} is taken, so {path} needs another file name.")
+            eval_rows[path.stem] = read_rows(path, config.prompt_key, config.label_key)[: config.eval_prompts]
+        score = Scorer(config.reward, config.reward_timeout)
+        for group in (rows, *eval_rows.values()):
+            score.check_labels(group)
+
+        model = Checkpoint(locate(config.model))
+        adapter = AdapterSpec.for_targets(model.names, config.lora.targets, config.lora.rank, config.lora.alpha)
+        chat, limit = ChatFormat(model.folder, config.system_prompt, config.thinking), model.geometry.max_positions
+        if len(chat.tokenizer) > model.geometry.vocab_size:
+            sizes = f"{len(chat.tokenizer)} tokens, and the model only {model.geometry.vocab_size}"
+            raise UserError(f"The tokenizer in {model.folder} has {sizes}. They do not belong together.")
+        if config.max_new_tokens >= limit:
+            raise UserError(
+                f"--max-new-tokens {config.max_new_tokens} leaves no room in the model's {limit} positions."
+            )
+        longest = min(config.max_prompt_tokens, limit - config.max_new_tokens)
+        prompts = PromptSet(rows, chat, longest)
+        prompts.take(0, config.prompts_per_step, config.seed)
+        evaluations = {name: PromptSet(group, chat, longest).all() for name, group in eval_rows.items()}
+        return cls(model, adapter, chat, prompts, evaluations, score, longest + config.max_new_tokens)

@@ -1,0 +1,61 @@
+"""What the loop and the sync service ask of the two sides."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from rl.samples import Completion, Example, Request, Sampling
+from rl.sync.bundle import Bundle
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """In fp32: the adapter's masters, and Adam's moments once it has taken a step."""
+
+    masters: Bundle
+    moments: tuple[Bundle, Bundle] | None = None
+    num_updates: int = 0
+
+    def renamed(self, rename: Callable[[str], str]) -> "TrainerState":
+        moments = self.moments and (self.moments[0].renamed(rename), self.moments[1].renamed(rename))
+        return TrainerState(self.masters.renamed(rename), moments, self.num_updates)
+
+
+@dataclass(frozen=True)
+class TrainStats:
+    loss: float
+    pg_loss: float
+    pg_clipfrac: float
+    kl_loss: float
+    grad_norm: float
+    logprob_abs_diff: float
+    logprob_max_diff: float
+
+
+class Trainer(Protocol):
+    """Its tensors go by Megatron's keys."""
+
+    def train(self, examples: Sequence[Example], lr: float) -> TrainStats:
+        """One optimizer step. Raises ExactnessError, and takes none, if a logprob differs from the sampler's."""
+
+    def export_adapter(self) -> Bundle:
+        """The bf16 values that the next forward pass uses."""
+
+    def export_state(self) -> TrainerState: ...
+
+    def load_state(self, state: TrainerState) -> None: ...
+
+    def peak_memory(self) -> int:
+        """Bytes, on its device, since it started."""
+
+
+class Sampler(Protocol):
+    """Its tensors go by serving names."""
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
+
+    def load_adapter(self, adapter: Bundle, checksum: str, version: int) -> None:
+        """Drop cached prefixes, copy the adapter in and read it back. Raises SyncError unless it has `checksum`."""
+
+    def peak_memory(self) -> int:
+        """Bytes, on its device, up to the last `load_adapter`."""

@@ -1,0 +1,35 @@
+"""What the sampler's Ray actor runs. The driver can import this without importing SGLang."""
+
+import logging
+import os
+import warnings
+
+import torch
+
+from rl.config import RolloutConfig
+from rl.model.weights import ModelSpec
+from rl.workers import Sampler
+
+# SGLang reads these on import, here and in the scheduler's process.
+ENVIRONMENT = {
+    # One rank talks to itself only, and SGLang would otherwise find its address by probing a public one.
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "SGLANG_MAMBA_CONV_DTYPE": "bfloat16",  # this cache ignores the engine's dtype
+    "SGLANG_TRITON_PREFILL_TRUNCATION_ALIGN_SIZE": "1",  # our prefill may be cut anywhere
+    "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
+    "SGLANG_USE_CPU_ENGINE": "0",  # 1 asks for a build with Intel's kernels
+    "TORCH_LOGS": "-torch.utils.cpp_extension",  # it looks for a CUDA compiler, which Lockstep does not need
+    "PYTHONWARNINGS": "ignore::UserWarning",  # it warns of every format that this machine could not serve
+}
+
+
+def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: str) -> Sampler:
+    os.environ.update(ENVIRONMENT)
+    warnings.filterwarnings("ignore", category=UserWarning)
+    for name in ("sglang", "torch.utils.cpp_extension", "torchao"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    from rollout.engine import SglangSampler
+
+    return SglangSampler(spec, config, context, timeout, torch.device(device))

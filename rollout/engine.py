@@ -1,0 +1,99 @@
+"""An SGLang engine that serves the policy."""
+
+import asyncio
+import json
+import os
+import tempfile
+from collections.abc import Awaitable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
+
+from rl.config import RolloutConfig
+from rl.errors import RunError, SyncError
+from rl.memory import total_memory
+from rl.model.checkpoint import Checkpoint
+from rl.model.weights import ModelSpec, keeps_packed, weight_bytes
+from rl.samples import Completion, Request, Sampling
+from rl.sync.bundle import Bundle
+from rollout import settings
+from rollout.hooks import HookedEngine, encode_adapter
+
+SYNC_TIMEOUT = 120.0
+
+
+class SglangSampler:
+    """Implements `rl.workers.Sampler`. It needs a process of its own: when the engine fails, SGLang kills that too."""
+
+    def __init__(self, spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: torch.device):
+        """`context` is the length of the longest prompt and response together."""
+        checkpoint, memory = Checkpoint(spec.folder), total_memory(device)
+        g, held = checkpoint.geometry, weight_bytes(checkpoint, keeps_packed(checkpoint, spec.storage, memory))
+        assert config.memory_fraction is not None
+        sizes = settings.size_caches(g, config, context, int(config.memory_fraction * memory), held)
+        capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+        self.scratch = tempfile.TemporaryDirectory(prefix="lockstep-")
+        (Path(self.scratch.name) / "config.json").write_text(json.dumps(settings.cache_config(g, context)))
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self.scratch.name}/store"  # TCP would listen
+        arguments = settings.engine_arguments(g, config, sizes, capability, timeout)
+        self.engine = HookedEngine(spec, model_path=self.scratch.name, **arguments)
+        if (granted := self.engine.report["max_total_num_tokens"]) < context + settings.CONTEXT_MARGIN:
+            raise RunError(f"The free memory holds only {granted} cached tokens; one sample may need {context}.")
+        self.timeout, self.context, self.version, self.peak = timeout, context, -1, 0
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        assert self.version >= 0, "no adapter has been loaded"
+        assert all(0 < len(r.prompt_tokens) <= self.context - sampling.max_new_tokens for r in requests)
+        shared = {
+            "max_new_tokens": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "stop_token_ids": list(sampling.stop_tokens),
+        }
+        pending = self.engine.async_generate(
+            input_ids=[list(request.prompt_tokens) for request in requests],
+            sampling_params=[shared | {"sampling_seed": request.seed} for request in requests],
+            return_logprob=True,
+        )
+        return [self._completion(output["meta_info"]) for output in self._wait(pending, self.timeout, "sampling")]
+
+    def load_adapter(self, adapter: Bundle, checksum: str, version: int) -> None:
+        """Calls do not overlap, so nothing can refill the cache between the flush and the copy."""
+        manager = self.engine.tokenizer_manager
+        flushed = self._wait(manager.flush_cache(SYNC_TIMEOUT / 2), SYNC_TIMEOUT, "dropping cached prefixes")
+        if not flushed.success:
+            raise SyncError(f"The sampler could not drop its cached prefixes: {flushed.message}")
+        request = UpdateWeightsFromTensorReqInput(
+            serialized_named_tensors=encode_adapter(adapter, checksum), flush_cache=False
+        )
+        loaded, message = self._wait(manager.update_weights_from_tensor(request), SYNC_TIMEOUT, "loading the adapter")
+        if not loaded:
+            raise SyncError(f"The sampler refused adapter version {version} and kept the old one: {message}.")
+        self.version, self.peak = version, int(message)
+
+    def peak_memory(self) -> int:
+        return self.peak
+
+    def features(self) -> dict[str, bool]:
+        """Which of SGLang's optimizations are running."""
+        return self.engine.report["features"]
+
+    def close(self) -> None:
+        self.engine.shutdown()
+        self.scratch.cleanup()
+
+    def _wait(self, pending: Awaitable[Any], timeout: float, activity: str) -> Any:
+        try:
+            return self.engine.loop.run_until_complete(asyncio.wait_for(pending, timeout))
+        except TimeoutError:
+            raise RunError(f"SGLang did not finish {activity} in {timeout:g} s.") from None
+
+    def _completion(self, meta: dict[str, Any]) -> Completion:
+        if meta["finish_reason"]["type"] not in ("stop", "length"):
+            raise RunError(f"SGLang gave up on a request: {meta['finish_reason']}")
+        logprobs, tokens, _ = zip(*meta["output_token_logprobs"], strict=True)
+        return Completion(tokens, logprobs, self.version, meta["cached_tokens"], meta["num_retractions"])

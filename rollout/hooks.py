@@ -1,0 +1,128 @@
+"""Every hook into SGLang, with its reason.
+
+They are applied only in the processes of Lockstep's own engine, so stock SGLang in the same environment is untouched.
+SGLang merely logs a hook that fails, so each is checked, and the scheduler reports which classes are live.
+"""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt import server_args
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers.scheduler import run_scheduler_process
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from rl.errors import RunError, SyncError
+from rl.memory import peak_memory
+from rl.model.weights import ModelSpec
+from rl.sync.bundle import Bundle
+from rollout.batches import BatchReader
+from rollout.model import ServedModel
+from rollout.sampler import ExactSampler
+
+type Hooks = dict[str, Callable[..., Any]]
+LIVE_CLASSES = [ServedModel.__name__, BatchReader.__name__, ExactSampler.__name__]
+
+
+def scheduler_hooks(spec: ModelSpec) -> Hooks:
+    def load_model(*, device_config: Any, **_: Any) -> ServedModel:
+        return ServedModel(spec, torch.device(device_config.device_type)).eval()
+
+    return {
+        # Our model reads the checkpoint itself. This also spares importing SGLang's two hundred model files.
+        "model_loader.utils.get_model_architecture": lambda config: (ServedModel, config.hf_config.architectures[0]),
+        "model_loader.loader.get_model_loader": lambda **_: SimpleNamespace(load_model=load_model),
+        # Our kernels use SGLang's pools directly, so none of its attention or linear-attention backends is built.
+        "model_executor.model_runner_components.attention_backend_setup._build_backend_from_str": (
+            lambda *, model_runner, **_: BatchReader(model_runner, model_runner.model.geometry)
+        ),
+        # Deterministic mode forces the stock sampler whatever backend is registered.
+        "layers.sampler.create_sampler": lambda backend=None: ExactSampler(),
+        # Deterministic mode is on for its seeds. Its replacements of torch's ops are not needed and fail on a CPU.
+        "model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode": lambda self: None,
+        # The stock update unpickles its tensors, dies on a bad one, and cannot confirm what arrived.
+        "managers.tp_worker.TpModelWorker.update_weights_from_tensor": _load_adapter,
+    }
+
+
+def apply(hooks: Hooks, kind: HookType = HookType.REPLACE) -> None:
+    for target, hook in hooks.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, kind)
+    HookRegistry.apply_hooks()
+    if failed := [target for target in hooks if f"sglang.srt.{target}" not in HookRegistry._patched]:
+        raise RunError(f"This SGLang has no {failed[0]} to hook. Lockstep needs sglang==0.5.17.")
+
+
+def run_on_cpu() -> None:
+    """Lets a CPU run what a GPU does: seeds, the overlap scheduler and the prefix cache for recurrent state."""
+    server_args.add_deterministic_attention_backend_choices(["torch_native"])
+    server_args.add_radix_supported_deterministic_attention_backend_choices(["torch_native"])
+    # This check assumes that SGLang's own GPU kernels write the snapshots.
+    apply({"server_args.ServerArgs._validate_mamba_extra_buffer": lambda *_: None})
+
+
+def _ignore_pinning() -> None:
+    """The snapshots' indices are put in pinned memory whatever the device, and pinning needs an NVIDIA driver."""
+    create = torch.tensor
+    torch.tensor = lambda *args, pin_memory=False, **options: create(*args, **options)  # type: ignore[assignment]
+    torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[assignment, method-assign]
+
+
+def encode_adapter(adapter: Bundle, checksum: str) -> list[bytes]:
+    return [json.dumps({"shapes": adapter.shapes, "checksum": checksum}).encode(), adapter.data.tobytes()]
+
+
+def _load_adapter(worker: Any, request: Any) -> tuple[bool, str]:
+    model, (header, data) = worker.model_runner.model, request.serialized_named_tensors
+    described = json.loads(header)
+    shapes = {name: tuple(shape) for name, shape in described["shapes"].items()}
+    try:
+        model.load_adapter(Bundle(shapes, torch.bfloat16, np.frombuffer(data, np.uint8)), described["checksum"])
+    except SyncError as error:
+        return False, str(error)
+    return True, str(peak_memory(model.device))
+
+
+def _report(info: dict[str, Any], scheduler: Any) -> dict[str, Any]:
+    runner = scheduler.tp_worker.model_runner
+    return info | {
+        "live_classes": [type(part).__name__ for part in (runner.model, runner.attn_backend, runner.sampler)],
+        "features": {
+            "cuda_graphs": getattr(runner.decode_cuda_graph_runner, "max_bs", None) is not None
+            and runner.attn_backend.graph_tables is not None,
+            "overlap_scheduler": bool(scheduler.enable_overlap),
+            "chunked_prefill": bool(scheduler.chunked_prefill_size),
+            "prefix_cache": not scheduler.tree_cache.disable,
+        },
+    }
+
+
+def _run_scheduler(spec: ModelSpec, arguments: Any, *others: Any) -> None:
+    """The scheduler's process."""
+    if arguments.device == "cpu":
+        _ignore_pinning()
+    apply(scheduler_hooks(spec))
+    apply({"managers.scheduler.Scheduler.get_init_info": _report}, HookType.AFTER)
+    run_scheduler_process(arguments, *others)
+
+
+class HookedEngine(Engine):
+    def __init__(self, spec: ModelSpec, **arguments: Any) -> None:
+        if arguments["device"] == "cpu":
+            run_on_cpu()
+        self.run_scheduler_process_func = partial(_run_scheduler, spec)
+        super().__init__(**arguments)
+        self.report = self._scheduler_init_result.scheduler_infos[0]
+        if self.report.get("live_classes") != LIVE_CLASSES:
+            self.shutdown()
+            raise RunError(f"SGLang is running {self.report.get('live_classes')}, not Lockstep's {LIVE_CLASSES}.")
+
+    @classmethod
+    def _launch_detokenizer_subprocesses(cls, **_: Any) -> tuple[list[Any], list[str]]:
+        """Only token ids come back, so this process would spend a gigabyte on nothing."""
+        return [], []

@@ -1,0 +1,46 @@
+"""The policy as SGLang calls it."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from torch import Tensor
+
+from rl.errors import SyncError
+from rl.kernels import ops
+from rl.model.decoder import Decoder
+from rl.model.projection import projections
+from rl.model.weights import ModelSpec, Weights
+from rl.sync.bundle import Bundle
+
+
+class ServedModel(torch.nn.Module):
+    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+        super().__init__()
+        weights = Weights(spec, device)
+        self.spec, self.geometry, self.device = spec, weights.geometry, device
+        self.decoder = Decoder(weights)
+
+    @torch.no_grad()
+    def forward(self, input_ids: Tensor, positions: Tensor, batch: ForwardBatch, **_: Any) -> LogitsProcessorOutput:
+        reader = get_attn_backend()
+        sequences = reader.sequences(batch)
+        hidden = self.decoder(input_ids, sequences, reader.pools)
+        if not batch.forward_mode.is_decode():
+            hidden = hidden.index_select(0, sequences.starts[1:] - 1)
+        return LogitsProcessorOutput(next_token_logits=ops.logits(hidden, self.decoder.head))
+
+    def load_adapter(self, adapter: Bundle, checksum: str) -> None:
+        """Nothing is copied unless all of it is right, and what the kernels will read is then read back."""
+        if problem := self.spec.adapter.mismatch(adapter.shapes):
+            raise SyncError(problem)
+        if adapter.checksum() != checksum:
+            raise SyncError("it was damaged on the way")
+        tensors, served = adapter.tensors(self.device), {}
+        for projection in projections(self):
+            projection.load_adapter(tensors)
+            served |= projection.unstack(projection.a, projection.b)
+        # Not a SyncError: the old adapter is gone, so the engine must not live on.
+        assert Bundle.of({name: served[name] for name in adapter.shapes}, torch.bfloat16).checksum() == checksum

@@ -1,0 +1,88 @@
+"""Tiny random checkpoints and adapters."""
+
+import json
+
+import torch
+
+from rl.model.adapter import AdapterSpec
+from rl.model.checkpoint import Checkpoint
+from rl.model.geometry import layer_types
+from rl.model.synth import synthesize
+from rl.model.weights import ModelSpec
+from rl.seeds import derive_seed
+
+VOCAB = 320
+COMMON = dict(
+    vocab_size=VOCAB,
+    hidden_size=128,
+    intermediate_size=256,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=32,
+    rms_norm_eps=1e-6,
+    max_position_embeddings=4096,
+    eos_token_id=256,
+)
+QWEN = COMMON | dict(
+    model_type="qwen3_5_text",
+    num_hidden_layers=4,
+    layer_types=layer_types(4, 4),
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=32,
+    linear_conv_kernel_dim=4,
+    rope_parameters=dict(
+        rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True
+    ),
+)
+VISION = dict(
+    depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=128, num_position_embeddings=4
+)
+LLAMA3_ROPE = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+CONFIGS = {
+    "vision": dict(
+        model_type="qwen3_5",
+        architectures=["Qwen3_5ForConditionalGeneration"],
+        text_config=QWEN | dict(mtp_num_hidden_layers=1),
+        vision_config=VISION,
+        tie_word_embeddings=True,
+    ),
+    "text": QWEN | dict(architectures=["Qwen3_5ForCausalLM"], tie_word_embeddings=False),
+    "llama": COMMON
+    | dict(
+        model_type="llama",
+        architectures=["LlamaForCausalLM"],
+        num_hidden_layers=2,
+        tie_word_embeddings=True,
+        rope_theta=1e4,
+        rope_scaling=LLAMA3_ROPE | dict(original_max_position_embeddings=64),
+    ),
+}
+
+
+def make_model(folder, config, quant=None, seed=0):
+    source = folder.with_name(folder.name + "-config")
+    source.mkdir(parents=True)
+    (source / "config.json").write_text(json.dumps(CONFIGS[config] if isinstance(config, str) else config))
+    synthesize(source, folder, quant, None, seed)
+    return folder
+
+
+def model_spec(folder, targets=("all-linear",), rank=4, storage="auto"):
+    return ModelSpec(folder, AdapterSpec.for_targets(Checkpoint(folder).names, targets, rank, 2 * rank), storage)
+
+
+def random_adapter(spec, seed=0):
+    """With B away from zero: a fresh adapter would hide every adapter bug."""
+    tensors = spec.adapter.fresh(seed)
+    for name, tensor in tensors.items():
+        if "lora_B" in name:
+            tensor.normal_(0, 0.1, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+    return tensors
+
+
+def random_tokens(length, seed=0, vocab=256):
+    return tuple(
+        torch.randint(vocab, (length,), generator=torch.Generator().manual_seed(seed * 1000 + length)).tolist()
+    )

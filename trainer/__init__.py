@@ -1,0 +1,1 @@
+"""The Megatron-core side: layer specs, the training step and the Ray actor. May import `rl`, never `rollout`."""

@@ -1,0 +1,46 @@
+"""Every patch that Megatron needs. On a GPU there is none; on a CPU its literal uses of CUDA are redirected."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import random
+
+
+def _cpu_for_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, **options: Any) -> torch.Tensor:
+        return factory(*args, **(options | {"device": "cpu"} if options.get("device") == "cuda" else options))
+
+    return create
+
+
+class _NoStream:
+    def wait_stream(self, other: Any) -> None: ...
+
+
+def cpu_patches() -> list[tuple[Any, str, Any]]:
+    return [
+        # Buffers and parameters are made on `current_device()`.
+        (torch.cuda, "current_device", lambda: torch.device("cpu")),
+        # The RNG tracker and activation recompute save and restore the CUDA generator.
+        (torch.cuda, "get_rng_state", lambda device=None: torch.get_rng_state()),
+        (torch.cuda.random, "get_rng_state", lambda device=None: torch.get_rng_state()),
+        (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
+        (random, "_set_cuda_rng_state", lambda state, device=-1, graph_safe=False: torch.set_rng_state(state)),
+        # The optimizer and the schedules spell out device="cuda".
+        (torch, "tensor", _cpu_for_cuda(torch.tensor)),
+        (torch, "zeros", _cpu_for_cuda(torch.zeros)),
+        # DDP reduces gradients on a stream.
+        (torch.cuda, "Stream", _NoStream),
+        (torch.cuda, "current_stream", _NoStream),
+        (torch.cuda, "stream", lambda stream: contextlib.nullcontext()),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
+    ]
+
+
+def run_on_cpu() -> None:
+    """For the whole process, for good."""
+    for owner, name, replacement in cpu_patches():
+        assert hasattr(owner, name), f"{owner.__name__}.{name} is gone, so its patch would do nothing"
+        setattr(owner, name, replacement)

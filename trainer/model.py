@@ -1,0 +1,136 @@
+"""Megatron's GPTModel with every slot filled from `rl.model.layers`, so that Megatron itself does no arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor
+
+from rl.kernels import ops
+from rl.kernels.records import Sequences
+from rl.model import layers
+from rl.model.projection import projections
+from rl.model.weights import Weights
+from trainer.batching import MicroBatch
+
+# Megatron's activations are [rows, 1, hidden], and its blocks return a bias beside their output.
+
+
+@dataclass
+class _Packed(PackedSeqParams):
+    sequences: Sequences | None = None
+
+
+class _Norm(layers.Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.squeeze(1)).unsqueeze(1)
+
+
+class _Mlp(layers.Mlp):
+    def forward(self, x: Tensor, **_: Any) -> Any:
+        return super().forward(x.squeeze(1)).unsqueeze(1), None
+
+
+class _Mixer:
+    def forward(self, x: Tensor, *_: Any, **options: Any) -> Any:
+        sequences = options["packed_seq_params"].sequences
+        return super().forward(x.squeeze(1), sequences).unsqueeze(1), None  # type: ignore[misc]
+
+
+class _Attention(_Mixer, layers.Attention): ...
+
+
+class _GatedDeltaNet(_Mixer, layers.GatedDeltaNet): ...
+
+
+def _residual(training: bool, fused: bool) -> Callable[..., Tensor]:
+    return lambda output, residual, dropout: layers.add_residual(output[0], residual)
+
+
+def _slot(block: Callable[[Weights, str], torch.nn.Module], weights: Weights, key: str) -> Callable[..., Any]:
+    return lambda *_, **__: block(weights, key)
+
+
+def _layer_spec(weights: Weights, index: int) -> ModuleSpec:
+    key = f"decoder.layers.{index}"
+    mixer = _Attention if weights.geometry.is_attention(index) else _GatedDeltaNet
+
+    class Mixer(mixer):  # type: ignore[valid-type, misc]
+        """Megatron instantiates this slot only if it is a class."""
+
+        def __init__(self, **_: Any) -> None:
+            super().__init__(weights, f"{key}.self_attention")
+
+    submodules = TransformerLayerSubmodules(
+        input_layernorm=_slot(_Norm, weights, f"{key}.input_layernorm"),
+        self_attention=Mixer,
+        self_attn_bda=_residual,
+        pre_mlp_layernorm=_slot(_Norm, weights, f"{key}.pre_mlp_layernorm"),
+        mlp=_slot(_Mlp, weights, f"{key}.mlp"),
+        mlp_bda=_residual,
+    )
+    return ModuleSpec(TransformerLayer, submodules=submodules)
+
+
+def build_model(weights: Weights, recompute: bool) -> GPTModel:
+    """Frozen but for the adapter's masters. It has no MTP block, whose loss Megatron would add to the policy's."""
+    g = weights.geometry
+    config = TransformerConfig(
+        num_layers=g.num_layers,
+        hidden_size=g.hidden_size,
+        ffn_hidden_size=g.mlp_size,
+        num_attention_heads=g.heads.num_groups * g.heads.per_group,
+        num_query_groups=g.heads.num_groups,
+        kv_channels=g.heads.dim,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        transformer_impl="local",
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        perform_initialization=False,
+        use_cpu_initialization=weights.device.type == "cpu",
+        calculate_per_token_loss=True,
+        **(
+            {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+            if recompute
+            else {}
+        ),
+    )
+    block = TransformerBlockSubmodules(
+        [_layer_spec(weights, index) for index in range(g.num_layers)], _slot(_Norm, weights, "decoder.final_layernorm")
+    )
+    model = GPTModel(
+        *(config, block, g.vocab_size, g.max_positions),
+        position_embedding_type="none",
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+        share_embeddings_and_output_weights=g.tied,
+    )
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(False).copy_(weights.tensor(key, torch.bfloat16))
+    for projection in projections(model):
+        projection.add_masters()
+    # Recompute passes gradients only to layers whose input asks for one. Without this all would silently be zero.
+    model.embedding.register_forward_hook(lambda module, args, output: output.requires_grad_(torch.is_grad_enabled()))
+    return model
+
+
+def response_logprobs(model: torch.nn.Module, batch: MicroBatch, temperature: float) -> Tensor:
+    """One fp32 logprob per response token. Prompt rows never reach the head."""
+
+    def head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
+        weight = output_layer.weight if output_weight is None else output_weight
+        return ops.token_logprobs(
+            hidden_states.squeeze(1).index_select(0, batch.rows), weight, batch.targets, temperature
+        )
+
+    s = batch.sequences
+    packed = _Packed("thd", s.starts, s.starts, max_seqlen_q=s.max_rows, max_seqlen_kv=s.max_rows, sequences=s)
+    return model(batch.tokens[None], s.positions[None], None, packed_seq_params=packed, output_processor=head)
