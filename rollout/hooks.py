@@ -45,6 +45,8 @@ def scheduler_hooks(spec: ModelSpec) -> Hooks:
         "layers.sampler.create_sampler": lambda backend=None: ExactSampler(),
         # Deterministic mode is on for its seeds. Its replacements of torch's ops are not needed and fail on a CPU.
         "model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode": lambda self: None,
+        # After a retraction SGLang would score the decoded tokens again by prefill, only to throw the scores away.
+        "managers.schedule_batch.compute_extend_logprob_start_len": lambda *, extend_len, **_: extend_len,
         # The stock update unpickles its tensors, dies on a bad one, and cannot confirm what arrived.
         "managers.tp_worker.TpModelWorker.update_weights_from_tensor": _load_adapter,
     }

@@ -1,6 +1,14 @@
+import os
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.hosts import Host
+from tests.models import make_model
 
 settings.register_profile(
     "quick", max_examples=20, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -16,3 +24,34 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def _trainer_hosts():
+    hosts = defaultdict(Host)
+    yield hosts
+    for host in hosts.values():
+        host.close()
+
+
+@pytest.fixture(scope="session")
+def trainer_host(_trainer_hosts, device):
+    """One process per device imports Megatron, and builds every trainer that the tests ask for."""
+    return _trainer_hosts[device.type]
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models(config, quant)` is the folder of a tiny checkpoint. Tests that change one must copy it."""
+    root = tmp_path_factory.mktemp("models")
+    build = cache(lambda config, quant: make_model(root / f"{config}-{quant}", config, quant))
+    return lambda config, quant=None: build(config, quant)
+
+
+@pytest.fixture(scope="session")
+def real():
+    """Real configs, templates and data, which are not part of the repository."""
+    folder = Path(os.environ.get("LOCKSTEP_REAL", Path(__file__).parents[2] / "shared" / "real"))
+    if not folder.is_dir():
+        pytest.skip(f"needs the real configs and data in {folder}")
+    return folder

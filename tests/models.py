@@ -1,8 +1,10 @@
 """Tiny random checkpoints and adapters."""
 
 import json
+import shutil
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
@@ -29,7 +31,7 @@ QWEN = COMMON | dict(
     layer_types=layer_types(4, 4),
     linear_num_key_heads=2,
     linear_num_value_heads=4,
-    linear_key_head_dim=16,
+    linear_key_head_dim=64,
     linear_value_head_dim=32,
     linear_conv_kernel_dim=4,
     rope_parameters=dict(
@@ -49,6 +51,16 @@ CONFIGS = {
         tie_word_embeddings=True,
     ),
     "text": QWEN | dict(architectures=["Qwen3_5ForCausalLM"], tie_word_embeddings=False),
+    "real-heads": QWEN
+    | dict(
+        architectures=["Qwen3_5ForCausalLM"],
+        num_hidden_layers=2,
+        layer_types=layer_types(2, 2),
+        head_dim=256,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        rope_parameters=QWEN["rope_parameters"] | dict(mrope_section=[11, 11, 10]),
+    ),
     "llama": COMMON
     | dict(
         model_type="llama",
@@ -78,7 +90,7 @@ def random_adapter(spec, seed=0):
     tensors = spec.adapter.fresh(seed)
     for name, tensor in tensors.items():
         if "lora_B" in name:
-            tensor.normal_(0, 0.1, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+            tensor.normal_(0, 0.02, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
     return tensors
 
 
@@ -86,3 +98,15 @@ def random_tokens(length, seed=0, vocab=256):
     return tuple(
         torch.randint(vocab, (length,), generator=torch.Generator().manual_seed(seed * 1000 + length)).tolist()
     )
+
+
+def edited_copy(source, destination, edit=None, **config):
+    """A copy of a checkpoint, with `edit(tensors)` applied in place and some keys of its config replaced."""
+    shutil.copytree(source, destination)
+    tensors = {name: tensor.clone() for name, tensor in load_file(source / "model.safetensors").items()}
+    if edit:
+        edit(tensors)
+    save_file(tensors, destination / "model.safetensors", {"format": "pt"})
+    path = destination / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return destination

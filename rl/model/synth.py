@@ -51,7 +51,7 @@ def synthesize(source: Path, destination: Path, quant: str | None, num_layers: i
 
 
 def random_tensor(name: str, shape: Shape, zero_centred: bool, seed: int) -> Tensor:
-    """Activations stay near unit size, and no tensor has the default value that would hide a wrong convention."""
+    """No tensor has the default value that would hide a wrong convention."""
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
     if name.endswith("A_log"):
         return noise / 2
@@ -59,9 +59,15 @@ def random_tensor(name: str, shape: Shape, zero_centred: bool, seed: int) -> Ten
         return (noise - 2).bfloat16()
     if name.endswith("linear_attn.norm.weight"):
         return 1 + noise / 10
+    if name.endswith("conv1d.weight"):  # large, so that silu leaves keys and queries positive and their product off 0
+        return (2 * noise).bfloat16()
+    if name.endswith("model.norm.weight"):  # of either sign, or a tied head would only ever repeat its input
+        return (noise - float(zero_centred)).bfloat16()
     if len(shape) == 1:
         return (noise / 10 + (not zero_centred)).bfloat16()
-    return noise.mul_(noise[0].numel() ** -0.5).bfloat16()
+    # Blocks that add as much as the stream already holds make a random model chaotic, which no trained one is.
+    gain = 0.05 if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) else 1
+    return noise.mul_(gain * noise[0].numel() ** -0.5).bfloat16()
 
 
 def write_checkpoint(

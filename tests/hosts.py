@@ -1,0 +1,81 @@
+"""The real trainer and sampler, each in a process of its own but without Ray.
+
+Megatron's CPU patches are for a whole process, and SGLang kills the process that started it when it fails.
+"""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from itertools import count
+
+import psutil
+import torch
+
+from rl.config import LossConfig, TrainerConfig
+from rl.model.checkpoint import Checkpoint
+from rl.samples import Example
+from rl.sync.bundle import Bundle
+from rl.workers import TrainerState
+from trainer.actor import start_trainer
+
+TIMEOUT = 400
+_objects = {}
+
+
+def _create(key, factory, args):
+    _objects[key] = factory(*args)
+
+
+def _apply(key, function, args):
+    return getattr(_objects[key], function)(*args) if isinstance(function, str) else function(_objects[key], *args)
+
+
+class Host:
+    def __init__(self):
+        self.pool, self.keys = ProcessPoolExecutor(1, multiprocessing.get_context("spawn")), count()
+        self.run(torch.set_num_threads, 2)
+
+    def run(self, function, *args):
+        return self.pool.submit(function, *args).result(TIMEOUT)
+
+    def create(self, factory, *args):
+        key = next(self.keys)
+        self.run(_create, key, factory, args)
+        return Proxy(self, key)
+
+    def close(self):
+        for pid in list(self.pool._processes):
+            if psutil.pid_exists(pid):
+                for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+                    process.kill()
+        self.pool.shutdown()
+
+
+class Proxy:
+    def __init__(self, host, key):
+        self.host, self.key = host, key
+
+    def apply(self, function, *args):
+        """Call `function(object, *args)` in the host."""
+        return self.host.run(_apply, self.key, function, args)
+
+    def __getattr__(self, method):
+        return lambda *args: self.apply(method, *args)
+
+
+def make_trainer(host, spec, device, adapter, temperature=0.7, kl_coef=0.0, **config):
+    settings = TrainerConfig(**config), LossConfig(kl_coef=kl_coef), temperature, device.type
+    trainer = host.create(start_trainer, spec, *settings)
+    set_adapter(trainer, spec, adapter)
+    return trainer
+
+
+def set_adapter(trainer, spec, adapter):
+    trainer.load_state(
+        TrainerState(Bundle.of(adapter, torch.float32)).renamed(Checkpoint(spec.folder).names.to_megatron)
+    )
+
+
+def on_policy(trainer, pairs, advantages):
+    """Examples whose logprobs are the trainer's own, for tests that need no sampler."""
+    logprobs = trainer.logprobs([Example(p, r, (0.0,) * len(r), 0.0) for p, r in pairs])
+    return [Example(p, r, tuple(lp.tolist()), a) for (p, r), lp, a in zip(pairs, logprobs, advantages, strict=True)]

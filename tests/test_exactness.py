@@ -1,0 +1,195 @@
+"""Logprobs recorded by the real SGLang engine while it decodes, against those that Megatron differentiates.
+
+Always with a non-zero adapter, at temperature 0.7. The sampler keeps int4 weights packed and the trainer expands them.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+
+from rl.config import RolloutConfig
+from rl.errors import ExactnessError, SyncError
+from rl.model.checkpoint import Checkpoint
+from rl.model.weights import ModelSpec
+from rl.samples import Example, Request, Sampling
+from rl.sync.bundle import Bundle
+from rl.sync.names import leaf
+from rl.sync.service import WeightSync
+from rollout.actor import start_sampler
+from tests.hosts import Host, Proxy, make_trainer, set_adapter
+from tests.models import edited_copy, model_spec, random_adapter, random_tokens
+
+LENGTHS = (1, 63, 64, 65, 130)
+MIXED = [Request(random_tokens(length), seed=10 * length + i) for length in LENGTHS for i in range(2)]
+SAMPLING = Sampling(max_new_tokens=12, temperature=0.7, stop_tokens=())
+# Prompts of 130 tokens need two chunks, and eight long responses do not fit in the cache together.
+ENGINE = RolloutConfig(max_batch=8, prefill_chunk=96, cache_tokens=900, memory_fraction=0.4)
+CONTEXT = 400
+
+
+@dataclass
+class Pair:
+    spec: ModelSpec
+    trainer: Proxy
+    sampler: Proxy
+
+    def publish(self, adapter, version=0):
+        set_adapter(self.trainer, self.spec, adapter)
+        WeightSync(Checkpoint(self.spec.folder).names, self.spec.adapter, self.trainer, self.sampler).publish(version)
+
+    def sample(self, requests, sampling=SAMPLING):
+        """Completions, which the trainer's backpropagated pass has confirmed to the bit."""
+        completions = self.sampler.generate(requests, sampling)
+        stats = self.trainer.train(examples(requests, completions), 0.0)
+        assert stats.logprob_max_diff == 0 and stats.grad_norm > 0
+        return completions
+
+
+def examples(requests, completions):
+    return [Example(r.prompt_tokens, c.tokens, c.logprobs, 1.0) for r, c in zip(requests, completions, strict=True)]
+
+
+def outputs(completions):
+    return [(completion.tokens, completion.logprobs) for completion in completions]
+
+
+def to_fp16(tensors):
+    tensors.update({name: t.half() for name, t in tensors.items() if t.is_floating_point()})
+
+
+@pytest.fixture(scope="module", params=["vision_awq", "text_fp16", "llama_bf16"])
+def engines(request, trainer_host, device, models, tmp_path_factory):
+    folder = {
+        "vision_awq": lambda: models("vision", "awq"),
+        "text_fp16": lambda: edited_copy(
+            models("real-heads"), tmp_path_factory.mktemp("fp16") / "m", to_fp16, dtype="float16"
+        ),
+        "llama_bf16": lambda: models("llama"),
+    }[request.param]()
+    spec, host = model_spec(folder, storage="expanded"), Host()
+    try:
+        sampler = host.create(start_sampler, replace(spec, storage="packed"), ENGINE, CONTEXT, 200.0, device.type)
+        yield Pair(spec, make_trainer(trainer_host, spec, device, random_adapter(spec), tokens_per_batch=500), sampler)
+    finally:
+        host.close()
+
+
+@pytest.fixture
+def pair(engines):
+    engines.publish(random_adapter(engines.spec))
+    return engines
+
+
+def test_sglang_keeps_its_optimizations(pair, device):
+    on = {"overlap_scheduler": True, "chunked_prefill": True, "prefix_cache": True}
+    assert pair.sampler.features() == on | {"cuda_graphs": device.type == "cuda"}
+
+
+def test_alone_and_in_a_mixed_batch_give_the_same_exact_samples(pair):
+    together = pair.sample(MIXED)
+    for request, expected in list(zip(MIXED, together, strict=True))[::2]:
+        pair.publish(random_adapter(pair.spec))
+        (alone,) = pair.sample([request])
+        assert alone.num_cached_tokens == 0 and outputs([alone]) == outputs([expected])
+    assert len({completion.tokens for completion in together}) == len(MIXED)
+
+
+def test_cached_prefixes_are_exact(pair):
+    cold, cached = pair.sample(MIXED), pair.sample(MIXED)
+    assert all(c.num_cached_tokens >= 64 for r, c in zip(MIXED, cached, strict=True) if len(r.prompt_tokens) > 64)
+    assert outputs(cached) == outputs(cold)
+
+
+def test_state_that_was_cached_while_decoding_is_exact(pair):
+    first = Request(random_tokens(200), seed=1)
+    (answer,) = pair.sample([first], replace(SAMPLING, max_new_tokens=80))
+    (follow_up,) = pair.sample([Request(first.prompt_tokens + answer.tokens + (7, 8), seed=2)])
+    assert follow_up.num_cached_tokens >= 256
+
+
+def test_retracted_requests_are_exact_and_draw_the_same_tokens(pair):
+    requests, long = MIXED[:8], replace(SAMPLING, max_new_tokens=260)
+    crowded = pair.sample(requests, long)
+    retracted = [index for index, completion in enumerate(crowded) if completion.num_retractions]
+    assert retracted
+    (alone,) = pair.sample([requests[retracted[0]]], long)
+    assert alone.num_retractions == 0 and outputs([alone]) == outputs([crowded[retracted[0]]])
+
+
+def test_a_stop_token_ends_the_response_and_is_trained_on(pair):
+    (free,) = pair.sample(MIXED[:1])
+    (stopped,) = pair.sample(MIXED[:1], replace(SAMPLING, stop_tokens=(free.tokens[5],)))
+    length = free.tokens.index(free.tokens[5]) + 1
+    assert (stopped.tokens, stopped.logprobs) == (free.tokens[:length], free.logprobs[:length])
+
+
+def test_top_k_and_top_p_narrow_the_draw_but_not_the_logprob(pair):
+    greedy = [c.tokens for c in pair.sampler.generate(MIXED, replace(SAMPLING, temperature=0.0))]
+    assert [c.tokens for c in pair.sample(MIXED, replace(SAMPLING, top_p=1e-4))] == greedy
+    assert (
+        greedy
+        != [c.tokens for c in pair.sample(MIXED, replace(SAMPLING, top_k=3))]
+        != [c.tokens for c in pair.sample(MIXED)]
+    )
+
+
+def test_a_sync_drops_the_prefixes_of_the_old_adapter(pair):
+    request = [Request(random_tokens(256), seed=1)]
+    pair.sample(request)
+    (warm,) = pair.sample(request)
+    pair.publish(random_adapter(pair.spec, seed=1), version=1)
+    (after,) = pair.sample(request)
+    assert warm.num_cached_tokens > 0 == after.num_cached_tokens
+    assert (warm.weight_version, after.weight_version) == (0, 1) and after.logprobs != warm.logprobs
+
+
+def test_each_kind_of_module_moves_both_sides_alike(pair):
+    adapter, request = random_adapter(pair.spec), MIXED[2:3]
+    kinds = {leaf(module) for module in pair.spec.adapter.modules}
+    assert len(kinds) == (12 if Checkpoint(pair.spec.folder).geometry.delta else 7)
+    results = set()
+    for kind in [None, *kinds]:
+        pair.publish({name: t * ("lora_A" in name or f".{kind}." in name) for name, t in adapter.items()})
+        results.add(pair.sample(request, replace(SAMPLING, max_new_tokens=3))[0].logprobs)
+    assert len(results) == 1 + len(kinds)
+
+
+def test_one_flipped_logprob_bit_stops_the_step_and_names_the_token(pair):
+    batch, before = examples(MIXED, pair.sample(MIXED)), pair.trainer.export_state()
+    bits = np.array(batch[7].logprobs, np.float32).view(np.int32)
+    bits[4] ^= 1
+    batch[7] = replace(batch[7], logprobs=tuple(bits.view(np.float32).tolist()))
+    with pytest.raises(
+        ExactnessError, match=rf"sample 7, response token 4 \(id {batch[7].response_tokens[4]}\).* 1 of 120"
+    ):
+        pair.trainer.train(batch, 1.0)
+    after = pair.trainer.export_state()
+    assert (after.masters.checksum(), after.num_updates) == (before.masters.checksum(), before.num_updates)
+
+
+def test_one_flipped_weight_bit_in_the_sampler_stops_the_step(pair):
+    adapter = {name: tensor.bfloat16() for name, tensor in random_adapter(pair.spec).items()}
+    next(t for name, t in adapter.items() if "up_proj.lora_A" in name).view(torch.int16)[0, 0] ^= 1
+    planted, before = Bundle.of(adapter, torch.bfloat16), pair.trainer.export_adapter().checksum()
+    pair.sampler.load_adapter(planted, planted.checksum(), 0)
+    with pytest.raises(ExactnessError, match=r"disagree at sample \d+, response token \d+"):
+        pair.trainer.train(examples(MIXED, pair.sampler.generate(MIXED, SAMPLING)), 1.0)
+    assert pair.trainer.export_adapter().checksum() == before
+
+
+@pytest.mark.parametrize("fault", ["is missing", "is not part", r"is \[1, \d+\], not", "damaged"])
+def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(pair, fault):
+    tensors = random_adapter(pair.spec, seed=1)
+    last = next(reversed(tensors))
+    if fault == "is missing":
+        del tensors[last]
+    elif fault == "is not part":
+        tensors["mtp.fc.lora_A.weight"] = torch.zeros(1)
+    elif fault != "damaged":
+        tensors[last] = tensors[last][:1]
+    bundle = Bundle.of(tensors, torch.bfloat16)
+    with pytest.raises(SyncError, match=fault):
+        pair.sampler.load_adapter(bundle, "0" if fault == "damaged" else bundle.checksum(), 1)
+    assert pair.sample(MIXED[:1])[0].weight_version == 0

@@ -1,0 +1,42 @@
+"""Functions that tests run inside the trainer's process."""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rl.sync.bundle import Bundle
+
+
+def gradients(trainer):
+    return Bundle.of({key: master.main_grad for key, master in trainer.masters.items()}, torch.float32)
+
+
+def has_mtp_block(trainer):
+    return trainer.model.module.mtp_process or bool(trainer.model.config.mtp_num_layers)
+
+
+class _OpsByCaller(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = {"megatron": set(), "other": set()}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out, frame = op(*args, **(kwargs or {})), sys._getframe(1)
+        while "torch" in Path(frame.f_code.co_filename).parts:
+            frame = frame.f_back
+        if isinstance(out, torch.Tensor) and out.is_floating_point() and not op.is_view:
+            self.seen["megatron" if "megatron" in Path(frame.f_code.co_filename).parts else "other"].add(op._opname)
+        return out
+
+
+def float_ops(trainer, examples):
+    """The floating-point ops of a forward pass, by whose code called them."""
+    with _OpsByCaller() as mode:
+        trainer.logprobs(examples)
+    return mode.seen
+
+
+def poison_gradient(trainer):
+    next(iter(trainer.masters.values())).register_hook(lambda gradient: gradient * torch.nan)

@@ -1,0 +1,53 @@
+"""Agreement is not correctness: the trainer against transformers + PEFT in fp32.
+
+The yardstick is how far transformers + PEFT moves from its own fp32 result when it runs in bf16.
+"""
+
+import pytest
+import torch
+
+from rl.model.checkpoint import Checkpoint
+from rl.model.peft_format import write_adapter
+from tests import peft_reference
+from tests.hosts import make_trainer, on_policy
+from tests.models import model_spec, random_adapter, random_tokens
+from tests.rl.kernels.support import relative_error
+from tests.trainer.inside import gradients
+
+PAIRS = [(random_tokens(n), random_tokens(30, seed=n)) for n in (1, 63, 64, 65, 130)]
+ADVANTAGES = [1.0, -0.5, 0.25, -1.5, 0.75]
+
+
+def peft_results(model_folder, adapter_folder, dtype):
+    model = peft_reference.load(model_folder, adapter_folder, dtype)
+    logprobs = [peft_reference.logprobs(model, prompt, response, 0.7) for prompt, response in PAIRS]
+    (-sum(a * lp.mean() for a, lp in zip(ADVANTAGES, logprobs, strict=True)) / len(PAIRS)).backward()
+    return torch.cat(logprobs).detach(), peft_reference.gradients(model)
+
+
+@pytest.mark.parametrize(
+    ("config", "quant"), [("vision", "awq"), ("text", None), ("real-heads", None), ("llama", "awq")]
+)
+def test_logprobs_and_gradients_are_as_close_as_bf16_allows(trainer_host, device, models, tmp_path, config, quant):
+    folder = models(config, quant)
+    spec, checkpoint = model_spec(folder, storage="packed"), Checkpoint(folder)
+    adapter = random_adapter(spec)
+    trainer = make_trainer(trainer_host, spec, device, adapter, tokens_per_batch=200, max_grad_norm=0.0)
+    examples = on_policy(trainer, PAIRS, ADVANTAGES)
+    trainer.train(examples, 0.0)
+    ours = torch.tensor([logprob for example in examples for logprob in example.logprobs])
+    our_gradients = trainer.apply(gradients).renamed(checkpoint.names.to_serving).tensors()
+
+    write_adapter(tmp_path, adapter, spec.adapter, str(folder), checkpoint.geometry.family)
+    dense = peft_reference.without_awq(folder, tmp_path / "dense")
+    (wanted, wanted_gradients), (bf16, bf16_gradients) = (
+        peft_results(dense, tmp_path, dtype) for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (ours - wanted).abs().mean() < 1.25 * (bf16 - wanted).abs().mean() < 0.1
+    assert our_gradients.keys() == wanted_gradients.keys()
+    errors, yardsticks = (
+        torch.tensor([relative_error(found[name], gradient) for name, gradient in wanted_gradients.items()])
+        for found in (our_gradients, bf16_gradients)
+    )
+    assert errors.mean() < 1.25 * yardsticks.mean()
+    assert errors.max() < 1.5 * yardsticks.max() < 0.1
