@@ -87,6 +87,7 @@ def _log_to_stdout() -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_Printer()], False
         logger.setLevel(logging.INFO)
+    logging.getLogger("fla").setLevel(logging.ERROR)  # its advice on Triton is acted on where it matters
 
 
 if __name__ == "__main__":

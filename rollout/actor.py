@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "SGLANG_TRITON_PREFILL_TRUNCATION_ALIGN_SIZE": "1",  # our prefill may be cut anywhere
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
     "SGLANG_USE_CPU_ENGINE": "0",  # 1 asks for a build with Intel's kernels
+    "TQDM_DISABLE": "1",
     "TORCH_LOGS": "-torch.utils.cpp_extension",  # it looks for a CUDA compiler, which Lockstep does not need
     "PYTHONWARNINGS": "ignore::UserWarning",  # it warns of every format that this machine could not serve
 }
@@ -28,7 +29,7 @@ ENVIRONMENT = {
 def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: str) -> Sampler:
     os.environ.update(ENVIRONMENT)
     warnings.filterwarnings("ignore", category=UserWarning)
-    for name in ("sglang", "torch.utils.cpp_extension", "torchao"):
+    for name in ("sglang", "fla", "torch.utils.cpp_extension", "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)
     from rollout.engine import SglangSampler
 

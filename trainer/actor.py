@@ -20,7 +20,7 @@ def start_trainer(spec: ModelSpec, config: TrainerConfig, loss: LossConfig, temp
     # Megatron announces every optional package that is missing, and Lockstep needs none of them.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", message="Triton is not supported")
-    for name in ("megatron", "torch.utils.cpp_extension", "torchao"):
+    for name in ("megatron", "fla", "torch.utils.cpp_extension", "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)
     from trainer.policy import MegatronTrainer
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from triton.runtime import Autotuner, KernelInterface
+from triton.runtime import Autotuner, KernelInterface, OutOfResources
 
 from rl.kernels.chunked_delta import chunked_delta_rule
 from rl.kernels.records import Sequences
@@ -22,6 +22,7 @@ from rl.kernels.records import Sequences
 log = logging.getLogger(__name__)
 
 FLA_HEAD_DIM = 128  # that of every Qwen3.5; other sizes are not worth compiling FLA for
+HOPPER = 9
 FLA_MAX_ERROR = 0.02  # bf16 gives 0.005, a miscompiled kernel about 1
 
 
@@ -50,6 +51,8 @@ def _fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Te
 @cache
 def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
     """Triton 3.6 miscompiles some shapes of FLA's backward, so a shape is used only once it has matched fp64."""
+    if torch.cuda.get_device_capability()[0] > HOPPER:
+        return False  # there FLA needs a newer Triton than torch 2.11 has, or it may write out of bounds
     device, lengths = torch.device("cuda"), [200, 1, 64, 135]
     sequences, generator = Sequences.whole(lengths, device), torch.Generator(device).manual_seed(0)
 
@@ -65,7 +68,12 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
             return torch.autograd.grad(rule(*(x.requires_grad_() for x in operands), sequences), operands, seed)
 
     wanted = gradients(chunked_delta_rule, [x.double() for x in inputs])
-    errors = [float((a - b).norm() / b.norm()) for a, b in zip(gradients(_fla_delta_rule, inputs), wanted, strict=True)]
+    try:
+        found = gradients(_fla_delta_rule, inputs)
+    except OutOfResources as error:
+        log.warning("FLA's kernels do not fit this GPU (%s); using the slower torch form.", error)
+        return False
+    errors = [float((a - b).norm() / b.norm()) for a, b in zip(found, wanted, strict=True)]
     accurate = all(error < FLA_MAX_ERROR for error in errors)
     if not accurate:
         log.warning("FLA's gradients are wrong on this GPU (relative errors %s); using the slower torch form.", errors)
@@ -75,13 +83,8 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
 @cache
 def _pinned_fla() -> Callable[..., Any]:
     """Every hook into FLA."""
-    os.environ["FLA_DISABLE_BACKEND_DISPATCH"] = "1"  # the kernels must not depend on what else is installed
-    from fla.ops.common import chunk_o
+    os.environ.update(FLA_TILELANG="0", FLA_FLASH_QLA="0")  # the kernels must not depend on what else is installed
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    # FLA refuses Hopper below this Triton because of the miscompiled shapes; `fla_is_accurate` tests ours instead.
-    assert hasattr(chunk_o, "TRITON_ABOVE_3_7_1")
-    chunk_o.TRITON_ABOVE_3_7_1 = True
 
     # Autotuning goes by timings, so two runs could sum in different orders. Rank its candidates by a fixed rule.
     def rank(*_: Any, config: Any, **__: Any) -> list[int]:

@@ -1,5 +1,6 @@
 """Attention and Gated DeltaNet: right, and the same bits however a sequence is batched, cut or cached."""
 
+import gc
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from triton.runtime import Autotuner
 
 from rl.kernels import ops, reference
 from rl.kernels.backend import for_device
@@ -177,8 +179,6 @@ def test_fla_passes_its_check_and_is_not_tuned_by_timing():
 
     assert for_device(torch.device("cuda")).differentiable_delta_rule is backward.differentiable_delta_rule
     assert backward.fla_is_accurate(2, 4)
-    from fla.ops.common.chunk_o import chunk_bwd_kernel_dqkwg
-
-    tuner = chunk_bwd_kernel_dqkwg.fn
-    assert tuner._bench.__name__ == "rank"
-    assert {(config.num_warps, config.num_stages) for config in tuner.cache.values()} == {(4, 2)}
+    tuners = [found for found in gc.get_objects() if Autotuner in type(found).__mro__]
+    timings = [timing for tuner in tuners for timing in getattr(tuner, "configs_timings", {}).values()]
+    assert timings and not any(isinstance(value, float) for timing in timings for value in timing)

@@ -1,0 +1,102 @@
+import io
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from launch.actors import Placement
+from launch.cli import main
+from launch.settings import DEMO, parse_settings
+from rl.config import Config, flag, flatten
+from rl.errors import UserError
+from rl.model.checkpoint import Checkpoint
+from rl.run.progress import ProgressLine
+from tests.models import CONFIGS
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    Path("d.jsonl").write_text('{"prompt": "Q", "label": "1"}\n')
+
+
+def test_flags_override_the_recipe_which_overrides_the_defaults():
+    Path("r.toml").write_text('model = "a/b"\ndata = "d.jsonl"\nlr = 1\nsteps = 7\n[lora]\nrank = 2\nalpha = 3')
+    config = parse_settings(["r.toml", "--steps", "9", "--lora.rank", "4", "--lora.targets", "q_proj,k_proj", "v_proj"])
+    assert (config.steps, config.lr, config.lora.rank, config.lora.alpha, config.seed) == (9, 1.0, 4, 3.0, 0)
+    assert (config.model, config.data) == ("a/b", str(Path.cwd() / "d.jsonl"))
+    assert config.lora.targets == ("q_proj", "k_proj", "v_proj")
+
+
+def test_the_demo_takes_flags_and_each_variant_has_its_own_folder():
+    plain, longer, frozen = (parse_settings(flags) for flags in ([], ["--steps", "99"], ["--lr", "0"]))
+    assert (frozen.lr, frozen.steps, frozen.model) == (0, DEMO.steps, None)
+    assert plain.out == longer.out == str(Path.cwd() / "runs/demo") != frozen.out
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("*/*.toml")), ids=lambda path: path.name)
+def test_the_recipes_are_valid(recipe):
+    assert parse_settings([str(recipe), "--data", "d.jsonl"]).model
+
+
+def test_the_settings_page_lists_every_setting():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [key for key in flatten(asdict(Config())) if f"`{flag(key)}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fly", "no command 'fly'"),
+        ("train --model MODEL", "--model needs --data"),
+        ("train --data d.jsonl", "--data needs --model"),
+        ("train --temperature 0", "--temperature must be at least"),
+        ("train --samples-per-prompt 1", "--samples-per-prompt must be at least 2"),
+        ("train --lr nan", "--lr must be"),
+        ("train nothing.toml", "nothing.toml cannot be read"),
+        ("train typo.toml", "lora.rnak is not a setting. Did you mean lora.rank?"),
+        ("train type.toml", "steps must be a whole number, not '3'"),
+        ("train --model ./nowhere --data d.jsonl", "neither a folder nor a hub id"),
+        ("train --model MODEL --data nothing.jsonl", "nothing.jsonl cannot be read"),
+        ("train --model MODEL --data d.jsonl --reward nothing.py:f", "there is no file"),
+        ("train --model MODEL --data d.jsonl --lora.targets qproj", "Did you mean q_proj?"),
+        ("train --model MODEL --data d.jsonl --max-new-tokens 5000", "4096 positions"),
+        ("train --model MODEL --data d.jsonl --max-prompt-tokens 2", "Raise --max-prompt-tokens"),
+        ("train --model MODEL --data d.jsonl --eval-data d.jsonl d.jsonl", "eval/d is taken"),
+        ("train --model MODEL --data d.jsonl --out d.jsonl", "cannot be used as a folder"),
+        ("synth . dest", "has no config.json"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_its_cause_and_starts_no_run(models, capsys, arguments, message):
+    Path("typo.toml").write_text("[lora]\nrnak = 1")
+    Path("type.toml").write_text('steps = "3"')
+    assert main(arguments.replace("MODEL", str(models("text"))).split()) == 2
+    error = capsys.readouterr().err
+    assert message in error and "Traceback" not in error and not Path("runs").exists()
+
+
+def test_synth_writes_a_checkpoint_that_opens():
+    Path("config.json").write_text(json.dumps(CONFIGS["llama"]))
+    assert main(["synth", ".", "made", "--quant", "awq", "--layers", "1"]) == 0
+    assert Checkpoint(Path("made")).is_quantized("model.layers.0.mlp.up_proj")
+
+
+def test_one_gpu_is_shared_two_are_not_and_none_is_said():
+    assert [Placement.choose("auto", n, n).gpus_each for n in (0, 1, 2, 8)] == [0, 0.5, 1, 1]
+    assert Placement.choose("cpu", 8, 8).device == "cpu"
+    with pytest.raises(UserError, match="needs 1 GPU, and the Ray cluster has 0 free of 4"):
+        Placement.choose("auto", 4, 0)
+
+
+def test_a_terminal_gets_one_live_line():
+    screen = io.StringIO()
+    row = {"train/step": 1, "train/train_rollout_logprob_max_diff": 0.0, "perf/step_time": 1.0}
+    with ProgressLine(0, 9, Console(file=screen, force_terminal=True, width=120)) as progress:
+        for step in range(1, 10):
+            progress.show(row | {"step": step, "rollout/raw_reward": step / 10, "rollout/response_len/mean": 5})
+    assert screen.getvalue().count("\n") == 1 and "reward 0.900  length 5  logprob diff 0" in screen.getvalue()

@@ -1,0 +1,166 @@
+"""The commands as users type them, with Ray, on the CPU."""
+
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+from launch.settings import DEMO
+from tests import peft_reference
+from tests.launch.isolated import LOCKSTEP, ROOT, Isolated
+from tests.runs import contents, read_jsonl, wandb_history, wandb_records
+
+LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
+DIFFERENCE = "train/train_rollout_logprob_max_diff"
+
+
+def held_out(out):
+    return [row["eval/heldout"] for row in read_jsonl(out / "metrics.jsonl") if "eval/heldout" in row]
+
+
+def copy_of_checkout(destination):
+    for name in ("launch", "rl", "rollout", "trainer"):
+        shutil.copytree(ROOT / name, destination / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, destination)
+    return destination
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    (folder / "trainer.py").write_text("raise ImportError('a file of the user, not the package')")
+    with Isolated(["lockstep", "train"], folder) as command:
+        command.wait_until((folder / "runs/demo/checkpoints").exists)
+        network = command.listening_addresses(), command.packets_for_elsewhere()
+        output = command.finish()
+        return SimpleNamespace(out=folder / "runs/demo", output=output, network=network, left=command.alive())
+
+
+def with_demo_model(demo, out):
+    """Spares teaching the model again."""
+    shutil.copytree(demo.out / "demo", out / "demo")
+    return out
+
+
+def test_the_demo_learns_exactly_and_says_what_it_is(demo):
+    scores = held_out(demo.out)
+    assert 0.1 < scores[0] < scores[-1] - 0.4
+    assert [row[DIFFERENCE] for row in read_jsonl(demo.out / "metrics.jsonl")[1:]] == [0] * DEMO.steps
+    assert any(name.endswith("qweight") for name in load_file(demo.out / "demo/model/model.safetensors"))
+    assert "This is the demo" in demo.output and "lockstep train --model" in demo.output
+    assert "Traceback" not in demo.output and "arning" not in demo.output
+
+
+def test_its_cluster_stays_on_loopback_and_leaves_nothing(demo):
+    addresses, attempts = demo.network
+    assert addresses and addresses <= LOOPBACK
+    assert attempts == 0 and demo.left == []
+
+
+@torch.no_grad()
+def test_peft_reproduces_the_runs_logprobs_from_its_adapter(demo, tmp_path):
+    samples = read_jsonl(demo.out / f"eval/step-{DEMO.steps:06}-heldout.jsonl")[:100]
+    dense = peft_reference.without_awq(demo.out / "demo/model", tmp_path / "dense")
+    fp32, bf16 = (peft_reference.load(dense, demo.out / "adapter", dtype) for dtype in (torch.float32, torch.bfloat16))
+
+    def score(model):
+        return torch.cat(
+            [peft_reference.logprobs(model, s["prompt_tokens"], s["response_tokens"], 1.0) for s in samples]
+        )
+
+    ours, wanted = torch.tensor([logprob for sample in samples for logprob in sample["logprobs"]]), score(fp32)
+    error = (ours - wanted).abs().mean()
+    assert error < 1.5 * (score(bf16) - wanted).abs().mean()
+    with fp32.disable_adapter():
+        assert (ours - score(fp32)).abs().mean() > 50 * error
+
+
+def test_killed_during_a_save_it_resumes_into_the_same_files_and_wandb_run(demo, tmp_path):
+    out = with_demo_model(demo, tmp_path / "run")
+    with Isolated([*LOCKSTEP, "train", "--out", out], tmp_path) as command:
+        command.wait_until(lambda: any(out.glob("checkpoints/*step-000040*")))
+        command.process.kill()
+        deadline = time.monotonic() + 60
+        while command.alive() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        assert command.alive() == []
+    with Isolated([*LOCKSTEP, "train", "--out", out], tmp_path) as command:
+        assert "Resuming after step" in command.finish()
+    assert contents(out) == contents(demo.out)
+
+    records = sorted(out.glob("wandb/offline-run-*/*.wandb"))
+    assert len(records) == 2 and records[0].name == records[1].name
+    assert wandb_history(records[1]) == read_jsonl(out / "metrics.jsonl")
+    axes = {r.metric.glob_name: r.metric.step_metric for r in wandb_records(records[1]) if r.HasField("metric")}
+    assert (axes["train/*"], axes["rollout/*"], axes["eval/*"]) == ("train/step", "rollout/step", "eval/step")
+
+
+def test_from_a_wheel_at_learning_rate_zero_nothing_moves(demo, tmp_path):
+    source, site = copy_of_checkout(tmp_path / "source"), tmp_path / "site"
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=source, check=True, timeout=120)
+    shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
+    out = with_demo_model(demo, tmp_path / "run")
+    script = f"import sys, launch.cli as cli; assert cli.__file__.startswith('{site}'); sys.exit(cli.main())"
+    flags = ["train", "--out", out, "--lr", "0", "--steps", "5"]
+    with Isolated([sys.executable, "-c", script, *flags], tmp_path, PYTHONPATH=str(site)) as command:
+        command.finish()
+    assert held_out(out) == [held_out(demo.out)[0]] * 2
+
+
+SUBMIT = """set -e
+echo '{}' > ~/ray_bootstrap_config.yaml  # else the dashboard asks cloud metadata addresses where it is
+ray get-auth-token --generate > /dev/null
+ray start --head --block --disable-usage-stats --object-store-memory 200000000 > head.log 2>&1 &
+for second in $(seq 120); do ray job list > /dev/null 2>&1 && break; sleep 1; done
+ray job submit launch/qwen35_lora_rl.py
+ray job submit --working-dir . -- python launch/qwen35_lora_rl.py --steps 2 --out runs/uploaded
+"""
+
+
+@pytest.mark.timeout(900)
+def test_ray_job_submit_as_written_and_with_a_working_directory(demo, tmp_path):
+    folder = copy_of_checkout(tmp_path / "checkout")
+    (folder / ".gitignore").write_text("/runs/\n/home/\n*.log\n")
+    plain = with_demo_model(demo, folder / "runs/demo")
+    uploaded = with_demo_model(demo, folder / "home/lockstep/runs/uploaded")
+    offline = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with Isolated(["bash", "-c", SUBMIT], folder, RAY_API_SERVER_ADDRESS="http://127.0.0.1:8265", **offline) as command:
+        assert command.finish(800).count("succeeded") == 2
+    assert contents(plain) == contents(demo.out)
+    assert read_jsonl(uploaded / "samples/step-000002.jsonl") == read_jsonl(plain / "samples/step-000002.jsonl")
+
+
+def test_two_steps_of_smollm2_on_gsm8k(real, tmp_path):
+    try:
+        model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"needs HuggingFaceTB/SmolLM2-135M-Instruct from the hub: {error}")
+    # In responses this short the example's reward would be 0 throughout, and the adapter would stay zero.
+    (tmp_path / "reward.py").write_text(
+        "from examples.gsm8k_reward import reward as gsm8k\n"
+        "def reward(sample): return gsm8k(sample) | {'variety': len(set(sample.response)) / 100}"
+    )
+    data = ["--data", real / "data/gsm8k/train.jsonl", "--eval-data", real / "data/gsm8k/test.jsonl"]
+    small = "--steps 2 --prompts-per-step 2 --samples-per-prompt 3 --max-new-tokens 24 --eval-prompts 2".split()
+    flags = ["--model", model, *data, *small, "--reward", "reward.py:reward", "--out", "run"]
+    with Isolated(
+        [*LOCKSTEP, "train", ROOT / "examples/smollm2_gsm8k.toml", *flags], tmp_path, PYTHONPATH=str(ROOT)
+    ) as command:
+        command.finish()
+    steps = read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
+    assert [(row[DIFFERENCE], row["train/grad_norm"] > 0) for row in steps] == [(0, True)] * 2
+    assert {"eval/test/format", "eval/test/correct"} <= steps[-1].keys()
+
+    samples = read_jsonl(tmp_path / "run/eval/step-000002-test.jsonl")
+    peft = peft_reference.load(Path(model), tmp_path / "run/adapter", torch.float32)
+    for sample in samples:
+        wanted = peft_reference.logprobs(peft, sample["prompt_tokens"], sample["response_tokens"], 0.7)
+        assert (torch.tensor(sample["logprobs"]) - wanted).abs().mean() < 0.06

@@ -1,0 +1,158 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rl.errors import UserError
+from rl.kernels.records import Int4, Sequences
+from rl.model import synth
+from rl.model.checkpoint import Checkpoint
+from rl.model.decoder import Decoder
+from rl.model.geometry import parse_geometry
+from rl.model.layers import Norm
+from rl.model.quantization import FORMATS, Quantized
+from rl.model.weights import Weights, keeps_packed
+from tests.models import CONFIGS, edited_copy, make_model, model_spec, random_tokens
+
+CPU = torch.device("cpu")
+UP = "model.layers.1.mlp.up_proj"
+
+
+def weights(folder, **options):
+    return Weights(model_spec(folder, **options), CPU)
+
+
+@torch.no_grad()
+def hidden(folder, **options):
+    return Decoder(weights(folder, **options))(torch.tensor(random_tokens(20)), Sequences.whole([20], CPU))
+
+
+def test_awq_packs_columns_in_its_own_order():
+    columns = torch.arange(8, dtype=torch.uint8)[:, None]
+    packed = FORMATS["awq"].pack(Quantized(columns, torch.ones(8, 1), columns))
+    assert packed["qweight"].tolist() == packed["qzeros"].tolist() == [[0x75316420]]
+    assert torch.equal(FORMATS["awq"].unpack(packed).codes, columns)
+
+
+def test_the_tensors_decide_what_is_quantized_not_the_ignore_list(models, tmp_path):
+    misleading = {"quant_method": "awq", "modules_to_not_convert": ["linear_attn", "mlp"]}
+    folder = edited_copy(models("text", "awq"), tmp_path / "m", quantization_config=misleading)
+    checkpoint, layer = Checkpoint(folder), "model.layers.0.linear_attn.in_proj_"
+    assert [checkpoint.is_quantized(layer + part) for part in ("qkv", "z", "b", "a")] == [True, True, False, False]
+    packed, dense = weights(folder, storage="packed").projection("decoder.layers.0.self_attention.in_proj").blocks
+    assert isinstance(packed, Int4) and dense.shape == (8, 128)
+
+
+@pytest.mark.parametrize("dense", ["self_attn.k_proj", "linear_attn.in_proj_qkv", "mlp.up_proj"])
+def test_a_fused_projection_may_be_quantized_in_part(models, tmp_path, dense):
+    source = Checkpoint(models("text", "awq"))
+
+    def expand_some(tensors):
+        for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(f"{dense}.qweight")]:
+            tensors[f"{module}.weight"] = source.tensor(f"{module}.weight", CPU)
+            for part in ("qweight", "qzeros", "scales"):
+                del tensors[f"{module}.{part}"]
+
+    mixed = edited_copy(source.folder, tmp_path / "m", expand_some)
+    assert torch.equal(hidden(mixed, storage="packed"), hidden(source.folder, storage="expanded"))
+
+
+def test_adapter_sizes_come_from_the_geometry_not_the_packed_tensor(models):
+    assert load_file(models("text", "awq") / "model.safetensors")[f"{UP}.qweight"].shape == (128, 32)
+    shapes = model_spec(models("text", "awq"), rank=4).adapter.shapes()
+    assert (shapes[f"{UP}.lora_A.weight"], shapes[f"{UP}.lora_B.weight"]) == ((4, 128), (256, 4))
+
+
+def test_weights_are_expanded_only_where_memory_is_plentiful(models):
+    checkpoint = Checkpoint(models("text", "awq"))
+    assert keeps_packed(checkpoint, "auto", memory=4 << 20) and not keeps_packed(checkpoint, "auto", memory=1 << 30)
+
+
+def test_norms_keep_their_conventions_in_fp32(models, tmp_path):
+    def edit(tensors):
+        tensors["model.norm.weight"] = torch.full((128,), 0.001)
+        tensors["model.layers.0.linear_attn.norm.weight"] = torch.full((32,), 0.001)
+        tensors["model.layers.0.linear_attn.A_log"] = torch.full((4,), 1.0001)
+
+    decoder = Decoder(weights(edited_copy(models("text"), tmp_path / "m", edit)))
+    mixer = decoder.layers[0].self_attention
+    found = [float(t[0]) for t in (decoder.final_layernorm.gain, mixer.gain, mixer.a_log)]
+    assert found == pytest.approx([1.001, 0.001, 1.0001], rel=1e-6)
+    llama = weights(models("llama"))
+    assert torch.equal(Norm(llama, "decoder.final_layernorm").gain, llama.tensor("decoder.final_layernorm.weight"))
+
+
+def test_a_text_only_checkpoint_may_have_either_prefix(models, tmp_path):
+    def add_prefix(tensors):
+        for name in [name for name in tensors if name.startswith("model.")]:
+            tensors[name.replace("model.", "model.language_model.")] = tensors.pop(name)
+
+    assert torch.equal(hidden(edited_copy(models("text"), tmp_path / "m", add_prefix)), hidden(models("text")))
+
+
+def test_the_fingerprint_follows_the_weights_and_not_the_files(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(synth, "SHARD_BYTES", 1 << 19)
+    sharded, other = make_model(tmp_path / "sharded", "text"), make_model(tmp_path / "other", "text", seed=1)
+    assert len(list(sharded.glob("*.safetensors"))) > 2
+    assert (
+        Checkpoint(models("text")).fingerprint() == Checkpoint(sharded).fingerprint() != Checkpoint(other).fingerprint()
+    )
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop(f"{UP}.scales"), rf"lacks {UP}\.scales"),
+        (lambda t: t.pop("lm_head.weight"), r"lacks lm_head\.weight"),
+        (lambda t: t.update({f"{UP}.bias": torch.zeros(256)}), rf"model\.safetensors holds {UP}\.bias"),
+        (lambda t: t.update({f"{UP}.qweight": t[f"{UP}.qweight"][1:]}), rf"safetensors: {UP}\.qweight is \[127, 32\]"),
+        (lambda t: t.update({"model.norm.weight": torch.zeros(128, dtype=torch.int8)}), r"norm\.weight is I8"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named(models, tmp_path, edit, message):
+    with pytest.raises(UserError, match=message):
+        Checkpoint(edited_copy(models("text", "awq"), tmp_path / "m", edit))
+
+
+def test_a_truncated_or_missing_shard_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(synth, "SHARD_BYTES", 1 << 19)
+    folder = make_model(tmp_path / "m", "text")
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(UserError, match=rf"{shard.name} is (damaged|cut)"):
+        Checkpoint(folder)
+    shard.unlink()
+    with pytest.raises(UserError, match=rf"{shard.name} is missing.* model\.layers"):
+        Checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"layer_types": ["full_attention"] + 3 * ["linear_attention"]}, "layer_types"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "'fp8' is not supported"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
+    ],
+)
+def test_a_config_that_would_be_misread_is_refused(models, tmp_path, change, message):
+    with pytest.raises(UserError, match=message):
+        Checkpoint(edited_copy(models("text"), tmp_path / "m", **change))
+
+
+def test_synth_cuts_layers_and_overwrites_nothing(tmp_path):
+    config = CONFIGS["vision"] | {
+        "text_config": CONFIGS["vision"]["text_config"] | {"num_hidden_layers": 8, "layer_types": None}
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    synth.synthesize(tmp_path, tmp_path / "m", "awq", num_layers=4)
+    assert parse_geometry(config).num_layers == 8 and Checkpoint(tmp_path / "m").geometry.num_layers == 4
+    with pytest.raises(UserError, match="already exists"):
+        synth.synthesize(tmp_path, tmp_path / "m", None, None)
+    shutil.rmtree(tmp_path / "m")
+    with pytest.raises(UserError, match="at least 4"):
+        synth.synthesize(tmp_path, tmp_path / "m", None, num_layers=2)

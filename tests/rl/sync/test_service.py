@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from rl.errors import SyncError
+from rl.model.checkpoint import Checkpoint
+from rl.sync.bundle import Bundle
+from rl.sync.service import WeightSync
+from tests.models import model_spec, random_adapter
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.popitem(), "down_proj.lora_B.weight is missing"),
+        (lambda tensors: tensors.update({"decoder.layers.9.mlp.x": torch.zeros(1)}), "layers.9.mlp.x' has no serving"),
+        (lambda tensors: tensors.update({key: t.T for key, t in tensors.items()}), r"is \[128, 4\], not \[4, 128\]"),
+    ],
+)
+def test_nothing_is_sent_unless_the_trainers_adapter_is_whole(models, edit, message):
+    spec, names, sent = model_spec(models("text")), Checkpoint(models("text")).names, []
+    tensors = {names.to_megatron(name): tensor for name, tensor in random_adapter(spec).items()}
+    edit(tensors)
+    trainer = SimpleNamespace(export_adapter=lambda: Bundle.of(tensors, torch.bfloat16))
+    with pytest.raises(SyncError, match=message):
+        WeightSync(names, spec.adapter, trainer, SimpleNamespace(load_adapter=lambda *a: sent.append(a))).publish(1)
+    assert not sent
+
+
+def test_the_checksum_covers_every_bit_and_the_names():
+    bundle = Bundle.of({"a": torch.ones(3), "b": torch.ones(3)}, torch.bfloat16)
+    checksums = {bundle.checksum(), bundle.renamed({"a": "b", "b": "a"}.get).checksum()}
+    bundle.data[-2] ^= 1
+    assert len(checksums | {bundle.checksum()}) == 3

@@ -1,0 +1,71 @@
+import json
+import shutil
+
+import pytest
+from tokenizers import pre_tokenizers
+
+from rl.chat import ChatFormat, write_byte_tokenizer
+from rl.errors import UserError
+
+END_OF_TEXT, END_OF_TURN = 248044, 248046
+
+
+@pytest.fixture(scope="module")
+def qwen(real, tmp_path_factory):
+    """The text-only 4B's config files with the real tokenizer, whose vocabulary follows from its merges."""
+    folder = tmp_path_factory.mktemp("qwen")
+    for path in [*(real / "configs/Qwen3.5-4B-text-only").iterdir(), *(real / "tokenizer").iterdir()]:
+        shutil.copyfile(path, folder / path.name)
+    merges = [
+        line for line in (folder / "merges.txt").read_text().split("\n") if line and not line.startswith("#version")
+    ]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(merge.replace(" ", "") for merge in merges)]
+    pieces += [f"<unused {i}>" for i in range(END_OF_TEXT - len(pieces))]
+    (folder / "vocab.json").write_text(json.dumps({piece: id_ for id_, piece in enumerate(pieces)}))
+    return ChatFormat(folder)
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "ending"),
+    [
+        ("qwen3_5_think", {}, "assistant\n<think>\n"),
+        ("qwen3_5_nothink", {}, "assistant\n<think>\n\n</think>\n\n"),
+        ("qwen3_5_think", {"thinking": False}, "assistant\n<think>\n\n</think>\n\n"),
+        ("qwen3_5_nothink", {"thinking": True}, "assistant\n<think>\n"),
+    ],
+)
+def test_real_templates_see_the_whole_conversation(real, tmp_path, template, options, ending):
+    write_byte_tokenizer(tmp_path, 300, (real / f"templates/{template}.jinja").read_text())
+    chat = ChatFormat(tmp_path, **options)
+    assert chat.render("hi").endswith(f"user\nhi<|im_end|>\n<|im_start|>{ending}")
+    turns = [("user", "Q"), ("assistant", "<think>\nR\n</think>\n\nA"), ("user", "hi")]
+    assert "assistant\nA<|im_end|>" in chat.render([{"role": role, "content": text} for role, text in turns])
+    with pytest.raises(UserError, match="No user query"):
+        chat.render([{"role": "system", "content": "S"}])
+
+
+def test_the_end_of_a_turn_stops_though_no_config_names_it(qwen):
+    assert qwen.stop_tokens == (END_OF_TEXT, END_OF_TURN)
+
+
+def test_the_template_alone_is_enough_to_find_the_end_of_a_turn(tmp_path):
+    write_byte_tokenizer(tmp_path, 300)
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token": "<|endoftext|>"}))
+    chat = ChatFormat(tmp_path)
+    assert chat.stop_tokens == chat.encode("<|endoftext|><|im_end|>")
+
+
+def test_tokens_that_are_not_text_decode(qwen):
+    assert qwen.decode([248090, 248056, 248057, END_OF_TURN]) == "<|image_pad|><|video_pad|>"
+
+
+def test_the_system_prompt_yields_to_the_conversations_own(models):
+    chat = ChatFormat(models("text"), system_prompt="ours")
+    assert chat.render("hi").startswith("<|im_start|>system\nours<|im_end|>")
+    assert "ours" not in chat.render([{"role": "system", "content": "theirs"}, {"role": "user", "content": "hi"}])
+
+
+def test_a_switch_that_the_template_lacks_is_refused(models):
+    with pytest.raises(UserError, match="--thinking has no effect"):
+        ChatFormat(models("text"), thinking=False)

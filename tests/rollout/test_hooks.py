@@ -1,0 +1,37 @@
+"""SGLang carries on with stock code when a hook fails, so each way of failing has to be loud."""
+
+import pytest
+
+from rl.errors import RunError
+from tests.hosts import Host
+
+
+def hook_something_that_is_gone():
+    from rollout import hooks
+
+    hooks.apply({"layers.sampler.no_such_function": lambda: None})
+
+
+def start_with_stock_sampler():
+    from types import SimpleNamespace
+    from unittest import mock
+
+    from rollout import hooks
+
+    def start(self, **_):
+        report = {"live_classes": [*hooks.LIVE_CLASSES[:2], "Sampler"]}
+        self._scheduler_init_result = SimpleNamespace(scheduler_infos=[report])
+
+    with mock.patch.multiple(hooks.Engine, __init__=start, shutdown=lambda self: None):
+        hooks.HookedEngine(None, device="cuda")
+
+
+def test_a_hook_that_does_not_apply_stops_the_start():
+    host = Host()
+    try:
+        with pytest.raises(RunError, match=r"no layers\.sampler\.no_such_function to hook"):
+            host.run(hook_something_that_is_gone)
+        with pytest.raises(RunError, match=r"SGLang is running .*'Sampler'"):
+            host.run(start_with_stock_sampler)
+    finally:
+        host.close()
