@@ -5,17 +5,14 @@ import os
 import secrets
 import signal
 import socket
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-import psutil
-
+from launch.reaper import reaping
 from rl.errors import UserError
 
 CONNECT_TIMEOUT = 10.0
-EXIT_TIMEOUT = 10.0
 
 # Ray reads these on import.
 ALWAYS = {
@@ -74,30 +71,10 @@ def _private() -> Iterator[None]:
     assert hasattr(Node, "start_api_server")
     Node.start_api_server = lambda *_, **__: None
 
-    before = set(psutil.Process().children())
-    _init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False)
-    roots = set(psutil.Process().children()) - before
-    try:
-        yield
-    finally:
-        started = set(roots)
-        for root in roots:
-            with suppress(psutil.NoSuchProcess):
-                started.update(root.children(recursive=True))
-        ray.shutdown()
-        # Ray's agents outlive it by some seconds.
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        _wait_until_gone(started)
-
-
-def _wait_until_gone(processes: set[psutil.Process]) -> None:
-    def is_alive(process: psutil.Process) -> bool:
-        with suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return False
-
-    deadline = time.monotonic() + EXIT_TIMEOUT
-    while any(map(is_alive, processes)) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    with reaping() as cluster_is_up:
+        _init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False)
+        cluster_is_up()
+        try:
+            yield
+        finally:
+            ray.shutdown()

@@ -121,7 +121,7 @@ def _teach(base: Path, chat: ChatFormat, numbers: list[str], generator: random.R
     """Supervised training of a full-rank adapter. Returns what it adds to each weight."""
     cpu, adapter = torch.device("cpu"), AdapterSpec.for_targets(Checkpoint(base).names, [ALL_LINEAR], HIDDEN, HIDDEN)
     decoder, start = Decoder(Weights(ModelSpec(base, adapter), cpu)), adapter.fresh(seed=0)
-    masters = {}
+    masters: dict[str, torch.nn.Parameter] = {}
     for projection in projections(decoder):
         projection.load_adapter(start)
         projection.add_masters()

@@ -11,7 +11,7 @@ if __name__ == "__main__":
     # A job gets the head's PATH, which lacks the checkout's environment if the head was started as .venv/bin/ray.
     environment = root / ".venv"
     if not importlib.util.find_spec("sglang") and environment.exists() and Path(sys.prefix) != environment:
-        os.execv(environment / "bin/python", [environment / "bin/python", *sys.argv])
+        os.execv(environment / "bin/python", [str(environment / "bin/python"), *sys.argv])
     sys.path[0] = str(root)  # the packages beside this file, also in an uploaded working directory
     from launch.cli import main
 

@@ -82,6 +82,7 @@ def _column(record: Mapping[str, Any], key: str, source: str) -> Any:
 
 
 def _check_prompt(prompt: Any, where: str) -> None:
+    texts: list[Any]
     if isinstance(prompt, str):
         texts = [prompt]
     elif isinstance(prompt, list) and all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in prompt):

@@ -70,7 +70,7 @@ class Loop:
 
     def evaluate(self, step: int) -> Metrics:
         """The seeds do not depend on the step, so a score moves only when the adapter does."""
-        config, task, metrics = self.config, self.task, {}
+        config, task, metrics = self.config, self.task, dict[str, float]()
         temperature = config.temperature if config.eval_temperature is None else config.eval_temperature
         sampling = Sampling(
             config.max_new_tokens, temperature, task.chat.stop_tokens, config.eval_top_p, config.eval_top_k

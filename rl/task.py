@@ -12,7 +12,7 @@ from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.hub import locate
 from rl.rewards.scoring import Scorer
-from rl.samples import Prompt
+from rl.samples import Prompt, Row
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Task:
         """The quick checks come first, and the model, which may be a download, last."""
         assert config.model is not None and config.data is not None
         rows = read_rows(Path(config.data), config.prompt_key, config.label_key)
-        eval_rows = {}
+        eval_rows: dict[str, list[Row]] = {}
         for path in map(Path, config.eval_data):
             if path.stem in (*eval_rows, "step"):
                 raise UserError(f"The metric eval/{path.stem} is taken, so {path} needs another file name.")

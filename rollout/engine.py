@@ -27,7 +27,9 @@ SYNC_TIMEOUT = 120.0
 class SglangSampler:
     """Implements `rl.workers.Sampler`. It needs a process of its own: when the engine fails, SGLang kills that too."""
 
-    def __init__(self, spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: torch.device):
+    def __init__(
+        self, spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: torch.device
+    ) -> None:
         """`context` is the length of the longest prompt and response together."""
         checkpoint, memory = Checkpoint(spec.folder), total_memory(device)
         g, held = checkpoint.geometry, weight_bytes(checkpoint, keeps_packed(checkpoint, spec.storage, memory))

@@ -38,7 +38,7 @@ class ServedModel(torch.nn.Module):
             raise SyncError(problem)
         if adapter.checksum() != checksum:
             raise SyncError("it was damaged on the way")
-        tensors, served = adapter.tensors(self.device), {}
+        tensors, served = adapter.tensors(self.device), dict[str, Tensor]()
         for projection in projections(self):
             projection.load_adapter(tensors)
             served |= projection.unstack(projection.a, projection.b)

@@ -84,7 +84,8 @@ def account(
         module, _, part = name.rpartition(".")
         by_module[module][part] = found.shape
 
-    needed, packed = {}, {}
+    needed: dict[str, Shape] = {}
+    packed: dict[str, list[str]] = {}
     for entry in names.trunk.values():
         for name, shape in entry.parts.items():
             module = name.removesuffix(".weight")

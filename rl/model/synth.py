@@ -96,7 +96,7 @@ def write_checkpoint(
     shapes = dict(_vision_shapes(written))
     for entry in (names.trunk | names.mtp).values():
         shapes |= {name + ".weight" * entry.is_projection: shape for name, shape in entry.parts.items()}
-    shards, weight_map, total_size = _shards(shapes), {}, 0
+    shards, weight_map, total_size = _shards(shapes), dict[str, str](), 0
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for number, shard in enumerate(shards, 1):
             tensors = {name: t for part in pool.map(stored, shard, shard.values()) for name, t in part.items()}

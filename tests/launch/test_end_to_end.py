@@ -88,7 +88,7 @@ def test_killed_during_a_save_it_resumes_into_the_same_files_and_wandb_run(demo,
     with Isolated([*LOCKSTEP, "train", "--out", out], tmp_path) as command:
         command.wait_until(lambda: any(out.glob("checkpoints/*step-000040*")))
         command.process.kill()
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 20
         while command.alive() and time.monotonic() < deadline:
             time.sleep(0.5)
         assert command.alive() == []

@@ -1,4 +1,4 @@
-"""The CPU back end: Numba loops that sum in index order, so that no BLAS, vector width or thread count changes a bit."""
+"""The CPU back end: Numba loops that sum in index order, so no BLAS, vector width or thread count changes a bit."""
 
 from rl.kernels.chunked_delta import chunked_delta_rule as differentiable_delta_rule
 from rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule

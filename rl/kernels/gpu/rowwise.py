@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-
 _WIDE = 1024
 
 
