@@ -39,7 +39,7 @@ class Placement:
         if num_free < 1:
             problem = f"The run needs 1 GPU, and the Ray cluster has {num_free:g} free of {num_gpus:g}"
             raise UserError(f"{problem}. Free one, or pass --device cpu.")
-        return cls("cuda", 1, 0.85) if num_free >= 2 else cls("cuda", 0.5, 0.45)
+        return cls("cuda", 1, 0.85) if num_free >= 2 else cls("cuda", 0.5, 0.55)
 
     def __str__(self) -> str:
         return {0: "the CPU", 0.5: "one shared GPU", 1: "one GPU each"}[self.gpus_each]

@@ -16,6 +16,7 @@ from rl.errors import RunError, UserError
 USAGE = """usage: lockstep COMMAND [--help]
 
   train [RECIPE.toml] [flags]   train a LoRA adapter by RL; with nothing given, the demo
+  export RUN DEST [--merge]     write a run's adapter for PEFT or SGLang, or a merged bf16 checkpoint
   synth CONFIG_DIR DEST         write a random checkpoint of a real geometry
 """
 
@@ -28,12 +29,42 @@ class Synth:
     """A folder with a config.json. Its tokenizer is copied; without one, the model gets a byte-level tokenizer."""
     dest: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DEST")]
     """The folder to create."""
-    quant: Literal["awq"] | None = None
+    quant: Literal["awq", "compressed-tensors", "gptq"] | None = None
     """Store the projections in int4."""
     layers: int | None = None
     """Keep only this many layers."""
     seed: int = 0
     """Decides the weights."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a run's adapter in PEFT's format, or in another form."""
+
+    run: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
+    """The run's folder, or one of its checkpoints."""
+    dest: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DEST")]
+    """The folder to create."""
+    merge: bool = False
+    """Write a whole bf16 checkpoint with the adapter merged in."""
+    sglang: bool = False
+    """Write an adapter that stock SGLang loads."""
+    lossy: bool = False
+    """With --sglang, leave out the modules that it cannot serve, instead of refusing."""
+    model: str | None = None
+    """Where the run's base model is now, if it has moved."""
+
+
+def export(arguments: Sequence[str]) -> None:
+    options = tyro.cli(Export, args=arguments, prog="lockstep export", config=(tyro.conf.FlagCreatePairsOff,))
+    if options.merge and options.sglang:
+        raise UserError("Choose one of --merge and --sglang. SGLang serves a merged checkpoint as it is.")
+    if options.lossy and not options.sglang:
+        raise UserError("--lossy goes with --sglang; the other exports lose no module.")
+    from rl.export.run import export_run
+
+    form = "merged" if options.merge else "sglang" if options.sglang else "peft"
+    export_run(options.run, options.dest, form, options.lossy, options.model)
 
 
 def train(arguments: Sequence[str]) -> None:
@@ -51,7 +82,7 @@ def synth(arguments: Sequence[str]) -> None:
     print(f"Wrote a checkpoint with random weights to {options.dest}.")
 
 
-COMMANDS = {"train": train, "synth": synth}
+COMMANDS = {"train": train, "export": export, "synth": synth}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

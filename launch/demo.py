@@ -8,7 +8,7 @@ import json
 import logging
 import random
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from rl.model.checkpoint import Checkpoint
 from rl.model.decoder import Decoder
 from rl.model.geometry import layer_types
 from rl.model.projection import projections
+from rl.model.quantization import Format, Quantized
 from rl.model.synth import random_tensor, write_checkpoint
 from rl.model.weights import ModelSpec, Weights
 from rl.samples import Sample
@@ -98,17 +99,22 @@ def _build(folder: Path) -> None:
     model.mkdir()
     write_byte_tokenizer(model, BYTE_VOCAB_SIZE, TEMPLATE)
     with tempfile.TemporaryDirectory() as scratch:
-        write_checkpoint(Path(scratch), MODEL, _untaught, quant=None)
+        write_checkpoint(Path(scratch), MODEL, _Student({}), quant=None)
         updates = _teach(Path(scratch), ChatFormat(model), seen, generator)
-    write_checkpoint(
-        model, MODEL, lambda name, shape: (_untaught(name, shape) + updates.get(name, 0)).bfloat16(), "awq"
-    )
+    write_checkpoint(model, MODEL, _Student(updates), "awq")
 
 
-def _untaught(name: str, shape: Shape) -> Tensor:
-    """The embedding and the head stay as they are, so they are made large enough to tell tokens apart firmly."""
-    scale = {"model.embed_tokens.weight": HIDDEN**0.5, "lm_head.weight": 2}.get(name, 1)
-    return random_tensor(name, shape, zero_centred=True, seed=0) * scale
+@dataclass(frozen=True)
+class _Student:
+    updates: dict[str, Tensor]
+
+    def dense(self, name: str, shape: Shape) -> Tensor:
+        """The embedding and the head stay as they are, so they are made large enough to tell tokens apart firmly."""
+        scale = {"model.embed_tokens.weight": HIDDEN**0.5, "lm_head.weight": 2}.get(name, 1)
+        return (random_tensor(name, shape, zero_centred=True, seed=0) * scale + self.updates.get(name, 0)).bfloat16()
+
+    def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]:
+        return form.pack(Quantized.nearest(self.dense(name, shape), group_size))
 
 
 def _teacher(number: str, generator: random.Random) -> str:

@@ -1,6 +1,7 @@
 """One `lockstep train`, from its settings to its last checkpoint."""
 
 import logging
+import math
 from pathlib import Path
 
 from launch import demo
@@ -40,7 +41,7 @@ def run_job(config: Config) -> None:
 
 
 def _train_on_ray(config: Config, task: Task, folder: RunFolder) -> None:
-    num_parameters = sum(rows * columns for rows, columns in task.adapter.shapes().values())
+    num_parameters = sum(map(math.prod, task.adapter.shapes().values()))
     log.info(
         "%s, %d layers; LoRA on %d modules, %s parameters; %s prompts.",
         *(task.model.geometry.family.architecture, task.model.geometry.num_layers, len(task.adapter.modules)),

@@ -12,6 +12,7 @@ from rl.config import Config, LoraConfig, RolloutConfig, flatten, read_recipe, t
 from rl.errors import UserError
 from rl.rewards.scoring import resolve_reward
 
+RECIPES = Path(__file__).parent / "recipes"
 DEMO = Config(
     reward="launch.demo:reward",
     steps=80,
@@ -42,6 +43,7 @@ def parse_settings(arguments: Sequence[str]) -> Config:
     return replace(
         config,
         model=_absolute(config.model) if config.model and is_local else config.model,
+        adapter=config.adapter and _absolute(config.adapter),
         data=config.data and _absolute(config.data),
         eval_data=tuple(map(_absolute, config.eval_data)),
         reward=resolve_reward(config.reward),
@@ -51,8 +53,20 @@ def parse_settings(arguments: Sequence[str]) -> Config:
 
 def _parse(arguments: Sequence[str], defaults: Config) -> Config:
     if arguments and not arguments[0].startswith("-"):
-        defaults, arguments = read_recipe(Path(arguments[0]), defaults), arguments[1:]
-    return tyro.cli(Config, args=arguments, default=defaults, prog="lockstep train [RECIPE.toml]")
+        defaults, arguments = read_recipe(_find_recipe(arguments[0]), defaults), arguments[1:]
+    config = tyro.cli(Config, args=arguments, default=defaults, prog="lockstep train [RECIPE.toml]")
+    if config.adapter and config.lora != defaults.lora:
+        raise UserError("--adapter brings its own modules, ranks and scales. Leave out the --lora flags.")
+    return config
+
+
+def _find_recipe(name: str) -> Path:
+    shipped = {path.stem: path for path in sorted(RECIPES.glob("*.toml"))}
+    if Path(name).is_file() or name.endswith(".toml"):
+        return Path(name)
+    if name not in shipped:
+        raise UserError(f"{name} is neither a recipe file nor one of {', '.join(shipped)}.")
+    return shipped[name]
 
 
 def _absolute(path: str) -> str:

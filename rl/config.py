@@ -21,7 +21,9 @@ class LoraConfig:
     alpha: float = 32.0
     """A pair's product is scaled by alpha / rank."""
     targets: tuple[str, ...] = ("all-linear",)
-    """Hugging Face module names, such as q_proj or layers.3.mlp.up_proj. all-linear is every projection."""
+    """Hugging Face module names, such as q_proj. all-linear is every projection but the routed experts."""
+    expert_rank: int = 4
+    """The rank of each routed expert's pairs, if experts is a target. They are scaled like the others."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class RolloutConfig:
     cache_tokens: int | None = None
     """The size of the key-value cache. By default a full batch at full length, as far as memory allows."""
     memory_fraction: float | None = None
-    """The share of the device's memory for the sampler: by default 0.45 beside the trainer and 0.85 alone."""
+    """The share of the device's memory for the sampler: by default 0.55 of a shared GPU and 0.85 of its own."""
     attention_backend: Literal["auto", "triton", "flashinfer"] = "auto"
     """Attention is always Lockstep's own; a request for flashinfer is switched, with the reason in the log."""
 
@@ -76,6 +78,8 @@ class Config:
 
     model: str | None = None
     """A checkpoint folder or a hub id."""
+    adapter: str | None = None
+    """A PEFT LoRA folder to start from. Its modules, ranks and scales replace the lora settings."""
     out: str | None = None
     """The run's folder; the same folder resumes. By default one under runs/, named after the other settings."""
     data: str | None = None
@@ -146,7 +150,13 @@ LIMITS: dict[str, tuple[float, float]] = {  # every other number must be at leas
     **dict.fromkeys(
         [
             *("steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "eval_prompts"),
-            *("eval_samples_per_prompt", "lora.rank", "trainer.tokens_per_batch", "rollout.max_batch"),
+            *(
+                "eval_samples_per_prompt",
+                "lora.rank",
+                "lora.expert_rank",
+                "trainer.tokens_per_batch",
+                "rollout.max_batch",
+            ),
             *("rollout.prefill_chunk", "rollout.cache_tokens"),
         ],
         (1, math.inf),

@@ -85,11 +85,11 @@ class Loop:
         return metrics
 
     def restore(self) -> Position:
-        """Give both sides the last checkpoint's adapter, or a fresh one."""
+        """Give both sides the last checkpoint's adapter, or the one to start from."""
         if self.folder.saved:
             state = self.folder.saved.trainer
         else:
-            state = TrainerState(Bundle.of(self.task.adapter.fresh(self.config.seed), torch.float32))
+            state = TrainerState(Bundle.of(self.task.start or self.task.adapter.fresh(self.config.seed), torch.float32))
         self.trainer.load_state(state.renamed(self.task.model.names.to_megatron))
         self.publish(self.folder.position.step)
         return self.folder.position

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import Tensor
+
 from rl.chat import ChatFormat
 from rl.config import Config
 from rl.data import PromptSet, read_rows
@@ -11,6 +13,7 @@ from rl.errors import UserError
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.hub import locate
+from rl.model.peft_format import read_adapter
 from rl.rewards.scoring import Scorer
 from rl.samples import Prompt, Row
 
@@ -19,6 +22,7 @@ from rl.samples import Prompt, Row
 class Task:
     model: Checkpoint
     adapter: AdapterSpec
+    start: Mapping[str, Tensor] | None  # the tensors of --adapter
     chat: ChatFormat
     prompts: PromptSet
     eval_prompts: Mapping[str, list[Prompt]]
@@ -40,7 +44,11 @@ class Task:
             score.check_labels(group)
 
         model = Checkpoint(locate(config.model))
-        adapter = AdapterSpec.for_targets(model.names, config.lora.targets, config.lora.rank, config.lora.alpha)
+        given, lora = read_adapter(Path(config.adapter), model) if config.adapter else None, config.lora
+        if given:
+            adapter = given.spec
+        else:
+            adapter = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank)
         chat, limit = ChatFormat(model.folder, config.system_prompt, config.thinking), model.geometry.max_positions
         if len(chat.tokenizer) > model.geometry.vocab_size:
             sizes = f"{len(chat.tokenizer)} tokens, and the model only {model.geometry.vocab_size}"
@@ -53,4 +61,13 @@ class Task:
         prompts = PromptSet(rows, chat, longest)
         prompts.take(0, config.prompts_per_step, config.seed)
         evaluations = {name: PromptSet(group, chat, longest).all() for name, group in eval_rows.items()}
-        return cls(model, adapter, chat, prompts, evaluations, score, longest + config.max_new_tokens)
+        return cls(
+            model,
+            adapter,
+            given.tensors if given else None,
+            chat,
+            prompts,
+            evaluations,
+            score,
+            longest + config.max_new_tokens,
+        )

@@ -15,7 +15,7 @@ from rl.config import RolloutConfig
 from rl.errors import RunError, SyncError
 from rl.memory import total_memory
 from rl.model.checkpoint import Checkpoint
-from rl.model.weights import ModelSpec, keeps_packed, weight_bytes
+from rl.model.weights import ModelSpec, weight_bytes
 from rl.samples import Completion, Request, Sampling
 from rl.sync.bundle import Bundle
 from rollout import settings
@@ -32,7 +32,7 @@ class SglangSampler:
     ) -> None:
         """`context` is the length of the longest prompt and response together."""
         checkpoint, memory = Checkpoint(spec.folder), total_memory(device)
-        g, held = checkpoint.geometry, weight_bytes(checkpoint, keeps_packed(checkpoint, spec.storage, memory))
+        g, held = checkpoint.geometry, weight_bytes(checkpoint, spec.storage, memory)
         assert config.memory_fraction is not None
         sizes = settings.size_caches(g, config, context, int(config.memory_fraction * memory), held)
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None

@@ -22,6 +22,7 @@ class ServedModel(torch.nn.Module):
         weights = Weights(spec, device)
         self.spec, self.geometry, self.device = spec, weights.geometry, device
         self.decoder = Decoder(weights)
+        torch.cuda.empty_cache()  # what unpacking needed, which the trainer may want
 
     @torch.no_grad()
     def forward(self, input_ids: Tensor, positions: Tensor, batch: ForwardBatch, **_: Any) -> LogitsProcessorOutput:

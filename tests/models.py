@@ -42,7 +42,25 @@ VISION = dict(
     depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=128, num_position_embeddings=4
 )
 LLAMA3_ROPE = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+MOE = {key: value for key, value in QWEN.items() if key != "intermediate_size"} | dict(
+    model_type="qwen3_5_moe_text",
+    num_hidden_layers=2,
+    layer_types=layer_types(2, 2),
+    num_experts=6,
+    num_experts_per_tok=3,
+    moe_intermediate_size=128,
+    shared_expert_intermediate_size=256,
+)
+EVERYTHING = ("all-linear", "experts", "shared_expert_gate")
 CONFIGS = {
+    "moe": dict(
+        model_type="qwen3_5_moe",
+        architectures=["Qwen3_5MoeForConditionalGeneration"],
+        text_config=MOE | dict(mtp_num_hidden_layers=1),
+        vision_config=VISION,
+        tie_word_embeddings=False,
+    ),
+    "moe-text": MOE | dict(architectures=["Qwen3_5MoeForCausalLM"], tie_word_embeddings=True),
     "vision": dict(
         model_type="qwen3_5",
         architectures=["Qwen3_5ForConditionalGeneration"],
@@ -82,7 +100,7 @@ def make_model(folder, config, quant=None, seed=0):
 
 
 def model_spec(folder, targets=("all-linear",), rank=4, storage="auto"):
-    return ModelSpec(folder, AdapterSpec.for_targets(Checkpoint(folder).names, targets, rank, 2 * rank), storage)
+    return ModelSpec(folder, AdapterSpec.for_targets(Checkpoint(folder).names, targets, rank, 2 * rank, 3), storage)
 
 
 def random_adapter(spec, seed=0):

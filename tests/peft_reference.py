@@ -1,6 +1,7 @@
 """The same model and adapter in transformers + PEFT, on the CPU."""
 
 import json
+from functools import partial
 from unittest import mock
 
 import torch
@@ -8,40 +9,64 @@ import transformers
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers.models.qwen3_5 import modeling_qwen3_5
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
 from tests.models import edited_copy
 
-AWQ_COLUMN_SHIFTS = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])
+SHIFTS = torch.arange(0, 32, 4)
 
 
-def without_awq(folder, destination):
-    """A bf16 copy of an AWQ checkpoint, unpacked without the project's reader."""
+def expand_awq(module):
+    from sglang.kernels.ops.quantization.awq_triton import awq_dequantize_decomposition
 
-    def unpack(words):
-        return (words[..., None] >> AWQ_COLUMN_SHIFTS & 15).flatten(1)
+    return awq_dequantize_decomposition(module["qweight"], module["scales"].double(), module["qzeros"]).T
+
+
+def expand_gptq(module):
+    codes = (module["qweight"][:, None] >> SHIFTS[:, None] & 15).flatten(0, 1)
+    zeros = (module["qzeros"][..., None] >> SHIFTS & 15).flatten(1) + 1
+    return ((codes - zeros[module["g_idx"]]) * module["scales"].double()[module["g_idx"]]).T
+
+
+def expand_compressed(module, **arguments):
+    from compressed_tensors.compressors.pack_quantized.base import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
+    return PackedQuantizationCompressor.decompress(module | {"weight_scale": module["weight_scale"].float()}, scheme)[
+        "weight"
+    ]
+
+
+def dense_copy(folder, destination):
+    """A bf16 copy of a checkpoint, unpacked by SGLang, by the compressed-tensors library or by GPTQ's formula."""
+    config = json.loads((folder / "config.json").read_text())
+    declared = config.pop("quantization_config", {})
+    weights = declared.get("config_groups", {}).get("group_0", {}).get("weights", {})
+    readers = {"awq": expand_awq, "gptq": expand_gptq, "compressed-tensors": partial(expand_compressed, **weights)}
 
     def expand(tensors):
-        for stem in [name.removesuffix("qweight") for name in tensors if name.endswith("qweight")]:
-            codes, zeros, scales = (
-                unpack(tensors.pop(stem + "qweight")),
-                unpack(tensors.pop(stem + "qzeros")),
-                tensors.pop(stem + "scales"),
-            )
-            groups = (codes.unflatten(0, (len(scales), -1)) - zeros[:, None]) * scales[:, None].double()
-            tensors[stem + "weight"] = groups.flatten(0, 1).T.bfloat16().contiguous()
+        for stem in [name.rpartition(".")[0] + "." for name in tensors if name.endswith(("qweight", "weight_packed"))]:
+            module = {name.removeprefix(stem): tensors.pop(name) for name in list(tensors) if name.startswith(stem)}
+            tensors[stem + "weight"] = readers[declared["quant_method"]](module).bfloat16().contiguous()
 
-    path = edited_copy(folder, destination, expand) / "config.json"
-    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "quantization_config"}))
+    (edited_copy(folder, destination, expand) / "config.json").write_text(json.dumps(config))
     return destination
 
 
-def load(model_folder, adapter_folder, dtype):
-    """Fails unless transformers fills every weight from the checkpoint, and PEFT uses every key of the adapter."""
-    model_class = getattr(transformers, json.loads((model_folder / "config.json").read_text())["architectures"][0])
+def load_base(folder, dtype=torch.float32):
+    """Fails unless transformers fills every weight from the checkpoint."""
+    model_class = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
     gpu_only = dict.fromkeys(["FusedRMSNormGated", "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"])
-    with mock.patch.multiple(modeling_qwen3_5, **gpu_only):
-        base, report = model_class.from_pretrained(model_folder, dtype=dtype, output_loading_info=True)
+    with mock.patch.multiple(modeling_qwen3_5, **gpu_only), mock.patch.multiple(modeling_qwen3_5_moe, **gpu_only):
+        base, report = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
+    return base
+
+
+def load(model_folder, adapter_folder, dtype):
+    """Fails unless PEFT uses every key of the adapter."""
+    base = load_base(model_folder, dtype)
     model = PeftModel.from_pretrained(base, adapter_folder, is_trainable=True, torch_device="cpu")
     stored, used = load_file(adapter_folder / "adapter_model.safetensors"), get_peft_model_state_dict(model)
     assert stored.keys() == used.keys()
@@ -55,6 +80,6 @@ def logprobs(model, prompt, response, temperature):
 
 
 def gradients(model):
-    """By serving name."""
+    """By the names in the adapter's file."""
     trained = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-    return {name.removeprefix("base_model.model.").replace(".default", ""): g for name, g in trained.items()}
+    return {name.replace(".default", ""): g for name, g in trained.items()}

@@ -3,6 +3,8 @@
 Always with a non-zero adapter, at temperature 0.7. The sampler keeps int4 weights packed and the trainer expands them.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,11 +17,10 @@ from rl.model.checkpoint import Checkpoint
 from rl.model.weights import ModelSpec
 from rl.samples import Example, Request, Sampling
 from rl.sync.bundle import Bundle
-from rl.sync.names import leaf
 from rl.sync.service import WeightSync
 from rollout.actor import start_sampler
 from tests.hosts import Host, Proxy, make_trainer, set_adapter
-from tests.models import edited_copy, model_spec, random_adapter, random_tokens
+from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
 
 LENGTHS = (1, 63, 64, 65, 130)
 MIXED = [Request(random_tokens(length), seed=10 * length + i) for length in LENGTHS for i in range(2)]
@@ -59,21 +60,24 @@ def to_fp16(tensors):
     tensors.update({name: t.half() for name, t in tensors.items() if t.is_floating_point()})
 
 
-@pytest.fixture(scope="module", params=["vision_awq", "text_fp16", "llama_bf16"])
-def engines(request, trainer_host, device, models, tmp_path_factory):
-    folder = {
-        "vision_awq": lambda: models("vision", "awq"),
-        "text_fp16": lambda: edited_copy(
-            models("real-heads"), tmp_path_factory.mktemp("fp16") / "m", to_fp16, dtype="float16"
-        ),
-        "llama_bf16": lambda: models("llama"),
-    }[request.param]()
-    spec, host = model_spec(folder, storage="expanded"), Host()
+@contextmanager
+def start_pair(folder, targets, trainer_host, device):
+    spec, host = model_spec(folder, targets, storage="expanded"), Host()
     try:
-        sampler = host.create(start_sampler, replace(spec, storage="packed"), ENGINE, CONTEXT, 200.0, device.type)
-        yield Pair(spec, make_trainer(trainer_host, spec, device, random_adapter(spec), tokens_per_batch=500), sampler)
+        with ThreadPoolExecutor() as pool:
+            trainer = pool.submit(make_trainer, trainer_host, spec, device, random_adapter(spec), tokens_per_batch=500)
+            sampler = host.create(start_sampler, replace(spec, storage="packed"), ENGINE, CONTEXT, 200.0, device.type)
+        yield Pair(spec, trainer.result(), sampler)
     finally:
         host.close()
+
+
+@pytest.fixture(scope="module", params=["vision_awq", "moe_awq", "llama_bf16"])
+def engines(request, trainer_host, device, models):
+    config, quant = request.param.split("_")
+    folder = models(config, None if quant == "bf16" else quant)
+    with start_pair(folder, EVERYTHING if config == "moe" else ("all-linear",), trainer_host, device) as pair:
+        yield pair
 
 
 @pytest.fixture
@@ -147,8 +151,9 @@ def test_a_sync_drops_the_prefixes_of_the_old_adapter(pair):
 
 def test_each_kind_of_module_moves_both_sides_alike(pair):
     adapter, request = random_adapter(pair.spec), MIXED[2:3]
-    kinds = {leaf(module) for module in pair.spec.adapter.modules}
-    assert len(kinds) == (12 if Checkpoint(pair.spec.folder).geometry.delta else 7)
+    kinds = {".".join(module.split(".")[-2:]) for module in pair.spec.adapter.modules}
+    g = Checkpoint(pair.spec.folder).geometry
+    assert len(kinds) == (15 if g.experts else 12 if g.delta else 7)
     results = set()
     for kind in [None, *kinds]:
         pair.publish({name: t * ("lora_A" in name or f".{kind}." in name) for name, t in adapter.items()})
@@ -171,7 +176,7 @@ def test_one_flipped_logprob_bit_stops_the_step_and_names_the_token(pair):
 
 def test_one_flipped_weight_bit_in_the_sampler_stops_the_step(pair):
     adapter = {name: tensor.bfloat16() for name, tensor in random_adapter(pair.spec).items()}
-    next(t for name, t in adapter.items() if "up_proj.lora_A" in name).view(torch.int16)[0, 0] ^= 1
+    next(t for name, t in adapter.items() if ".up_proj.lora_A" in name).view(torch.int16)[0, 0] ^= 1
     planted, before = Bundle.of(adapter, torch.bfloat16), pair.trainer.export_adapter().checksum()
     pair.sampler.load_adapter(planted, planted.checksum(), 0)
     with pytest.raises(ExactnessError, match=r"disagree at sample \d+, response token \d+"):
@@ -193,3 +198,21 @@ def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(pair, fault):
     with pytest.raises(SyncError, match=fault):
         pair.sampler.load_adapter(bundle, "0" if fault == "damaged" else bundle.checksum(), 1)
     assert pair.sample(MIXED[:1])[0].weight_version == 0
+
+
+@pytest.mark.parametrize("form", ["fp16", "compressed-tensors", "gptq"])
+def test_a_mixture_of_experts_trains_exactly_from_every_other_format(trainer_host, device, models, tmp_path, form):
+    if form == "fp16":
+        folder = edited_copy(models("moe-text"), tmp_path / "m", to_fp16, dtype="float16")
+    else:
+        folder = models("moe-text", form)
+    with start_pair(folder, EVERYTHING, trainer_host, device) as pair:
+        adapter, names = random_adapter(pair.spec), Checkpoint(folder).names
+        for version in range(2):
+            pair.publish(adapter, version)
+            assert (
+                pair.trainer.train(examples(MIXED, pair.sampler.generate(MIXED, SAMPLING)), 1e-3).logprob_max_diff == 0
+            )
+            trained = pair.trainer.export_state().masters.renamed(names.to_serving).tensors()
+            assert not any(torch.equal(trained[name], tensor) for name, tensor in adapter.items())
+            adapter = trained

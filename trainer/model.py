@@ -33,9 +33,15 @@ class _Norm(layers.Norm):
         return super().forward(x.squeeze(1)).unsqueeze(1)
 
 
-class _Mlp(layers.Mlp):
-    def forward(self, x: Tensor, **_: Any) -> Any:
-        return super().forward(x.squeeze(1)).unsqueeze(1), None
+class _FeedForward:
+    def forward(self, x: Tensor, *_: Any, **__: Any) -> Any:
+        return super().forward(x.squeeze(1)).unsqueeze(1), None  # type: ignore[misc]
+
+
+class _Mlp(_FeedForward, layers.Mlp): ...
+
+
+class _MixtureOfExperts(_FeedForward, layers.MixtureOfExperts): ...
 
 
 class _Mixer:
@@ -73,7 +79,7 @@ def _layer_spec(weights: Weights, index: int) -> ModuleSpec:
         self_attention=Mixer,
         self_attn_bda=_residual,
         pre_mlp_layernorm=_slot(_Norm, weights, f"{key}.pre_mlp_layernorm"),
-        mlp=_slot(_Mlp, weights, f"{key}.mlp"),
+        mlp=_slot(_MixtureOfExperts if weights.geometry.experts else _Mlp, weights, f"{key}.mlp"),
         mlp_bda=_residual,
     )
     return ModuleSpec(TransformerLayer, submodules=submodules)

@@ -46,6 +46,7 @@ class MegatronTrainer:
         initialize(device)
         self.config, self.loss, self.temperature, self.device = config, loss, temperature, device
         model = build_model(Weights(spec, device), config.recompute)
+        torch.cuda.empty_cache()  # what unpacking needed, which the sampler may want
         model.config.finalize_model_grads_func = finalize_model_grads
         self.masters = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
         self.model = DistributedDataParallel(

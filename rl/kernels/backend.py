@@ -15,7 +15,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from rl.kernels.records import Heads, Int4, LowRank, Rotation, Sequences, Weight
+from rl.kernels.records import Heads, Int4, LowRank, Rotation, Routes, Sequences, Weight
 
 
 class Backend(Protocol):
@@ -28,6 +28,27 @@ class Backend(Protocol):
         the parts of a sum split over ranks need. An output's bits do not depend on the other rows of `weight`, nor
         on whether it is packed, so weights may be fused, sharded by output or grouped by expert freely.
         """
+
+    def grouped_matmul(
+        self,
+        x: Tensor,
+        weight: Weight,
+        out: Tensor,
+        routes: Routes,
+        low_rank: LowRank | None = None,
+        scale: Tensor | None = None,
+    ) -> None:
+        """`matmul` of each pair with its own expert, to the same bits.
+
+        `weight` and `b` hold the experts' rows one expert after the other. `out` and `h` have a row per pair, and `x`
+        a row per pair or one that all of a token's pairs share.
+        """
+
+    def route(self, logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+        """The best experts for fp32 logits, best first and the lower id first on a tie, and their fp32 softmax."""
+
+    def combine(self, routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
+        """A row's weighted pairs, added in the order of `route`, and then `sigmoid(shared_gate) * shared`."""
 
     def expand(self, weight: Int4) -> Tensor:
         """The bf16 values that `matmul` uses."""
@@ -69,6 +90,12 @@ class Backend(Protocol):
 
     def mm(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         """`a @ b` for bf16 operands, accumulated in fp32."""
+
+    def grouped_mm(self, grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
+        """`grad @ weight` of each pair with its own expert, in bf16."""
+
+    def grouped_outer(self, left: Tensor, right: Tensor, routes: Routes) -> Tensor:
+        """`left.T @ right` over each expert's pairs, in fp32. `right` may have one row per token."""
 
     def differentiable_attention(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
         """`attention` over whole sequences, in a form that autograd can follow."""

@@ -112,8 +112,18 @@ def delta_rule(
     )
 
 
+def route(x: Tensor, router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights. The logits are not rounded to bf16, which would only make ties."""
+    choices, weights = for_device(x.device).route(logits(x.detach(), router), top_k)
+    return choices, _exact(lambda x: weights, lambda x: reference.route_weights(x, router, choices), x)
+
+
+def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
+    return _exact(for_device(routed.device).combine, reference.combine, routed, weights, shared, shared_gate)
+
+
 def logits(hidden: Tensor, head: Tensor) -> Tensor:
-    """[rows, vocabulary] in fp32. Not differentiable: training uses `token_logprobs`."""
+    """`hidden @ head.T` in fp32. Not differentiable: training uses `token_logprobs`."""
     out = hidden.new_empty(len(hidden), len(head), dtype=torch.float32)
     for_device(hidden.device).matmul(hidden, head, out)
     return out

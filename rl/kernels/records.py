@@ -73,6 +73,23 @@ class Rotation:
     eps: float
 
 
+@dataclass(frozen=True)
+class Routes:
+    """Which expert serves which pair. Pair `row * top_k + j` is a row's j-th choice. Nothing is on the host."""
+
+    order: Tensor  # [pairs] int64: the pairs, expert by expert
+    starts: Tensor  # [experts + 1] int64: where each expert's pairs begin in `order`
+
+    @classmethod
+    def of(cls, choices: Tensor, num_experts: int) -> "Routes":
+        experts, order = choices.flatten().sort(stable=True)
+        return cls(order, torch.searchsorted(experts, torch.arange(num_experts + 1, device=choices.device)))
+
+    @property
+    def num_experts(self) -> int:
+        return len(self.starts) - 1
+
+
 PLANE = 32
 BLOCK = 4 * PLANE
 
@@ -92,13 +109,20 @@ class Int4:
 
     @staticmethod
     def fits(num_inputs: int, group_size: int) -> bool:
-        return num_inputs % BLOCK == 0 and group_size % PLANE == 0 and num_inputs % group_size == 0
+        return group_size > 0 and num_inputs % BLOCK == group_size % PLANE == num_inputs % group_size == 0
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, zeros: Tensor) -> "Int4":
         planes = codes.to(torch.int16).unflatten(1, (-1, 4, PLANE)).unbind(2)
         words = planes[0] | planes[1] << 4 | planes[2] << 8 | planes[3] << 12
         return cls(words.flatten(1).contiguous(), scales.contiguous(), zeros.to(torch.int16).contiguous())
+
+    @classmethod
+    def cat(cls, weights: Sequence["Int4"]) -> "Int4":
+        return cls(*map(torch.cat, zip(*((w.words, w.scales, w.zeros) for w in weights), strict=True)))
+
+    def __getitem__(self, outputs: slice) -> "Int4":
+        return Int4(self.words[outputs], self.scales[outputs], self.zeros[outputs])
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -20,15 +20,15 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor, group_size: int) -> Tensor:
-    scales, zeros = (t.float().repeat_interleave(group_size, 1)[:, : codes.shape[1]] for t in (scales, zeros))
-    return ((codes.float() - zeros) * scales).bfloat16()
+def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    groups = codes.unflatten(-1, (scales.shape[-1], -1)).float()
+    return ((groups - zeros[..., None].float()) * scales[..., None].float()).bfloat16().flatten(-2).contiguous()
 
 
 def expand(weight: Int4) -> Tensor:
     words = weight.words.unflatten(1, (-1, PLANE))
     codes = torch.stack([words >> shift & 15 for shift in (0, 4, 8, 12)], 2).flatten(1)
-    return dequantize(codes, weight.scales, weight.zeros, weight.group_size)
+    return dequantize(codes, weight.scales, weight.zeros)
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
@@ -44,6 +44,14 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return widen(x) * widen(gate).sigmoid()
+
+
+def route_weights(x: Tensor, router: Tensor, choices: Tensor) -> Tensor:
+    return (widen(x) @ router.to(widen(x).dtype).T).gather(1, choices).softmax(1)
+
+
+def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
+    return (routed.unflatten(0, weights.shape) * widen(weights)[..., None]).sum(1) + sigmoid_gate(shared, shared_gate)
 
 
 def split_heads(qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences) -> tuple[Tensor, ...]:

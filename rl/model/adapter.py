@@ -11,15 +11,14 @@ from rl.errors import UserError
 from rl.seeds import derive_seed
 from rl.sync.names import NameTable, Shape, factor_name, leaf
 
-ALL_LINEAR = "all-linear"
+ALL_LINEAR, EXPERTS = "all-linear", "experts"
 
 
 @dataclass(frozen=True)
 class Lora:
-    """Adds `alpha / rank * B @ A` to a weight."""
+    """Adds `alpha / rank * B @ A` to a weight, or to each weight of a stack of experts."""
 
-    num_outputs: int
-    num_inputs: int
+    weight: Shape
     rank: int
     alpha: float
 
@@ -33,23 +32,28 @@ class AdapterSpec:
     modules: Mapping[str, Lora]
 
     @classmethod
-    def for_targets(cls, names: NameTable, targets: Sequence[str], rank: int, alpha: float) -> "AdapterSpec":
-        """As in PEFT, a target is the end of a module's name. Vision and MTP modules are never candidates."""
+    def for_targets(
+        cls, names: NameTable, targets: Sequence[str], rank: int, alpha: float, expert_rank: int | None = None
+    ) -> "AdapterSpec":
+        """Vision and MTP modules are never candidates. Routed experts have the same scale at their own rank."""
         candidates, chosen = names.projections(), set()
         for target in targets:
-            matches = {name for name in candidates if target == ALL_LINEAR or f".{name}".endswith(f".{target}")}
+            matches = {name for name, shape in candidates.items() if _matches(target, name, is_stack=len(shape) == 3)}
             if not matches:
-                known = list(dict.fromkeys(map(leaf, candidates)))
+                known = list(dict.fromkeys(EXPERTS if len(s) == 3 else leaf(name) for name, s in candidates.items()))
                 hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(target, known, 1))
                 raise UserError(f"--lora.targets {target} matches no module.{hint} This model has {', '.join(known)}.")
             chosen |= matches
-        return cls({name: Lora(n, k, rank, alpha) for name, (n, k) in candidates.items() if name in chosen})
+        ranks = {2: rank, 3: expert_rank or rank}
+        loras = {name: Lora(s, ranks[len(s)], alpha * (ranks[len(s)] / rank)) for name, s in candidates.items()}
+        return cls({name: lora for name, lora in loras.items() if name in chosen})
 
     def shapes(self) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {}
         for module, lora in self.modules.items():
-            shapes[factor_name(module, "lora_A")] = lora.rank, lora.num_inputs
-            shapes[factor_name(module, "lora_B")] = lora.num_outputs, lora.rank
+            *experts, num_outputs, num_inputs = lora.weight
+            shapes[factor_name(module, "lora_A")] = *experts, lora.rank, num_inputs
+            shapes[factor_name(module, "lora_B")] = *experts, num_outputs, lora.rank
         return shapes
 
     def mismatch(self, shapes: Mapping[str, Shape]) -> str | None:
@@ -68,6 +72,17 @@ class AdapterSpec:
         """PEFT's start: A uniform within 1 / sqrt(inputs), B zero. Each tensor has its own seed."""
         tensors = {name: torch.zeros(shape) for name, shape in self.shapes().items()}
         for module, lora in self.modules.items():
-            generator, bound = torch.Generator().manual_seed(derive_seed(seed, module)), lora.num_inputs**-0.5
+            generator, bound = torch.Generator().manual_seed(derive_seed(seed, module)), lora.weight[-1] ** -0.5
             tensors[factor_name(module, "lora_A")].uniform_(-bound, bound, generator=generator)
         return tensors
+
+
+def _matches(target: str, module: str, is_stack: bool) -> bool:
+    """As in PEFT, a target is the end of a name. Routed experts have to be asked for: `down_proj` leaves them out."""
+    if target == ALL_LINEAR:
+        return not is_stack and leaf(module) != "shared_expert_gate"
+    if not is_stack:
+        return f".{module}".endswith(f".{target}")
+    return target != "down_proj" and any(
+        f".{name}".endswith(f".{target}") for name in (module, module.rpartition(".")[0])
+    )

@@ -1,149 +1,137 @@
 """A Hugging Face checkpoint, read as it is. Opening one accounts for every tensor, from the headers alone."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rl.errors import UserError
-from rl.model.geometry import Geometry, read_geometry, read_json
-from rl.model.quantization import Format, Quantized, find_format
-from rl.sync.names import NameTable, Shape
+from rl.kernels.records import Int4
+from rl.model.geometry import read_geometry, read_json
+from rl.model.quantization import Quantized, find_format
+from rl.model.shards import Stored, read, read_headers, read_stacked
+from rl.sync.names import Entry, NameTable, Shape
 
-UNUSED = re.compile(r"(model\.)?visual\.|mtp\.|.*\.rotary_emb\.inv_freq$")
+UNUSED = re.compile(r"(model\.)?(language_model\.)?visual\.|mtp\.|.*\.rotary_emb\.inv_freq$")
 FLOATS = ("BF16", "F16", "F32")
-INDEX = "model.safetensors.index.json"
-
-
-@dataclass(frozen=True)
-class Stored:
-    file: Path
-    name: str
-    dtype: str
-    shape: Shape
+FINGERPRINT_BYTES = 4096
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, headers: Mapping[str, Stored] | None = None) -> None:
+        """`headers` stands in for the files', to check a listing of tensors that have not been downloaded."""
         self.folder = folder
         geometry = read_geometry(folder)
         self.format = find_format(read_json(folder / "config.json"))
-        self.stored = {_serving_name(name, geometry): stored for name, stored in _headers(folder).items()}
+        found = read_headers(folder) if headers is None else headers
+        self.stored = {geometry.family.serving_name(name): stored for name, stored in found.items()}
+        self.modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+        for name, stored in self.stored.items():
+            module, _, part = name.rpartition(".")
+            self.modules[module][part] = stored
         # As in transformers, a head that is in the file is used even where the config ties it.
-        has_head = any(name.startswith("lm_head.") for name in self.stored)
-        self.geometry = replace(geometry, tied=geometry.tied and not has_head)
+        self.geometry = replace(geometry, tied=geometry.tied and "lm_head" not in self.modules)
         self.names = NameTable(self.geometry)
-        self._packed = account(self.names, self.format, self.stored, folder)
+
+        self.used = self.account(self.names.trunk.values())
+        if unknown := [s for name, s in self.stored.items() if name not in self.used and not UNUSED.match(name)]:
+            raise UserError(
+                f"{unknown[0].file} holds {unknown[0].name}{_and_more(unknown)}, which this model has no use for."
+            )
 
     def is_quantized(self, module: str) -> bool:
-        return module in self._packed
+        return self.format is not None and self.format.CODES in self.modules.get(module, ())
 
-    def tensor(self, name: str, device: torch.device) -> Tensor:
+    def sources(self, entry: Entry) -> dict[str, Shape]:
+        """An entry's weights as this checkpoint lays them out, by the names they would have unquantized."""
+        if entry.is_experts and next(iter(entry.parts)) not in self.stored:
+            return {f"{module}.weight": shape for expert in entry.single_experts() for module, shape in expert.items()}
+        return entry.tensors()
+
+    def account(self, entries: Iterable[Entry]) -> dict[str, Shape]:
+        """The stored tensors that these entries are read from. Each must be there and fit."""
+        needed: dict[str, Shape] = {}
+        integers = set()
+        for name, shape in (source for entry in entries for source in self.sources(entry).items()):
+            if self.format and len(shape) == 2 and self.is_quantized(module := name.removesuffix(".weight")):
+                shapes = {part: stored.shape for part, stored in self.modules[module].items()}
+                parts = self.format.shapes(shape, self.format.num_groups(shape[1], shapes), shapes)
+                needed |= {f"{module}.{part}": part_shape for part, part_shape in parts.items()}
+                integers |= {f"{module}.{part}" for part in parts if part != self.format.SCALES}
+            else:
+                needed[name] = shape
+
+        if missing := [name for name in needed if name not in self.stored]:
+            raise UserError(f"{self.folder} lacks {missing[0]}{_and_more(missing)}, which its config.json calls for.")
+        for name, shape in needed.items():
+            found = self.stored[name]
+            if found.shape != shape:
+                raise UserError(
+                    f"{found.file}: {found.name} is {list(found.shape)}, but config.json implies {list(shape)}."
+                )
+            dtypes = FLOATS if name not in integers else ("I32",) if len(shape) == 2 else ("I32", "I64")
+            if found.dtype not in dtypes:
+                raise UserError(f"{found.file}: {found.name} is {found.dtype}, but must be one of {', '.join(dtypes)}.")
+        return needed
+
+    def group_size(self, modules: Sequence[str], num_inputs: int) -> int:
+        """Of modules that are all quantized in the same way, so that they can be joined. Otherwise 0."""
+        if self.format is None or not all(map(self.is_quantized, modules)):
+            return 0
+        scales = [self.modules[module][self.format.SCALES] for module in modules]
+        counts = {stored.shape[self.format.GROUP_AXIS] for stored in scales}
+        kinds = {frozenset((part, s.dtype) for part, s in self.modules[module].items()) for module in modules}
+        return num_inputs // counts.pop() if len(counts) == len(kinds) == 1 else 0
+
+    def tensor(self, name: str, device: torch.device | str) -> Tensor:
         """A tensor in its stored type; the `weight` of a quantized module is expanded to bf16."""
         if self.is_quantized(module := name.removesuffix(".weight")):
-            return self.quantized(module, device).expand()
-        with safe_open(self.stored[name].file, "pt") as file:
-            return file.get_tensor(self.stored[name].name).to(device)
+            return self.quantized([module], device).expand()[0]
+        return read(self.stored[name], device)
 
-    def quantized(self, module: str, device: torch.device) -> Quantized:
+    def quantized(self, modules: Sequence[str], device: torch.device | str) -> Quantized:
+        """Modules of one shape, stacked."""
         assert self.format is not None
-        return self.format.unpack({part: self.tensor(f"{module}.{part}", device) for part in self._packed[module]})
+        parts = {
+            part: read_stacked([self.modules[m][part] for m in modules], device) for part in self.modules[modules[0]]
+        }
+        try:
+            return self.format.unpack(parts)
+        except UserError as error:
+            raise UserError(f"{self.modules[modules[0]][self.format.CODES].file}, {modules[0]}: {error}.") from None
+
+    def num_bytes(self, entries: Iterable[Entry], packed: bool) -> int:
+        """What these entries take on a device: 2 bytes a value, or 4 bits and 4 bytes a group."""
+        total = 0.0
+        for name, shape in (source for entry in entries for source in self.sources(entry).items()):
+            group_size = self.group_size([name.removesuffix(".weight")], shape[-1]) if packed else 0
+            total += math.prod(shape) * (0.5 + 4 / group_size if Int4.fits(shape[-1], group_size) else 2)
+        return int(total)
 
     def fingerprint(self) -> str:
         """Tells models apart wherever they lie: the config's meaning, and the start of every tensor that is used."""
-        g, digest = self.geometry, xxhash.xxh3_128()
-        digest.update(f"{g.norm_eps} {[f'{frequency:.6e}' for frequency in g.rope_frequencies]}".encode())
-        by_file = defaultdict(list)
-        for name, stored in self.stored.items():
-            if not UNUSED.match(name):
-                by_file[stored.file].append(name)
         starts = {}
-        for path, names in by_file.items():
-            with safe_open(path, "pt") as file:
+        for path, names in groupby(
+            sorted(self.used, key=lambda n: str(self.stored[n].file)), lambda n: self.stored[n].file
+        ):
+            with path.open("rb", buffering=0) as file:
                 for name in names:
-                    rows = 1024 if len(self.stored[name].shape) == 1 else 2
-                    start = file.get_slice(self.stored[name].name)[:rows].contiguous().view(torch.uint8)
-                    starts[name] = xxhash.xxh3_128_hexdigest(start.numpy().tobytes())
-        for name in sorted(starts):
-            digest.update(f"{name} {list(self.stored[name].shape)} {starts[name]}".encode())
-        return digest.hexdigest()
-
-
-def account(
-    names: NameTable, quantization: Format | None, stored: Mapping[str, Stored], folder: Path
-) -> dict[str, list[str]]:
-    """Check that every tensor is there, fits and is used or known. Returns the quantized modules' tensors."""
-    by_module: dict[str, dict[str, Shape]] = defaultdict(dict)
-    for name, found in stored.items():
-        module, _, part = name.rpartition(".")
-        by_module[module][part] = found.shape
-
-    needed: dict[str, Shape] = {}
-    packed: dict[str, list[str]] = {}
-    for entry in names.trunk.values():
-        for name, shape in entry.parts.items():
-            module = name.removesuffix(".weight")
-            if quantization and len(shape) == 2 and quantization.codes in by_module[module]:
-                parts = quantization.shapes(shape, by_module[module])
-                packed[module] = list(parts)
-                needed |= {f"{module}.{part}": part_shape for part, part_shape in parts.items()}
-            else:
-                needed[f"{name}.weight" if entry.is_projection else name] = shape
-
-    if missing := [name for name in needed if name not in stored]:
-        raise UserError(f"{folder} lacks {missing[0]}{_and_more(missing)}, which its config.json calls for.")
-    if unknown := [found for name, found in stored.items() if name not in needed and not UNUSED.match(name)]:
-        raise UserError(
-            f"{unknown[0].file} holds {unknown[0].name}{_and_more(unknown)}, which this model has no use for."
-        )
-    for name, shape in needed.items():
-        found, (module, _, part) = stored[name], name.rpartition(".")
-        if found.shape != shape:
-            raise UserError(
-                f"{found.file}: {found.name} is {list(found.shape)}, but config.json implies {list(shape)}."
-            )
-        dtypes = ("I32", "I64") if module in packed and "scale" not in part else FLOATS
-        if found.dtype not in dtypes:
-            raise UserError(f"{found.file}: {found.name} is {found.dtype}, but must be one of {', '.join(dtypes)}.")
-    return packed
+                    file.seek(self.stored[name].offset)
+                    starts[name] = xxhash.xxh3_128_hexdigest(
+                        file.read(min(self.stored[name].num_bytes, FINGERPRINT_BYTES))
+                    )
+        g = self.geometry
+        meaning = [f"{number:.6e}" for number in (g.norm_eps, g.experts.top_k if g.experts else 0, *g.rope_frequencies)]
+        tensors = [f"{name} {list(self.used[name])} {starts[name]}" for name in sorted(starts)]
+        return xxhash.xxh3_128_hexdigest("\n".join(meaning + tensors).encode())
 
 
 def _and_more(items: list) -> str:
     return f" and {len(items) - 1} more" if len(items) > 1 else ""
-
-
-def _serving_name(name: str, geometry: Geometry) -> str:
-    """Text-only checkpoints come with either prefix."""
-    return re.sub(r"^model\.(language_model\.)?(?=layers\.|embed_tokens\.|norm\.)", geometry.family.prefix, name)
-
-
-def _headers(folder: Path) -> dict[str, Stored]:
-    if (folder / INDEX).exists():
-        listed = read_json(folder / INDEX).get("weight_map", {})
-        for name, file_name in listed.items():
-            if not (folder / file_name).exists():
-                raise UserError(f"{folder / file_name} is missing; {INDEX} expects {name} in it. Download it again.")
-        files = sorted({folder / file_name for file_name in listed.values()})
-    else:
-        files = sorted(folder.glob("model*.safetensors"))
-    if not files:
-        raise UserError(f"{folder} has no model*.safetensors. To try a config without weights, use `lockstep synth`.")
-
-    headers: dict[str, Stored] = {}
-    for path in files:
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    if name in headers:
-                        raise UserError(f"{name} is in both {headers[name].file} and {path}.")
-                    piece = file.get_slice(name)
-                    headers[name] = Stored(path, name, piece.get_dtype(), tuple(piece.get_shape()))
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"{path} is damaged or incomplete ({error}). Download it again.") from None
-    return headers

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.kernels.records import Sequences
-from rl.model.layers import Mlp, Norm, Pools, add_residual, mixer_class
+from rl.model.layers import Norm, Pools, add_residual, mixer_class, mlp_class
 from rl.model.weights import Weights
 
 
@@ -17,7 +17,7 @@ class Layer(nn.Module):
         self.input_layernorm = Norm(weights, f"{key}.input_layernorm")
         self.self_attention = mixer_class(weights, index)(weights, f"{key}.self_attention")
         self.pre_mlp_layernorm = Norm(weights, f"{key}.pre_mlp_layernorm")
-        self.mlp = Mlp(weights, f"{key}.mlp")
+        self.mlp = mlp_class(weights)(weights, f"{key}.mlp")
 
     def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None) -> Tensor:
         x = add_residual(self.self_attention(self.input_layernorm(x), sequences, pools), x)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,19 @@ class Family:
     architecture: str  # the transformers class, whose module names PEFT adapters use
     prefix: str  # of the language model's modules in that class
     hybrid: bool  # Gated DeltaNet layers, gated attention, query and key norms, and norms that scale by 1 + w
+    has_experts: bool = False
+
+    def serving_name(self, name: str) -> str:
+        """Checkpoints and adapters come with the prefix of either the text-only class or the vision-language one."""
+        return re.sub(r"^model\.(language_model\.)*(?=layers\.|embed_tokens\.|norm\.)", self.prefix, name)
 
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", "model.", hybrid=False),
     "qwen3_5": Family("Qwen3_5ForConditionalGeneration", "model.language_model.", hybrid=True),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", "model.", hybrid=True),
+    "qwen3_5_moe": Family("Qwen3_5MoeForConditionalGeneration", "model.language_model.", hybrid=True, has_experts=True),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", "model.", hybrid=True, has_experts=True),
 }
 
 
@@ -44,11 +52,19 @@ class DeltaHeads:
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Geometry:
     family: Family
     vocab_size: int
     hidden_size: int
-    mlp_size: int
+    mlp_size: int  # beside routed experts, that of the shared expert
+    experts: Experts | None
     num_layers: int
     attention_interval: int  # every n-th layer is softmax attention, the others Gated DeltaNet
     heads: Heads
@@ -94,7 +110,11 @@ def parse_geometry(config: dict[str, Any]) -> Geometry:
     if config["model_type"] not in FAMILIES:
         raise UserError(f"model_type {config['model_type']!r} is not supported; these are: {', '.join(FAMILIES)}.")
     family, text = FAMILIES[config["model_type"]], config.get("text_config", config)
+    # Some text-only exports keep the wrapper's model_type. The class that they name decides their modules' names.
+    named = [other for other in FAMILIES.values() if [other.architecture] == config.get("architectures")]
+    family = next((f for f in named if (f.hybrid, f.has_experts) == (family.hybrid, family.has_experts)), family)
     required = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "attn_output_gate": family.hybrid}
+    required |= {"mlp_only_layers": [], "norm_topk_prob": True} if family.has_experts else {}
     for key, value in required.items():
         if text.get(key, value) != value:
             raise UserError(f"{key} = {text[key]!r} is not supported, only {value!r}.")
@@ -103,11 +123,13 @@ def parse_geometry(config: dict[str, Any]) -> Geometry:
     num_groups = text.get("num_key_value_heads") or num_heads
     head_dim = text.get("head_dim") or text["hidden_size"] // num_heads
     delta_keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    expert_keys = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
     return Geometry(
         family=family,
         vocab_size=text["vocab_size"],
         hidden_size=text["hidden_size"],
-        mlp_size=text["intermediate_size"],
+        mlp_size=text["shared_expert_intermediate_size" if family.has_experts else "intermediate_size"],
+        experts=Experts(*(text[key] for key in expert_keys)) if family.has_experts else None,
         num_layers=text["num_hidden_layers"],
         attention_interval=_attention_interval(text) if family.hybrid else 1,
         heads=Heads(num_groups, num_heads // num_groups, head_dim, gated=family.hybrid),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.kernels import ops
-from rl.kernels.records import Rotation, Sequences
+from rl.kernels.records import Rotation, Routes, Sequences
 from rl.model.weights import Weights
 
 type Pools = tuple[Tensor, Tensor]
@@ -40,6 +40,37 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.linear_fc2(ops.swiglu(self.linear_fc1(x)))
+
+
+class SharedExpert(Mlp):
+    def __init__(self, weights: Weights, key: str) -> None:
+        super().__init__(weights, key)
+        self.gate = weights.projection(f"{key}.gate")
+
+
+class RoutedExperts(nn.Module):
+    def __init__(self, weights: Weights, key: str) -> None:
+        super().__init__()
+        self.linear_fc1 = weights.experts(f"{key}.linear_fc1")
+        self.linear_fc2 = weights.experts(f"{key}.linear_fc2")
+
+    def forward(self, x: Tensor, routes: Routes) -> Tensor:
+        return self.linear_fc2(ops.swiglu(self.linear_fc1(x, routes)), routes)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, weights: Weights, key: str) -> None:
+        super().__init__()
+        assert weights.geometry.experts is not None
+        self.top_k = weights.geometry.experts.top_k
+        self.router = weights.tensor(f"{key}.router.weight", torch.bfloat16)
+        self.shared_experts = SharedExpert(weights, f"{key}.shared_experts")
+        self.experts = RoutedExperts(weights, f"{key}.experts")
+
+    def forward(self, x: Tensor) -> Tensor:
+        choices, shares = ops.route(x, self.router, self.top_k)
+        routed = self.experts(x, Routes.of(choices, len(self.router)))
+        return ops.combine(routed, shares, self.shared_experts(x), self.shared_experts.gate(x))
 
 
 class Attention(nn.Module):
@@ -78,3 +109,7 @@ class GatedDeltaNet(nn.Module):
 
 def mixer_class(weights: Weights, layer: int) -> type[Attention] | type[GatedDeltaNet]:
     return Attention if weights.geometry.is_attention(layer) else GatedDeltaNet
+
+
+def mlp_class(weights: Weights) -> type[Mlp] | type[MixtureOfExperts]:
+    return MixtureOfExperts if weights.geometry.experts else Mlp

@@ -1,33 +1,185 @@
-"""Adapters on disk, as PEFT has them."""
+"""Adapters on disk, as PEFT has them.
+
+PEFT adapts a stack of experts as a parameter of the `experts` module. It joins the experts' factors into two matrices,
+and names them by how it nests its wrappers: with both stacks adapted, `gate_up_proj` is the inner one, `base_layer`.
+"""
 
 import json
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rl.model.adapter import AdapterSpec
-from rl.model.geometry import Family
+from rl.errors import UserError
+from rl.model.adapter import AdapterSpec, Lora
+from rl.model.checkpoint import Checkpoint
+from rl.model.geometry import Family, read_json
+from rl.model.shards import read, read_header
+from rl.sync.names import FACTORS, factor_name
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+log = logging.getLogger(__name__)
+
+CONFIG, WEIGHTS, PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 PREFIX = "base_model.model."
+REFUSED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "whole saved modules",
+    "trainable_token_indices": "trained embedding rows",
+    "lora_bias": "a bias on B",
+    "layer_replication": "replicated layers",
+    "alora_invocation_tokens": "activated LoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+}
+CHANGES_THE_BASE = re.compile("pissa|olora|corda|astra|loftq|lora_ga", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    spec: AdapterSpec
+    tensors: Mapping[str, Tensor]  # fp32, by serving name
+
+
+def _peft_module(module: str, adapted: Collection[str]) -> str:
+    parent, _, name = module.rpartition(".")
+    if not parent.endswith(".experts"):
+        return module
+    return f"{parent}.base_layer" if name == "gate_up_proj" and f"{parent}.down_proj" in adapted else parent
+
+
+def write_files(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    fixed = {"peft_type": "LORA", "lora_dropout": 0.0, "bias": "none", "inference_mode": True}
+    (folder / CONFIG).write_text(json.dumps(fixed | dict(config), indent=2) + "\n")
+    save_file(
+        {PREFIX + name: t.contiguous().clone() for name, t in tensors.items()}, folder / WEIGHTS, {"format": "pt"}
+    )
 
 
 def write_adapter(folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec, base: str, family: Family) -> None:
-    first = next(iter(spec.modules.values()))
+    first, loras, stored = next(iter(spec.modules.values())), spec.modules.items(), dict[str, Tensor]()
+    for module, lora in loras:
+        a, b = (tensors[factor_name(module, factor)] for factor in FACTORS)
+        pair = (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)) if len(lora.weight) == 3 else (a, b)
+        stored |= {factor_name(_peft_module(module, spec.modules), f): t for f, t in zip(FACTORS, pair, strict=True)}
     config = {
-        "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if family.architecture.endswith("ForCausalLM") else None,
         "base_model_name_or_path": base,
         "auto_mapping": {"base_model_class": family.architecture, "parent_library": "transformers"},
         "r": first.rank,
         "lora_alpha": first.alpha,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "inference_mode": True,
+        "rank_pattern": {module: lora.rank for module, lora in loras if lora.rank != first.rank},
+        "alpha_pattern": {module: lora.alpha for module, lora in loras if lora.alpha != first.alpha},
         # Whole names: on a class with another prefix PEFT then stops, where short ones would load nothing silently.
-        "target_modules": list(spec.modules),
+        "target_modules": [module for module, lora in loras if len(lora.weight) == 2],
+        "target_parameters": [module for module, lora in loras if len(lora.weight) == 3] or None,
     }
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    save_file({PREFIX + name: tensor.clone() for name, tensor in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
+    write_files(folder, config, stored)
+
+
+def read_adapter(folder: Path, model: Checkpoint) -> Adapter:
+    """The file's tensors say which modules are adapted, and the config says how each is scaled."""
+    config = _read_config(folder / CONFIG)
+    path, found = _read_tensors(folder)
+    family, candidates = model.geometry.family, model.names.projections()
+    own_names = {family.serving_name(name.removeprefix(PREFIX)): name for name in found}
+    if vision := [name for name in own_names if ".visual." in f".{name}"]:
+        log.warning("Leaving out the %d vision tensors of %s: text never passes through them.", len(vision), path)
+    left = {name: own for name, own in own_names.items() if name not in vision}
+    # Patterns in the config speak of the modules by the prefix that the adapter was made with.
+    prefix = "model.language_model." if any(".language_model." in own for own in left.values()) else "model."
+    spelled = {module: prefix + module.removeprefix(family.prefix) for module in candidates}
+    stacks = [m for m, shape in candidates.items() if len(shape) == 3 and _is_stack_target(config, spelled[m])]
+
+    loras, tensors = {}, dict[str, Tensor]()
+    for module, shape in candidates.items():
+        names = [factor_name(_peft_module(module, stacks), factor) for factor in FACTORS]
+        is_target = module in stacks if len(shape) == 3 else _is_target(config, spelled[module])
+        if not is_target and (len(shape) == 3 or not any(name in left for name in names)):
+            continue
+        lora, count = _lora(config, spelled[module], shape), shape[0] if len(shape) == 3 else 1
+        for name, expected in zip(names, [(count * lora.rank, shape[-1]), (shape[-2], count * lora.rank)], strict=True):
+            if name not in left:
+                raise UserError(f"{path} lacks {name}, which its {CONFIG} calls for. Is it for another model?")
+            if (size := found[left[name]].shape) != expected:
+                problem = (
+                    f"{path}: {left[name]} is {list(size)}, but this model at rank {lora.rank} needs {list(expected)}"
+                )
+                raise UserError(f"{problem}. Is it for another model?")
+            if not found[left[name]].isfinite().all():
+                raise UserError(f"{path}: {left[name]} holds values that are not finite.")
+        a, b = (found[left.pop(name)].float() for name in names)
+        pair = (
+            (a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)) if len(shape) == 3 else (a, b)
+        )
+        loras[module] = lora
+        tensors |= {factor_name(module, factor): tensor for factor, tensor in zip(FACTORS, pair, strict=True)}
+    if left:
+        problem = f"{path} holds {next(iter(left.values()))}, which is no LoRA factor of a projection of this model"
+        raise UserError(f"{problem}. It may be for another model; embeddings, heads and routers cannot be adapted.")
+    if not loras:
+        raise UserError(f"{path} adapts nothing in the language model.")
+    return Adapter(AdapterSpec(loras), tensors)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    if config.get("peft_type") != "LORA":
+        raise UserError(f"{path}: peft_type {config.get('peft_type')!r} is not supported, only 'LORA'.")
+    for key, feature in REFUSED.items():
+        if config.get(key):
+            raise UserError(f"{path} uses {feature} ({key} = {config[key]!r}), which Lockstep cannot honour.")
+    if CHANGES_THE_BASE.match(start := str(config.get("init_lora_weights"))):
+        raise UserError(
+            f"{path}: init_lora_weights = {start!r} changes the base weights. Convert it to plain LoRA first."
+        )
+    patterns = [*(config.get("rank_pattern") or {}), *(config.get("alpha_pattern") or {}), config.get("target_modules")]
+    try:
+        for pattern in patterns:
+            re.compile(pattern if isinstance(pattern, str) else "")
+    except re.error as error:
+        raise UserError(f"{path}: {error.pattern!r} is not a regular expression ({error}).") from None
+    return config
+
+
+def _read_tensors(folder: Path) -> tuple[Path, dict[str, Tensor]]:
+    if (path := folder / WEIGHTS).exists():
+        return path, {stored.name: read(stored) for stored in read_header(path)}
+    if not (path := folder / PICKLED_WEIGHTS).exists():
+        raise UserError(f"{folder} has no {WEIGHTS}.")
+    try:
+        return path, dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # whatever the unpickler makes of a bad file
+        raise UserError(f"{path} cannot be read as plain tensors: {str(error).splitlines()[0]}") from None
+
+
+def _is_target(config: Mapping[str, Any], module: str) -> bool:
+    """Whether the config surely calls for this module. Where it picks layers or excludes some, the tensors decide."""
+    targets = config.get("target_modules") or []
+    if config.get("layers_to_transform") is not None or config.get("exclude_modules"):
+        return False
+    if isinstance(targets, str):
+        return re.fullmatch(targets, module) is not None
+    return any(f".{module}".endswith(f".{target}") for target in targets)
+
+
+def _is_stack_target(config: Mapping[str, Any], stack: str) -> bool:
+    return any(f".{stack}".endswith(f".{target}") for target in config.get("target_parameters") or [])
+
+
+def _lora(config: Mapping[str, Any], module: str, shape: tuple[int, ...]) -> Lora:
+    def setting(key: str, patterns: str) -> Any:
+        matches = (v for k, v in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({k})", module))
+        return next(matches, config.get(key, 8))
+
+    rank, alpha = setting("r", "rank_pattern"), float(setting("lora_alpha", "alpha_pattern"))
+    # rsLoRA divides by the root of the rank, which is plain LoRA with a larger alpha.
+    return Lora(shape, rank, alpha * rank**0.5 if config.get("use_rslora") else alpha)

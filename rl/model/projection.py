@@ -1,5 +1,6 @@
 """A frozen, possibly fused and packed weight with unmerged LoRA pairs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from rl.kernels.backend import for_device
 from rl.kernels.records import Int4, Weight
 from rl.model.adapter import AdapterSpec
-from rl.sync.names import Entry, factor_name, leaf
+from rl.sync.names import FACTORS, Entry, factor_name, leaf
 
 RANK_ALIGNMENT = 16
 
@@ -23,17 +24,47 @@ class _Place:
     ranks: slice
 
 
-class Projection(nn.Module):
+class Adapted(nn.Module, ABC):
     """`y = bf16(x @ W.T + bf16(scale * x @ A.T) @ B.T)`, with both terms of `y` in one fp32 sum.
 
-    `a` stacks the modules' A, and `b` holds each module's B in its own rows and columns and zeros elsewhere. Both are
-    bf16 and never move, so CUDA graphs stay valid. In the trainer they are the rounding of the fp32 masters in
-    `lora_A` and `lora_B`; the sampler has no masters.
+    `a` and `b` are bf16 and never move, so CUDA graphs stay valid. In the trainer they are the rounding of the fp32
+    masters in `lora_A` and `lora_B`; the sampler has no masters.
     """
+
+    a: Tensor
+    b: Tensor
+
+    def __init__(self, entry: Entry, adapter: AdapterSpec) -> None:
+        super().__init__()
+        self.loras = {module: adapter.modules[module] for module in entry.parts if module in adapter.modules}
+        self.lora_A, self.lora_B = nn.ParameterDict(), nn.ParameterDict()
+
+    @abstractmethod
+    def unstack(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+        """Each module's pair, by serving name, out of tensors shaped like `self.a` and `self.b`."""
+
+    @abstractmethod
+    def load_adapter(self, tensors: Mapping[str, Tensor]) -> None:
+        """Copy this weight's own pairs into `a` and `b`."""
+
+    def add_masters(self) -> None:
+        pairs = self.unstack(self.a.float(), self.b.float())
+        for module in self.loras:
+            for factor, held in zip(FACTORS, (self.lora_A, self.lora_B), strict=True):
+                held[leaf(module)] = nn.Parameter(pairs[factor_name(module, factor)].contiguous().clone())
+
+    def masters(self) -> dict[str, nn.Parameter]:
+        """By serving name, in the order of `unstack`."""
+        factors = dict(zip(FACTORS, (self.lora_A, self.lora_B), strict=True))
+        return {factor_name(module, f): held[leaf(module)] for module in self.loras for f, held in factors.items()}
+
+
+class Projection(Adapted):
+    """`a` stacks the modules' A, and `b` holds each module's B in its own rows and columns and zeros elsewhere."""
 
     def __init__(self, entry: Entry, blocks: list[Weight], adapter: AdapterSpec, device: torch.device) -> None:
         """`blocks` are consecutive runs of the fused weight's rows."""
-        super().__init__()
+        super().__init__(entry, adapter)
         self.blocks, self.widths = blocks, [block.shape[0] for block in blocks]
         self.places: dict[str, _Place] = {}
         scales: list[float] = []
@@ -45,7 +76,6 @@ class Projection(nn.Module):
         self.scale = torch.tensor(scales, dtype=torch.float32, device=device)
         self.a = torch.zeros(len(scales), blocks[0].shape[1], dtype=torch.bfloat16, device=device)
         self.b = torch.zeros(sum(self.widths), len(scales), dtype=torch.bfloat16, device=device)
-        self.lora_A, self.lora_B = nn.ParameterDict(), nn.ParameterDict()
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
@@ -65,7 +95,6 @@ class Projection(nn.Module):
         return out, h
 
     def unstack(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
-        """Each module's pair, by serving name, out of tensors shaped like `self.a` and `self.b`."""
         tensors = {}
         for module, place in self.places.items():
             tensors[factor_name(module, "lora_A")] = a[place.ranks]
@@ -77,17 +106,6 @@ class Projection(nn.Module):
         for module, place in self.places.items():
             self.a[place.ranks] = tensors[factor_name(module, "lora_A")]
             self.b[:, place.ranks].index_copy_(0, place.rows, tensors[factor_name(module, "lora_B")].bfloat16())
-
-    def add_masters(self) -> None:
-        pairs = self.unstack(self.a.float(), self.b.float())
-        for module in self.places:
-            self.lora_A[leaf(module)] = nn.Parameter(pairs[factor_name(module, "lora_A")].clone())
-            self.lora_B[leaf(module)] = nn.Parameter(pairs[factor_name(module, "lora_B")])
-
-    def masters(self) -> dict[str, nn.Parameter]:
-        """By serving name, in the order of `unstack`."""
-        factors = {"lora_A": self.lora_A, "lora_B": self.lora_B}
-        return {factor_name(module, f): held[leaf(module)] for module in self.places for f, held in factors.items()}
 
 
 class _Backward(torch.autograd.Function):
@@ -119,5 +137,5 @@ class _Backward(torch.autograd.Function):
         return None, grad_x, *pairs.values()
 
 
-def projections(model: nn.Module) -> list[Projection]:
-    return [module for module in model.modules() if isinstance(module, Projection)]
+def projections(model: nn.Module) -> list[Adapted]:
+    return [module for module in model.modules() if isinstance(module, Adapted)]

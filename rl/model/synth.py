@@ -1,29 +1,32 @@
 """Writes checkpoints, and makes up random ones of a given geometry."""
 
 import json
+import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from rl.chat import write_byte_tokenizer
 from rl.errors import UserError
-from rl.files import new_folder
-from rl.model.checkpoint import INDEX
+from rl.files import new_folder, require_empty
 from rl.model.geometry import layer_types, parse_geometry, read_geometry, read_json
-from rl.model.quantization import FORMATS, Quantized
+from rl.model.quantization import FORMATS, Format, find_format
+from rl.model.shards import write_shards
 from rl.seeds import derive_seed
 from rl.sync.names import NameTable, Shape, leaf
 
-SHARD_BYTES = 1 << 30
 GROUP_SIZES = (128, 64, 32)
-KEPT_DENSE = ("in_proj_a", "in_proj_b")  # too narrow for other servers' int4 kernels, so published models skip them
+UNIFORM_CODE_SPREAD = 4.7  # the standard deviation of code - zero
+KEPT_DENSE = ("in_proj_a", "in_proj_b", "shared_expert_gate")  # too narrow for other servers' int4 kernels
 TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "chat_template.jinja")
 
 
@@ -37,17 +40,38 @@ def synthesize(source: Path, destination: Path, quant: str | None, num_layers: i
         text["num_hidden_layers"] = num_layers
         if "layer_types" in text:
             text["layer_types"] = layer_types(num_layers, geometry.attention_interval)
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise UserError(f"{destination} already exists and is not an empty folder. Choose another destination.")
-
+    require_empty(destination)
     with new_folder(destination) as folder:
         if any((source / name).exists() for name in ("tokenizer.json", "vocab.json")):
             for path in (path for pattern in TOKENIZER_FILES for path in source.glob(pattern)):
                 shutil.copyfile(path, folder / path.name)
         else:
             write_byte_tokenizer(folder, geometry.vocab_size)
-        zero_centred = geometry.family.hybrid
-        write_checkpoint(folder, config, lambda name, shape: random_tensor(name, shape, zero_centred, seed), quant)
+        write_checkpoint(folder, config, RandomWeights(geometry.family.hybrid, seed), quant)
+
+
+@dataclass(frozen=True)
+class RandomWeights:
+    zero_centred: bool
+    seed: int
+
+    def dense(self, name: str, shape: Shape) -> Tensor:
+        return random_tensor(name, shape, self.zero_centred, self.seed)
+
+    def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]:
+        """Any bits are valid codes, so they are drawn as they are stored: far quicker than quantizing."""
+        generator, groups = np.random.default_rng(derive_seed(self.seed, name)), (shape[0], shape[1] // group_size)
+        words = generator.bit_generator.random_raw(math.prod(shape) // 16).view(np.int32)
+        scales = generator.uniform(0.75, 1.25, groups) * _spread(name, shape[1]) / UNIFORM_CODE_SPREAD
+        zeros = torch.from_numpy(generator.integers(6, 10, groups, np.uint8))
+        codes = torch.from_numpy(words).view(form.shapes(shape, groups[1], {})[form.CODES])
+        return {form.CODES: codes} | form.pack_groups(torch.from_numpy(scales).half(), zeros, shape[1])
+
+
+def _spread(name: str, num_inputs: int) -> float:
+    """Blocks that add as much as the stream already holds make a random model chaotic, which no trained one is."""
+    is_last = name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj"))
+    return (0.05 if is_last else 1) * num_inputs**-0.5
 
 
 def random_tensor(name: str, shape: Shape, zero_centred: bool, seed: int) -> Tensor:
@@ -65,67 +89,57 @@ def random_tensor(name: str, shape: Shape, zero_centred: bool, seed: int) -> Ten
         return (noise - float(zero_centred)).bfloat16()
     if len(shape) == 1:
         return (noise / 10 + (not zero_centred)).bfloat16()
-    # Blocks that add as much as the stream already holds make a random model chaotic, which no trained one is.
-    gain = 0.05 if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) else 1
-    return noise.mul_(gain * noise[0].numel() ** -0.5).bfloat16()
+    return noise.mul_(_spread(name, shape[-1])).bfloat16()
 
 
-def write_checkpoint(
-    folder: Path, config: Mapping[str, Any], make: Callable[[str, Shape], Tensor], quant: str | None
-) -> None:
-    """Write every tensor that `config` implies, as `make` gives it, with the trunk's projections in format `quant`."""
+class Source(Protocol):
+    def dense(self, name: str, shape: Shape) -> Tensor: ...
+
+    def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]: ...
+
+
+def write_checkpoint(folder: Path, config: Mapping[str, Any], source: Source, quant: str | None) -> None:
+    """Write every tensor that `config` implies, with the trunk's projections in the format `quant`.
+
+    As in published checkpoints, bf16 experts are stacked and quantized ones are stored one by one.
+    """
     written = deepcopy(dict(config))
     for section in (written, written.get("text_config", {})):
         section.pop("quantization_config", None)
-    names = NameTable(parse_geometry(written))
-    packed = {
-        module: shape for module, shape in names.projections().items() if quant and leaf(module) not in KEPT_DENSE
-    }
+    names, packed = NameTable(parse_geometry(written)), dict[str, Shape]()
+    shapes = dict(_vision_shapes(written))
+    for entry in (names.trunk | names.mtp).values():
+        if not (quant and entry.is_projection and entry.key in names.trunk):
+            shapes |= entry.tensors()
+            continue
+        for modules in entry.single_experts() if entry.is_experts else [entry.parts]:
+            packed |= {f"{module}.weight": shape for module, shape in modules.items() if leaf(module) not in KEPT_DENSE}
+            shapes |= {f"{module}.weight": shape for module, shape in modules.items()}
     group_size = next((size for size in GROUP_SIZES if all(k % size == 0 == n % 8 for n, k in packed.values())), 0)
     if quant:
         if not group_size:
             raise UserError("To be quantized, projections need a multiple of 32 inputs and of 8 outputs.")
-        written["quantization_config"] = FORMATS[quant].config(group_size, [*KEPT_DENSE, "visual", "mtp"])
+        dense = [*KEPT_DENSE, "visual", "mtp", "lm_head"]
+        written["quantization_config"] = FORMATS[quant].config(group_size, dense)
+    form = find_format(written)
 
-    def stored(name: str, shape: Shape) -> dict[str, Tensor]:
-        if not quant or (module := name.removesuffix(".weight")) not in packed:
-            return {name: make(name, shape)}
-        parts = FORMATS[quant].pack(Quantized.nearest(make(name, shape), group_size))
-        return {f"{module}.{part}": tensor for part, tensor in parts.items()}
+    def stored(name: str) -> dict[str, Tensor]:
+        if form is None or name not in packed:
+            return {name: source.dense(name, shapes[name])}
+        parts = source.packed(name, shapes[name], form, group_size)
+        return {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
 
-    shapes = dict(_vision_shapes(written))
-    for entry in (names.trunk | names.mtp).values():
-        shapes |= {name + ".weight" * entry.is_projection: shape for name, shape in entry.parts.items()}
-    shards, weight_map, total_size = _shards(shapes), dict[str, str](), 0
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for number, shard in enumerate(shards, 1):
-            tensors = {name: t for part in pool.map(stored, shard, shard.values()) for name, t in part.items()}
-            file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-            save_file(tensors, folder / file, {"format": "pt"})
-            weight_map |= dict.fromkeys(tensors, file)
-            total_size += sum(tensor.nbytes for tensor in tensors.values())
-    if len(shards) > 1:
-        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}))
+    with ThreadPoolExecutor(num_threads := torch.get_num_threads()) as pool:
+        write_shards(folder, (piece for some in batched(shapes, 2 * num_threads) for piece in pool.map(stored, some)))
     (folder / "config.json").write_text(json.dumps(written, indent=2) + "\n")
-
-
-def _shards(shapes: Mapping[str, Shape]) -> list[dict[str, Shape]]:
-    shards: list[dict[str, Shape]] = [{}]
-    size = 0
-    for name, shape in shapes.items():
-        if size >= SHARD_BYTES:
-            shards.append({})
-            size = 0
-        shards[-1][name] = shape
-        size += 2 * torch.Size(shape).numel()
-    return shards
 
 
 def _vision_shapes(config: Mapping[str, Any]) -> Iterator[tuple[str, Shape]]:
     if "vision_config" in config:
-        from transformers import Qwen3_5Config, Qwen3_5VisionModel
+        from transformers import Qwen3_5VisionConfig, Qwen3_5VisionModel
 
+        sizes = {key: value for key, value in config["vision_config"].items() if key != "model_type"}
         with torch.device("meta"):
-            tower = Qwen3_5VisionModel(Qwen3_5Config(vision_config=dict(config["vision_config"])).vision_config)
+            tower = Qwen3_5VisionModel(Qwen3_5VisionConfig(**sizes))
         for name, tensor in tower.state_dict().items():
             yield f"model.visual.{name}", tuple(tensor.shape)

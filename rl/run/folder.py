@@ -51,6 +51,12 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
+def checkpoint_paths(run: Path) -> list[Path]:
+    """The latest first."""
+    paths = [path for path in (run / CHECKPOINTS).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(paths, key=_step_of, reverse=True)
+
+
 class RunFolder:
     def __init__(self, config: Config, model: Checkpoint, adapter: AdapterSpec) -> None:
         """Reads the folder and refuses one that belongs to another run. Nothing is changed before `rewind`."""
@@ -120,8 +126,7 @@ class RunFolder:
             write_adapter(folder, state.masters.tensors(), self.adapter, self.config.model, self.model.geometry.family)
 
     def _latest_checkpoint(self) -> Saved | None:
-        paths = [path for path in (self.path / CHECKPOINTS).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        for path in sorted(paths, key=_step_of, reverse=True):
+        for path in (paths := checkpoint_paths(self.path)):
             try:
                 return checkpoints.read_checkpoint(path)
             except DamagedCheckpoint as reason:

@@ -4,7 +4,8 @@ Megatron fuses several projections into one weight. Adapters are not fused: each
 
     decoder.layers.3.self_attention.linear_qkv.lora_A.k_proj  <->  model.layers.3.self_attn.k_proj.lora_A.weight
 
-and the rows of its B are in the serving module's order.
+and the rows of its B are in the serving module's order. A layer's routed experts are two stacks, `gate_up_proj` and
+`down_proj`, whose weights and pairs have the expert as their first axis.
 """
 
 import re
@@ -30,6 +31,22 @@ class Entry:
     parts: Mapping[str, Shape]
     is_projection: bool = False
     heads: Heads | None = None  # set where Megatron interleaves the parts by key-value group
+
+    @property
+    def is_experts(self) -> bool:
+        return self.is_projection and len(next(iter(self.parts.values()))) == 3
+
+    def tensors(self) -> dict[str, Shape]:
+        """The base weights' serving names. A stack of experts is a bare parameter, not a module with a `weight`."""
+        suffix = ".weight" if self.is_projection and not self.is_experts else ""
+        return {name + suffix: shape for name, shape in self.parts.items()}
+
+    def single_experts(self) -> list[dict[str, Shape]]:
+        """For a stack, the modules that each expert has in checkpoints that store them one by one."""
+        ((name, (count, outputs, inputs)),) = self.parts.items()
+        parent, _, stack = name.rpartition(".")
+        modules = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        return [{f"{parent}.{e}.{m}": (outputs // len(modules), inputs) for m in modules} for e in range(count)]
 
     def order(self) -> Tensor:
         """Megatron's row i is row `order[i]` of the parts laid end to end."""
@@ -60,6 +77,11 @@ def leaf(module: str) -> str:
     return module.rpartition(".")[2]
 
 
+def canonical(key: str) -> str:
+    """Megatron's wrappers add prefixes, and it has two names for MTP's layer."""
+    return re.sub(r"^(module\.|language_model\.)+", "", key).replace(".transformer_layer.", ".mtp_model_layer.")
+
+
 class NameTable:
     def __init__(self, geometry: Geometry) -> None:
         self.trunk = {entry.key: entry for entry in _trunk(geometry)}
@@ -74,12 +96,12 @@ class NameTable:
         self._megatron = {name: key for key, name in self._serving.items()}
 
     def projections(self) -> dict[str, Shape]:
-        """The serving modules that can have a policy adapter, as [outputs, inputs]."""
+        """The serving modules that can have a policy adapter, as [outputs, inputs] or [experts, outputs, inputs]."""
         return {name: shape for e in self.trunk.values() if e.is_projection for name, shape in e.parts.items()}
 
     def to_serving(self, key: str) -> str:
-        """An adapter tensor's serving name. Megatron's wrappers add prefixes, and it has two names for MTP's layer."""
-        bare = re.sub(r"^(module\.|language_model\.)+", "", key).replace(".transformer_layer.", ".mtp_model_layer.")
+        """An adapter tensor's serving name."""
+        bare = canonical(key)
         if bare not in self._serving:
             raise SyncError(f"The Megatron key {key!r} has no serving name in this model.")
         return self._serving[bare]
@@ -139,5 +161,12 @@ def _layer(g: Geometry, megatron: str, serving: str, is_attention: bool) -> Iter
         yield tensor("self_attention.out_norm.weight", "linear_attn.norm.weight", d.value_dim)
         yield projection("self_attention.out_proj", d.value_width, {"linear_attn.out_proj": hidden})
     yield tensor("pre_mlp_layernorm.weight", "post_attention_layernorm.weight", hidden)
-    yield projection("mlp.linear_fc1", hidden, {"mlp.gate_proj": g.mlp_size, "mlp.up_proj": g.mlp_size})
-    yield projection("mlp.linear_fc2", g.mlp_size, {"mlp.down_proj": hidden})
+    key, name = ("mlp.shared_experts.", "mlp.shared_expert.") if g.experts else ("mlp.", "mlp.")
+    yield projection(key + "linear_fc1", hidden, {name + "gate_proj": g.mlp_size, name + "up_proj": g.mlp_size})
+    yield projection(key + "linear_fc2", g.mlp_size, {name + "down_proj": hidden})
+    if e := g.experts:
+        yield projection(key + "gate", hidden, {"mlp.shared_expert_gate": 1})
+        yield tensor("mlp.router.weight", "mlp.gate.weight", e.count, hidden)
+        stacks = {"linear_fc1": ("gate_up_proj", 2 * e.size, hidden), "linear_fc2": ("down_proj", hidden, e.size)}
+        for key, (name, *shape) in stacks.items():
+            yield Entry(f"{megatron}mlp.experts.{key}", {f"{serving}mlp.experts.{name}": (e.count, *shape)}, True)

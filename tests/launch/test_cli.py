@@ -39,7 +39,7 @@ def test_the_demo_takes_flags_and_each_variant_has_its_own_folder():
     assert plain.out == longer.out == str(Path.cwd() / "runs/demo") != frozen.out
 
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("*/*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.name)
 def test_the_recipes_are_valid(recipe):
     assert parse_settings([str(recipe), "--data", "d.jsonl"]).model
 
@@ -69,6 +69,11 @@ def test_the_settings_page_lists_every_setting():
         ("train --model MODEL --data d.jsonl --max-prompt-tokens 2", "Raise --max-prompt-tokens"),
         ("train --model MODEL --data d.jsonl --eval-data d.jsonl d.jsonl", "eval/d is taken"),
         ("train --model MODEL --data d.jsonl --out d.jsonl", "cannot be used as a folder"),
+        ("train qwen3.5-5b", "nor one of qwen3.5-0.8b"),
+        ("train --model MODEL --data d.jsonl --adapter . --lora.rank 3", "Leave out the --lora flags"),
+        ("train --model MODEL --data d.jsonl --adapter .", "has no adapter_config.json"),
+        ("export . dest", "neither a run with a checkpoint"),
+        ("export . dest --merge --sglang", "Choose one"),
         ("synth . dest", "has no config.json"),
     ],
 )

@@ -68,7 +68,7 @@ def test_its_cluster_stays_on_loopback_and_leaves_nothing(demo):
 @torch.no_grad()
 def test_peft_reproduces_the_runs_logprobs_from_its_adapter(demo, tmp_path):
     samples = read_jsonl(demo.out / f"eval/step-{DEMO.steps:06}-heldout.jsonl")[:100]
-    dense = peft_reference.without_awq(demo.out / "demo/model", tmp_path / "dense")
+    dense = peft_reference.dense_copy(demo.out / "demo/model", tmp_path / "dense")
     fp32, bf16 = (peft_reference.load(dense, demo.out / "adapter", dtype) for dtype in (torch.float32, torch.bfloat16))
 
     def score(model):

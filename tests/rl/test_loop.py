@@ -43,6 +43,7 @@ def run(config, trainer_host, device, models):
 
     def run(out, **changes):
         settings = replace(config, out=str(out), **changes)
+        task = Task.open(settings)
         with locked(out):
             folder = RunFolder(settings, task.model, task.adapter)
             folder.rewind()
@@ -171,3 +172,14 @@ def test_a_folder_in_use_or_with_other_files_is_refused(config, tmp_path):
     (tmp_path / "adapter").mkdir()
     with pytest.raises(UserError, match="its adapter would be lost"):
         open_folder(replace(config, out=str(tmp_path)))
+
+
+def test_a_run_starts_from_the_adapter_that_it_is_given(run, unbroken, config, tmp_path):
+    started = run(tmp_path, adapter=str(unbroken / "adapter"), lr=0.0, steps=1)
+    assert (
+        contents(started)["adapter/adapter_model.safetensors"]
+        == contents(unbroken)["adapter/adapter_model.safetensors"]
+    )
+    evaluations = started / "eval/step-000000-test.jsonl", unbroken / "eval/step-000004-test.jsonl"
+    first, second = ([sample["logprobs"] for sample in read_jsonl(path)] for path in evaluations)
+    assert first == second

@@ -5,12 +5,13 @@ The yardstick is how far transformers + PEFT moves from its own fp32 result when
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from rl.model.checkpoint import Checkpoint
 from rl.model.peft_format import write_adapter
 from tests import peft_reference
 from tests.hosts import make_trainer, on_policy
-from tests.models import model_spec, random_adapter, random_tokens
+from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens
 from tests.rl.kernels.support import relative_error
 from tests.trainer.inside import gradients
 
@@ -26,20 +27,27 @@ def peft_results(model_folder, adapter_folder, dtype):
 
 
 @pytest.mark.parametrize(
-    ("config", "quant"), [("vision", "awq"), ("text", None), ("real-heads", None), ("llama", "awq")]
+    ("config", "quant"),
+    [
+        *[("vision", "awq"), ("text", None), ("real-heads", None), ("llama", "awq")],
+        *[("moe", "awq"), ("moe", None), ("moe-text", "compressed-tensors"), ("moe-text", "gptq")],
+    ],
 )
 def test_logprobs_and_gradients_are_as_close_as_bf16_allows(trainer_host, device, models, tmp_path, config, quant):
     folder = models(config, quant)
-    spec, checkpoint = model_spec(folder, storage="packed"), Checkpoint(folder)
+    spec = model_spec(folder, EVERYTHING if "moe" in config else ("all-linear",), storage="packed")
+    checkpoint = Checkpoint(folder)
     adapter = random_adapter(spec)
     trainer = make_trainer(trainer_host, spec, device, adapter, tokens_per_batch=200, max_grad_norm=0.0)
     examples = on_policy(trainer, PAIRS, ADVANTAGES)
     trainer.train(examples, 0.0)
     ours = torch.tensor([logprob for example in examples for logprob in example.logprobs])
-    our_gradients = trainer.apply(gradients).renamed(checkpoint.names.to_serving).tensors()
+    by_serving_name = trainer.apply(gradients).renamed(checkpoint.names.to_serving).tensors()
+    write_adapter(tmp_path, by_serving_name, spec.adapter, str(folder), checkpoint.geometry.family)
+    our_gradients = load_file(tmp_path / "adapter_model.safetensors")
 
     write_adapter(tmp_path, adapter, spec.adapter, str(folder), checkpoint.geometry.family)
-    dense = peft_reference.without_awq(folder, tmp_path / "dense")
+    dense = peft_reference.dense_copy(folder, tmp_path / "dense")
     (wanted, wanted_gradients), (bf16, bf16_gradients) = (
         peft_results(dense, tmp_path, dtype) for dtype in (torch.float32, torch.bfloat16)
     )

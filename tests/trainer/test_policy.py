@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rl.errors import RunError
 from rl.model.checkpoint import Checkpoint
 from tests.hosts import make_trainer, on_policy
-from tests.models import CONFIGS, make_model, model_spec, random_adapter, random_tokens
+from tests.models import CONFIGS, EVERYTHING, make_model, model_spec, random_adapter, random_tokens
 from tests.rl.kernels.support import relative_error
 from tests.trainer import inside
 from trainer.batching import pack
@@ -43,8 +43,12 @@ def test_packing_keeps_every_sample_and_the_budget(lengths, budget):
     assert sum(sum(lengths[i] for i in indices) <= budget / 2 for indices in bins) <= 1
 
 
-def test_recompute_changes_no_gradient_bit_and_reaches_every_tensor(build):
-    with_it, without = build(recompute=True), build(recompute=False)
+@pytest.mark.parametrize(("config", "targets"), [("vision", ("all-linear",)), ("moe", EVERYTHING)])
+def test_recompute_changes_no_gradient_bit_and_reaches_every_tensor(trainer_host, device, models, config, targets):
+    spec = model_spec(models(config, "awq"), targets)
+    with_it, without = (
+        make_trainer(trainer_host, spec, device, random_adapter(spec), recompute=r) for r in (True, False)
+    )
     assert step(with_it, 0.0) == step(without, 0.0)
     assert with_it.apply(inside.gradients).checksum() == without.apply(inside.gradients).checksum()
     assert all(gradient.any() for gradient in with_it.apply(inside.gradients).tensors().values())

@@ -2,6 +2,7 @@
 
 from rl.kernels.chunked_delta import chunked_delta_rule as differentiable_delta_rule
 from rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
+from rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
 from rl.kernels.cpu.heads import attention, split_heads
 from rl.kernels.cpu.products import matmul, mm
 from rl.kernels.cpu.rowwise import rms_norm, sigmoid_gate, swiglu
@@ -12,15 +13,20 @@ from rl.kernels.reference import expand
 __all__ = [
     "attention",
     "causal_conv",
+    "combine",
     "delta_gates",
     "delta_rule",
     "differentiable_attention",
     "differentiable_delta_rule",
     "draw",
     "expand",
+    "grouped_matmul",
+    "grouped_mm",
+    "grouped_outer",
     "matmul",
     "mm",
     "rms_norm",
+    "route",
     "sigmoid_gate",
     "split_heads",
     "swiglu",

@@ -7,6 +7,7 @@ they sum with `tl.dot`, whose order no tile changes.
 
 from rl.kernels.gpu.backward import differentiable_attention, differentiable_delta_rule, mm
 from rl.kernels.gpu.delta import causal_conv, delta_gates, delta_rule
+from rl.kernels.gpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
 from rl.kernels.gpu.heads import attention, split_heads
 from rl.kernels.gpu.products import expand, matmul
 from rl.kernels.gpu.rowwise import rms_norm, sigmoid_gate, swiglu
@@ -15,15 +16,20 @@ from rl.kernels.gpu.sampling import draw, token_logprobs
 __all__ = [
     "attention",
     "causal_conv",
+    "combine",
     "delta_gates",
     "delta_rule",
     "differentiable_attention",
     "differentiable_delta_rule",
     "draw",
     "expand",
+    "grouped_matmul",
+    "grouped_mm",
+    "grouped_outer",
     "matmul",
     "mm",
     "rms_norm",
+    "route",
     "sigmoid_gate",
     "split_heads",
     "swiglu",

@@ -28,7 +28,9 @@ class Tile(NamedTuple):
 
 def choose_tile(num_rows: int, num_outputs: int, packed: bool, large_memory: bool) -> Tile:
     if packed:
-        return Tile(16, 32, BLOCK, 2, 4) if num_rows <= 16 else Tile(64, 64, BLOCK, 4, 3)
+        if num_rows <= 16:
+            return Tile(16, 32, BLOCK, 2, 4)
+        return Tile(128, 128, BLOCK, 8, 3) if num_rows > 128 and large_memory else Tile(64, 64, BLOCK, 4, 3)
     if num_outputs <= 256:
         return Tile(16, 16, 256, 2, 4) if num_rows <= 512 else Tile(64, 32, 128, 4, 3)
     if num_rows <= 16:
@@ -64,6 +66,43 @@ def _accumulate(
     return total
 
 
+@triton.jit
+def product_tile(
+    x: tl.tensor,
+    w: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    h: tl.tensor,
+    b: tl.tensor,
+    x_row: tl.tensor,
+    h_row: tl.tensor,
+    output: tl.tensor,
+    K: tl.tensor,
+    rank: tl.tensor,
+    GROUP: tl.constexpr,
+    BK: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, rows] in fp32, for these rows of `x` and `h` and these rows of `w` and `b`."""
+    total = tl.zeros((output.shape[0], x_row.shape[0]), tl.float32)
+    if scales is None:
+        total = _accumulate(total, w + output * K, x + x_row * K, K, BK, EVEN)
+    else:
+        k = tl.arange(0, _PLANE)
+        w_tile = w + tl.multiple_of(output * (K // 4), _PLANE)[:, None] + k[None, :]
+        x_tile = x + x_row[None, :] * K + k[:, None]
+        for first in range(0, K, _BLOCK):
+            words = tl.load(w_tile)
+            for plane in tl.static_range(4):
+                weights = _plane(words, plane, scales, zeros, output * (K // GROUP) + (first + plane * _PLANE) // GROUP)
+                total = tl.dot(weights, tl.load(x_tile + plane * _PLANE), total)
+            w_tile += _PLANE
+            x_tile += _BLOCK
+    if h is not None:
+        total = _accumulate(total, b + output * rank, h + h_row * rank, rank, 32, False)
+    return total
+
+
 @triton.jit(do_not_specialize=["M"])
 def _matmul(
     x: tl.tensor,
@@ -92,26 +131,18 @@ def _matmul(
     m, n = (band + within % height) * BM + tl.arange(0, BM), within // height * BN + tl.arange(0, BN)
     row, output = tl.minimum(m, M - 1).to(tl.int64), tl.minimum(n, N - 1).to(tl.int64)
 
-    total = tl.zeros((BN, BM), tl.float32)
-    if scales is None:
-        total = _accumulate(total, w + output * K, x + row * K, K, BK, EVEN)
-    else:
-        k = tl.arange(0, _PLANE)
-        w_tile = w + tl.multiple_of(output * (K // 4), _PLANE)[:, None] + k[None, :]
-        x_tile = x + row[None, :] * K + k[:, None]
-        for first in range(0, K, _BLOCK):
-            words = tl.load(w_tile)
-            for plane in tl.static_range(4):
-                weights = _plane(words, plane, scales, zeros, output * (K // GROUP) + (first + plane * _PLANE) // GROUP)
-                total = tl.dot(weights, tl.load(x_tile + plane * _PLANE), total)
-            w_tile += _PLANE
-            x_tile += _BLOCK
-    if h is not None:
-        total = _accumulate(total, b + output * rank, h + row * rank, rank, 32, False)
+    total = product_tile(x, w, scales, zeros, h, b, row, row, output, K, rank, GROUP, BK, EVEN)
     if out_scale is not None:
         total *= tl.load(out_scale + output)[:, None]
     inside = (m[None, :] < M) & (n[:, None] < N)
     tl.store(out + m.to(tl.int64)[None, :] * out_stride + n[:, None], total.to(out.dtype.element_ty), mask=inside)
+
+
+def stored(weight: Weight) -> tuple[tuple[Tensor, Tensor | None, Tensor | None], int]:
+    """A weight as the kernels' `w`, `scales` and `zeros`, and their `GROUP`."""
+    if isinstance(weight, Int4):
+        return (weight.words, weight.scales, weight.zeros), weight.group_size
+    return (weight, None, None), 0
 
 
 def matmul(
@@ -125,13 +156,12 @@ def matmul(
     (num_rows, num_inputs), num_outputs = x.shape, weight.shape[0]
     if isinstance(weight, Int4) and num_rows > EXPAND_ABOVE_ROWS and tile is None:
         weight = expand(weight)
-    packed = weight if isinstance(weight, Int4) else None
-    stored = (weight.words, weight.scales, weight.zeros) if isinstance(weight, Int4) else (weight, None, None)
-    tile = tile or choose_tile(num_rows, num_outputs, packed is not None, has_large_shared_memory(x.device))
+    tensors, group_size = stored(weight)
+    tile = tile or choose_tile(num_rows, num_outputs, group_size > 0, has_large_shared_memory(x.device))
     _matmul[(triton.cdiv(num_rows, tile.rows) * triton.cdiv(num_outputs, tile.outputs),)](
-        *(x.contiguous(), *stored, *(low_rank or (None, None)), scale, out),
+        *(x.contiguous(), *tensors, *(low_rank or (None, None)), scale, out),
         *(num_rows, num_outputs, num_inputs, low_rank[0].shape[1] if low_rank else 0, out.stride(0)),
-        GROUP=packed.group_size if packed else 0,
+        GROUP=group_size,
         BM=tile.rows,
         BN=tile.outputs,
         BK=tile.inputs,

@@ -45,3 +45,14 @@ def test_peft_applies_the_adapter_or_stops_but_never_ignores_it(models, tmp_path
         assert not torch.allclose(adapted, peft_reference.logprobs(model, *pair, 1.0), atol=1e-3)
     with pytest.raises(ValueError, match="not found"):
         PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path)
+
+
+def test_the_shared_expert_is_adapted_by_default_and_routed_experts_on_request(models):
+    def adapted(*targets):
+        modules = model_spec(models("moe-text"), targets).adapter.modules.items()
+        return {name.partition(".0.mlp.")[2]: (lora.rank, lora.scale) for name, lora in modules if ".0.mlp." in name}
+
+    assert adapted("all-linear") == {f"shared_expert.{x}_proj": (4, 2) for x in ("gate", "up", "down")}
+    assert adapted("down_proj") == {"shared_expert.down_proj": (4, 2)}
+    assert adapted("experts") == {"experts.gate_up_proj": (3, 2), "experts.down_proj": (3, 2)}
+    assert adapted("experts.down_proj") == {"experts.down_proj": (3, 2)}

@@ -1,5 +1,8 @@
 import json
+import re
 import shutil
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,13 +10,13 @@ from safetensors.torch import load_file
 
 from rl.errors import UserError
 from rl.kernels.records import Int4, Sequences
-from rl.model import synth
+from rl.model import checkpoint, shards, synth
 from rl.model.checkpoint import Checkpoint
 from rl.model.decoder import Decoder
 from rl.model.geometry import parse_geometry
 from rl.model.layers import Norm
-from rl.model.quantization import FORMATS, Quantized
 from rl.model.weights import Weights, keeps_packed
+from rl.sync.base_weights import to_megatron, to_serving
 from tests.models import CONFIGS, edited_copy, make_model, model_spec, random_tokens
 
 CPU = torch.device("cpu")
@@ -27,13 +30,6 @@ def weights(folder, **options):
 @torch.no_grad()
 def hidden(folder, **options):
     return Decoder(weights(folder, **options))(torch.tensor(random_tokens(20)), Sequences.whole([20], CPU))
-
-
-def test_awq_packs_columns_in_its_own_order():
-    columns = torch.arange(8, dtype=torch.uint8)[:, None]
-    packed = FORMATS["awq"].pack(Quantized(columns, torch.ones(8, 1), columns))
-    assert packed["qweight"].tolist() == packed["qzeros"].tolist() == [[0x75316420]]
-    assert torch.equal(FORMATS["awq"].unpack(packed).codes, columns)
 
 
 def test_the_tensors_decide_what_is_quantized_not_the_ignore_list(models, tmp_path):
@@ -93,7 +89,7 @@ def test_a_text_only_checkpoint_may_have_either_prefix(models, tmp_path):
 
 
 def test_the_fingerprint_follows_the_weights_and_not_the_files(models, tmp_path, monkeypatch):
-    monkeypatch.setattr(synth, "SHARD_BYTES", 1 << 19)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 19)
     sharded, other = make_model(tmp_path / "sharded", "text"), make_model(tmp_path / "other", "text", seed=1)
     assert len(list(sharded.glob("*.safetensors"))) > 2
     assert (
@@ -117,11 +113,11 @@ def test_a_tensor_that_does_not_fit_is_named(models, tmp_path, edit, message):
 
 
 def test_a_truncated_or_missing_shard_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(synth, "SHARD_BYTES", 1 << 19)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 19)
     folder = make_model(tmp_path / "m", "text")
     shard = sorted(folder.glob("*.safetensors"))[1]
     shard.write_bytes(shard.read_bytes()[:-100])
-    with pytest.raises(UserError, match=rf"{shard.name} is (damaged|cut)"):
+    with pytest.raises(UserError, match=rf"{shard.name} is cut short, from model\.layers\.\d\.\w+"):
         Checkpoint(folder)
     shard.unlink()
     with pytest.raises(UserError, match=rf"{shard.name} is missing.* model\.layers"):
@@ -156,3 +152,33 @@ def test_synth_cuts_layers_and_overwrites_nothing(tmp_path):
     shutil.rmtree(tmp_path / "m")
     with pytest.raises(UserError, match="at least 4"):
         synth.synthesize(tmp_path, tmp_path / "m", None, num_layers=2)
+
+
+def test_experts_may_be_stacked_single_or_quantized_in_part(models, tmp_path):
+    source = Checkpoint(models("moe-text", "awq"))
+
+    def expand(tensors, which):
+        for module in [name.removesuffix(".qweight") for name in tensors if re.search(which + r".*\.qweight", name)]:
+            tensors[f"{module}.weight"] = source.tensor(f"{module}.weight", CPU)
+            for part in ("qweight", "qzeros", "scales"):
+                del tensors[f"{module}.{part}"]
+
+    def stack(tensors):
+        expand(tensors, "")
+        tensors.update(to_serving(source.names, to_megatron(source.names, tensors)))
+        for name in [name for name in tensors if re.search(r"experts\.\d", name)]:
+            del tensors[name]
+
+    edits = {"single": partial(expand, which=""), "one": partial(expand, which=r"experts\.2\.up"), "stacked": stack}
+    for name, edit in edits.items():
+        assert torch.equal(hidden(edited_copy(source.folder, tmp_path / name, edit)), hidden(source.folder)), name
+    assert isinstance(weights(source.folder).experts("decoder.layers.0.mlp.experts.linear_fc1").weight, Int4)
+
+
+def test_loading_reads_a_piece_at_a_time(tmp_path, monkeypatch):
+    folder, largest = make_model(tmp_path / "m", CONFIGS["moe-text"] | {"num_experts": 256}, "awq"), []
+    read_stacked = checkpoint.read_stacked
+    monkeypatch.setattr(checkpoint, "read_stacked", lambda *a: largest.append((t := read_stacked(*a)).nbytes) or t)
+    loaded = Decoder(weights(folder))
+    assert 0 < max(largest) < (folder / "model.safetensors").stat().st_size / 20
+    assert loaded.layers and str(folder) not in Path("/proc/self/maps").read_text()

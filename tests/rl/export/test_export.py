@@ -1,0 +1,108 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from launch.cli import main
+from rl.model.checkpoint import Checkpoint
+from rl.model.peft_format import read_adapter
+from tests import peft_reference
+from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
+from tests.rl.export.support import saved_run
+
+PAIR = random_tokens(10), random_tokens(40)
+
+
+def export(run, destination, *flags):
+    return main(["export", str(run), str(destination), *map(str, flags)])
+
+
+def test_the_peft_export_is_the_runs_adapter_and_records_its_base(models, tmp_path):
+    spec = model_spec(models("moe", "awq"), EVERYTHING)
+    run = saved_run(tmp_path / "run", spec, adapter := random_adapter(spec))
+    assert export(run, tmp_path / "out") == 0
+    found = read_adapter(tmp_path / "out", Checkpoint(spec.folder))
+    assert found.spec == spec.adapter and all(torch.equal(found.tensors[name], t) for name, t in adapter.items())
+    config, origin = (
+        json.loads((tmp_path / "out" / name).read_text()) for name in ("adapter_config.json", "lockstep.json")
+    )
+    assert config["base_model_name_or_path"] == origin["base_model"] == str(spec.folder)
+    assert (origin["base_fingerprint"], origin["step"]) == (Checkpoint(spec.folder).fingerprint(), 3)
+
+
+@pytest.mark.parametrize("config", ["vision", "moe"])
+def test_merging_a_zero_adapter_keeps_every_name_and_byte(models, tmp_path, config):
+    base = edited_copy(models(config), tmp_path / "base", lambda tensors: [t[0].mul_(-0.0) for t in tensors.values()])
+    spec = model_spec(base, EVERYTHING if config == "moe" else ("all-linear",))
+    assert export(saved_run(tmp_path / "run", spec, spec.adapter.fresh(0)), tmp_path / "out", "--merge") == 0
+    names = load_file(tmp_path / "out/model.safetensors")
+    assert any(name.startswith("mtp.") for name in names) and any(name.startswith("model.visual.") for name in names)
+    for name in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        assert (tmp_path / "out" / name).read_bytes() == (base / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("config", "quant"), [("vision", "awq"), ("moe", None), ("moe", "compressed-tensors"), ("moe-text", "gptq")]
+)
+@torch.no_grad()
+def test_transformers_loads_the_merged_model_as_the_adapted_one(models, tmp_path, config, quant):
+    spec = model_spec(models(config, quant), EVERYTHING if "moe" in config else ("all-linear",))
+    run = saved_run(tmp_path / "run", spec, random_adapter(spec))
+    assert export(run, tmp_path / "out", "--merge") == 0
+    assert Checkpoint(tmp_path / "out").format is None
+    adapted = peft_reference.load(
+        peft_reference.dense_copy(spec.folder, tmp_path / "dense"), run / "adapter", torch.float32
+    )
+    merged, wanted = (
+        peft_reference.logprobs(m, *PAIR, 1.0) for m in (peft_reference.load_base(tmp_path / "out"), adapted)
+    )
+    with adapted.disable_adapter():
+        assert (merged - wanted).abs().median() < (
+            peft_reference.logprobs(adapted, *PAIR, 1.0) - wanted
+        ).abs().median() / 20
+
+
+def test_the_sglang_export_keeps_each_product_and_completes_fused_projections(models, tmp_path):
+    spec, layers = model_spec(models("vision"), ("in_proj_qkv", "v_proj")), "model.language_model.layers."
+    assert export(saved_run(tmp_path / "run", spec, adapter := random_adapter(spec)), tmp_path / "out", "--sglang") == 0
+    tensors, config = (
+        load_file(tmp_path / "out/adapter_model.safetensors"),
+        json.loads((tmp_path / "out/adapter_config.json").read_text()),
+    )
+
+    def update(source, stem, scale):
+        return scale * source[f"{stem}.lora_B.weight"] @ source[f"{stem}.lora_A.weight"]
+
+    def served(*modules):
+        return torch.cat(
+            [update(tensors, f"base_model.model.{layers}{m}", config["lora_alpha"] / config["r"]) for m in modules]
+        )
+
+    assert config["target_modules"] == ["in_proj_qkvz", "k_proj", "q_proj", "v_proj"]
+    assert torch.allclose(
+        served(*(f"0.linear_attn.in_proj_{x}" for x in "qkv")), update(adapter, layers + "0.linear_attn.in_proj_qkv", 2)
+    )
+    assert torch.allclose(served("3.self_attn.v_proj"), update(adapter, layers + "3.self_attn.v_proj", 2))
+    assert not served("0.linear_attn.in_proj_z", "3.self_attn.q_proj", "3.self_attn.k_proj").any()
+
+
+def test_the_sglang_export_loses_modules_only_when_told_to(models, tmp_path, capsys):
+    spec = model_spec(models("moe"), EVERYTHING)
+    run = saved_run(tmp_path / "run", spec, random_adapter(spec))
+    assert export(run, tmp_path / "out", "--sglang") == 2 and not (tmp_path / "out").exists()
+    assert "cannot carry in_proj_b, in_proj_a, shared_expert_gate, routed experts" in capsys.readouterr().err
+    assert export(run, tmp_path / "out", "--sglang", "--lossy") == 0
+    assert "Left out in_proj_b, in_proj_a, shared_expert_gate, routed experts (8 of 21" in capsys.readouterr().out
+
+
+def test_export_needs_the_runs_own_base_and_an_empty_destination(models, tmp_path, capsys):
+    spec = model_spec(shutil.copytree(models("text"), tmp_path / "base"))
+    run = saved_run(tmp_path / "run", spec, random_adapter(spec))
+    spec.folder.rename(tmp_path / "moved")
+    assert export(run, tmp_path / "out") == export(run, tmp_path / "out", "--model", models("text", "awq")) == 2
+    assert "is not the model that" in capsys.readouterr().err
+    assert export(run / "checkpoints/step-000003", tmp_path / "out", "--model", tmp_path / "moved") == 0
+    assert export(run, tmp_path / "out", "--model", tmp_path / "moved") == 2
+    assert "already exists" in capsys.readouterr().err

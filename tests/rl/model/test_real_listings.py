@@ -1,0 +1,141 @@
+"""Published configs and tensor lists: each is planned in full or refused with the reason."""
+
+import json
+import re
+
+import pytest
+
+from launch.settings import RECIPES, parse_settings
+from rl.errors import UserError
+from rl.model.adapter import AdapterSpec
+from rl.model.checkpoint import Checkpoint
+from rl.model.geometry import read_geometry, read_json
+from rl.model.quantization import find_format
+from rl.model.shards import Stored
+from rl.model.weights import weight_bytes
+from rl.sync.names import NameTable
+from rollout.settings import size_caches
+
+GIB = 1 << 30
+
+
+def listed(real, name):
+    rows = (line.split("\t") for line in (real / f"rebuilt/tensors/{name}.tsv").read_text().splitlines())
+    return {name: Stored(real, name, dtype, tuple(map(int, shape.split("x")))) for name, dtype, shape in rows}
+
+
+def imagined(folder, is_packed=lambda module: False, group_size=lambda module: 128):
+    """The headers of a checkpoint of this config in which the chosen modules are quantized."""
+    names, form, headers = NameTable(read_geometry(folder)), find_format(read_json(folder / "config.json")), {}
+    for entry in (names.trunk | names.mtp).values():
+        modules = {m: s for e in entry.single_experts() for m, s in e.items()} if entry.is_experts else entry.parts
+        for module, shape in modules.items():
+            tensors = {module + ".weight" * entry.is_projection: ("BF16", shape)}
+            if entry.is_projection and is_packed(module):
+                parts = form.shapes(shape, shape[1] // group_size(module), {"weight_shape": (2,)})
+                tensors = {f"{module}.{p}": ("F16" if p == form.SCALES else "I32", s) for p, s in parts.items()}
+            headers |= {name: Stored(folder, name, *about) for name, about in tensors.items()}
+    return headers
+
+
+def with_quantization(real, size, quantization, folder):
+    config = read_json(real / f"configs/Qwen3.5-{size}/config.json") | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "listing", "num_mtp"),
+    [
+        ("Qwen3.5-4B", "Qwen3.5-4B", 15),
+        ("Qwen3.5-27B", "dense-27B", 15),
+        ("Qwen3.6-27B", "dense-27B", 15),
+        ("Qwen3.5-35B-A3B", "Qwen3.5-35B-A3B", 785),
+        ("Qwen3.6-35B-A3B", "Qwen3.6-35B-A3B", 19),
+        ("Qwen3.5-397B-A17B", "Qwen3.5-397B-A17B", 1553),
+    ],
+)
+def test_every_listed_tensor_is_the_trunks_the_mtp_heads_or_the_vision_towers(real, config, listing, num_mtp):
+    headers = listed(real, listing)
+    checkpoint = Checkpoint(real / "configs" / config, headers)
+    mtp, vision = checkpoint.account(checkpoint.names.mtp.values()), [name for name in headers if ".visual." in name]
+    assert len(mtp) == num_mtp and sorted([*checkpoint.used, *mtp, *vision]) == sorted(headers)
+
+
+def test_a_checkpoint_that_declares_mtp_and_has_none_opens_without_it(real):
+    headers = {name: stored for name, stored in listed(real, "Qwen3.5-4B").items() if not name.startswith("mtp.")}
+    checkpoint = Checkpoint(real / "configs/Qwen3.5-4B", headers)
+    with pytest.raises(UserError, match=r"lacks mtp\..* and 14 more"):
+        checkpoint.account(checkpoint.names.mtp.values())
+
+
+def test_every_config_is_planned_or_refused_for_its_format(real):
+    refused = {}
+    for path in real.glob("*/*/config.json"):
+        try:
+            checkpoint = Checkpoint(path.parent, imagined(path.parent))
+            assert checkpoint.geometry.heads.dim == 256 and len(checkpoint.geometry.rope_frequencies) == 32
+            assert checkpoint.geometry.tied == bool(re.search(r"-(0\.8|2|4)B", path.parent.name))
+        except UserError as error:
+            refused[path.parent.name] = re.search(r"method (.*) is not supported", str(error))[1]
+    assert refused == {
+        "Qwen3.5-122B-A10B-FP8": "'fp8'",
+        "nvidia--Qwen3.5-122B-A10B-NVFP4": "'modelopt' (NVFP4)",
+        "nvidia--Qwen3.6-27B-NVFP4": "'modelopt' (MIXED_PRECISION)",
+    }
+
+
+def test_the_compressed_tensors_listing_is_packed_where_its_ignore_list_says_otherwise(real):
+    folder = real / "quant/Qwen3.6-27B-compressed-tensors-W4A16-asym"
+    names = set((real / "rebuilt/tensors/Qwen3.6-27B-compressed-tensors.names.txt").read_text().split())
+    headers = imagined(folder, lambda m: f"{m}.weight_packed" in names, lambda m: 32 if m.startswith("mtp") else 128)
+    assert headers.keys() == {name for name in names if ".visual." not in name}
+    checkpoint, layer = Checkpoint(folder, headers), "model.language_model.layers.0.linear_attn"
+    assert layer in read_json(folder / "config.json")["quantization_config"]["ignore"]
+    assert [checkpoint.is_quantized(f"{layer}.in_proj_{part}") for part in ("qkv", "b", "a")] == [True, False, False]
+    for entries, count in ((checkpoint.names.trunk, 400), (checkpoint.names.mtp, 7)):
+        assert sum(name.endswith("weight_packed") for name in checkpoint.account(entries.values())) == count
+    assert headers[f"{layer}.in_proj_qkv.weight_packed"].shape == (10240, 640)
+    adapter = AdapterSpec.for_targets(checkpoint.names, ["in_proj_qkv"], 8, 8)
+    assert adapter.shapes()[f"{layer}.in_proj_qkv.lora_A.weight"] == (8, 5120)
+
+
+def quanttrio(real, size, folder):
+    quoted = read_json(real / "rebuilt/quantization_configs.json")
+    quantization = next(v for k, v in quoted.items() if k.startswith(f"QuantTrio/Qwen3.5-{size}-AWQ"))[
+        "quantization_config"
+    ]
+    with_quantization(real, size, quantization, folder)
+    return Checkpoint(
+        folder, imagined(folder, lambda m: not any(x in m for x in quantization["modules_to_not_convert"]))
+    )
+
+
+def test_a_fused_projection_is_dense_if_its_parts_are(real, tmp_path):
+    checkpoint, layer = quanttrio(real, "27B", tmp_path), "decoder.layers.3.self_attention"
+    qkv, out = (list(checkpoint.names.trunk[f"{layer}.{key}"].parts) for key in ("linear_qkv", "linear_proj"))
+    assert (checkpoint.group_size(qkv, 5120), checkpoint.group_size(out, 6144)) == (0, 128)
+
+
+def test_every_quoted_int4_config_is_accepted(real):
+    quoted = [
+        entry
+        for entry in read_json(real / "rebuilt/quantization_configs.json").values()
+        if "quantization_config" in entry
+    ]
+    assert {type(find_format(entry)).__name__ for entry in quoted} == {"AutoAwq", "Gptq", "CompressedTensors"}
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
+def test_each_recipe_fits_the_card_that_it_names(real, tmp_path, recipe):
+    config = parse_settings([recipe.stem, "--data", "train.jsonl"])
+    size, memory = (
+        re.search(r"Qwen3\.5-(.*?)(-AWQ)?$", config.model)[1],
+        int(re.search(r"(\d+) GB", recipe.read_text())[1]) * GIB,
+    )
+    folder = real / f"configs/Qwen3.5-{size}"
+    checkpoint = quanttrio(real, size, tmp_path) if "AWQ" in config.model else Checkpoint(folder, imagined(folder))
+    assert AdapterSpec.for_targets(checkpoint.names, config.lora.targets, config.lora.rank, config.lora.alpha).modules
+    held, context = weight_bytes(checkpoint, config.weights, memory), config.max_prompt_tokens + config.max_new_tokens
+    sizes = size_caches(checkpoint.geometry, config.rollout, context, int(0.55 * memory), held)
+    assert sizes.max_batch == config.rollout.max_batch and held + 7 * GIB < 0.45 * memory
