@@ -8,11 +8,16 @@ Step 1 samples from the fresh adapter and compiles the kernels, so the figures a
 
 import json
 import random
+import shutil
 import statistics
 import string
+import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from safetensors.torch import load_file
 
 from launch.cli import main as lockstep
@@ -37,6 +42,19 @@ def write_prompts(path: Path, chat: ChatFormat) -> None:
     path.write_text("".join(rows))
 
 
+def run_watched(arguments: list[str]) -> tuple[int, float, float]:
+    """The exit status, the GiB in use on the GPU at most, and the largest resident size of any one process."""
+    process, gpu, host = psutil.Popen([sys.executable, "-m", "launch.cli", *arguments]), 0.0, 0.0
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            host = max(host, *(p.memory_info().rss / 2**30 for p in (process, *process.children(recursive=True))))
+        if shutil.which(query[0]):
+            gpu = max(gpu, *(int(mib) / 1024 for mib in subprocess.check_output(query, timeout=30).split()))
+        time.sleep(0.5)
+    return process.returncode, gpu, host
+
+
 def main(config_dir: str, work_dir: str, *flags: str) -> int:
     model, data = Path(work_dir, "model"), Path(work_dir, "prompts.jsonl")
     out = Path(flags[flags.index("--out") + 1]) if "--out" in flags else Path(work_dir, "run")
@@ -46,7 +64,10 @@ def main(config_dir: str, work_dir: str, *flags: str) -> int:
         write_prompts(data, ChatFormat(model))
     settings = f"--steps 4 --max-prompt-tokens {PROMPT_TOKENS + 8} --max-new-tokens 512 --temperature 0.7 --lr 1e-4"
     files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", f"{__file__}:reward"]
-    if status := lockstep(["train", *files, *settings.split(), *flags]):
+    status, gpu, host = run_watched(["train", *files, *settings.split(), *flags])
+    size = sum(path.stat().st_size for path in model.glob("*.safetensors")) / 2**30
+    print(f"checkpoint {size:.1f} GiB; peak on the whole GPU {gpu:.1f} GiB; largest process on the host {host:.1f} GiB")
+    if status:
         return status
 
     steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()][1:]

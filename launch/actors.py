@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+import psutil
 import ray
 
 from rl.config import Config
@@ -93,7 +94,8 @@ class Remote:
 
 def _place(requested: str) -> Placement:
     """Ray takes a moment to notice that a finished job has freed its GPUs."""
-    total, deadline = ray.cluster_resources().get("GPU", 0), time.monotonic() + FREE_GPU_TIMEOUT
+    total = 0 if requested == "cpu" else ray.cluster_resources().get("GPU", 0)
+    deadline = time.monotonic() + FREE_GPU_TIMEOUT
     while (free := ray.available_resources().get("GPU", 0)) < min(total, 1) and time.monotonic() < deadline:
         time.sleep(0.5)
     return Placement.choose(requested, total, free)
@@ -116,7 +118,12 @@ def start_workers(config: Config, spec: ModelSpec, context: int) -> Iterator[tup
         ]
         for worker, start in zip((trainer, sampler), starts, strict=True):
             worker.wait(start, "start-up")
-        log.info("SGLang runs with: %s.", ", ".join(name for name, is_on in sampler.features().items() if is_on))
+        features = ", ".join(name.replace("_", " ") for name, is_on in sampler.features().items() if is_on)
+        log.info(
+            "Ready %.0f s after the start. SGLang runs with: %s.",
+            time.time() - psutil.Process().create_time(),
+            features,
+        )
         yield cast(Trainer, trainer), cast(Sampler, sampler)
         with suppress(RunError):
             sampler.close()

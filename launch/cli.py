@@ -92,7 +92,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(USAGE)
         return 0
     _log_to_stdout()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.\n{USAGE}")
@@ -100,10 +100,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UserError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
         print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
     return 0
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
 
 
 class _Printer(logging.Handler):

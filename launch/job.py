@@ -27,7 +27,7 @@ def run_job(config: Config) -> None:
             log.info(demo.INTRODUCTION)
             config = demo.prepare(config)
             task = Task.open(config)
-        folder = RunFolder(config, task.model, task.adapter)
+        folder = RunFolder(config, task.model, task.adapter, task.digests())
         log.info("Run folder: %s", out)
         if folder.position.step >= config.steps:
             log.info("The run is already at step %d. A larger --steps extends it.", folder.position.step)

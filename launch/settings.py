@@ -13,6 +13,11 @@ from rl.errors import UserError
 from rl.rewards.scoring import resolve_reward
 
 RECIPES = Path(__file__).parent / "recipes"
+# Settings that say how a run is carried out and watched, not what it learns.
+SAME_EXPERIMENT = (
+    *("steps", "save_every", "eval_", "timeout", "reward_timeout", "device", "weights"),
+    *("trainer.tokens_per_batch", "trainer.recompute", "rollout.", "wandb."),
+)
 DEMO = Config(
     reward="launch.demo:reward",
     steps=80,
@@ -39,21 +44,24 @@ def parse_settings(arguments: Sequence[str]) -> Config:
     targets = tuple(name for group in config.lora.targets for name in group.split(",") if name)
     config = replace(config, lora=replace(config.lora, targets=targets))
     validate(config)
-    is_local = config.model is not None and Path(config.model).expanduser().exists()
-    return replace(
+    is_local = config.model is not None and Path(_absolute(config.model)).exists()
+    config = replace(
         config,
         model=_absolute(config.model) if config.model and is_local else config.model,
         adapter=config.adapter and _absolute(config.adapter),
         data=config.data and _absolute(config.data),
         eval_data=tuple(map(_absolute, config.eval_data)),
         reward=resolve_reward(config.reward),
-        out=str((_lasting_directory() / Path(config.out or _default_out(config)).expanduser()).resolve()),
     )
+    return replace(config, out=str((_lasting_directory() / _expanded(config.out or _default_out(config))).resolve()))
 
 
 def _parse(arguments: Sequence[str], defaults: Config) -> Config:
     if arguments and not arguments[0].startswith("-"):
-        defaults, arguments = read_recipe(_find_recipe(arguments[0]), defaults), arguments[1:]
+        recipe, arguments = _find_recipe(arguments[0]), arguments[1:]
+        defaults = read_recipe(recipe, defaults)
+        if recipe.name == "config.toml" and recipe.with_name("run.json").exists():
+            defaults = replace(defaults, out=_absolute(str(recipe.parent)))  # the run may have been moved or copied
     config = tyro.cli(Config, args=arguments, default=defaults, prog="lockstep train [RECIPE.toml]")
     if config.adapter and config.lora != defaults.lora:
         raise UserError("--adapter brings its own modules, ranks and scales. Leave out the --lora flags.")
@@ -69,14 +77,21 @@ def _find_recipe(name: str) -> Path:
     return shipped[name]
 
 
+def _expanded(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UserError(f"{path} starts with the home folder of a user who does not exist.") from None
+
+
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(_expanded(path).absolute())
 
 
 def _default_out(config: Config) -> str:
-    """Other settings get another folder, so that trying a flag never resumes, or finds finished, some other run."""
+    """Another experiment gets another folder, so trying a flag never resumes, or finds finished, some other run."""
     defaults, own = (flatten(to_table(c)) for c in (Config() if config.model else DEMO, config))
-    changed = sorted((key, value) for key, value in own.items() if key != "steps" and value != defaults.get(key))
+    changed = sorted((k, v) for k, v in own.items() if v != defaults.get(k) and not k.startswith(SAME_EXPERIMENT))
     suffix = "-" + hashlib.sha256(repr(changed).encode()).hexdigest()[:6] if changed else ""
     name = f"{Path(config.model).name}-{Path(config.data).stem}" if config.model and config.data else "demo"
     return f"runs/{name}{suffix}"

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -10,6 +11,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from rl.errors import UserError
 from rl.model.geometry import read_json
 from rl.samples import Messages
+
+
+def _as_text(content: Any) -> str:
+    """Few templates know content that comes in parts, and some would print the list itself."""
+    parts = content if isinstance(content, list) else [content]
+    return "".join(part["text"] if isinstance(part, dict) else part or "" for part in parts)
 
 
 class ChatFormat:
@@ -37,7 +44,8 @@ class ChatFormat:
             if not isinstance(prompt, str):
                 raise UserError("The model has no chat template, so prompts must be text, not messages.")
             return prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        given: Messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = [{**message, "content": _as_text(message["content"])} for message in given]
         if self.system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system_prompt})
         return self._apply(messages, add_generation_prompt=True)
@@ -55,7 +63,7 @@ class ChatFormat:
             return self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self.options
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise UserError(f"The chat template refuses the conversation: {error}") from None
 
     def _declared_stops(self, folder: Path) -> set[int]:

@@ -93,7 +93,7 @@ class Config:
     reward: str = "math"
     """math, file.py:function or package.module:function."""
     reward_timeout: float = 60.0
-    """The seconds that one call of the reward may take."""
+    """The seconds that may pass without a call of the reward finishing."""
     system_prompt: str | None = None
     """Put before every conversation that has no system message."""
     thinking: bool | None = None

@@ -131,6 +131,14 @@ class PromptSet:
                 raise self._all_too_long()
         return prompts, position
 
+    def check_template(self) -> None:
+        """Render one row for each order of roles, so that one that the template refuses cannot stop the run later."""
+        shapes = {
+            "" if isinstance(r.prompt, str) else str([m["role"] for m in r.prompt]): r for r in reversed(self.rows)
+        }
+        for row in shapes.values():
+            self.tokenize(row)
+
     def all(self) -> list[Prompt]:
         prompts = [prompt for row in self.rows if (prompt := self.tokenize(row))]
         if not prompts:

@@ -22,6 +22,8 @@ def flush(path: Path) -> None:
 def require_empty(path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists and is not an empty folder. Choose another destination.")
+    if file := next((parent for parent in path.parents if parent.is_file()), None):
+        raise UserError(f"{path} cannot be made, because {file} is a file.")
 
 
 def write_file(path: Path, text: str) -> None:

@@ -1,9 +1,11 @@
 """Everything that a run's settings point to, opened and checked before any worker starts."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import xxhash
 from torch import Tensor
 
 from rl.chat import ChatFormat
@@ -59,6 +61,7 @@ class Task:
             )
         longest = min(config.max_prompt_tokens, limit - config.max_new_tokens)
         prompts = PromptSet(rows, chat, longest)
+        prompts.check_template()
         prompts.take(0, config.prompts_per_step, config.seed)
         evaluations = {name: PromptSet(group, chat, longest).all() for name, group in eval_rows.items()}
         return cls(
@@ -71,3 +74,10 @@ class Task:
             score,
             longest + config.max_new_tokens,
         )
+
+    def digests(self) -> dict[str, str]:
+        """Of the inputs that can change under an unchanged setting."""
+        rows = json.dumps([(row.prompt, row.label, row.metadata) for row in self.prompts.rows]).encode()
+        template = str(self.chat.tokenizer.chat_template).encode()
+        inputs = {"training data": rows, "chat template": template, "reward's file": self.score.source()}
+        return {name: xxhash.xxh3_64_hexdigest(content) for name, content in inputs.items()}

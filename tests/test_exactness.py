@@ -184,7 +184,7 @@ def test_one_flipped_weight_bit_in_the_sampler_stops_the_step(pair):
     assert pair.trainer.export_adapter().checksum() == before
 
 
-@pytest.mark.parametrize("fault", ["is missing", "is not part", r"is \[1, \d+\], not", "damaged"])
+@pytest.mark.parametrize("fault", ["is missing", "is not part", r"is \[1, .*\], not", "damaged"])
 def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(pair, fault):
     tensors = random_adapter(pair.spec, seed=1)
     last = next(reversed(tensors))

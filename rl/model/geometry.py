@@ -34,6 +34,13 @@ FAMILIES = {
 }
 
 
+SIZES = {
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"),
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"),
+}
+
+
 @dataclass(frozen=True)
 class DeltaHeads:
     num_key_heads: int
@@ -102,7 +109,7 @@ def read_geometry(folder: Path) -> Geometry:
         return parse_geometry(config)
     except KeyError as key:
         raise UserError(f"{path} lacks {key}.") from None
-    except (UserError, TypeError, ZeroDivisionError) as error:
+    except (UserError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{path}: {error}") from None
 
 
@@ -119,9 +126,15 @@ def parse_geometry(config: dict[str, Any]) -> Geometry:
         if text.get(key, value) != value:
             raise UserError(f"{key} = {text[key]!r} is not supported, only {value!r}.")
 
+    for key in SIZES & text.keys():
+        if type(text[key]) is not int or text[key] < 1:
+            raise UserError(f"{key} must be a positive whole number, not {text[key]!r}.")
+
     num_heads = text["num_attention_heads"]
     num_groups = text.get("num_key_value_heads") or num_heads
     head_dim = text.get("head_dim") or text["hidden_size"] // num_heads
+    if num_heads % num_groups:
+        raise UserError(f"{num_heads} attention heads cannot share {num_groups} key-value heads equally.")
     delta_keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
     expert_keys = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
     return Geometry(

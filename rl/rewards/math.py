@@ -1,5 +1,6 @@
 """The `math` reward: 1 if the final answer equals the label, by math-verify, else 0."""
 
+from decimal import Decimal
 from typing import Any
 
 from math_verify import parse, verify
@@ -15,7 +16,7 @@ def final_text(sample: Sample) -> str:
 
 
 def parse_label(label: Any) -> list[Any]:
-    text = str(label).strip().strip("$")
+    text = format(Decimal(repr(label)), "f") if isinstance(label, float) else str(label).strip().strip("$")
     return parse(text if "\\boxed" in text else f"\\boxed{{{text}}}")
 
 

@@ -5,17 +5,16 @@ import importlib
 import importlib.util
 import inspect
 import math
-import signal
 import sys
-import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rl.errors import UserError
+from rl.rewards.watchdog import OutOfTime, watchdog
 from rl.samples import Row, Sample, Scored
 
 BUILT_IN = {"math": "rl.rewards.math:reward"}
@@ -35,7 +34,7 @@ def load_reward(spec: str) -> Callable[[Sample], Any]:
         raise UserError(f"--reward {spec}: there is no file {location}.")
     try:
         module = _import(location)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"--reward {spec} cannot be imported:\n{_own_traceback(error)}") from None
     if not callable(function := getattr(module, name, None)):
         raise UserError(f"--reward {spec}: {location} has no function {name}.")
@@ -63,40 +62,52 @@ class Scorer:
         self.spec, self.function, self.timeout = spec, load_reward(spec), timeout
         self.runner = asyncio.Runner()  # one loop for the run, since clients and semaphores bind to theirs
 
+    def source(self) -> bytes:
+        """The file that defines the user's reward, for noticing that it has changed."""
+        path = getattr(inspect.getmodule(self.function), "__file__", None)
+        return Path(path).read_bytes() if path and self.spec not in BUILT_IN else b""
+
     def check_labels(self, rows: Sequence[Row]) -> None:
         """The built-in rewards compare with a label. The user's own may not need one."""
         for row in rows if self.spec in BUILT_IN else ():
-            if not isinstance(row.label, str | int | float) or not str(row.label).strip():
+            if not (row.label.strip() if isinstance(row.label, str) else _is_finite_number(row.label)):
                 problem = f"{row.source} has the label {row.label!r}, and the {self.spec} reward needs text or a number"
                 raise UserError(f"{problem}. Name the label's column with --label-key.")
 
     def __call__(self, samples: Sequence[Sample]) -> list[Scored]:
-        """Plain functions are called in turn, async ones all at once."""
-        results = []
-        for sample in samples:
-            with self._reporting(sample), _time_limit(self.timeout):
-                results.append(self.function(sample))
-        if any(map(inspect.isawaitable, results)):
-            results = self.runner.run(self._await_all(samples, results))
-        return [self._scored(sample, result) for sample, result in zip(samples, results, strict=True)]
+        """Plain functions are called in turn, async ones all at once. Some call has to finish within each timeout."""
+        results: dict[int, Any] = {}
 
-    async def _await_all(self, samples: Sequence[Sample], results: list[Any]) -> list[Any]:
-        async def finish(sample: Sample, result: Any) -> Any:
-            with self._reporting(sample):
-                return await asyncio.wait_for(result, self.timeout) if inspect.isawaitable(result) else result
+        async def finish(index: int, pending: Awaitable[Any]) -> None:
+            with self._reporting(samples[index]):
+                results[index] = await pending
+            made_progress()
 
-        return await asyncio.gather(*map(finish, samples, results))
+        async def finish_all() -> None:
+            await asyncio.gather(*(finish(index, pending) for index, pending in awaited.items()))
+
+        try:
+            with watchdog(self.timeout) as made_progress:
+                awaited: dict[int, Any] = {}
+                for index, sample in enumerate(samples):
+                    with self._reporting(sample):
+                        result = self.function(sample)
+                    made_progress()
+                    (awaited if inspect.isawaitable(result) else results)[index] = result
+                if awaited:
+                    self.runner.run(finish_all())
+        except OutOfTime:
+            stuck = next((sample for index, sample in enumerate(samples) if index not in results), samples[-1])
+            limit = f"--reward-timeout is {self.timeout:g} s"
+            raise UserError(f"The reward {self.spec} timed out {_where(stuck)}; {limit}.") from None
+        return [self._scored(sample, results[index]) for index, sample in enumerate(samples)]
 
     @contextmanager
     def _reporting(self, sample: Sample) -> Iterator[None]:
-        where = f"on a response to {sample.source} ({sample.response[:200]!r})"
         try:
             yield
-        except (_OutOfTime, TimeoutError):
-            limit = f"--reward-timeout is {self.timeout:g} s"
-            raise UserError(f"The reward {self.spec} timed out {where}; {limit}.") from None
-        except Exception as error:
-            raise UserError(f"The reward {self.spec} failed {where}:\n{_own_traceback(error)}") from None
+        except (Exception, SystemExit) as error:
+            raise UserError(f"The reward {self.spec} failed {_where(sample)}:\n{_own_traceback(error)}") from None
 
     def _scored(self, sample: Sample, result: Any) -> Scored:
         values = result.values() if isinstance(result, Mapping) else [result]
@@ -107,6 +118,10 @@ class Scorer:
         return Scored(sample, math.fsum(values), parts)
 
 
+def _where(sample: Sample) -> str:
+    return f"on a response to {sample.source} ({sample.response[:200]!r})"
+
+
 def _is_finite_number(value: Any) -> bool:
     try:
         return math.isfinite(value)
@@ -114,30 +129,8 @@ def _is_finite_number(value: Any) -> bool:
         return False
 
 
-def _own_traceback(error: Exception) -> str:
+def _own_traceback(error: BaseException) -> str:
     """Only the frames of the user's code."""
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [f for f in summary.stack if f.filename != __file__ and "importlib" not in f.filename]
     return "".join(summary.format()).rstrip()
-
-
-class _OutOfTime(BaseException):
-    """Not an Exception, so that a reward's own `except Exception` cannot turn it into a score."""
-
-
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """Interrupts the main thread. math-verify uses SIGALRM itself, so a timer thread sends another signal."""
-
-    def interrupt(*_: Any) -> None:
-        raise _OutOfTime
-
-    previous = signal.signal(signal.SIGUSR2, interrupt)
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2))
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        timer.join()
-        signal.signal(signal.SIGUSR2, previous)

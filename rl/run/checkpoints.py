@@ -42,6 +42,7 @@ class Saved:
     identity: Identity
     position: Position
     settings: Mapping[str, Any]  # as a recipe's table; the learning-rate schedule is a function of these and the step
+    digests: Mapping[str, str]  # of the data, the chat template and the reward
     trainer: TrainerState
 
 
@@ -66,6 +67,7 @@ def write_checkpoint(path: Path, saved: Saved) -> None:
             "data_position": saved.position.data,
             "num_updates": saved.trainer.num_updates,
             "settings": saved.settings,
+            "digests": saved.digests,
             "identity": asdict(saved.identity),
             "checksums": {file.name: _checksum(file) for file in sorted(folder.iterdir())},
         }
@@ -84,7 +86,7 @@ def read_checkpoint(path: Path) -> Saved:
         masters, *moments = (Bundle.of(part, torch.float32) for part in tensors.values() if part)
         trainer = TrainerState(masters, (moments[0], moments[1]) if moments else None, state["num_updates"])
         position = Position(state["step"], state["data_position"])
-        return Saved(Identity(**state["identity"]), position, state["settings"], trainer)
+        return Saved(Identity(**state["identity"]), position, state["settings"], state["digests"], trainer)
     except FileNotFoundError as error:
         raise DamagedCheckpoint(f"{Path(error.filename).name} is missing") from None
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError):

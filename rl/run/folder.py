@@ -10,9 +10,9 @@ import logging
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +58,11 @@ def checkpoint_paths(run: Path) -> list[Path]:
 
 
 class RunFolder:
-    def __init__(self, config: Config, model: Checkpoint, adapter: AdapterSpec) -> None:
+    def __init__(self, config: Config, model: Checkpoint, adapter: AdapterSpec, digests: Mapping[str, str]) -> None:
         """Reads the folder and refuses one that belongs to another run. Nothing is changed before `rewind`."""
         assert config.out is not None
         self.path, self.config, self.model, self.adapter = Path(config.out), config, model, adapter
-        self.damaged: list[Path] = []
+        self.digests, self.damaged = digests, list[Path]()
         self.saved = self._latest_checkpoint()
         shape = {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in adapter.modules.items()}
         self.identity = self._agree_on(Identity(secrets.token_hex(4), model.fingerprint(), shape))
@@ -92,6 +92,9 @@ class RunFolder:
             before, now = flatten(self.saved.settings), flatten(to_table(self.config))
             for key in sorted(key for key in {*before, *now} - {"steps", "out"} if before.get(key) != now.get(key)):
                 log.warning("%s was %s at the checkpoint and is now %s.", flag(key), before.get(key), now.get(key))
+            for name, digest in self.digests.items():
+                if self.saved.digests.get(name, digest) != digest:
+                    log.warning("The %s has changed since the checkpoint, so this is no longer the same run.", name)
         return history
 
     def history(self) -> list[Metrics]:
@@ -116,7 +119,7 @@ class RunFolder:
 
     def save(self, position: Position, state: TrainerState) -> None:
         """`state` goes by serving names."""
-        saved = Saved(self.identity, position, to_table(self.config), state)
+        saved = Saved(self.identity, position, to_table(self.config), self.digests, state)
         checkpoints.write_checkpoint(self.path / CHECKPOINTS / f"step-{position.step:06}", saved)
         self._write_adapter(state)
 
@@ -141,8 +144,13 @@ class RunFolder:
             old = self.saved.identity
         elif (self.path / RUN).exists():
             content = read_json(self.path / RUN)
-            checkpoints.check_format({"format": content.pop("format", None)}, self.path / RUN)
-            old = Identity(**content)
+            try:
+                checkpoints.check_format(content, self.path / RUN)
+                old = Identity(*(content[field.name] for field in fields(Identity)))
+            except KeyError as key:
+                raise UserError(
+                    f"{self.path / RUN} lacks {key}, so it is not Lockstep's. Choose another --out."
+                ) from None
         else:
             for name in (CONFIG, METRICS, SAMPLES, EVALUATIONS, CHECKPOINTS, ADAPTER):
                 if (self.path / name).exists():

@@ -36,11 +36,14 @@ def wandb_record(config: Config, run_id: str, history: Sequence[Metrics]) -> Ite
             config=to_table(config),
             allow_val_change=True,
             resume="allow" if mode == "online" else None,
-            settings=wandb.Settings(console="off", quiet=True, silent=mode != "online", init_timeout=TIMEOUT),
+            settings=wandb.Settings(
+                console="off", quiet=True, silent=mode != "online", init_timeout=TIMEOUT, finish_timeout=TIMEOUT
+            ),
         )
     except wandb.Error as error:
         wandb.teardown()
-        raise UserError(f"wandb did not start: {error} Run `wandb login`, or pass --wandb.mode offline.") from None
+        advice = " Run `wandb login`, or pass --wandb.mode offline." if mode == "online" else ""
+        raise UserError(f"wandb did not start: {error}{advice}") from None
     for group, axis in AXES.items():
         run.define_metric(axis)
         run.define_metric(f"{group}/*", step_metric=axis)

@@ -1,6 +1,6 @@
 import io
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +9,7 @@ from rich.console import Console
 from launch.actors import Placement
 from launch.cli import main
 from launch.settings import DEMO, parse_settings
-from rl.config import Config, flag, flatten
+from rl.config import Config, flag, flatten, to_toml
 from rl.errors import UserError
 from rl.model.checkpoint import Checkpoint
 from rl.run.progress import ProgressLine
@@ -37,6 +37,18 @@ def test_the_demo_takes_flags_and_each_variant_has_its_own_folder():
     plain, longer, frozen = (parse_settings(flags) for flags in ([], ["--steps", "99"], ["--lr", "0"]))
     assert (frozen.lr, frozen.steps, frozen.model) == (0, DEMO.steps, None)
     assert plain.out == longer.out == str(Path.cwd() / "runs/demo") != frozen.out
+
+
+def test_raising_a_limit_or_moving_a_run_still_resumes_it():
+    flags = ["--model", "a/b", "--data"]
+    first = parse_settings([*flags, "d.jsonl"])
+    assert (
+        parse_settings([*flags, "./d.jsonl", "--timeout", "9999", "--trainer.tokens-per-batch", "9"]).out == first.out
+    )
+    Path("moved").mkdir()
+    Path("moved/run.json").touch()
+    Path("moved/config.toml").write_text(to_toml(first))
+    assert parse_settings(["moved/config.toml"]) == replace(first, out=str(Path.cwd() / "moved"))
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.name)

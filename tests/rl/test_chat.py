@@ -69,3 +69,8 @@ def test_the_system_prompt_yields_to_the_conversations_own(models):
 def test_a_switch_that_the_template_lacks_is_refused(models):
     with pytest.raises(UserError, match="--thinking has no effect"):
         ChatFormat(models("text"), thinking=False)
+
+
+def test_content_in_parts_is_rendered_as_its_text(models):
+    chat, parts = ChatFormat(models("text")), [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
+    assert chat.render([{"role": "user", "content": parts}]) == chat.render("hi")

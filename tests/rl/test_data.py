@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.chat import ChatFormat
+from rl.chat import ChatFormat, write_byte_tokenizer
 from rl.collect import requests_for
 from rl.data import PromptSet, read_rows
 from rl.errors import UserError
@@ -98,3 +98,10 @@ def test_every_sample_has_its_own_seed_and_keeps_it(chat):
 
     assert len({*seeds(0), *seeds(1)}) == 128
     assert seeds(0)[0] == 3164724051129445472  # stored runs resume with these seeds, so they may never change
+
+
+def test_a_rare_row_that_the_template_refuses_is_found_at_the_start(tmp_path):
+    write_byte_tokenizer(tmp_path, 300, "{{ raise_exception('Who?') if messages[0].role == 'human' else 'fine' }}")
+    prompts = prompt_set(ChatFormat(tmp_path), [MESSAGES] * 500 + [[{"role": "human", "content": "Q"}]])
+    with pytest.raises(UserError, match=r"line 500: .*Who\?"):
+        prompts.check_template()

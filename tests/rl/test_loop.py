@@ -45,7 +45,7 @@ def run(config, trainer_host, device, models):
         settings = replace(config, out=str(out), **changes)
         task = Task.open(settings)
         with locked(out):
-            folder = RunFolder(settings, task.model, task.adapter)
+            folder = RunFolder(settings, task.model, task.adapter, task.digests())
             folder.rewind()
             Loop(settings, task, folder, trainer, sampler, lambda _: None, lambda _: None).run()
         return out
@@ -66,7 +66,7 @@ def unbroken(run, tmp_path_factory):
 
 def open_folder(config):
     task = Task.open(config)
-    return RunFolder(config, task.model, task.adapter)
+    return RunFolder(config, task.model, task.adapter, task.digests())
 
 
 def test_the_folder_holds_what_the_interface_promises(unbroken, config):
@@ -183,3 +183,16 @@ def test_a_run_starts_from_the_adapter_that_it_is_given(run, unbroken, config, t
     evaluations = started / "eval/step-000000-test.jsonl", unbroken / "eval/step-000004-test.jsonl"
     first, second = ([sample["logprobs"] for sample in read_jsonl(path)] for path in evaluations)
     assert first == second
+
+
+def test_resuming_says_what_has_changed(unbroken, config, tmp_path, monkeypatch):
+    out, data, warnings = shutil.copytree(unbroken, tmp_path / "run"), tmp_path / "train.jsonl", []
+    monkeypatch.setattr("rl.run.folder.log.warning", lambda text, *values: warnings.append(text % values))
+    open_folder(replace(config, out=str(out), steps=9)).rewind()
+    assert warnings == []
+    data.write_text('{"prompt": "other"}')
+    open_folder(replace(config, out=str(out), data=str(data), lr=0.5)).rewind()
+    assert warnings[1:] == [
+        "--lr was 0.001 at the checkpoint and is now 0.5.",
+        "The training data has changed since the checkpoint, so this is no longer the same run.",
+    ]

@@ -30,6 +30,7 @@ def scorer(tmp_path, source, timeout=5.0):
         (sample(r"\boxed{2125}", "2,125"), 1),
         (sample(r"\boxed{25}", "025"), 1),
         (sample(r"\boxed{142}", 142.0), 1),
+        (sample(r"\boxed{0.00005}", 5e-5), 1),
         (sample(r"\boxed{\dfrac{14}{3}}", r"\frac{14}{3}"), 1),
     ],
 )
@@ -49,6 +50,11 @@ def test_parts_are_kept_and_summed(tmp_path, keyword):
         assert [(one.reward, one.parts) for one in score([sample()] * 2)] == [(2.5, {"a": 2.0, "b": 0.5})] * 2
 
 
+def test_a_rate_limited_async_reward_may_take_longer_than_one_timeout_in_all(tmp_path):
+    source = "from asyncio import *\nturn = Lock()\nasync def reward(s):\n async with turn: return await sleep(0.1, 1)"
+    assert [one.reward for one in scorer(tmp_path, source, timeout=0.8)([sample()] * 12)] == [1] * 12
+
+
 def test_a_module_in_the_working_directory_is_found(tmp_path, monkeypatch):
     (tmp_path / "my_rewards.py").write_text("def one(sample): return True")
     monkeypatch.chdir(tmp_path)
@@ -65,6 +71,10 @@ def test_a_module_in_the_working_directory_is_found(tmp_path, monkeypatch):
         ("def reward(s): return {'a': '1'}", "not a finite number"),
         ("import time\ndef reward(s):\n try: time.sleep(9)\n except Exception: return 0", "timed out"),
         ("import asyncio\nasync def reward(s): await asyncio.sleep(9)", "timed out"),
+        ("import time\ndef reward(s):\n try: time.sleep(9)\n except: return 0", "timed out"),
+        ("import time\nasync def reward(s): time.sleep(9)", "timed out"),
+        ("def reward(s): raise TimeoutError('the judge')", "TimeoutError: the judge"),
+        ("def reward(s): raise SystemExit(0)", "SystemExit"),
         ("def other(s): pass", "has no function reward"),
         ("def reward(a, b): pass", "must take one argument"),
         ("import nowhere", "No module named 'nowhere'"),

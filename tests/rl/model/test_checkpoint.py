@@ -128,6 +128,8 @@ def test_a_truncated_or_missing_shard_is_named(tmp_path, monkeypatch):
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"hidden_size": "64"}, "hidden_size must be a positive whole number"),
+        ({"num_key_value_heads": 3}, "cannot share 3"),
         ({"attention_bias": True}, "attention_bias"),
         ({"layer_types": ["full_attention"] + 3 * ["linear_attention"]}, "layer_types"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
