@@ -15,7 +15,7 @@ from rl.errors import UserError
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.hub import locate
-from rl.model.peft_format import read_adapter
+from rl.model.peft_format import read_adapter, read_adapter_config
 from rl.rewards.scoring import Scorer
 from rl.samples import Prompt, Row
 
@@ -44,6 +44,8 @@ class Task:
         score = Scorer(config.reward, config.reward_timeout)
         for group in (rows, *eval_rows.values()):
             score.check_labels(group)
+        if config.adapter:
+            read_adapter_config(Path(config.adapter))
 
         model = Checkpoint(locate(config.model))
         given, lora = read_adapter(Path(config.adapter), model) if config.adapter else None, config.lora

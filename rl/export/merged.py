@@ -1,6 +1,7 @@
 """A bf16 checkpoint with the adapter merged in. It has the base's names and layout, MTP and vision included."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +15,24 @@ from rl.model.peft_format import Adapter
 from rl.model.shards import write_shards
 from rl.sync.names import FACTORS, factor_name
 
-NOT_COPIED = ("config.json", "*.index.json", "quant*config.json", "hf_quant_config.json", "recipe.yaml")
+log = logging.getLogger(__name__)
+
+NOT_COPIED = (
+    "config.json",
+    "adapter_config.json",
+    "*.index.json",
+    "quant*config.json",
+    "hf_quant_config.json",
+    "recipe.yaml",
+)
 COPIED = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*", "NOTICE*")
 
 
 def write_merged(folder: Path, adapter: Adapter, base: Checkpoint) -> None:
+    if any(name.startswith("mtp.") for name in base.stored):
+        base.account(base.names.mtp.values())
+    elif base.names.mtp:
+        log.warning("%s declares an MTP head but holds none, so the merged model has none either.", base.folder)
     write_shards(folder, _tensors(adapter, base))
     config = read_json(base.folder / "config.json")
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
@@ -37,9 +51,9 @@ def _tensors(adapter: Adapter, base: Checkpoint) -> Iterator[dict[str, Tensor]]:
         names = ["weight", *({"bias"} & parts.keys())] if base.is_quantized(module) else list(parts)
         for part in names:
             tensor = base.tensor(f"{module}.{part}", "cpu")
-            # Vectors that are stored in fp32, such as A_log, are meant to stay so.
-            if tensor.dtype == torch.float16 or (tensor.dtype == torch.float32 and tensor.dim() > 1):
-                tensor = tensor.bfloat16()
+            # Training kept norms and gates such as A_log exact, and only fp32 holds an fp16 value exactly.
+            if tensor.dtype in (torch.float16, torch.float32):
+                tensor = tensor.bfloat16() if tensor.dim() > 1 else tensor.float()
             if pair := pairs.pop(f"{module}.{part}", None):
                 _add(tensor, *pair)
             yield {f"{stored_module}.{part}": tensor}

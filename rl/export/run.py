@@ -37,7 +37,7 @@ def export_run(run: Path, destination: Path, form: str, lossy: bool = False, mod
         if form == "merged":
             write_merged(folder, adapter, base)
         elif form == "sglang":
-            write_for_sglang(folder, adapter, name, base.geometry, lossy)
+            write_for_sglang(folder, adapter, name, base, lossy)
         else:
             write_adapter(folder, adapter.tensors, spec, name, base.geometry.family)
         origin = {"base_model": name, "base_fingerprint": saved.identity.model_fingerprint, "step": saved.position.step}

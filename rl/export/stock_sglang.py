@@ -12,9 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl.errors import UserError
+from rl.model.adapter import Lora
+from rl.model.checkpoint import Checkpoint
 from rl.model.geometry import Geometry
 from rl.model.peft_format import Adapter, write_files
-from rl.sync.names import FACTORS, NameTable, factor_name, leaf
+from rl.model.quantization.awq import AutoAwq
+from rl.model.quantization.gptq import Gptq
+from rl.sync.names import FACTORS, factor_name, leaf
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +26,19 @@ NOT_SERVED = ("in_proj_a", "in_proj_b", "shared_expert_gate")
 RANK_ALIGNMENT = 8  # its kernels load the rank in vectors
 
 
-def write_for_sglang(folder: Path, adapter: Adapter, base: str, g: Geometry, lossy: bool) -> None:
-    loras = adapter.spec.modules
-    lost = {m: "routed experts" if len(lora.weight) == 3 else leaf(m) for m, lora in loras.items()}
-    lost = {module: kind for module, kind in lost.items() if kind in (*NOT_SERVED, "routed experts")}
+def _obstacle(module: str, lora: Lora, base: Checkpoint) -> str | None:
+    """The kind of module that this is, if the export cannot carry it."""
+    if len(lora.weight) == 3:
+        return "routed experts"
+    if leaf(module) in NOT_SERVED:
+        return leaf(module)
+    # Targets with the shared expert's names make SGLang wrap the routed experts too, which it cannot for these formats.
+    return "the shared expert" if ".shared_expert." in module and isinstance(base.format, AutoAwq | Gptq) else None
+
+
+def write_for_sglang(folder: Path, adapter: Adapter, base_name: str, base: Checkpoint, lossy: bool) -> None:
+    loras, g = adapter.spec.modules, base.geometry
+    lost = {module: kind for module, lora in loras.items() if (kind := _obstacle(module, lora, base))}
     kinds, kept = ", ".join(dict.fromkeys(lost.values())), [module for module in loras if module not in lost]
     if not kept or (lost and not lossy):
         raise UserError(
@@ -42,7 +55,7 @@ def write_for_sglang(folder: Path, adapter: Adapter, base: str, g: Geometry, los
     rank = max(loras[module].rank for module in kept)
     rank += -rank % RANK_ALIGNMENT
     tensors: dict[str, Tensor] = {}
-    for entry in NameTable(g).trunk.values():
+    for entry in base.names.trunk.values():
         for module, shape in entry.parts.items() if entry.parts.keys() & kept else ():
             if leaf(module) in NOT_SERVED:
                 continue
@@ -53,7 +66,7 @@ def write_for_sglang(folder: Path, adapter: Adapter, base: str, g: Geometry, los
             for name, rows in _served_modules(module, b, g).items():
                 tensors |= {factor_name(name, "lora_A"): a, factor_name(name, "lora_B"): rows}
     targets = {"in_proj_qkvz" if "in_proj" in name else name.split(".")[-3] for name in tensors}
-    config = {"task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": rank, "lora_alpha": rank}
+    config = {"task_type": "CAUSAL_LM", "base_model_name_or_path": base_name, "r": rank, "lora_alpha": rank}
     write_files(folder, config | {"target_modules": sorted(targets)}, tensors)
 
 

@@ -78,11 +78,9 @@ class AdapterSpec:
 
 
 def _matches(target: str, module: str, is_stack: bool) -> bool:
-    """As in PEFT, a target is the end of a name. Routed experts have to be asked for: `down_proj` leaves them out."""
+    """As in PEFT, a target is the end of a name. Routed experts match only one that says `experts`."""
     if target == ALL_LINEAR:
         return not is_stack and leaf(module) != "shared_expert_gate"
     if not is_stack:
         return f".{module}".endswith(f".{target}")
-    return target != "down_proj" and any(
-        f".{name}".endswith(f".{target}") for name in (module, module.rpartition(".")[0])
-    )
+    return EXPERTS in target and any(f".{name}".endswith(f".{target}") for name in (module, module.rpartition(".")[0]))

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from rl.errors import UserError
 from rl.kernels.records import Int4
-from rl.model.geometry import read_geometry, read_json
-from rl.model.quantization import Quantized, find_format
+from rl.model.geometry import read_geometry
+from rl.model.quantization import Quantized, read_format
 from rl.model.shards import Stored, read, read_headers, read_stacked
 from rl.sync.names import Entry, NameTable, Shape
 
@@ -29,7 +29,7 @@ class Checkpoint:
         """`headers` stands in for the files', to check a listing of tensors that have not been downloaded."""
         self.folder = folder
         geometry = read_geometry(folder)
-        self.format = find_format(read_json(folder / "config.json"))
+        self.format = read_format(folder)
         found = read_headers(folder) if headers is None else headers
         self.stored = {geometry.family.serving_name(name): stored for name, stored in found.items()}
         self.modules: dict[str, dict[str, Stored]] = defaultdict(dict)

@@ -109,7 +109,7 @@ def read_geometry(folder: Path) -> Geometry:
         return parse_geometry(config)
     except KeyError as key:
         raise UserError(f"{path} lacks {key}.") from None
-    except (UserError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{path}: {error}") from None
 
 
@@ -148,7 +148,7 @@ def parse_geometry(config: dict[str, Any]) -> Geometry:
         heads=Heads(num_groups, num_heads // num_groups, head_dim, gated=family.hybrid),
         delta=DeltaHeads(*(text["linear_" + key] for key in delta_keys)) if family.hybrid else None,
         rope_frequencies=_rope_frequencies(text, head_dim, default_share=0.25 if family.hybrid else 1.0),
-        norm_eps=text["rms_norm_eps"],
+        norm_eps=float(text["rms_norm_eps"]),
         max_positions=text["max_position_embeddings"],
         tied=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
         num_mtp_layers=text.get("mtp_num_hidden_layers") or 0,

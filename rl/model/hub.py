@@ -7,9 +7,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from rl.errors import UserError
-from rl.model.geometry import read_geometry, read_json
-from rl.model.quantization import find_format
-from rl.model.shards import INDEX
+from rl.model.geometry import read_geometry
+from rl.model.quantization import read_format
+from rl.model.shards import INDEX, MTP_FILES, SINGLE, listed_files
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 
@@ -24,11 +24,9 @@ def locate(model: str) -> Path:
     try:
         folder = Path(snapshot_download(model, allow_patterns=SMALL_FILES))
         read_geometry(folder)
-        find_format(read_json(folder / "config.json"))
-        weights = (
-            read_json(folder / INDEX)["weight_map"].values() if (folder / INDEX).exists() else ["model*.safetensors"]
-        )
-        return Path(snapshot_download(model, allow_patterns=[*SMALL_FILES, *sorted(set(weights))]))
+        read_format(folder)
+        weights = listed_files(folder) if (folder / INDEX).exists() else ["model*.safetensors"]
+        return Path(snapshot_download(model, allow_patterns=[*SMALL_FILES, *weights, SINGLE, MTP_FILES]))
     except (HfHubHTTPError, HFValidationError, OSError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"--model {model} is no folder here, and the hub did not supply it: {reason}") from None

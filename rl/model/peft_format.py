@@ -6,6 +6,7 @@ and names them by how it nests its wrappers: with both stacks adapted, `gate_up_
 
 import json
 import logging
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -72,6 +73,7 @@ def write_adapter(folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec
         stored |= {factor_name(_peft_module(module, spec.modules), f): t for f, t in zip(FACTORS, pair, strict=True)}
     config = {
         "task_type": "CAUSAL_LM" if family.architecture.endswith("ForCausalLM") else None,
+        "peft_version": "0.19.0",  # the first with this layout of the experts' factors
         "base_model_name_or_path": base,
         "auto_mapping": {"base_model_class": family.architecture, "parent_library": "transformers"},
         "r": first.rank,
@@ -87,13 +89,15 @@ def write_adapter(folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec
 
 def read_adapter(folder: Path, model: Checkpoint) -> Adapter:
     """The file's tensors say which modules are adapted, and the config says how each is scaled."""
-    config = _read_config(folder / CONFIG)
+    config = read_adapter_config(folder)
     path, found = _read_tensors(folder)
     family, candidates = model.geometry.family, model.names.projections()
     own_names = {family.serving_name(name.removeprefix(PREFIX)): name for name in found}
-    if vision := [name for name in own_names if ".visual." in f".{name}"]:
-        log.warning("Leaving out the %d vision tensors of %s: text never passes through them.", len(vision), path)
-    left = {name: own for name, own in own_names.items() if name not in vision}
+    if unused := {name for name in own_names if re.search(r"(^|\.)(visual|mtp)\.", name)}:
+        log.warning("Leaving out %d vision or MTP tensors of %s, which the policy never uses.", len(unused), path)
+    left = {name: own for name, own in own_names.items() if name not in unused}
+    if single := next((own for own in left.values() if re.search(r"\.experts\.\d+\.", own)), None):
+        raise UserError(f"{path} holds {single}. Pairs per single expert are not supported, only target_parameters.")
     # Patterns in the config speak of the modules by the prefix that the adapter was made with.
     prefix = "model.language_model." if any(".language_model." in own for own in left.values()) else "model."
     spelled = {module: prefix + module.removeprefix(family.prefix) for module in candidates}
@@ -105,22 +109,11 @@ def read_adapter(folder: Path, model: Checkpoint) -> Adapter:
         is_target = module in stacks if len(shape) == 3 else _is_target(config, spelled[module])
         if not is_target and (len(shape) == 3 or not any(name in left for name in names)):
             continue
-        lora, count = _lora(config, spelled[module], shape), shape[0] if len(shape) == 3 else 1
-        for name, expected in zip(names, [(count * lora.rank, shape[-1]), (shape[-2], count * lora.rank)], strict=True):
-            if name not in left:
-                raise UserError(f"{path} lacks {name}, which its {CONFIG} calls for. Is it for another model?")
-            if (size := found[left[name]].shape) != expected:
-                problem = (
-                    f"{path}: {left[name]} is {list(size)}, but this model at rank {lora.rank} needs {list(expected)}"
-                )
-                raise UserError(f"{problem}. Is it for another model?")
-            if not found[left[name]].isfinite().all():
-                raise UserError(f"{path}: {left[name]} holds values that are not finite.")
-        a, b = (found[left.pop(name)].float() for name in names)
-        pair = (
-            (a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)) if len(shape) == 3 else (a, b)
-        )
-        loras[module] = lora
+        loras[module] = _lora(config, spelled[module], shape)
+        if missing := [name for name in names if name not in left]:
+            raise UserError(f"{path} lacks {missing[0]}, which its {CONFIG} calls for. Is it for another model?")
+        stored = {own: found[own].float() for own in map(left.pop, names)}
+        pair = _pair(stored, loras[module], config, path)
         tensors |= {factor_name(module, factor): tensor for factor, tensor in zip(FACTORS, pair, strict=True)}
     if left:
         problem = f"{path} holds {next(iter(left.values()))}, which is no LoRA factor of a projection of this model"
@@ -130,8 +123,28 @@ def read_adapter(folder: Path, model: Checkpoint) -> Adapter:
     return Adapter(AdapterSpec(loras), tensors)
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    config = read_json(path)
+def _pair(stored: Mapping[str, Tensor], lora: Lora, config: Mapping[str, Any], path: Path) -> tuple[Tensor, Tensor]:
+    """A and B in our shapes. Before 0.19, PEFT took an expert's outputs for its inputs and swapped the factors."""
+    (*stack, num_outputs, num_inputs), (a, b) = lora.weight, stored.values()
+    is_old = bool(re.match(r"0\.1[78]\.", str(config.get("peft_version") or "0.17.")))  # 0.17 wrote no version
+    swapped = bool(stack) and (is_old if num_outputs == num_inputs else a.shape[-1] == num_outputs)
+    (columns, rows), ranks = (
+        (num_outputs, num_inputs) if swapped else (num_inputs, num_outputs),
+        math.prod(stack) * lora.rank,
+    )
+    for (name, tensor), expected in zip(stored.items(), [(ranks, columns), (rows, ranks)], strict=True):
+        if tensor.shape != expected:
+            problem = f"{name} is {list(tensor.shape)}, but this model at rank {lora.rank} needs {list(expected)}"
+            raise UserError(f"{path}: {problem}. Is it for another model?")
+        if not tensor.isfinite().all():
+            raise UserError(f"{path}: {name} holds values that are not finite.")
+    if stack:
+        a, b = a.unflatten(0, (-1, lora.rank)), b.unflatten(1, (lora.rank, -1)).permute(2, 0, 1)
+    return (b.mT, a.mT) if swapped else (a, b)
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    config = read_json(path := folder / CONFIG)
     if config.get("peft_type") != "LORA":
         raise UserError(f"{path}: peft_type {config.get('peft_type')!r} is not supported, only 'LORA'.")
     for key, feature in REFUSED.items():
@@ -141,6 +154,12 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{path}: init_lora_weights = {start!r} changes the base weights. Convert it to plain LoRA first."
         )
+    ranks = [config.get("r", 8), *(config.get("rank_pattern") or {}).values()]
+    alphas = [config.get("lora_alpha", 8), *(config.get("alpha_pattern") or {}).values()]
+    if not all(type(rank) is int and rank > 0 for rank in ranks):
+        raise UserError(f"{path}: r and rank_pattern must hold positive whole numbers.")
+    if not all(isinstance(alpha, int | float) and math.isfinite(alpha) for alpha in alphas):
+        raise UserError(f"{path}: lora_alpha and alpha_pattern must hold finite numbers.")
     patterns = [*(config.get("rank_pattern") or {}), *(config.get("alpha_pattern") or {}), config.get("target_modules")]
     try:
         for pattern in patterns:

@@ -19,7 +19,8 @@ from torch import Tensor
 from rl.errors import UserError
 from rl.model.geometry import read_json
 
-INDEX = "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+MTP_FILES = "*mtp*.safetensors"  # quantizers add the MTP head afterwards, and do not always list it
 SHARD_BYTES = 1 << 30
 MAX_HEADER_BYTES = 100 << 20
 DTYPES = {
@@ -38,15 +39,23 @@ class Stored:
     num_bytes: int = 0
 
 
+def listed_files(folder: Path) -> dict[str, str]:
+    """The files that the index names, each with one of its tensors."""
+    listed = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(listed, dict):
+        raise UserError(f"{folder / INDEX} has no weight_map.")
+    return {file_name: name for name, file_name in reversed(listed.items())}
+
+
 def read_headers(folder: Path) -> dict[str, Stored]:
-    """By the names in the files."""
-    if (folder / INDEX).exists():
-        listed = read_json(folder / INDEX).get("weight_map", {})
-        examples = {folder / file_name: name for name, file_name in reversed(listed.items())}
-        for path, name in examples.items():
-            if not path.exists():
-                raise UserError(f"{path} is missing; {INDEX} expects {name} in it. Download it again.")
-        files = sorted(examples)
+    """By the names in the files. As in transformers, a single file goes before an index."""
+    if (folder / SINGLE).exists():
+        files = [folder / SINGLE]
+    elif (folder / INDEX).exists():
+        for file_name, name in (listed := listed_files(folder)).items():
+            if not (folder / file_name).exists():
+                raise UserError(f"{folder / file_name} is missing; {INDEX} expects {name} in it. Download it again.")
+        files = sorted(folder / file_name for file_name in listed)
     else:
         files = sorted(folder.glob("model*.safetensors"))
     if not files:
@@ -57,6 +66,8 @@ def read_headers(folder: Path) -> dict[str, Stored]:
             if stored.name in headers:
                 raise UserError(f"{stored.name} is in both {headers[stored.name].file} and {path}.")
             headers[stored.name] = stored
+    for path in sorted(set(folder.glob(MTP_FILES)) - set(files)):
+        headers = {stored.name: stored for stored in read_header(path) if stored.name.startswith("mtp.")} | headers
     return headers
 
 
@@ -123,9 +134,7 @@ def write_shards(folder: Path, pieces: Iterable[Mapping[str, Tensor]]) -> None:
         sizes[-1] += sum(tensor.nbytes for tensor in piece.values())
     save()
     count = len(sizes)
-    names = {
-        n: f"model-{n:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors" for n in range(1, count + 1)
-    }
+    names = {n: f"model-{n:05}-of-{count:05}.safetensors" if count > 1 else SINGLE for n in range(1, count + 1)}
     for number, name in names.items():
         (folder / f"shard-{number}").rename(folder / name)
     if count > 1:

@@ -25,6 +25,7 @@ class AutoAwq(Format):
         found = config.get("bits", 4), str(config.get("version", "gemm")).lower(), config.get("zero_point", True)
         if found != (4, "gemm", True):
             raise UserError(f"AWQ is supported with 4 bits, version gemm and zero points, not {found}.")
+        self.group_sizes = {config.get("group_size")}
 
     @staticmethod
     def config(group_size: int, dense_modules: list[str]) -> dict[str, Any]:

@@ -36,6 +36,7 @@ class CompressedTensors(Format):
             for key, allowed in SUPPORTED.items():
                 if (value := settings.get(key)) not in allowed:
                     raise UserError(f"compressed-tensors with {key} = {value!r} is not supported, only int4 weights.")
+        self.group_sizes = {group["weights"].get("group_size") for group in groups}
         self.needs_zeros = not any(group["weights"].get("symmetric", True) for group in groups)
 
     @staticmethod

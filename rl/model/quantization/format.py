@@ -40,6 +40,7 @@ class Format(ABC):
     CODES: ClassVar[str]  # a module is quantized if and only if it has this tensor
     SCALES: ClassVar[str]
     GROUP_AXIS: ClassVar[int]  # of the scales
+    group_sizes: set[int | None]  # as declared: -1 for whole rows, None where the config does not say
 
     @abstractmethod
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -70,10 +71,11 @@ class Format(ABC):
         return {self.CODES: self.pack_codes(weight.codes)} | others
 
     def num_groups(self, num_inputs: int, stored: Mapping[str, Shape]) -> int:
-        """As the stored scales have it. If they cannot be right, 1, which makes the check of their shape fail."""
+        """As the stored scales have it. If that is no declared size, 1, which only whole-row scales then match."""
         scales = stored.get(self.SCALES, ())
         count = scales[self.GROUP_AXIS] if len(scales) == 2 else 0
-        return count if count and num_inputs % count == 0 else 1
+        is_possible = count > 0 and num_inputs % count == 0 and self.group_sizes & {None, num_inputs // count}
+        return count if is_possible else 1
 
 
 def unpack_nibbles(words: Tensor) -> Tensor:

@@ -18,7 +18,9 @@ class Gptq(Format):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         variant = config.get("checkpoint_format") or config.get("format") or "gptq"
-        widths = {section.get("bits", 4) for section in (config, *(config.get("dynamic") or {}).values())}
+        sections = [config, *(config.get("dynamic") or {}).values()]
+        widths = {section.get("bits", 4) for section in sections}
+        self.group_sizes = {section.get("group_size", config.get("group_size")) for section in sections}
         if config.get("desc_act"):
             raise UserError("GPTQ with activation order (desc_act) is not supported.")
         if widths != {4} or variant not in ("gptq", "gptq_v2"):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from launch.cli import main
 from rl.model.checkpoint import Checkpoint
@@ -106,3 +106,19 @@ def test_export_needs_the_runs_own_base_and_an_empty_destination(models, tmp_pat
     assert export(run / "checkpoints/step-000003", tmp_path / "out", "--model", tmp_path / "moved") == 0
     assert export(run, tmp_path / "out", "--model", tmp_path / "moved") == 2
     assert "already exists" in capsys.readouterr().err
+
+
+def test_the_shared_expert_of_an_awq_base_is_not_exported_for_sglang(models, tmp_path, capsys):
+    spec = model_spec(models("moe", "awq"), ("q_proj", "down_proj"))
+    assert export(saved_run(tmp_path / "run", spec, random_adapter(spec)), tmp_path / "out", "--sglang") == 2
+    assert "cannot carry the shared expert" in capsys.readouterr().err
+
+
+def test_an_mtp_head_in_an_unlisted_file_is_merged_too(models, tmp_path):
+    head = {name: t for name, t in load_file(models("vision") / "model.safetensors").items() if name.startswith("mtp.")}
+    base = edited_copy(models("vision"), tmp_path / "base", lambda tensors: [tensors.pop(name) for name in head])
+    save_file(head, base / "model-mtp.safetensors")
+    spec = model_spec(base)
+    assert export(saved_run(tmp_path / "run", spec, random_adapter(spec)), tmp_path / "out", "--merge") == 0
+    merged = load_file(tmp_path / "out/model.safetensors")
+    assert len(head) == 15 and all(torch.equal(merged[name], tensor) for name, tensor in head.items())

@@ -101,6 +101,7 @@ def test_the_fingerprint_follows_the_weights_and_not_the_files(models, tmp_path,
     ("edit", "message"),
     [
         (lambda t: t.pop(f"{UP}.scales"), rf"lacks {UP}\.scales"),
+        (lambda t: t.update({f"{UP}.scales": t[f"{UP}.scales"].repeat(2, 1)}), rf"{UP}\.scales is \[2, 256\]"),
         (lambda t: t.pop("lm_head.weight"), r"lacks lm_head\.weight"),
         (lambda t: t.update({f"{UP}.bias": torch.zeros(256)}), rf"model\.safetensors holds {UP}\.bias"),
         (lambda t: t.update({f"{UP}.qweight": t[f"{UP}.qweight"][1:]}), rf"safetensors: {UP}\.qweight is \[127, 32\]"),

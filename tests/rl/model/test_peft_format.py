@@ -169,3 +169,19 @@ def test_published_adapter_configs_are_honoured(real, tmp_path, name, prefix):
     assert loras.keys() == modules.keys() and {lora.scale for lora in loras.values()} == {
         config["lora_alpha"] / config["r"]
     }
+
+
+def test_expert_factors_from_before_peft_0_19_mean_the_same_update(models, tmp_path):
+    """Of the two stacks here, down_proj is square, so only the version tells."""
+    made_by_peft(peft_reference.load_base(models("moe-text")), tmp_path, target_modules=[], target_parameters=STACKS)
+    checkpoint, path = Checkpoint(models("moe-text")), tmp_path / "adapter_model.safetensors"
+    new, stored, count = read_adapter(tmp_path, checkpoint), load_file(path), checkpoint.geometry.experts.count
+    for name in [name for name in stored if "lora_A" in name]:
+        a, b = stored[name].unflatten(0, (count, -1)), stored[name.replace("_A", "_B")].unflatten(1, (-1, count))
+        stored[name], stored[name.replace("_A", "_B")] = b.permute(2, 1, 0).flatten(0, 1), a.permute(2, 1, 0).flatten(1)
+    save_file({name: tensor.contiguous() for name, tensor in stored.items()}, path)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(read_json(config) | {"peft_version": "0.18.1"}))
+    assert all(
+        torch.equal(tensor, new.tensors[name]) for name, tensor in read_adapter(tmp_path, checkpoint).tensors.items()
+    )
