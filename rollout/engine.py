@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Awaitable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from rl.errors import RunError, SyncError
 from rl.memory import total_memory
 from rl.model.checkpoint import Checkpoint
 from rl.model.weights import ModelSpec, weight_bytes
-from rl.samples import Completion, Request, Sampling
+from rl.samples import Completion, Request, Sampling, Tokens
 from rl.sync.bundle import Bundle
 from rollout import settings
 from rollout.hooks import HookedEngine, encode_adapter
 
 SYNC_TIMEOUT = 120.0
+MIN_SHARED_PROMPT = 16  # tokens; below this, one more request costs more than it saves
 
 
 class SglangSampler:
@@ -44,6 +46,7 @@ class SglangSampler:
         self.engine = HookedEngine(spec, model_path=self.scratch.name, **arguments)
         if (granted := self.engine.report["max_total_num_tokens"]) < context + settings.CONTEXT_MARGIN:
             raise RunError(f"The free memory holds only {granted} cached tokens; one sample may need {context}.")
+        self.max_batch = sizes.max_batch
         self.timeout, self.context, self.version, self.peak = timeout, context, -1, 0
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -56,12 +59,30 @@ class SglangSampler:
             "top_k": sampling.top_k or -1,
             "stop_token_ids": list(sampling.stop_tokens),
         }
-        pending = self.engine.async_generate(
-            input_ids=[list(request.prompt_tokens) for request in requests],
-            sampling_params=[shared | {"sampling_seed": request.seed} for request in requests],
-            return_logprob=True,
-        )
-        return [self._completion(output["meta_info"]) for output in self._wait(pending, self.timeout, "sampling")]
+        groups: dict[Tokens, list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            groups[request.prompt_tokens].append(index)
+        completions: dict[int, Completion] = {}
+        # A prompt that is prefilled long before its turn would be evicted again.
+        turns = asyncio.Semaphore(1 + 2 * self.max_batch * len(groups) // len(requests))
+
+        async def sample(prompt: Tokens, indices: list[int]) -> None:
+            async with turns:
+                if len(indices) > 1 and len(prompt) >= MIN_SHARED_PROMPT:
+                    # Requests that arrive together would each prefill it. They need the last token for its logits.
+                    await self.engine.async_generate(input_ids=list(prompt[:-1]), sampling_params={"max_new_tokens": 1})
+                outputs = await self.engine.async_generate(
+                    input_ids=[list(prompt)] * len(indices),
+                    sampling_params=[shared | {"sampling_seed": requests[index].seed} for index in indices],
+                    return_logprob=True,
+                )
+            completions.update(zip(indices, (self._completion(output["meta_info"]) for output in outputs), strict=True))
+
+        async def sample_all() -> None:
+            await asyncio.gather(*(sample(prompt, indices) for prompt, indices in groups.items()))
+
+        self._wait(sample_all(), self.timeout, "sampling")
+        return [completions[index] for index in range(len(requests))]
 
     def load_adapter(self, adapter: Bundle, checksum: str, version: int) -> None:
         """Calls do not overlap, so nothing can refill the cache between the flush and the copy."""

@@ -13,6 +13,9 @@ log = logging.getLogger(__name__)
 STATES_PER_REQUEST = 5  # SGLang's rule: its own, two snapshots in turn, and two held by the prefix cache
 CONTEXT_MARGIN = 8  # SGLang shortens requests that come within a few tokens of its limits
 WORKING_BYTES = 2 << 30  # activations, logits and CUDA graphs
+# Where the prefix cache may keep a recurrent state. Our kernels can stop anywhere, not just every 64 tokens, but SGLang
+# marks a branching point by adding 1 to its length, which only a coarser grid than 1 rounds away again.
+SNAPSHOT_GRID = 2
 BLACKWELL = 10
 GIB = 1 << 30
 
@@ -42,6 +45,7 @@ def cache_config(g: Geometry, context: int) -> dict[str, Any]:
     return config | {
         "model_type": "qwen3_next",
         "architectures": ["Qwen3NextForCausalLM"],
+        "mamba_chunk_size": SNAPSHOT_GRID,
         "full_attention_interval": g.attention_interval,
         "linear_num_key_heads": g.delta.num_key_heads,
         "linear_num_value_heads": g.delta.num_value_heads,

@@ -101,9 +101,22 @@ def test_alone_and_in_a_mixed_batch_give_the_same_exact_samples(pair):
 
 
 def test_cached_prefixes_are_exact(pair):
-    cold, cached = pair.sample(MIXED), pair.sample(MIXED)
-    assert all(c.num_cached_tokens >= 64 for r, c in zip(MIXED, cached, strict=True) if len(r.prompt_tokens) > 64)
+    cold, cached = pair.sample(MIXED[::2]), pair.sample(MIXED)[::2]
+    assert not any(completion.num_cached_tokens for completion in cold)
+    assert all(c.num_cached_tokens >= length - 2 for length, c in zip(LENGTHS, cached, strict=True))
     assert outputs(cached) == outputs(cold)
+
+
+@pytest.mark.parametrize("length", [63, 130, 256])
+def test_a_groups_prompt_is_prefilled_once(pair, length):
+    group = pair.sample([Request(random_tokens(length), seed) for seed in range(3)])
+    assert all(completion.num_cached_tokens >= length - 2 for completion in group)
+
+
+def test_prompts_that_branch_from_a_cached_one_are_exact(pair):
+    stem = random_tokens(101)
+    completions = [pair.sample([Request(stem + random_tokens(30, seed), seed)])[0] for seed in range(3)]
+    assert completions[2].num_cached_tokens >= 100
 
 
 def test_state_that_was_cached_while_decoding_is_exact(pair):

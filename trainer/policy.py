@@ -63,21 +63,15 @@ class MegatronTrainer:
         self.adam, self.num_updates = self.optimizer.optimizer, 0
 
     def train(self, examples: Sequence[Example], lr: float) -> TrainStats:
-        batches = self._micro_batches(examples)
+        # Without a KL term a sample with no advantage has no gradient. It skips the backward pass, not the check.
+        teaches = [example.advantage != 0 or self.loss.kl_coef > 0 for example in examples]
+        batches = self._micro_batches(examples, [index for index, does in enumerate(teaches) if does])
+        idle = self._micro_batches(examples, [index for index, does in enumerate(teaches) if not does])
         base = self._base_logprobs(batches) if self.loss.kl_coef else [None] * len(batches)
         self._round_masters()
-        self.model.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        results = get_forward_backward_func()(
-            forward_step_func=self._forward,
-            data_iterator=zip(batches, base, strict=True),
-            model=[self.model],
-            num_microbatches=len(batches),
-            seq_length=self.config.tokens_per_batch,
-            micro_batch_size=1,
-            forward_only=False,
-        )
-        differences = check_exact(examples, _by_example(batches, [result.logprobs for result in results]))
+        results = self._backpropagate(batches, base, len(examples))
+        trained = [*(result.logprobs for result in results), *self._forward_only(idle)]
+        differences = check_exact(examples, _by_example(batches + idle, trained))
         grad_norm = float(self.optimizer.get_grad_norm() if self._has_gradients() else math.nan)
         if not math.isfinite(grad_norm):
             raise RunError("The gradient is not finite, so the optimizer did not step. Try a lower --lr.")
@@ -85,17 +79,15 @@ class MegatronTrainer:
             group["lr"] = lr
         self.optimizer.step()
         self.num_updates += 1
-        loss, pg_loss, clipfrac, kl = (
-            torch.stack([result.terms for result in results]).sum(0) / len(examples)
-        ).tolist()
+        totals = sum((result.terms.cpu() for result in results), torch.zeros(4))
+        loss, pg_loss, clipfrac, kl = (totals / len(examples)).tolist()
         return TrainStats(loss, pg_loss, clipfrac, kl, grad_norm, float(differences.mean()), float(differences.max()))
 
-    @torch.no_grad()
     def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
         """Each example's response logprobs under the present adapter."""
         self._round_masters()
-        batches = self._micro_batches(examples)
-        return _by_example(batches, [response_logprobs(self.model, b, self.temperature).cpu() for b in batches])
+        batches = self._micro_batches(examples, range(len(examples)))
+        return _by_example(batches, [logprobs.cpu() for logprobs in self._forward_only(batches)])
 
     def export_adapter(self) -> Bundle:
         return Bundle.of(self.masters, torch.bfloat16)
@@ -130,34 +122,51 @@ class MegatronTrainer:
     def peak_memory(self) -> int:
         return peak_memory(self.device)
 
-    def _micro_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
-        bins = pack([len(example.inputs) for example in examples], self.config.tokens_per_batch)
-        return [MicroBatch.of(examples, indices, self.device) for indices in bins]
+    def _micro_batches(self, examples: Sequence[Example], chosen: Sequence[int]) -> list[MicroBatch]:
+        bins = pack([len(examples[index].inputs) for index in chosen], self.config.tokens_per_batch)
+        return [MicroBatch.of(examples, [chosen[place] for place in places], self.device) for places in bins]
+
+    def _backpropagate(self, batches: list[MicroBatch], base: list[Any], num_examples: int) -> list[_Result]:
+        """Megatron divides the gradient by the sum of the micro-batches' counts, so the first counts all."""
+        self.model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        if not batches:
+            return []
+        return get_forward_backward_func()(
+            forward_step_func=self._forward,
+            data_iterator=zip(batches, base, [num_examples] + [0] * (len(batches) - 1), strict=True),
+            model=[self.model],
+            num_microbatches=len(batches),
+            seq_length=self.config.tokens_per_batch,
+            micro_batch_size=1,
+            forward_only=False,
+        )
+
+    @torch.no_grad()
+    def _forward_only(self, batches: list[MicroBatch]) -> list[Tensor]:
+        return [response_logprobs(self.model, batch, self.temperature) for batch in batches]
 
     def _round_masters(self) -> None:
         for projection in projections(self.model):
             projection.load_adapter(projection.masters())
 
-    @torch.no_grad()
     def _base_logprobs(self, batches: list[MicroBatch]) -> list[Any]:
         for projection in projections(self.model):
             projection.b.zero_()
-        return [response_logprobs(self.model, batch, self.temperature) for batch in batches]
+        return self._forward_only(batches)
 
     def _has_gradients(self) -> bool:
         """Hands DDP's gradients to the optimizer, which reports whether it found an overflow."""
         return not self.optimizer.prepare_grads()
 
     def _forward(self, data: Iterator[Any], model: torch.nn.Module) -> tuple[Tensor, Callable[..., Any]]:
-        batch, base = next(data)
-        return response_logprobs(model, batch, self.temperature), partial(self._loss, batch, base)
+        batch, base, count = next(data)
+        return response_logprobs(model, batch, self.temperature), partial(self._loss, batch, base, count)
 
-    def _loss(self, batch: MicroBatch, base: Tensor | None, logprobs: Tensor) -> tuple[Tensor, Tensor, _Result]:
-        """Megatron divides the gradient by the step's total of the second value, here the number of samples."""
+    def _loss(self, batch: MicroBatch, base: Tensor | None, count: int, logprobs: Tensor) -> tuple[Any, ...]:
         out = grpo_loss(LossInputs(logprobs, batch.sampled_logprobs, base, batch.advantages, batch.weights), self.loss)
         terms = torch.stack([out.loss, out.pg_loss, out.pg_clipfrac, out.kl_loss]).detach()
-        count = torch.tensor(len(batch.indices), dtype=torch.int, device=self.device)
-        return out.loss, count, _Result(logprobs.detach(), terms)
+        return out.loss, torch.tensor(count, dtype=torch.int, device=self.device), _Result(logprobs.detach(), terms)
 
 
 def _by_example(batches: list[MicroBatch], values: list[Tensor]) -> list[Tensor]:

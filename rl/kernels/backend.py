@@ -91,6 +91,17 @@ class Backend(Protocol):
     def mm(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         """`a @ b` for bf16 operands, accumulated in fp32."""
 
+    def swiglu_gradient(self, grad: Tensor, gate_up: Tensor) -> Tensor: ...
+
+    def rms_norm_gradients(
+        self, grad: Tensor, x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None
+    ) -> list[Tensor]:
+        """For `x`, and for `gate` if there is one."""
+
+    def causal_conv_gradient(
+        self, grad: Tensor, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences
+    ) -> Tensor: ...
+
     def grouped_mm(self, grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
         """`grad @ weight` of each pair with its own expert, in bf16."""
 

@@ -4,6 +4,7 @@ A `pool` is the sampler's cache for one layer. The trainer passes none, and its 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,36 +18,40 @@ LOGITS_CHUNK = 1024
 
 
 class _Exact(torch.autograd.Function):
-    """Takes its value from `kernel` and its gradient from `formula`, the same function rounded another way."""
+    """Takes its value from `kernel(*inputs)` and its gradients from `gradients(grads, *inputs)`."""
 
     @staticmethod
-    def forward(ctx: Any, kernel: Callable[..., Any], formula: Callable[..., Any], *inputs: Tensor) -> Any:
-        ctx.formula = formula
+    def forward(ctx: Any, kernel: Callable[..., Any], gradients: Callable[..., list[Tensor]], *inputs: Tensor) -> Any:
+        ctx.gradients = gradients
         ctx.save_for_backward(*inputs)
         return kernel(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors]
-        with torch.enable_grad():
-            outputs = ctx.formula(*inputs)
-        return None, None, *torch.autograd.grad(outputs, inputs, grads)
+        return None, None, *ctx.gradients(grads, *ctx.saved_tensors)
+
+
+def _apply(kernel: Callable[..., Any], gradients: Callable[..., list[Tensor]], *inputs: Tensor) -> Any:
+    return _Exact.apply(kernel, gradients, *inputs) if torch.is_grad_enabled() else kernel(*inputs)
 
 
 def _exact(kernel: Callable[..., Any], formula: Callable[..., Any], *inputs: Tensor) -> Any:
-    return _Exact.apply(kernel, formula, *inputs) if torch.is_grad_enabled() else kernel(*inputs)
+    """With the gradients of `formula`, the same function rounded another way."""
+    return _apply(kernel, partial(reference.gradients, formula), *inputs)
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
-    return _exact(
-        lambda x, *gate: for_device(x.device).rms_norm(x, gain, eps, *gate),
-        lambda x, *gate: reference.rms_norm(x, gain, eps, *gate),
+    backend = for_device(x.device)
+    return _apply(
+        lambda x, *gate: backend.rms_norm(x, gain, eps, *gate),
+        lambda grads, x, *gate: backend.rms_norm_gradients(grads[0], x, gain, eps, *gate),
         *([x] if gate is None else [x, gate]),
     )
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    return _exact(for_device(gate_up.device).swiglu, reference.swiglu, gate_up)
+    backend = for_device(gate_up.device)
+    return _apply(backend.swiglu, lambda grads, x: [backend.swiglu_gradient(grads[0], x)], gate_up)
 
 
 def attention(
@@ -73,10 +78,10 @@ def attention(
 def causal_conv(
     x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor | None = None
 ) -> Tensor:
-    history = x.new_empty(1, len(taps), taps.shape[1] - 1) if pool is None else pool
-    return _exact(
-        lambda x: for_device(x.device).causal_conv(x, taps, num_key_heads, key_dim, sequences, history),
-        lambda x: reference.causal_conv(x, taps, num_key_heads, key_dim, sequences),
+    backend, history = for_device(x.device), x.new_empty(1, len(taps), taps.shape[1] - 1) if pool is None else pool
+    return _apply(
+        lambda x: backend.causal_conv(x, taps, num_key_heads, key_dim, sequences, history),
+        lambda grads, x: [backend.causal_conv_gradient(grads[0], x, taps, num_key_heads, key_dim, sequences)],
         x,
     )
 

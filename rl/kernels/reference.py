@@ -1,7 +1,10 @@
 """Each kernel's formula in plain torch, for whole sequences, unrounded.
 
-Tests compare the kernels with these in fp64, and the backward pass differentiates them in fp32.
+Tests compare the kernels with these in fp64, and the backward pass differentiates those that have no gradient kernel.
 """
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +21,13 @@ STRIDE, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111E
 
 def widen(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
+
+
+def gradients(formula: Callable[..., Any], grads: Sequence[Tensor], *inputs: Tensor) -> list[Tensor]:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        outputs = formula(*leaves)
+    return list(torch.autograd.grad(outputs, leaves, grads))
 
 
 def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:

@@ -40,3 +40,15 @@ def float_ops(trainer, examples):
 
 def poison_gradient(trainer):
     next(iter(trainer.masters.values())).register_hook(lambda gradient: gradient * torch.nan)
+
+
+def rows_backpropagated(trainer, examples):
+    rows = []
+
+    def count(module, args, output):
+        if output.requires_grad:
+            output.register_hook(lambda gradient: rows.append(len(gradient)))
+
+    with trainer.model.module.embedding.register_forward_hook(count):
+        trainer.train(examples, 0.0)
+    return sum(rows)

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.errors import RunError
+from rl.errors import ExactnessError, RunError
 from rl.model.checkpoint import Checkpoint
 from tests.hosts import make_trainer, on_policy
 from tests.models import CONFIGS, EVERYTHING, make_model, model_spec, random_adapter, random_tokens
@@ -101,6 +103,18 @@ def test_zero_advantages_give_exactly_no_gradient_though_the_checkpoint_has_mtp(
     trainer = build()
     assert Checkpoint(spec.folder).geometry.num_mtp_layers == 1 and not trainer.apply(inside.has_mtp_block)
     assert step(trainer, 1e-3, advantages=[0.0] * 4).grad_norm == 0
+
+
+def test_samples_without_an_advantage_skip_the_backward_pass_but_not_the_check(build):
+    trainer = build(max_grad_norm=0.0)
+    examples = on_policy(trainer, PAIRS, [1.0, 0.0, 0.0, -1.0])
+    assert trainer.apply(inside.rows_backpropagated, examples) == len(examples[0].inputs) + len(examples[3].inputs)
+    among_four = flat(trainer.apply(inside.gradients))
+    trainer.train([examples[0], examples[3]], 0.0)
+    assert torch.equal(2 * among_four, flat(trainer.apply(inside.gradients)))
+    examples[2] = replace(examples[2], logprobs=(-1.0, *examples[2].logprobs[1:]))
+    with pytest.raises(ExactnessError, match="sample 2, response token 0"):
+        trainer.train(examples, 0.0)
 
 
 def test_the_kl_reference_is_the_model_without_its_adapter(build, spec):

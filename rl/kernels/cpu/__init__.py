@@ -3,6 +3,7 @@
 from rl.kernels.chunked_delta import chunked_delta_rule as differentiable_delta_rule
 from rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
 from rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
+from rl.kernels.cpu.gradients import causal_conv_gradient, rms_norm_gradients, swiglu_gradient
 from rl.kernels.cpu.heads import attention, split_heads
 from rl.kernels.cpu.products import matmul, mm
 from rl.kernels.cpu.rowwise import rms_norm, sigmoid_gate, swiglu
@@ -13,6 +14,7 @@ from rl.kernels.reference import expand
 __all__ = [
     "attention",
     "causal_conv",
+    "causal_conv_gradient",
     "combine",
     "delta_gates",
     "delta_rule",
@@ -26,9 +28,11 @@ __all__ = [
     "matmul",
     "mm",
     "rms_norm",
+    "rms_norm_gradients",
     "route",
     "sigmoid_gate",
     "split_heads",
     "swiglu",
+    "swiglu_gradient",
     "token_logprobs",
 ]

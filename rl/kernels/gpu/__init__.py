@@ -8,6 +8,7 @@ they sum with `tl.dot`, whose order no tile changes.
 from rl.kernels.gpu.backward import differentiable_attention, differentiable_delta_rule, mm
 from rl.kernels.gpu.delta import causal_conv, delta_gates, delta_rule
 from rl.kernels.gpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
+from rl.kernels.gpu.gradients import causal_conv_gradient, rms_norm_gradients, swiglu_gradient
 from rl.kernels.gpu.heads import attention, split_heads
 from rl.kernels.gpu.products import expand, matmul
 from rl.kernels.gpu.rowwise import rms_norm, sigmoid_gate, swiglu
@@ -16,6 +17,7 @@ from rl.kernels.gpu.sampling import draw, token_logprobs
 __all__ = [
     "attention",
     "causal_conv",
+    "causal_conv_gradient",
     "combine",
     "delta_gates",
     "delta_rule",
@@ -29,9 +31,11 @@ __all__ = [
     "matmul",
     "mm",
     "rms_norm",
+    "rms_norm_gradients",
     "route",
     "sigmoid_gate",
     "split_heads",
     "swiglu",
+    "swiglu_gradient",
     "token_logprobs",
 ]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_WIDE = 1024
+WIDE = 1024
 
 
 @triton.jit
@@ -40,14 +40,17 @@ def _rms_norm(
     tl.store(out + row * RUNS * WIDTH + column, normed, mask=inside)
 
 
+def norm_launch(x: Tensor, gain: Tensor, gate: Tensor | None) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid and the options. Only the number of programs depends on the batch."""
+    num_runs, width = x.shape[1] // len(gain), triton.next_power_of_2(len(gain))
+    sizes = {"RUNS": num_runs, "WIDTH": len(gain), "BR": max(1, WIDE // width), "BW": width}
+    options = {"GATE_STRIDE": 0 if gate is None else gate.stride(0), "num_warps": 4 if width <= 2048 else 8}
+    return (len(x), triton.cdiv(num_runs, sizes["BR"])), sizes | options
+
+
 def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
-    out, width = x.new_empty(x.shape), triton.next_power_of_2(len(gain))
-    num_runs, runs_per_program = x.shape[1] // len(gain), max(1, _WIDE // width)
-    _rms_norm[len(x), triton.cdiv(num_runs, runs_per_program)](
-        *(x.contiguous(), gain, gate, out, eps, 0 if gate is None else gate.stride(0)),
-        *(num_runs, len(gain), runs_per_program, width),
-        num_warps=4 if width <= 2048 else 8,
-    )
+    out, (grid, options) = x.new_empty(x.shape), norm_launch(x, gain, gate)
+    _rms_norm[grid](x.contiguous(), gain, gate, out, eps, **options)
     return out
 
 
@@ -70,7 +73,7 @@ def _gated(
 
 def _gate(x: Tensor, gate: Tensor, use_silu: bool) -> Tensor:
     out = x.new_empty(x.shape)
-    _gated[len(x), triton.cdiv(x.shape[1], _WIDE)](x, gate, out, x.stride(0), x.shape[1], use_silu, _WIDE)
+    _gated[len(x), triton.cdiv(x.shape[1], WIDE)](x, gate, out, x.stride(0), x.shape[1], use_silu, WIDE)
     return out
 
 
