@@ -10,8 +10,9 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/lockstep train
 
+# Much of the time goes into imports on one core, so two files run at once, the end-to-end one first.
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

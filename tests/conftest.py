@@ -14,6 +14,7 @@ settings.register_profile(
     "quick", max_examples=20, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

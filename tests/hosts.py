@@ -32,7 +32,7 @@ def _apply(key, function, args):
 class Host:
     def __init__(self):
         self.pool, self.keys = ProcessPoolExecutor(1, multiprocessing.get_context("spawn")), count()
-        self.run(torch.set_num_threads, 2)
+        self.run(torch.set_num_threads, 1)
 
     def run(self, function, *args):
         return self.pool.submit(function, *args).result(TIMEOUT)

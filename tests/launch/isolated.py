@@ -43,6 +43,7 @@ class Isolated:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": str(folder / "home"),
             "CUDA_VISIBLE_DEVICES": "",
+            "OMP_WAIT_POLICY": "passive",  # other tests share the cores
             "no_proxy": "127.0.0.1,localhost",
             "SPT_NOENV": "1",  # else a process that renames itself overwrites the mark
             "LOCKSTEP_TEST_MARK": self.mark,

@@ -4,15 +4,15 @@ import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from launch.settings import DEMO
+from rl.errors import UserError
+from rl.model.hub import locate
 from tests import peft_reference
 from tests.launch.isolated import LOCKSTEP, ROOT, Isolated
 from tests.runs import contents, read_jsonl, wandb_history, wandb_records
@@ -140,9 +140,9 @@ def test_ray_job_submit_as_written_and_with_a_working_directory(demo, tmp_path):
 
 def test_two_steps_of_smollm2_on_gsm8k(real, tmp_path):
     try:
-        model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"needs HuggingFaceTB/SmolLM2-135M-Instruct from the hub: {error}")
+        model = locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except UserError as error:
+        pytest.skip(f"needs the hub: {error}")
     # In responses this short the example's reward would be 0 throughout, and the adapter would stay zero.
     (tmp_path / "reward.py").write_text(
         "from examples.gsm8k_reward import reward as gsm8k\n"
@@ -160,7 +160,7 @@ def test_two_steps_of_smollm2_on_gsm8k(real, tmp_path):
     assert {"eval/test/format", "eval/test/correct"} <= steps[-1].keys()
 
     samples = read_jsonl(tmp_path / "run/eval/step-000002-test.jsonl")
-    peft = peft_reference.load(Path(model), tmp_path / "run/adapter", torch.float32)
+    peft = peft_reference.load(model, tmp_path / "run/adapter", torch.float32)
     for sample in samples:
         wanted = peft_reference.logprobs(peft, sample["prompt_tokens"], sample["response_tokens"], 0.7)
         assert (torch.tensor(sample["logprobs"]) - wanted).abs().mean() < 0.06
