@@ -13,10 +13,15 @@ from rl.model.geometry import read_json
 from rl.samples import Messages
 
 
+def content_texts(content: Any) -> list[Any]:
+    """The text of each part of a message's content. A part without text, such as an image, gives None."""
+    parts = content if isinstance(content, list) else [content]
+    return [part.get("text") if isinstance(part, dict) else part or "" for part in parts]
+
+
 def _as_text(content: Any) -> str:
     """Few templates know content that comes in parts, and some would print the list itself."""
-    parts = content if isinstance(content, list) else [content]
-    return "".join(part["text"] if isinstance(part, dict) else part or "" for part in parts)
+    return "".join(content_texts(content))
 
 
 class ChatFormat:

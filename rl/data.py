@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rl.chat import ChatFormat
+from rl.chat import ChatFormat, content_texts
 from rl.errors import UserError
 from rl.samples import Prompt, Row
 from rl.seeds import derive_seed
@@ -86,9 +86,7 @@ def _check_prompt(prompt: Any, where: str) -> None:
     if isinstance(prompt, str):
         texts = [prompt]
     elif isinstance(prompt, list) and all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in prompt):
-        contents = [message["content"] for message in prompt]
-        parts = [part for content in contents for part in (content if isinstance(content, list) else [content])]
-        texts = [part.get("text") if isinstance(part, dict) else part or "" for part in parts]
+        texts = [text for message in prompt for text in content_texts(message["content"])]
     else:
         raise UserError(f"{where} must be text or a list of messages, each with a role and a content.")
     if not all(isinstance(text, str) for text in texts):

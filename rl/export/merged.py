@@ -23,7 +23,6 @@ NOT_COPIED = (
     "*.index.json",
     "quant*config.json",
     "hf_quant_config.json",
-    "recipe.yaml",
 )
 COPIED = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*", "NOTICE*")
 

@@ -77,10 +77,15 @@ class AdapterSpec:
         return tensors
 
 
+def ends_in(name: str, target: str) -> bool:
+    """As in PEFT, a target is the end of a dotted name, in whole parts."""
+    return f".{name}".endswith(f".{target}")
+
+
 def _matches(target: str, module: str, is_stack: bool) -> bool:
-    """As in PEFT, a target is the end of a name. Routed experts match only one that says `experts`."""
+    """Routed experts match only a target that says `experts`."""
     if target == ALL_LINEAR:
         return not is_stack and leaf(module) != "shared_expert_gate"
     if not is_stack:
-        return f".{module}".endswith(f".{target}")
-    return EXPERTS in target and any(f".{name}".endswith(f".{target}") for name in (module, module.rpartition(".")[0]))
+        return ends_in(module, target)
+    return EXPERTS in target and any(ends_in(name, target) for name in (module, module.rpartition(".")[0]))

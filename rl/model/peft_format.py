@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rl.errors import UserError
-from rl.model.adapter import AdapterSpec, Lora
+from rl.model.adapter import AdapterSpec, Lora, ends_in
 from rl.model.checkpoint import Checkpoint
 from rl.model.geometry import Family, read_json
 from rl.model.shards import read, read_header
@@ -187,11 +187,11 @@ def _is_target(config: Mapping[str, Any], module: str) -> bool:
         return False
     if isinstance(targets, str):
         return re.fullmatch(targets, module) is not None
-    return any(f".{module}".endswith(f".{target}") for target in targets)
+    return any(ends_in(module, target) for target in targets)
 
 
 def _is_stack_target(config: Mapping[str, Any], stack: str) -> bool:
-    return any(f".{stack}".endswith(f".{target}") for target in config.get("target_parameters") or [])
+    return any(ends_in(stack, target) for target in config.get("target_parameters") or [])
 
 
 def _lora(config: Mapping[str, Any], module: str, shape: tuple[int, ...]) -> Lora:
