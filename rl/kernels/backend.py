@@ -8,6 +8,7 @@ On a GPU no function waits for the device or sizes a tensor by another's content
 Head counts and widths come from the arguments, so a tensor-parallel rank passes its own share.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
@@ -28,6 +29,11 @@ class Backend(Protocol):
         the parts of a sum split over ranks need. An output's bits do not depend on the other rows of `weight`, nor
         on whether it is packed, so weights may be fused, sharded by output or grouped by expert freely.
         """
+
+    def project(
+        self, x: Tensor, blocks: Sequence[Weight], a: Tensor, scale: Tensor, b: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`matmul` with a weight given as runs of its rows and with `low_rank = (h, b)`, and `h = x @ a.T * scale`."""
 
     def grouped_matmul(
         self,
@@ -55,6 +61,8 @@ class Backend(Protocol):
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
         """Normalize each run of `len(gain)` channels; multiply by `silu(gate)` if there is one."""
+
+    def add(self, x: Tensor, other: Tensor) -> Tensor: ...
 
     def swiglu(self, gate_up: Tensor) -> Tensor: ...
 
@@ -91,7 +99,20 @@ class Backend(Protocol):
     def mm(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         """`a @ b` for bf16 operands, accumulated in fp32."""
 
+    def add_mm(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+        """`total += a @ b`."""
+
     def swiglu_gradient(self, grad: Tensor, gate_up: Tensor) -> Tensor: ...
+
+    def sigmoid_gate_gradients(self, grad: Tensor, x: Tensor, gate: Tensor) -> list[Tensor]: ...
+
+    def split_heads_gradient(
+        self, grads: Sequence[Tensor], qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences
+    ) -> Tensor:
+        """From the gradients of the queries, the gates, the keys and the values of whole sequences."""
+
+    def logprob_slopes(self, logits: Tensor, temperature: float, tokens: Tensor, logprobs: Tensor) -> Tensor:
+        """The gradient of each row's logprob for `logits / temperature`, in bf16. It may overwrite `logits`."""
 
     def rms_norm_gradients(
         self, grad: Tensor, x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None

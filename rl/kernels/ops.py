@@ -49,6 +49,16 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) ->
     )
 
 
+def add(x: Tensor, other: Tensor) -> Tensor:
+    """One correctly rounded sum, so torch's has the same bits; the back end's launches sooner in a graph."""
+    return x + other if torch.is_grad_enabled() else for_device(x.device).add(x, other)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    backend = for_device(x.device)
+    return _apply(backend.sigmoid_gate, lambda grads, *both: backend.sigmoid_gate_gradients(grads[0], *both), x, gate)
+
+
 def swiglu(gate_up: Tensor) -> Tensor:
     backend = for_device(gate_up.device)
     return _apply(backend.swiglu, lambda grads, x: [backend.swiglu_gradient(grads[0], x)], gate_up)
@@ -64,15 +74,15 @@ def attention(
         keys, values = pool or (qkv.new_empty(len(qkv), heads.num_groups, heads.dim) for _ in range(2))
         return *backend.split_heads(qkv, heads, rotation, sequences, keys, values), keys, values
 
-    queries, gates, keys, values = _exact(
-        split, lambda qkv: reference.split_heads(qkv, heads, rotation, sequences), qkv
+    queries, gates, keys, values = _apply(
+        split, lambda grads, qkv: [backend.split_heads_gradient(grads, qkv, heads, rotation, sequences)], qkv
     )
     mixed = _exact(
         lambda q, k, v: backend.attention(q, k, v, sequences),
         lambda q, k, v: backend.differentiable_attention(q, k, v, sequences),
         *(queries, keys, values),
     ).flatten(1)
-    return _exact(backend.sigmoid_gate, reference.sigmoid_gate, mixed, gates.flatten(1)) if heads.gated else mixed
+    return sigmoid_gate(mixed, gates.flatten(1)) if heads.gated else mixed
 
 
 def causal_conv(
@@ -144,10 +154,8 @@ class _TokenLogprobs(torch.autograd.Function):
             scores = logits(rows, head)
             logprobs.append(backend.token_logprobs(scores, scores.new_full((len(rows),), temperature), chosen))
             if ctx.needs_input_grad[0]:
-                scores.div_(temperature)
-                scores.sub_(scores.gather(1, chosen[:, None]) - logprobs[-1][:, None]).exp_()
-                scores.scatter_(1, chosen[:, None], logprobs[-1].expm1()[:, None])
-                slopes.append(backend.mm(scores.bfloat16(), head, torch.float32) / -temperature)
+                scores = backend.logprob_slopes(scores, temperature, chosen, logprobs[-1])
+                slopes.append(backend.mm(scores, head, torch.float32) / temperature)
             del scores
         if slopes:
             ctx.save_for_backward(torch.cat(slopes))

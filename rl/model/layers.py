@@ -20,7 +20,7 @@ def _gain(weights: Weights, key: str) -> Tensor:
 
 
 def add_residual(update: Tensor, residual: Tensor) -> Tensor:
-    return residual + update
+    return ops.add(residual, update)
 
 
 class Norm(nn.Module):

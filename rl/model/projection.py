@@ -84,15 +84,7 @@ class Projection(Adapted):
 
     def multiply(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the low-rank activations that went into it."""
-        backend, out, h = for_device(x.device), x.new_empty(len(x), len(self.b)), x.new_empty(len(x), len(self.a))
-        if self.places:
-            backend.matmul(x, self.a, h, scale=self.scale)
-        first = 0
-        for block, width in zip(self.blocks, self.widths, strict=True):
-            low_rank = (h, self.b[first : first + width]) if self.places else None
-            backend.matmul(x, block, out[:, first : first + width], low_rank)
-            first += width
-        return out, h
+        return for_device(x.device).project(x, self.blocks, self.a, self.scale, self.b)
 
     def unstack(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
         tensors = {}
@@ -130,10 +122,10 @@ class _Backward(torch.autograd.Function):
             x, h = ctx.saved_tensors
             grad_h = (backend.mm(grad, p.b, torch.float32) * p.scale).bfloat16()
             pairs = p.unstack(backend.mm(grad_h.T, x, torch.float32), backend.mm(grad.T, h, torch.float32))
-            products.append((grad_h, p.a))
+            products.insert(0, (grad_h, p.a))  # first, so that a large product hides the reading of the sum
         grad_x = backend.mm(*products[0], torch.bfloat16)
         for operands in products[1:]:
-            grad_x += backend.mm(*operands, torch.bfloat16)
+            backend.add_mm(grad_x, *operands)
         return None, grad_x, *pairs.values()
 
 

@@ -3,15 +3,24 @@
 from rl.kernels.chunked_delta import chunked_delta_rule as differentiable_delta_rule
 from rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
 from rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
-from rl.kernels.cpu.gradients import causal_conv_gradient, rms_norm_gradients, swiglu_gradient
+from rl.kernels.cpu.gradients import (
+    causal_conv_gradient,
+    logprob_slopes,
+    rms_norm_gradients,
+    sigmoid_gate_gradients,
+    split_heads_gradient,
+    swiglu_gradient,
+)
 from rl.kernels.cpu.heads import attention, split_heads
-from rl.kernels.cpu.products import matmul, mm
-from rl.kernels.cpu.rowwise import rms_norm, sigmoid_gate, swiglu
+from rl.kernels.cpu.products import add_mm, matmul, mm, project
+from rl.kernels.cpu.rowwise import add, rms_norm, sigmoid_gate, swiglu
 from rl.kernels.cpu.sampling import draw, token_logprobs
 from rl.kernels.reference import attention as differentiable_attention
 from rl.kernels.reference import expand
 
 __all__ = [
+    "add",
+    "add_mm",
     "attention",
     "causal_conv",
     "causal_conv_gradient",
@@ -25,13 +34,17 @@ __all__ = [
     "grouped_matmul",
     "grouped_mm",
     "grouped_outer",
+    "logprob_slopes",
     "matmul",
     "mm",
+    "project",
     "rms_norm",
     "rms_norm_gradients",
     "route",
     "sigmoid_gate",
+    "sigmoid_gate_gradients",
     "split_heads",
+    "split_heads_gradient",
     "swiglu",
     "swiglu_gradient",
     "token_logprobs",

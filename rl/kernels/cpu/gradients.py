@@ -1,9 +1,11 @@
 """On a CPU, gradients are those of the plain formulas."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from rl.kernels import reference
-from rl.kernels.records import Sequences
+from rl.kernels.records import Heads, Rotation, Sequences
 
 
 def swiglu_gradient(grad: Tensor, gate_up: Tensor) -> Tensor:
@@ -18,6 +20,20 @@ def rms_norm_gradients(grad: Tensor, x: Tensor, gain: Tensor, eps: float, gate: 
 def causal_conv_gradient(
     grad: Tensor, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences
 ) -> Tensor:
-    return reference.gradients(lambda x: reference.causal_conv(x, taps, num_key_heads, key_dim, sequences), [grad], x)[
-        0
-    ]
+    (out,) = reference.gradients(lambda x: reference.causal_conv(x, taps, num_key_heads, key_dim, sequences), [grad], x)
+    return out
+
+
+def sigmoid_gate_gradients(grad: Tensor, x: Tensor, gate: Tensor) -> list[Tensor]:
+    return reference.gradients(reference.sigmoid_gate, [grad], x, gate)
+
+
+def split_heads_gradient(
+    grads: Sequence[Tensor], qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences
+) -> Tensor:
+    return reference.gradients(lambda qkv: reference.split_heads(qkv, heads, rotation, sequences), grads, qkv)[0]
+
+
+def logprob_slopes(logits: Tensor, temperature: float, tokens: Tensor, logprobs: Tensor) -> Tensor:
+    logits.sub_(logits.gather(1, tokens[:, None])).div_(temperature).add_(logprobs[:, None]).exp_()
+    return logits.scatter_(1, tokens[:, None], logprobs.expm1()[:, None]).bfloat16().neg_()

@@ -4,6 +4,7 @@ Order of summation: each output is one fp32 chain over the inputs in index order
 columns. The product of two bf16 values is exact in fp32, so a fused multiply-add gives the same bits as a plain one.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -129,6 +130,19 @@ def matmul(
     for other in others:
         other.result()
     out.copy_(sums if scale is None else sums * scale)
+
+
+def project(x: Tensor, blocks: Sequence[Weight], a: Tensor, scale: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    out, h, widths = x.new_empty(len(x), len(b)), x.new_empty(len(x), len(a)), [block.shape[0] for block in blocks]
+    if len(a):
+        matmul(x, a, h, scale=scale)
+    for block, columns, own in zip(blocks, out.split(widths, 1), b.split(widths), strict=True):
+        matmul(x, block, columns, (h, own) if len(a) else None)
+    return out, h
+
+
+def add_mm(total: Tensor, a: Tensor, b: Tensor) -> None:
+    total += mm(a, b, torch.float32)
 
 
 def mm(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

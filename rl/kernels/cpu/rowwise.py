@@ -40,6 +40,10 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) ->
     return rounded(normed if gate is None else normed * _silu(gate))
 
 
+def add(x: Tensor, other: Tensor) -> Tensor:
+    return x + other
+
+
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, 1)
     return rounded(_silu(gate) * floats(up))

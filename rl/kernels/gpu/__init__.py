@@ -1,20 +1,29 @@
 """The Triton back end.
 
-Where `tl.sum` is used its order follows the compiled layout, so the trainer and the sampler launch the same binary:
-those kernels' shapes and warps depend on the model alone. Only products and attention choose tiles by the batch, and
-they sum with `tl.dot`, whose order no tile changes.
+The order of a long `tl.sum` follows the compiled layout, so kernels that have one are launched with shapes and warps
+that depend on the model alone. The others sum with `tl.dot` or in pairs, and take their shapes from `tiles`.
 """
 
-from rl.kernels.gpu.backward import differentiable_attention, differentiable_delta_rule, mm
-from rl.kernels.gpu.delta import causal_conv, delta_gates, delta_rule
+from rl.kernels.gpu.attention import attention
+from rl.kernels.gpu.backward import add_mm, differentiable_attention, differentiable_delta_rule, mm
+from rl.kernels.gpu.convolution import causal_conv
+from rl.kernels.gpu.delta import delta_gates, delta_rule
 from rl.kernels.gpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
-from rl.kernels.gpu.gradients import causal_conv_gradient, rms_norm_gradients, swiglu_gradient
-from rl.kernels.gpu.heads import attention, split_heads
-from rl.kernels.gpu.products import expand, matmul
-from rl.kernels.gpu.rowwise import rms_norm, sigmoid_gate, swiglu
+from rl.kernels.gpu.gradients import (
+    causal_conv_gradient,
+    logprob_slopes,
+    rms_norm_gradients,
+    sigmoid_gate_gradients,
+    swiglu_gradient,
+)
+from rl.kernels.gpu.heads import split_heads, split_heads_gradient
+from rl.kernels.gpu.products import expand, matmul, project
+from rl.kernels.gpu.rowwise import add, rms_norm, sigmoid_gate, swiglu
 from rl.kernels.gpu.sampling import draw, token_logprobs
 
 __all__ = [
+    "add",
+    "add_mm",
     "attention",
     "causal_conv",
     "causal_conv_gradient",
@@ -28,13 +37,17 @@ __all__ = [
     "grouped_matmul",
     "grouped_mm",
     "grouped_outer",
+    "logprob_slopes",
     "matmul",
     "mm",
+    "project",
     "rms_norm",
     "rms_norm_gradients",
     "route",
     "sigmoid_gate",
+    "sigmoid_gate_gradients",
     "split_heads",
+    "split_heads_gradient",
     "swiglu",
     "swiglu_gradient",
     "token_logprobs",

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from triton.runtime import Autotuner, KernelInterface, OutOfResources
 
+from rl.kernels import reference
 from rl.kernels.chunked_delta import chunked_delta_rule
 from rl.kernels.records import Sequences
 
@@ -28,6 +29,10 @@ FLA_MAX_ERROR = 0.02  # bf16 gives 0.005, a miscompiled kernel about 1
 
 def mm(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return a @ b if dtype == a.dtype else torch.mm(a, b, out_dtype=dtype)
+
+
+def add_mm(total: Tensor, a: Tensor, b: Tensor) -> None:
+    total.addmm_(a, b)
 
 
 def differentiable_attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
@@ -45,7 +50,9 @@ def differentiable_delta_rule(
 
 
 def _fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences) -> Tensor:
-    return _pinned_fla()(q[None], k[None], v[None], log_decay[None], beta[None], cu_seqlens=sequences.starts)[0][0]
+    """Squeezing, unlike indexing, has a gradient that copies nothing."""
+    operands = (t.unsqueeze(0) for t in (q, k, v, log_decay, beta))
+    return _pinned_fla()(*operands, cu_seqlens=sequences.starts, disable_recompute=True)[0].squeeze(0)
 
 
 @cache
@@ -63,9 +70,8 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
     v, seed = (noise(num_value_heads, FLA_HEAD_DIM).bfloat16() for _ in range(2))
     inputs = [q, k, v, -0.1 * noise(num_value_heads).abs(), noise(num_value_heads).sigmoid()]
 
-    def gradients(rule: Callable[..., Tensor], operands: list[Tensor]) -> tuple[Tensor, ...]:
-        with torch.enable_grad():
-            return torch.autograd.grad(rule(*(x.requires_grad_() for x in operands), sequences), operands, seed)
+    def gradients(rule: Callable[..., Tensor], operands: list[Tensor]) -> list[Tensor]:
+        return reference.gradients(partial(rule, sequences=sequences), [seed], *operands)
 
     wanted = gradients(chunked_delta_rule, [x.double() for x in inputs])
     try:

@@ -1,13 +1,58 @@
-"""What the card offers."""
+"""What the card offers.
+
+From Hopper on, a kernel launched with `launch_pdl` may start while the one before it still runs, which hides the gaps
+between a decode step's hundreds of launches. Such a kernel must call `take_turn` before it touches memory.
+"""
 
 from functools import cache
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 
 @cache
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
+
+
 def has_large_shared_memory(device: torch.device) -> bool:
     """Hopper and data-centre Blackwell offer a block 227 KiB; other cards as little as 99."""
-    properties: Any = torch.cuda.get_device_properties(device)
-    return properties.shared_memory_per_block_optin >= 200 * 1024
+    return _properties(device).shared_memory_per_block_optin >= 200 * 1024
+
+
+def num_processors(device: torch.device) -> int:
+    return _properties(device).multi_processor_count
+
+
+def can_overlap(device: torch.device) -> bool:
+    return _properties(device).major >= 9
+
+
+@triton.jit
+def wait_for_previous() -> None:
+    if cuda_capability_geq(9):
+        gdc_wait()
+
+
+@triton.jit
+def release_next() -> None:
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()
+
+
+@triton.jit
+def take_turn() -> None:
+    """In this order, the next kernel starts only once all kernels before this one have finished."""
+    wait_for_previous()
+    release_next()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Ask for these addresses' cache lines without waiting for them."""
+    if cuda_capability_geq(8):
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)

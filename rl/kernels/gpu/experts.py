@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl.kernels.gpu.device import has_large_shared_memory
-from rl.kernels.gpu.products import choose_tile, product_tile, stored
+from rl.kernels.gpu.device import can_overlap, take_turn
+from rl.kernels.gpu.products import add_low_rank, base_product, stored
 from rl.kernels.gpu.rowwise import load_fp32
+from rl.kernels.gpu.tiles import expert_tile_for
 from rl.kernels.records import BLOCK, PLANE, LowRank, Routes, Weight
 
 _PLANE, _BLOCK = tl.constexpr(PLANE), tl.constexpr(BLOCK)
@@ -27,6 +28,7 @@ def _route(
     BE: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    take_turn()
     row, expert, place = tl.program_id(0).to(tl.int64), tl.arange(0, BE), tl.arange(0, BK)
     left = tl.load(logits + row * EXPERTS + expert, mask=expert < EXPERTS, other=-float("inf"))
     best = tl.full((BK,), -float("inf"), tl.float32)
@@ -44,7 +46,13 @@ def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     weights = logits.new_empty(len(logits), top_k)
     choices, sizes = torch.empty_like(weights, dtype=torch.int64), (logits.shape[1], top_k)
     _route[(len(logits),)](
-        logits.contiguous(), choices, weights, *sizes, *map(triton.next_power_of_2, sizes), num_warps=1
+        logits.contiguous(),
+        choices,
+        weights,
+        *sizes,
+        *map(triton.next_power_of_2, sizes),
+        num_warps=1,
+        launch_pdl=can_overlap(logits.device),
     )
     return choices, weights
 
@@ -60,6 +68,7 @@ def _combine(
     TOP_K: tl.constexpr,
     BW: tl.constexpr,
 ) -> None:
+    take_turn()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BW + tl.arange(0, BW)
     total, inside = tl.zeros((BW,), tl.float32), column < WIDTH
     for j in tl.static_range(TOP_K):
@@ -72,7 +81,9 @@ def _combine(
 
 def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
     out, inputs = shared.new_empty(shared.shape), (t.contiguous() for t in (routed, weights, shared, shared_gate))
-    _combine[len(out), triton.cdiv(out.shape[1], 1024)](*inputs, out, out.shape[1], weights.shape[1], 1024)
+    _combine[len(out), triton.cdiv(out.shape[1], 1024)](
+        *inputs, out, out.shape[1], weights.shape[1], 1024, launch_pdl=can_overlap(out.device)
+    )
     return out
 
 
@@ -107,23 +118,26 @@ def _grouped_matmul(
     order: tl.tensor,
     starts: tl.tensor,
     N: tl.tensor,
-    K: tl.tensor,
-    rank: tl.tensor,
+    K: tl.constexpr,
+    RANK: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
     GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    EVEN: tl.constexpr,
 ) -> None:
+    take_turn()
     expert, first, end = _find_tile(starts, tl.program_id(0) // tl.cdiv(N, BN), EXPERTS, BE, BM)
     if end == 0:
         return
     m, n = first + tl.arange(0, BM), tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
     pair, output = tl.load(order + tl.minimum(m, end - 1)), expert * N + tl.minimum(n, N - 1)
-    total = product_tile(x, w, scales, zeros, h, b, pair // PAIRS_PER_ROW, pair, output, K, rank, GROUP, BK, EVEN)
+    total = base_product(x, w, scales, zeros, pair // PAIRS_PER_ROW, output, K, GROUP, SPAN, BK)
+    if h is not None:
+        total = add_low_rank(total, h, b, pair, output, RANK)
     if out_scale is not None:
         total *= load_fp32(out_scale + n, n < N)[:, None]
     inside = (m[None, :] < end) & (n[:, None] < N)
@@ -134,15 +148,16 @@ def grouped_matmul(
     x: Tensor, weight: Weight, out: Tensor, routes: Routes, low_rank: LowRank | None = None, scale: Tensor | None = None
 ) -> None:
     assert out.is_contiguous()
-    (num_pairs, num_outputs), num_experts, (tensors, group_size) = out.shape, routes.num_experts, stored(weight)
-    tile = choose_tile(num_pairs // num_experts, num_outputs, group_size > 0, has_large_shared_memory(x.device))
+    (num_pairs, num_outputs), num_experts, (tensors, groups) = out.shape, routes.num_experts, stored(weight)
+    tile = expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, groups[0] > 0, x.device)
     _grouped_matmul[(_most_tiles(routes, tile.rows) * triton.cdiv(num_outputs, tile.outputs),)](
         *(x.contiguous(), *tensors, *(low_rank or (None, None)), scale, out, routes.order, routes.starts),
         *(num_outputs, x.shape[1], low_rank[0].shape[1] if low_rank else 0),
-        *(num_pairs // len(x), num_experts, triton.next_power_of_2(num_experts), group_size),
-        *(tile.rows, tile.outputs, tile.inputs, x.shape[1] % tile.inputs == 0),
+        *(num_pairs // len(x), num_experts, triton.next_power_of_2(num_experts), *groups),
+        *(tile.rows, tile.outputs, tile.inputs),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        launch_pdl=can_overlap(x.device),
     )
 
 
@@ -188,7 +203,7 @@ def _grouped_mm(
 
 
 def grouped_mm(grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
-    out, (tensors, group_size) = grad.new_empty(len(grad), weight.shape[1]), stored(weight)
+    out, (tensors, (group_size, _)) = grad.new_empty(len(grad), weight.shape[1]), stored(weight)
     _grouped_mm[(_most_tiles(routes, 128) * triton.cdiv(out.shape[1], BLOCK),)](
         *(grad.contiguous(), *tensors, out, routes.order, routes.starts, grad.shape[1], out.shape[1]),
         *(routes.num_experts, triton.next_power_of_2(routes.num_experts), group_size, 128, 64),

@@ -1,8 +1,10 @@
-"""Gradients of the norms, the gates and the convolution, each in one or two passes over memory and with no atomics."""
+"""Gradients of the norms, the gates, the convolution and the logprobs: one or two passes each, with no atomics."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from rl.kernels.gpu.rowwise import WIDE, load_fp32, norm_launch, silu
 from rl.kernels.records import Sequences
@@ -31,6 +33,55 @@ def swiglu_gradient(grad: Tensor, gate_up: Tensor) -> Tensor:
     out = gate_up.new_empty(gate_up.shape)
     _swiglu[len(out), triton.cdiv(grad.shape[1], WIDE)](
         grad.contiguous(), gate_up.contiguous(), out, grad.shape[1], WIDE
+    )
+    return out
+
+
+@triton.jit
+def _sigmoid_gate(
+    grad: tl.tensor,
+    x: tl.tensor,
+    gate: tl.tensor,
+    grad_x: tl.tensor,
+    grad_gate: tl.tensor,
+    width: tl.tensor,
+    BW: tl.constexpr,
+) -> None:
+    column = tl.program_id(1) * BW + tl.arange(0, BW)
+    inside, at = column < width, tl.program_id(0).to(tl.int64) * width + column
+    share = tl.sigmoid(load_fp32(gate + at, inside))
+    g = load_fp32(grad + at, inside) * share
+    tl.store(grad_x + at, g, mask=inside)
+    tl.store(grad_gate + at, g * load_fp32(x + at, inside) * (1 - share), mask=inside)
+
+
+def sigmoid_gate_gradients(grad: Tensor, x: Tensor, gate: Tensor) -> list[Tensor]:
+    grads, inputs = [x.new_empty(x.shape) for _ in range(2)], (t.contiguous() for t in (grad, x, gate))
+    _sigmoid_gate[len(x), triton.cdiv(x.shape[1], WIDE)](*inputs, *grads, x.shape[1], WIDE)
+    return grads
+
+
+@triton.jit
+def _logits(
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    logprobs: tl.tensor,
+    out: tl.tensor,
+    coldness: tl.tensor,
+    VOCAB: tl.constexpr,
+    BW: tl.constexpr,
+) -> None:
+    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BW + tl.arange(0, BW)
+    chosen, logprob, scores = tl.load(tokens + row), tl.load(logprobs + row), logits + row * VOCAB
+    share = tl.exp((load_fp32(scores + token, token < VOCAB) - tl.load(scores + chosen)) * coldness + logprob)
+    slope = -tl.where(token == chosen, libdevice.expm1(logprob), share)
+    tl.store(out + row * VOCAB + token, slope, mask=token < VOCAB)
+
+
+def logprob_slopes(logits: Tensor, temperature: float, tokens: Tensor, logprobs: Tensor) -> Tensor:
+    out, vocab_size = torch.empty_like(logits, dtype=torch.bfloat16), logits.shape[1]
+    _logits[len(out), triton.cdiv(vocab_size, 4 * WIDE)](
+        logits, tokens.contiguous(), logprobs, out, 1 / temperature, vocab_size, 4 * WIDE
     )
     return out
 

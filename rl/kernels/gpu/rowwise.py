@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rl.kernels.gpu.device import can_overlap, take_turn
+
 WIDE = 1024
 
 
@@ -30,6 +32,7 @@ def _rms_norm(
     BR: tl.constexpr,
     BW: tl.constexpr,
 ) -> None:
+    take_turn()
     row, run, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BR + tl.arange(0, BR), tl.arange(0, BW)
     inside, column = (run[:, None] < RUNS) & (channel[None, :] < WIDTH), run[:, None] * WIDTH + channel[None, :]
     values = load_fp32(x + row * RUNS * WIDTH + column, inside)
@@ -50,37 +53,47 @@ def norm_launch(x: Tensor, gain: Tensor, gate: Tensor | None) -> tuple[tuple[int
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
     out, (grid, options) = x.new_empty(x.shape), norm_launch(x, gain, gate)
-    _rms_norm[grid](x.contiguous(), gain, gate, out, eps, **options)
+    _rms_norm[grid](x.contiguous(), gain, gate, out, eps, **options, launch_pdl=can_overlap(x.device))
     return out
 
 
 @triton.jit
-def _gated(
+def _join(
     x: tl.tensor,
-    gate: tl.tensor,
+    other: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
     width: tl.tensor,
-    SILU: tl.constexpr,
+    HOW: tl.constexpr,
     BW: tl.constexpr,
 ) -> None:
+    take_turn()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BW + tl.arange(0, BW)
-    gates = load_fp32(gate + row * stride + column, column < width)
-    factor = silu(gates) if SILU else tl.sigmoid(gates)
     values = load_fp32(x + row * stride + column, column < width)
-    tl.store(out + row * width + column, factor * values, mask=column < width)
+    others = load_fp32(other + row * stride + column, column < width)
+    if HOW == "add":
+        values += others
+    else:
+        values *= silu(others) if HOW == "silu" else tl.sigmoid(others)
+    tl.store(out + row * width + column, values, mask=column < width)
 
 
-def _gate(x: Tensor, gate: Tensor, use_silu: bool) -> Tensor:
-    out = x.new_empty(x.shape)
-    _gated[len(x), triton.cdiv(x.shape[1], WIDE)](x, gate, out, x.stride(0), x.shape[1], use_silu, WIDE)
+def _joined(x: Tensor, other: Tensor, how: str) -> Tensor:
+    out, width = x.new_empty(x.shape), x.shape[-1]
+    _join[len(x), triton.cdiv(width, WIDE)](
+        x, other, out, x.stride(0), width, how, WIDE, launch_pdl=can_overlap(x.device)
+    )
     return out
+
+
+def add(x: Tensor, other: Tensor) -> Tensor:
+    return _joined(x.contiguous(), other.contiguous(), "add")
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, 1)
-    return _gate(up, gate, use_silu=True)
+    return _joined(up, gate, "silu")
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return _gate(x.contiguous(), gate.contiguous(), use_silu=False)
+    return _joined(x.contiguous(), gate.contiguous(), "sigmoid")

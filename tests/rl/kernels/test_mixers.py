@@ -2,7 +2,8 @@
 
 import gc
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from importlib import import_module
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -144,6 +145,18 @@ def test_any_cut_into_chunks_equals_one_pass(device, mixer, cuts):
         assert torch.equal(got, torch.cat([whole[i, a:b] for i, a, b in spans]))
 
 
+@pytest.mark.parametrize("name", ["qwen-attention", "odd-attention"])
+@torch.no_grad()
+def test_decoding_over_several_segments_of_keys_equals_one_pass(device, name):
+    mixer, length = MIXERS[name], 1600
+    x, whole = noise(device, length, mixer.width), Sequences.whole([length], device)
+    pools = tuple(x.new_empty(length, mixer.heads.num_groups, mixer.heads.dim) for _ in range(2))
+    wanted, rows = mixer(x, whole, pools), torch.tensor([0, 510, 511, 512, 513, 1023, 1024, 1599], device=device)
+    steps = replace(Sequences.whole([1] * 8, device), positions=rows, written=rows, pages=whole.pages.repeat(8, 1))
+    assert torch.equal(mixer(x[rows], steps, pools), wanted[rows])
+    assert relative_error(wanted[1024:], mixer.formula(x.double(), whole)[1024:]) < 0.01
+
+
 @pytest.mark.parametrize("kept", [1, 2, 64, 90])
 @torch.no_grad()
 def test_a_snapshot_resumes_like_the_sequence_it_was_taken_from(device, kept):
@@ -154,6 +167,17 @@ def test_a_snapshot_resumes_like_the_sequence_it_was_taken_from(device, kept):
     mixer(x[10:100].clone(), replace(continuing(device, [(0, 10, 100)]), snapshots=slot, snapshot_rows=rows), pools)
     resumed = mixer(x[10 + kept :].clone(), continuing(device, [(3, 10 + kept, 120)]), pools)
     assert torch.equal(resumed, mixer(x, Sequences.whole([120], device))[10 + kept :])
+
+
+@torch.no_grad()
+def test_a_snapshot_taken_while_decoding_resumes_too(device):
+    mixer = MIXERS["odd-delta"]
+    x, pools = noise(device, 20, mixer.width), mixer.pools(device)
+    mixer(x[:10], continuing(device, [(0, 0, 10)]), pools)
+    slot, rows = (torch.tensor([n], dtype=torch.int32, device=device) for n in (3, 1))
+    mixer(x[10:11].clone(), replace(continuing(device, [(0, 10, 11)]), snapshots=slot, snapshot_rows=rows), pools)
+    resumed = mixer(x[11:].clone(), continuing(device, [(3, 11, 20)]), pools)
+    assert torch.equal(resumed, mixer(x, Sequences.whole([20], device))[11:])
 
 
 def test_the_convolution_stops_at_a_sample_boundary(device):
@@ -171,6 +195,43 @@ def test_gradients_repeat_bit_for_bit(device, mixer):
     finally:
         torch.use_deterministic_algorithms(False)
     assert torch.equal(first, second)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen-attention", "llama-attention"])
+@torch.no_grad()
+def test_every_attention_tile_that_can_be_chosen_gives_the_same_bits(name, monkeypatch):
+    from rl.kernels.gpu import tiles
+
+    mixer, device, choices = MIXERS[name], torch.device("cuda"), set()
+    for large_memory in {False, tiles.has_large_shared_memory(device)}:
+        with monkeypatch.context() as patch:
+            patch.setattr(tiles, "has_large_shared_memory", lambda _, answer=large_memory: answer)
+            choices |= {
+                tiles.attention_tile_for(*sizes, mixer.heads.dim, device)
+                for sizes in product((4, 99), (1, 999), (2, 4))
+            }
+    x, sequences = noise(device, 2000, mixer.width), Sequences.whole([1700, 300], device)
+    wanted = mixer(x, sequences)
+    assert {tile.splits for tile in choices} == {1, 2, 4}
+    for tile in choices:
+        monkeypatch.setattr(import_module("rl.kernels.gpu.attention"), "attention_tile_for", lambda *_, tile=tile: tile)
+        assert torch.equal(mixer(x, sequences), wanted), tile
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen-delta", "odd-delta"])
+@torch.no_grad()
+def test_every_delta_rule_tile_that_can_be_chosen_leaves_the_same_state(name, monkeypatch):
+    from rl.kernels.gpu import delta, tiles
+
+    mixer, device, results = MIXERS[name], torch.device("cuda"), []
+    for channels in {tiles.delta_channels_for(2**power, device) for power in range(30)}:
+        monkeypatch.setattr(delta, "delta_channels_for", lambda *_, channels=channels: channels)
+        pools = mixer.pools(device)
+        out = mixer(noise(device, 300, mixer.width), continuing(device, [(0, 0, 200), (1, 0, 100)]), pools)
+        results.append(torch.cat([out.flatten().float(), pools[1].flatten()]))
+    assert len(results) > 1 and all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.gpu

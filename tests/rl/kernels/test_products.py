@@ -64,14 +64,12 @@ def test_the_cpu_sums_in_index_order_with_any_number_of_threads():
 @pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
 def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
-    from rl.kernels.gpu.products import choose_tile
+    from rl.kernels.gpu import tiles as tables
 
-    tiles = {
-        choose_tile(rows, outputs, packed, large_memory)
-        for rows in (1, 17, 257, 513)
-        for outputs in (64, 2560, 18432)
-        for large_memory in (False, True)
-    }
+    large, small = (
+        (tables.PACKED, tables.PACKED_IN_SMALL_MEMORY) if packed else (tables.DENSE, tables.DENSE_IN_SMALL_MEMORY)
+    )
+    tiles = {*small.values(), *(large.values() if tables.has_large_shared_memory(torch.device("cuda")) else ())}
     int4, _ = random_int4("cuda", 2560, 9216, 128)
     dense, x = for_device(torch.device("cuda")).expand(int4), noise("cuda", 300, 9216)
     low_rank = noise("cuda", 300, 96, seed=2), noise("cuda", 2560, 96, seed=3)

@@ -1,0 +1,88 @@
+"""Every choice that is made for speed alone. None of them changes a bit, and tests try them all.
+
+The tables hold the fastest shapes on an H200. Nothing is tuned at run time, so a start compiles only what it uses.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from rl.kernels.gpu.device import has_large_shared_memory, num_processors
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+type Table = dict[tuple[float, float], Tile]  # the first entry with enough outputs and rows applies
+ANY = math.inf
+
+DENSE: Table = {
+    (256, 512): Tile(16, 16, 512, 2, 4),
+    (32, ANY): Tile(32, 32, 256, 4, 4),
+    (256, ANY): Tile(64, 64, 128, 4, 4),
+    (4096, 16): Tile(16, 32, 512, 2, 3),
+    (4096, 64): Tile(32, 64, 256, 4, 4),
+    (4096, 128): Tile(64, 64, 128, 4, 6),
+    (4096, 1024): Tile(128, 64, 64, 4, 4),
+    (ANY, 16): Tile(16, 64, 128, 4, 3),
+    (ANY, 64): Tile(64, 64, 64, 4, 4),
+    (ANY, 256): Tile(64, 128, 64, 8, 3),
+    (ANY, ANY): Tile(256, 128, 64, 8, 3),
+}
+PACKED: Table = {
+    (4096, 16): Tile(16, 16, 256, 1, 4),
+    (4096, 64): Tile(32, 32, 256, 2, 4),
+    (ANY, 16): Tile(16, 64, 128, 4, 3),
+    (ANY, 128): Tile(64, 64, 128, 4, 3),
+    (ANY, ANY): Tile(128, 128, 128, 8, 3),
+}
+DENSE_IN_SMALL_MEMORY: Table = {
+    (256, 512): Tile(16, 16, 256, 2, 4),
+    (256, ANY): Tile(64, 32, 128, 4, 3),
+    (ANY, 16): Tile(16, 64, 128, 4, 3),
+    (ANY, 256): Tile(64, 64, 64, 4, 4),
+    (ANY, ANY): Tile(128, 128, 32, 4, 4),
+}
+PACKED_IN_SMALL_MEMORY: Table = {(ANY, 16): Tile(16, 32, 128, 2, 4), (ANY, ANY): Tile(64, 64, 128, 4, 3)}
+
+
+def product_tile_for(num_rows: int, num_outputs: int, packed: bool, device: torch.device) -> Tile:
+    if has_large_shared_memory(device):
+        table = PACKED if packed else DENSE
+    else:
+        table = PACKED_IN_SMALL_MEMORY if packed else DENSE_IN_SMALL_MEMORY
+    return next(tile for (outputs, rows), tile in table.items() if num_outputs <= outputs and num_rows <= rows)
+
+
+def expert_tile_for(rows_each: int, num_outputs: int, num_experts: int, packed: bool, device: torch.device) -> Tile:
+    """Together the experts fill the card as one wide weight does, but an adapter's A is still narrower than a tile."""
+    return product_tile_for(rows_each, num_outputs * (num_experts if num_outputs > 256 else 1), packed, device)
+
+
+class AttentionTile(NamedTuple):
+    pairs: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+def attention_tile_for(
+    num_pairs: int, num_groups: int, num_segments: int, dim: int, device: torch.device
+) -> AttentionTile:
+    """A sequence has up to `num_pairs` (row, query head) pairs in each of the batch's `num_groups` key-value heads."""
+    large_memory, small_stages = has_large_shared_memory(device), 2 if dim <= 128 else 1
+    if num_pairs <= 16:
+        splits = min(num_segments, max(1, 3 * num_processors(device) // num_groups))
+        return AttentionTile(16, 4, 3 if large_memory else small_stages, splits)
+    return AttentionTile(128, 8, 2) if large_memory else AttentionTile(32, 4, small_stages)
+
+
+def delta_channels_for(num_channels: int, device: torch.device) -> int:
+    """The value channels of one warp, out of the batch's `num_channels`. With few, more warps hide more latency."""
+    return 16 if num_channels >= 128 * num_processors(device) else 8
