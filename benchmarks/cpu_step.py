@@ -38,7 +38,7 @@ def lockstep_steps(model: Path, texts: list[str]) -> list[float]:
         data.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
         files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", f"{__file__}:reward"]
         sizes = f"--steps {STEPS} --prompts-per-step {PROMPTS} --samples-per-prompt {GROUP} --lora.rank {RANK}"
-        flags = f"{sizes} --max-new-tokens {NEW_TOKENS} --device cpu --trainer.no-recompute".split()
+        flags = f"{sizes} --max-new-tokens {NEW_TOKENS} --device cpu --trainer.recompute False".split()
         subprocess.run([sys.executable, "-m", "launch.cli", "train", *files, *flags], check=True, timeout=1800)
         rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert all(row["rollout/response_len/mean"] > 0.95 * NEW_TOKENS for row in rows), "the responses stopped early"

@@ -16,13 +16,14 @@ import ray
 from rl.config import Config
 from rl.errors import RunError, UserError
 from rl.model.weights import ModelSpec
+from rl.sync.bundle import Bundle
 from rl.workers import Sampler, Trainer
 from rollout.actor import start_sampler
 from trainer.actor import start_trainer
 
 log = logging.getLogger(__name__)
 
-PLACEMENT_TIMEOUT = 120.0
+PLACEMENT_TIMEOUT = FETCH_TIMEOUT = 120.0
 FREE_GPU_TIMEOUT = 10.0
 MAX_CPU_THREADS = 8
 
@@ -66,6 +67,20 @@ def _host_class() -> Any:
     return ray.remote(Worker)
 
 
+@dataclass(frozen=True)
+class _Stored(Bundle):
+    """A bundle that is in Ray's object store already. It goes on to another actor as a reference, with no copy."""
+
+    origin: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _fetch, (self.shapes, self.origin)
+
+
+def _fetch(shapes: Any, origin: Any) -> Bundle:
+    return replace(ray.get(origin, timeout=FETCH_TIMEOUT), shapes=shapes)
+
+
 class Remote:
     """An object on an actor, called as if it were here."""
 
@@ -89,7 +104,11 @@ class Remote:
             raise RunError(f"The {self.role} died in {activity}; its last output is above.\n{error}") from None
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *args: self.wait(self.actor.call.remote(method, *args), method)
+        def call(*args: Any) -> Any:
+            result = self.wait(reference := self.actor.call.remote(method, *args), method)
+            return _Stored(**vars(result), origin=reference) if isinstance(result, Bundle) else result
+
+        return call
 
 
 def _place(requested: str) -> Placement:

@@ -1,7 +1,6 @@
 """One `lockstep train`, from its settings to its last checkpoint."""
 
 import logging
-import math
 from pathlib import Path
 
 from launch import demo
@@ -41,11 +40,10 @@ def run_job(config: Config) -> None:
 
 
 def _train_on_ray(config: Config, task: Task, folder: RunFolder) -> None:
-    num_parameters = sum(map(math.prod, task.adapter.shapes().values()))
     log.info(
         "%s, %d layers; LoRA on %d modules, %s parameters; %s prompts.",
         *(task.model.geometry.family.architecture, task.model.geometry.num_layers, len(task.adapter.modules)),
-        *(f"{num_parameters:,}", f"{len(task.prompts.rows):,}"),
+        *(f"{task.adapter.num_parameters:,}", f"{len(task.prompts.rows):,}"),
     )
     if folder.saved:
         log.info("Resuming after step %d.", folder.position.step)

@@ -38,8 +38,8 @@ class LossConfig:
 class TrainerConfig:
     tokens_per_batch: int = 8192
     """The token budget of one packed micro-batch. A longer sample gets a micro-batch of its own."""
-    recompute: bool = True
-    """Keep only each layer's input and compute the layer again in the backward pass."""
+    recompute: bool | None = None
+    """Compute layers again in the backward pass: by default as few as a GPU's free memory allows, and all on a CPU."""
     max_grad_norm: float = 1.0
     """Gradients are clipped to this norm; 0 does not clip."""
     weight_decay: float = 0.0

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 
 from rl.config import RolloutConfig
 from rl.errors import RunError, SyncError
@@ -20,7 +19,7 @@ from rl.model.weights import ModelSpec, weight_bytes
 from rl.samples import Completion, Request, Sampling, Tokens
 from rl.sync.bundle import Bundle
 from rollout import settings
-from rollout.hooks import HookedEngine, encode_adapter
+from rollout.hooks import HookedEngine
 
 SYNC_TIMEOUT = 120.0
 MIN_SHARED_PROMPT = 16  # tokens; below this, one more request costs more than it saves
@@ -46,7 +45,7 @@ class SglangSampler:
         self.engine = HookedEngine(spec, model_path=self.scratch.name, **arguments)
         if (granted := self.engine.report["max_total_num_tokens"]) < context + settings.CONTEXT_MARGIN:
             raise RunError(f"The free memory holds only {granted} cached tokens; one sample may need {context}.")
-        self.max_batch = sizes.max_batch
+        self.max_batch, self.adapter = sizes.max_batch, spec.adapter
         self.timeout, self.context, self.version, self.peak = timeout, context, -1, 0
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -86,16 +85,16 @@ class SglangSampler:
 
     def load_adapter(self, adapter: Bundle, checksum: str, version: int) -> None:
         """Calls do not overlap, so nothing can refill the cache between the flush and the copy."""
-        manager = self.engine.tokenizer_manager
+        manager, refusal = self.engine.tokenizer_manager, f"The sampler refused adapter version {version}"
+        if problem := self.adapter.mismatch(adapter.shapes):
+            raise SyncError(f"{refusal} and kept the old one: {problem}.")
         flushed = self._wait(manager.flush_cache(SYNC_TIMEOUT / 2), SYNC_TIMEOUT, "dropping cached prefixes")
         if not flushed.success:
             raise SyncError(f"The sampler could not drop its cached prefixes: {flushed.message}")
-        request = UpdateWeightsFromTensorReqInput(
-            serialized_named_tensors=encode_adapter(adapter, checksum), flush_cache=False
-        )
+        request = self.engine.post_adapter(adapter, checksum)
         loaded, message = self._wait(manager.update_weights_from_tensor(request), SYNC_TIMEOUT, "loading the adapter")
         if not loaded:
-            raise SyncError(f"The sampler refused adapter version {version} and kept the old one: {message}.")
+            raise SyncError(f"{refusal} and kept the old one: {message}.")
         self.version, self.peak = version, int(message)
 
     def peak_memory(self) -> int:

@@ -5,6 +5,7 @@ SGLang merely logs a hook that fails, so each is checked, and the scheduler repo
 """
 
 import json
+import multiprocessing
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from sglang.srt import server_args
 from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 from sglang.srt.managers.scheduler import run_scheduler_process
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -29,7 +31,7 @@ type Hooks = dict[str, Callable[..., Any]]
 LIVE_CLASSES = [ServedModel.__name__, BatchReader.__name__, ExactSampler.__name__]
 
 
-def scheduler_hooks(spec: ModelSpec) -> Hooks:
+def scheduler_hooks(spec: ModelSpec, mailbox: Any) -> Hooks:
     def load_model(*, device_config: Any, **_: Any) -> ServedModel:
         return ServedModel(spec, torch.device(device_config.device_type)).eval()
 
@@ -48,7 +50,7 @@ def scheduler_hooks(spec: ModelSpec) -> Hooks:
         # After a retraction SGLang would score the decoded tokens again by prefill, only to throw the scores away.
         "managers.schedule_batch.compute_extend_logprob_start_len": lambda *, extend_len, **_: extend_len,
         # The stock update unpickles its tensors, dies on a bad one, and cannot confirm what arrived.
-        "managers.tp_worker.TpModelWorker.update_weights_from_tensor": _load_adapter,
+        "managers.tp_worker.TpModelWorker.update_weights_from_tensor": partial(_load_adapter, mailbox),
     }
 
 
@@ -75,16 +77,11 @@ def _ignore_pinning() -> None:
     torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[assignment, method-assign]
 
 
-def encode_adapter(adapter: Bundle, checksum: str) -> list[bytes]:
-    return [json.dumps({"shapes": adapter.shapes, "checksum": checksum}).encode(), adapter.data.tobytes()]
-
-
-def _load_adapter(worker: Any, request: Any) -> tuple[bool, str]:
-    model, (header, data) = worker.model_runner.model, request.serialized_named_tensors
-    described = json.loads(header)
+def _load_adapter(mailbox: Any, worker: Any, request: Any) -> tuple[bool, str]:
+    model, described = worker.model_runner.model, json.loads(*request.serialized_named_tensors)
     shapes = {name: tuple(shape) for name, shape in described["shapes"].items()}
     try:
-        model.load_adapter(Bundle(shapes, torch.bfloat16, np.frombuffer(data, np.uint8)), described["checksum"])
+        model.load_adapter(Bundle(shapes, torch.bfloat16, np.frombuffer(mailbox, np.uint8)), described["checksum"])
     except SyncError as error:
         return False, str(error)
     return True, str(peak_memory(model.device))
@@ -104,11 +101,13 @@ def _report(info: dict[str, Any], scheduler: Any) -> dict[str, Any]:
     }
 
 
-def _run_scheduler(spec: ModelSpec, arguments: Any, *others: Any) -> None:
+def _run_scheduler(spec: ModelSpec, mailbox: Any, arguments: Any, *others: Any) -> None:
     """The scheduler's process."""
     if arguments.device == "cpu":
         _ignore_pinning()
-    apply(scheduler_hooks(spec))
+    apply(scheduler_hooks(spec, mailbox))
+    # A flush would also free torch's cached memory, which is slow and which the next prefill needs again.
+    apply({"managers.scheduler.Scheduler.flush_cache": lambda flush, self, **_: flush(self, False)}, HookType.AROUND)
     apply({"managers.scheduler.Scheduler.get_init_info": _report}, HookType.AFTER)
     run_scheduler_process(arguments, *others)
 
@@ -117,12 +116,20 @@ class HookedEngine(Engine):
     def __init__(self, spec: ModelSpec, **arguments: Any) -> None:
         if arguments["device"] == "cpu":
             run_on_cpu()
-        self.run_scheduler_process_func = partial(_run_scheduler, spec)
+        # Shared with the scheduler. SGLang's sockets would copy an adapter several times.
+        self.mailbox = multiprocessing.RawArray("B", 2 * spec.adapter.num_parameters)
+        self.run_scheduler_process_func = partial(_run_scheduler, spec, self.mailbox)
         super().__init__(**arguments)
         self.report = self._scheduler_init_result.scheduler_infos[0]
         if self.report.get("live_classes") != LIVE_CLASSES:
             self.shutdown()
             raise RunError(f"SGLang is running {self.report.get('live_classes')}, not Lockstep's {LIVE_CLASSES}.")
+
+    def post_adapter(self, adapter: Bundle, checksum: str) -> UpdateWeightsFromTensorReqInput:
+        """The request that makes the scheduler load it."""
+        adapter.copy_to(np.frombuffer(self.mailbox, np.uint8))
+        header = json.dumps({"shapes": adapter.shapes, "checksum": checksum}).encode()
+        return UpdateWeightsFromTensorReqInput(serialized_named_tensors=[header], flush_cache=False)
 
     @classmethod
     def _launch_detokenizer_subprocesses(cls, **_: Any) -> tuple[list[Any], list[str]]:

@@ -13,15 +13,16 @@ from rl.kernels import ops
 from rl.model.decoder import Decoder
 from rl.model.projection import projections
 from rl.model.weights import ModelSpec, Weights
-from rl.sync.bundle import Bundle
+from rl.sync.bundle import Bundle, flatten
 
 
 class ServedModel(torch.nn.Module):
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         super().__init__()
         weights = Weights(spec, device)
-        self.spec, self.geometry, self.device = spec, weights.geometry, device
+        self.geometry, self.device = weights.geometry, device
         self.decoder = Decoder(weights)
+        self.adapted = projections(self.decoder)
         torch.cuda.empty_cache()  # what unpacking needed, which the trainer may want
 
     @torch.no_grad()
@@ -35,13 +36,12 @@ class ServedModel(torch.nn.Module):
 
     def load_adapter(self, adapter: Bundle, checksum: str) -> None:
         """Nothing is copied unless all of it is right, and what the kernels will read is then read back."""
-        if problem := self.spec.adapter.mismatch(adapter.shapes):
-            raise SyncError(problem)
         if adapter.checksum() != checksum:
             raise SyncError("it was damaged on the way")
         tensors, served = adapter.tensors(self.device), dict[str, Tensor]()
-        for projection in projections(self):
+        for projection in self.adapted:
             projection.load_adapter(tensors)
             served |= projection.unstack(projection.a, projection.b)
+        held, sent = (flatten(source[name] for name in tensors).view(torch.int16) for source in (served, tensors))
         # Not a SyncError: the old adapter is gone, so the engine must not live on.
-        assert Bundle.of({name: served[name] for name in adapter.shapes}, torch.bfloat16).checksum() == checksum
+        assert served.keys() == tensors.keys() and torch.equal(held, sent)

@@ -85,7 +85,7 @@ def _layer_spec(weights: Weights, index: int) -> ModuleSpec:
     return ModuleSpec(TransformerLayer, submodules=submodules)
 
 
-def build_model(weights: Weights, recompute: bool) -> GPTModel:
+def build_model(weights: Weights) -> GPTModel:
     """Frozen but for the adapter's masters. It has no MTP block, whose loss Megatron would add to the policy's."""
     g = weights.geometry
     config = TransformerConfig(
@@ -104,11 +104,9 @@ def build_model(weights: Weights, recompute: bool) -> GPTModel:
         perform_initialization=False,
         use_cpu_initialization=weights.device.type == "cpu",
         calculate_per_token_loss=True,
-        **(
-            {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-            if recompute
-            else {}
-        ),
+        recompute_granularity="full",
+        recompute_method="block",  # the first `recompute_num_layers`, which is set for each micro-batch
+        recompute_num_layers=g.num_layers,
     )
     block = TransformerBlockSubmodules(
         [_layer_spec(weights, index) for index in range(g.num_layers)], _slot(_Norm, weights, "decoder.final_layernorm")

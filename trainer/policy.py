@@ -22,6 +22,7 @@ from rl.model.weights import ModelSpec, Weights
 from rl.samples import Example
 from rl.sync.bundle import Bundle
 from rl.workers import TrainerState, TrainStats
+from trainer.activations import layers_to_recompute, leave_spare_memory, room_for_activations
 from trainer.batching import MicroBatch, pack
 from trainer.model import build_model, response_logprobs
 from trainer.runtime import initialize
@@ -45,7 +46,8 @@ class MegatronTrainer:
     ) -> None:
         initialize(device)
         self.config, self.loss, self.temperature, self.device = config, loss, temperature, device
-        model = build_model(Weights(spec, device), config.recompute)
+        weights = Weights(spec, device)
+        model, self.geometry = build_model(weights), weights.geometry
         torch.cuda.empty_cache()  # what unpacking needed, which the sampler may want
         model.config.finalize_model_grads_func = finalize_model_grads
         self.masters = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
@@ -79,6 +81,7 @@ class MegatronTrainer:
             group["lr"] = lr
         self.optimizer.step()
         self.num_updates += 1
+        leave_spare_memory(self.device)
         totals = sum((result.terms.cpu() for result in results), torch.zeros(4))
         loss, pg_loss, clipfrac, kl = (totals / len(examples)).tolist()
         return TrainStats(loss, pg_loss, clipfrac, kl, grad_norm, float(differences.mean()), float(differences.max()))
@@ -90,7 +93,7 @@ class MegatronTrainer:
         return _by_example(batches, [logprobs.cpu() for logprobs in self._forward_only(batches)])
 
     def export_adapter(self) -> Bundle:
-        return Bundle.of(self.masters, torch.bfloat16)
+        return Bundle.of(self.masters, torch.bfloat16, pinned=True)
 
     def export_state(self) -> TrainerState:
         masters = Bundle.of(self.masters, torch.float32)
@@ -161,7 +164,13 @@ class MegatronTrainer:
 
     def _forward(self, data: Iterator[Any], model: torch.nn.Module) -> tuple[Tensor, Callable[..., Any]]:
         batch, base, count = next(data)
+        self.model.config.recompute_num_layers = self._layers_to_recompute(len(batch.tokens))
         return response_logprobs(model, batch, self.temperature), partial(self._loss, batch, base, count)
+
+    def _layers_to_recompute(self, num_tokens: int) -> int:
+        if self.config.recompute is None:
+            return layers_to_recompute(self.geometry, num_tokens, room_for_activations(self.device))
+        return self.geometry.num_layers if self.config.recompute else 0
 
     def _loss(self, batch: MicroBatch, base: Tensor | None, count: int, logprobs: Tensor) -> tuple[Any, ...]:
         out = grpo_loss(LossInputs(logprobs, batch.sampled_logprobs, base, batch.advantages, batch.weights), self.loss)

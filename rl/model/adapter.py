@@ -1,6 +1,7 @@
 """Which modules have a LoRA pair, and of what shape. Every name here is a serving name."""
 
 import difflib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -55,6 +56,10 @@ class AdapterSpec:
             shapes[factor_name(module, "lora_A")] = *experts, lora.rank, num_inputs
             shapes[factor_name(module, "lora_B")] = *experts, num_outputs, lora.rank
         return shapes
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
 
     def mismatch(self, shapes: Mapping[str, Shape]) -> str | None:
         """The first way in which tensors of these shapes are not this adapter."""

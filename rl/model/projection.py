@@ -20,7 +20,7 @@ RANK_ALIGNMENT = 16
 class _Place:
     """Where one serving module's pair sits in the fused factors."""
 
-    rows: Tensor
+    rows: slice | Tensor  # a list only where modules are interleaved
     ranks: slice
 
 
@@ -70,7 +70,8 @@ class Projection(Adapted):
         scales: list[float] = []
         for module, rows in entry.rows().items():
             if lora := adapter.modules.get(module):
-                self.places[module] = _Place(rows.to(device), slice(len(scales), len(scales) + lora.rank))
+                run = slice(int(rows[0]), int(rows[-1]) + 1) if entry.heads is None else rows.to(device)
+                self.places[module] = _Place(run, slice(len(scales), len(scales) + lora.rank))
                 scales += [lora.scale] * lora.rank
         scales += [0.0] * (-len(scales) % RANK_ALIGNMENT)
         self.scale = torch.tensor(scales, dtype=torch.float32, device=device)
@@ -90,14 +91,14 @@ class Projection(Adapted):
         tensors = {}
         for module, place in self.places.items():
             tensors[factor_name(module, "lora_A")] = a[place.ranks]
-            tensors[factor_name(module, "lora_B")] = b[:, place.ranks].index_select(0, place.rows)
+            tensors[factor_name(module, "lora_B")] = b[place.rows, place.ranks]
         return tensors
 
     @torch.no_grad()
     def load_adapter(self, tensors: Mapping[str, Tensor]) -> None:
         for module, place in self.places.items():
             self.a[place.ranks] = tensors[factor_name(module, "lora_A")]
-            self.b[:, place.ranks].index_copy_(0, place.rows, tensors[factor_name(module, "lora_B")].bfloat16())
+            self.b[place.rows, place.ranks] = tensors[factor_name(module, "lora_B")].bfloat16()
 
 
 class _Backward(torch.autograd.Function):

@@ -1,13 +1,16 @@
 """Named tensors in one buffer, the form in which they cross processes. Renaming them copies nothing."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+
+PIECE_BYTES, MAX_THREADS = 8 << 20, 8
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,11 @@ class Bundle:
     data: np.ndarray  # bytes
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> "Bundle":
-        flat = torch.cat([tensor.detach().flatten() for tensor in tensors.values()]).to(dtype)
+    def of(cls, tensors: Mapping[str, Tensor], dtype: torch.dtype, pinned: bool = False) -> "Bundle":
+        """Pinned memory leaves a GPU several times faster, but torch never gives it back."""
+        flat = flatten(tensors.values()).to(dtype)
+        if pinned and flat.is_cuda:
+            flat = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
         return cls({name: tuple(t.shape) for name, t in tensors.items()}, dtype, flat.cpu().view(torch.uint8).numpy())
 
     def tensors(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
@@ -32,6 +38,20 @@ class Bundle:
         return replace(self, shapes=shapes)
 
     def checksum(self) -> str:
-        digest = xxhash.xxh3_128("\n".join(self.shapes).encode())
-        digest.update(self.data.data)
-        return digest.hexdigest()
+        digests = _by_piece(lambda piece: xxhash.xxh3_128_digest(self.data[piece].data), len(self.data))
+        return xxhash.xxh3_128_hexdigest(b"".join(["\n".join(self.shapes).encode(), *digests]))
+
+    def copy_to(self, buffer: np.ndarray) -> None:
+        assert buffer.shape == self.data.shape
+        _by_piece(lambda piece: np.copyto(buffer[piece], self.data[piece]), len(buffer))
+
+
+@torch.no_grad()
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _by_piece[T](work: Callable[[slice], T], num_bytes: int) -> list[T]:
+    """One core reads memory at a fraction of the speed that several do."""
+    with ThreadPoolExecutor(MAX_THREADS) as pool:
+        return list(pool.map(work, (slice(first, first + PIECE_BYTES) for first in range(0, num_bytes, PIECE_BYTES))))

@@ -52,7 +52,7 @@ def differentiable_delta_rule(
 def _fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences) -> Tensor:
     """Squeezing, unlike indexing, has a gradient that copies nothing."""
     operands = (t.unsqueeze(0) for t in (q, k, v, log_decay, beta))
-    return _pinned_fla()(*operands, cu_seqlens=sequences.starts, disable_recompute=True)[0].squeeze(0)
+    return pinned_fla()(*operands, cu_seqlens=sequences.starts, disable_recompute=True)[0].squeeze(0)
 
 
 @cache
@@ -87,7 +87,7 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
 
 
 @cache
-def _pinned_fla() -> Callable[..., Any]:
+def pinned_fla() -> Callable[..., Any]:
     """Every hook into FLA."""
     os.environ.update(FLA_TILELANG="0", FLA_FLASH_QLA="0")  # the kernels must not depend on what else is installed
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule

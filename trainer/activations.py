@@ -1,0 +1,44 @@
+"""How many layers to compute again in the backward pass. The answer changes time and memory, never a bit."""
+
+import torch
+
+from rl.kernels.ops import LOGITS_CHUNK
+from rl.memory import total_memory
+from rl.model.geometry import Geometry
+
+SPARE_SHARE = 0.07  # of the card: a sampler on it needs more for a longer prefill or a top-p draw
+FRAGMENTATION = 1.1
+WORKING_LAYERS = 3  # the backward pass of one layer, counted in layers' activations
+
+
+def layer_bytes(g: Geometry) -> int:
+    """What the larger kind of layer keeps of one token for the backward pass."""
+    queries, keys = (g.heads.num_groups * n * g.heads.dim for n in (g.heads.per_group, 1))
+    mixer = (6 if g.heads.gated else 3) * queries + 4 * keys
+    if d := g.delta:
+        mixer = max(mixer, 2 * d.conv_channels + 3 * d.value_width)
+    mlp = 3 * g.mlp_size
+    if e := g.experts:
+        mlp += g.hidden_size + e.top_k * (3 * e.size + g.hidden_size)
+    return 2 * (4 * g.hidden_size + mixer + mlp)
+
+
+def layers_to_recompute(g: Geometry, num_tokens: int, room: float) -> int:
+    """The fewest with which a micro-batch fits in `room` bytes. Such a layer keeps only its input."""
+    kept, inputs = FRAGMENTATION * num_tokens * layer_bytes(g), num_tokens * 2 * g.hidden_size
+    room -= 6 * LOGITS_CHUNK * g.vocab_size + WORKING_LAYERS * kept + g.num_layers * inputs
+    return g.num_layers - min(g.num_layers, max(0, int(room // kept)))
+
+
+def room_for_activations(device: torch.device) -> float:
+    """In bytes. Zero on a CPU: a container's limit may lie far below what the machine calls free."""
+    if device.type == "cpu":
+        return 0
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached - SPARE_SHARE * total_memory(device)
+
+
+def leave_spare_memory(device: torch.device) -> None:
+    """Micro-batches of many sizes can make torch's cache grow beyond the plan."""
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < SPARE_SHARE / 2 * total_memory(device):
+        torch.cuda.empty_cache()
