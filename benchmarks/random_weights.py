@@ -7,6 +7,7 @@ Step 1 samples from the fresh adapter and compiles the kernels, so the figures a
 """
 
 import json
+import math
 import random
 import shutil
 import statistics
@@ -14,14 +15,18 @@ import string
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import triton
 from safetensors.torch import load_file
 
 from launch.cli import main as lockstep
 from rl.chat import ChatFormat
+from rl.run.metrics import Metrics
 from rl.samples import Sample
 
 PROMPT_TOKENS = 256
@@ -42,40 +47,68 @@ def write_prompts(path: Path, chat: ChatFormat) -> None:
     path.write_text("".join(rows))
 
 
-def run_watched(arguments: list[str]) -> tuple[int, float, float]:
-    """The exit status, the GiB in use on the GPU at most, and the largest resident size of any one process."""
-    process, gpu, host = psutil.Popen([sys.executable, "-m", "launch.cli", *arguments]), 0.0, 0.0
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+@dataclass(frozen=True)
+class Run:
+    status: int
+    out: Path
+    steps: list[Metrics]
+    start_seconds: float  # from the command to the start of step 1
+    kernels_compiled: int  # that were not in Triton's cache
+    gpu_gib: float  # in use on the whole card, at most
+    host_gib: float  # the largest resident size of any one process
+
+
+def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
+    data, out = work / "prompts.jsonl", Path(flags[flags.index("--out") + 1]) if "--out" in flags else work / "run"
+    if out.exists():
+        sys.exit(f"{out} exists, and a resumed run would not be a measurement. Remove it, or pass --out.")
+    if not data.exists():
+        write_prompts(data, ChatFormat(model))
+    settings = f"--steps 4 --max-prompt-tokens {PROMPT_TOKENS + 8} --max-new-tokens 512 --temperature 0.7 --lr 1e-4"
+    files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", f"{__file__}:reward"]
+    metrics, cached, started = out / "metrics.jsonl", _cached_kernels(), time.monotonic()
+    process = psutil.Popen([sys.executable, "-m", "launch.cli", "train", *files, *settings.split(), *flags])
+    query, gpu, host, first_row = (
+        ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"],
+        0.0,
+        0.0,
+        math.inf,
+    )
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
             host = max(host, *(p.memory_info().rss / 2**30 for p in (process, *process.children(recursive=True))))
         if shutil.which(query[0]):
             gpu = max(gpu, *(int(mib) / 1024 for mib in subprocess.check_output(query, timeout=30).split()))
         time.sleep(0.5)
-    return process.returncode, gpu, host
+        if metrics.exists() and metrics.stat().st_size:
+            first_row = min(first_row, time.monotonic() - started)
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+    start = first_row - steps[0]["perf/step_time"] if steps else math.inf
+    return Run(process.returncode, out, steps, start, len(_cached_kernels() - cached), gpu, host)
+
+
+def _cached_kernels() -> set[Path]:
+    return set(Path(triton.knobs.cache.dir).glob("*/*.cubin"))
 
 
 def main(config_dir: str, work_dir: str, *flags: str) -> int:
-    model, data = Path(work_dir, "model"), Path(work_dir, "prompts.jsonl")
-    out = Path(flags[flags.index("--out") + 1]) if "--out" in flags else Path(work_dir, "run")
+    model = Path(work_dir, "model")
     if not model.exists() and (status := lockstep(["synth", config_dir, str(model), "--quant", "awq"])):
         return status
-    if not data.exists():
-        write_prompts(data, ChatFormat(model))
-    settings = f"--steps 4 --max-prompt-tokens {PROMPT_TOKENS + 8} --max-new-tokens 512 --temperature 0.7 --lr 1e-4"
-    files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", f"{__file__}:reward"]
-    status, gpu, host = run_watched(["train", *files, *settings.split(), *flags])
-    size = sum(path.stat().st_size for path in model.glob("*.safetensors")) / 2**30
-    print(f"checkpoint {size:.1f} GiB; peak on the whole GPU {gpu:.1f} GiB; largest process on the host {host:.1f} GiB")
-    if status:
-        return status
+    run, size = train(model, Path(work_dir), flags), sum(p.stat().st_size for p in model.glob("*.safetensors")) / 2**30
+    print(f"GiB: checkpoint {size:.1f}, peak on the whole GPU {run.gpu_gib:.1f}, largest process {run.host_gib:.1f}")
+    if run.status:
+        return run.status
 
-    steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()][1:]
+    first, *steps = run.steps
+    print(f"step 1 began after {run.start_seconds:.0f} s and took {first['perf/step_time']:.1f} s")
+    print(f"{run.kernels_compiled} kernels were compiled")
     for key in steps[0]:
         if key.startswith("perf/") or key.endswith(("max_diff", "response_len/mean")):
             values = [step[key] for step in steps]
             print(f"{key:42} median {statistics.median(values):9.3f}   from {min(values):.3f} to {max(values):.3f}")
-    factors = [t for name, t in load_file(out / "adapter/adapter_model.safetensors").items() if "lora_B" in name]
+    tensors = load_file(run.out / "adapter/adapter_model.safetensors")
+    factors = [t for name, t in tensors.items() if "lora_B" in name]
     print(f"{sum(bool(factor.any()) for factor in factors)} of {len(factors)} B matrices are non-zero")
     return 0
 

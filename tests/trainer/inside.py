@@ -38,6 +38,19 @@ def float_ops(trainer, examples):
     return mode.seen
 
 
+def recompute_only(trainer, count):
+    trainer._layers_to_recompute = lambda num_tokens: count
+
+
+def layer_calls(trainer, examples):
+    calls, layers = [], trainer.model.module.decoder.layers
+    hooks = [layer.mlp.register_forward_hook(lambda *_, i=i: calls.append(i)) for i, layer in enumerate(layers)]
+    trainer.train(examples, 0.0)
+    for hook in hooks:
+        hook.remove()
+    return [calls.count(i) for i in range(len(layers))]
+
+
 def poison_gradient(trainer):
     next(iter(trainer.masters.values())).register_hook(lambda gradient: gradient * torch.nan)
 

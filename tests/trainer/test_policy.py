@@ -56,6 +56,15 @@ def test_recompute_changes_no_gradient_bit_and_reaches_every_tensor(trainer_host
     assert all(gradient.any() for gradient in with_it.apply(inside.gradients).tensors().values())
 
 
+def test_recomputing_some_layers_changes_no_gradient_bit(build, device):
+    default, some = build(), build()
+    some.apply(inside.recompute_only, 3)
+    examples = on_policy(some, PAIRS, ADVANTAGES)
+    assert some.apply(inside.layer_calls, examples) == [2, 2, 2, 1]
+    assert default.apply(inside.layer_calls, examples) == [2 if device.type == "cpu" else 1] * 4
+    assert some.apply(inside.gradients).checksum() == default.apply(inside.gradients).checksum()
+
+
 def test_the_token_budget_changes_no_logprob_and_hardly_the_gradient(build):
     whole, cut = build(), build(tokens_per_batch=16)
     examples = on_policy(whole, PAIRS, ADVANTAGES)

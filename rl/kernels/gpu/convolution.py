@@ -141,6 +141,7 @@ def _convolve_and_keep(
     DIM: tl.constexpr,
     BD: tl.constexpr,
     BH: tl.constexpr,
+    BK: tl.constexpr,
 ) -> None:
     """Some heads of a sequence that has one new row, as in decoding."""
     take_turn()
@@ -148,19 +149,23 @@ def _convolve_and_keep(
     row, head = gl.program_id(0).to(gl.int64), gl.program_id(1) * BH + head
     channel, slot = head * DIM + within, gl.load(states + row).to(gl.int64)
     inside = (within < DIM) & (channel < CHANNELS)
+    new, history = x + row * STRIDE, pool + slot * CHANNELS * KEPT
     window: tl.tuple = ()
-    history, keeps = pool + (slot * CHANNELS + channel) * KEPT, inside & (slot >= 0)
     for tap in gl.static_range(KEPT):
-        window += (gl.load(history + tap, mask=keeps, other=0.0),)
-    window += (gl.load(x + row * STRIDE + channel, mask=inside, other=0.0),)
-    snapshot = pool + (gl.load(snapshots + row).to(gl.int64) * CHANNELS + channel) * KEPT
-    is_due = gl.load(snapshot_rows + row) > 0
+        window += (gl.load(history + channel * KEPT + tap, mask=inside & (slot >= 0), other=0.0),)
+    window += (gl.load(new + channel, mask=inside, other=0.0),)
     result = _activate(window, taps, channel, inside, head < UNIT_HEADS, KEPT)
     gl.store(out + row * CHANNELS + channel, result, mask=inside)
+
+    # Written tap by tap from the window, each cache line would be written a dozen times.
+    place = gl.arange(0, BH * BD * BK, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    cell = gl.program_id(1) * BH * DIM * KEPT + place
+    keeps = (place < BH * DIM * KEPT) & (cell < CHANNELS * KEPT) & (slot >= 0)
+    latest = _input(new, history, 1 - KEPT + cell % KEPT, cell // KEPT, keeps, slot, STRIDE, KEPT)
     gl.thread_barrier()  # the history shifts in place
-    for tap in gl.static_range(KEPT):
-        gl.store(history + tap, window[tap + 1], mask=keeps)
-        gl.store(snapshot + tap, window[tap + 1], mask=keeps & is_due)
+    gl.store(history + cell, latest, mask=keeps)
+    if gl.load(snapshot_rows + row) > 0:
+        gl.store(pool + gl.load(snapshots + row).to(gl.int64) * CHANNELS * KEPT + cell, latest, mask=keeps)
 
 
 def causal_conv(
@@ -171,7 +176,19 @@ def causal_conv(
     heads = 2 * num_key_heads, key_dim, triton.next_power_of_2(key_dim)
     if s.max_rows == 1:
         _convolve_and_keep[len(x), triton.cdiv(num_heads, 4)](
-            *(x, taps, pool, out, s.states, s.snapshots, s.snapshot_rows, *sizes, *heads, 4),
+            *(
+                x,
+                taps,
+                pool,
+                out,
+                s.states,
+                s.snapshots,
+                s.snapshot_rows,
+                *sizes,
+                *heads,
+                4,
+                triton.next_power_of_2(kept),
+            ),
             enable_fp_fusion=False,
             launch_pdl=can_overlap(x.device),
         )

@@ -1,11 +1,13 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from rl.errors import SyncError
 from rl.model.checkpoint import Checkpoint
-from rl.sync.bundle import Bundle
+from rl.sync.bundle import PIECE_BYTES, Bundle
 from rl.sync.service import WeightSync
 from tests.models import model_spec, random_adapter
 
@@ -26,6 +28,15 @@ def test_nothing_is_sent_unless_the_trainers_adapter_is_whole(models, edit, mess
     with pytest.raises(SyncError, match=message):
         WeightSync(names, spec.adapter, trainer, SimpleNamespace(load_adapter=lambda *a: sent.append(a))).publish(1)
     assert not sent
+
+
+def test_a_bundle_of_several_pieces_is_copied_and_checksummed_to_its_last_byte():
+    bundle = Bundle.of({"a": torch.arange(PIECE_BYTES // 2 + 3)}, torch.float32)
+    copy = replace(bundle, data=np.zeros_like(bundle.data))
+    bundle.copy_to(copy.data)
+    assert np.array_equal(copy.data, bundle.data) and copy.checksum() == bundle.checksum()
+    copy.data[-1] ^= 1
+    assert copy.checksum() != bundle.checksum()
 
 
 def test_the_checksum_covers_every_bit_and_the_names():

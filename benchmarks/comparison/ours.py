@@ -1,0 +1,120 @@
+"""Lockstep's sampler and trainer, each alone. Whatever a sampler draws, a trainer scores again."""
+
+import pickle
+import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.comparison.workload import NEW_TOKENS, PROMPT_TOKENS, REQUESTS, Figures, Model, random_tokens
+from rl.config import LossConfig, RolloutConfig, TrainerConfig
+from rl.exactness import check_exact
+from rl.model.checkpoint import Checkpoint
+from rl.model.weights import ModelSpec, Storage
+from rl.samples import Example, Request, Sampling
+from rl.sync.bundle import Bundle
+from rl.workers import TrainerState
+from rollout.actor import start_sampler
+from trainer.actor import start_trainer
+
+DEVICE, TIMEOUT, GIB = "cuda", 900.0, 2**30
+KERNEL_KINDS = {
+    "attention_seconds": ("_attention", "flash"),
+    "delta_rule_seconds": ("delta_rule", "chunk_", "recompute_w_u", "wy_"),
+}
+
+
+def samples_folder(model: Model) -> Path:
+    return model.work / "samples" / model.folder.name
+
+
+class Sampler:
+    def __init__(self, model: Model, storage: Storage, max_batch: int, longest: int = NEW_TOKENS) -> None:
+        """Eight requests may have `longest` new tokens."""
+        self.model, self.storage, (adapter, tensors) = model, storage, model.adapter()
+        cached = max(max_batch * (PROMPT_TOKENS + NEW_TOKENS + 8), 8 * (PROMPT_TOKENS + longest + 8))
+        config = RolloutConfig(max_batch, cache_tokens=cached, memory_fraction=0.85)
+        spec, self.adapter = ModelSpec(model.folder, adapter, storage), Bundle.of(tensors, torch.bfloat16)
+        self.sampler: Any = start_sampler(spec, config, PROMPT_TOKENS + longest, TIMEOUT, DEVICE)
+        self._empty_prefix_cache()
+        for count in (8, max_batch):
+            self.rollout(count, 8)
+
+    def rollout(self, count: int, new_tokens: int = NEW_TOKENS) -> Figures:
+        requests = [Request(prompt, seed) for seed, prompt in enumerate(random_tokens(count, PROMPT_TOKENS))]
+        start = time.perf_counter()
+        completions = self.sampler.generate(requests, Sampling(new_tokens, 1.0, ()))
+        seconds = time.perf_counter() - start
+        assert all(len(c.tokens) == new_tokens and not c.num_cached_tokens for c in completions)
+        examples = [
+            Example(r.prompt_tokens, c.tokens, c.logprobs, 0) for r, c in zip(requests, completions, strict=True)
+        ]
+        path = samples_folder(self.model) / f"{self.storage}-{self.sampler.max_batch}-{count}-{new_tokens}.pickle"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(pickle.dumps(examples))
+        self._empty_prefix_cache()
+        return {
+            "seconds": seconds,
+            "peak_gib": self.sampler.peak_memory() / GIB,
+            "batch": min(count, self.sampler.max_batch),
+        }
+
+    def _empty_prefix_cache(self) -> None:
+        self.sampler.load_adapter(self.adapter, self.adapter.checksum(), 0)
+
+
+class Trainer:
+    def __init__(self, model: Model) -> None:
+        self.model, (adapter, tensors) = model, model.adapter()
+        self.trainer: Any = start_trainer(ModelSpec(model.folder, adapter), TrainerConfig(), LossConfig(), 1.0, DEVICE)
+        masters = Bundle.of(tensors, torch.float32).renamed(Checkpoint(model.folder).names.to_megatron)
+        self.trainer.load_state(TrainerState(masters))
+        self.trainer.train(self._examples(2, PROMPT_TOKENS + NEW_TOKENS), 0.0)
+        torch.cuda.empty_cache()
+
+    def train(
+        self, count: int = REQUESTS, length: int = PROMPT_TOKENS + NEW_TOKENS, recompute: bool = False
+    ) -> Figures:
+        """A whole call of the trainer: packing, both passes, the exactness check and Adam at a learning rate of 0."""
+        examples, self.trainer.config = self._examples(count, length), TrainerConfig(recompute=recompute)
+        torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        self.trainer.train(examples, 0.0)
+        torch.cuda.synchronize()
+        return {"seconds": time.perf_counter() - start, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
+
+    def profile(self, length: int) -> Figures:
+        """How long the card works while one sequence is trained on, and on what."""
+        examples, self.trainer.config = self._examples(1, length), TrainerConfig(recompute=True)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.trainer.train(examples, 0.0)
+            torch.cuda.synchronize()
+        kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        figures, busy_until = defaultdict[str, float](float), 0.0
+        for kernel in sorted(kernels, key=lambda event: event.time_range.start):
+            own = max(0, kernel.time_range.end - max(busy_until, kernel.time_range.start)) / 1e6
+            busy_until = max(busy_until, kernel.time_range.end)
+            figures["seconds"] += own
+            for kind, marks in KERNEL_KINDS.items():
+                figures[kind] += own * any(mark in kernel.name for mark in marks)
+        return dict(figures)
+
+    def check(self) -> Figures:
+        """Raises ExactnessError unless every sampled logprob has the trainer's bits."""
+        examples = [e for path in sorted(samples_folder(self.model).iterdir()) for e in pickle.loads(path.read_bytes())]
+        start = time.perf_counter()
+        differences = check_exact(examples, self.trainer.logprobs(examples))
+        return {
+            "seconds": time.perf_counter() - start,
+            "tokens": len(differences),
+            "max_diff": float(differences.max()),
+        }
+
+    def _examples(self, count: int, length: int) -> list[Example]:
+        blank = (0.0,) * (length - PROMPT_TOKENS)
+        examples = [Example(t[:PROMPT_TOKENS], t[PROMPT_TOKENS:], blank, 1.0) for t in random_tokens(count, length)]
+        own = self.trainer.logprobs(examples)
+        return [replace(e, logprobs=tuple(logprobs.tolist())) for e, logprobs in zip(examples, own, strict=True)]

@@ -1,0 +1,63 @@
+"""From runs to medians, spreads and ratios."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import Any
+
+from benchmarks.comparison.workload import Figures
+
+type Summary = dict[str, Any]
+
+STOCK_LORA = ("stock_lora", "stock_lora_triton", "stock_lora_awq")
+# Key: our work, the peers' works of which the fastest counts, and the ratio to reach.
+COMPARISONS = {
+    **{f"rollout_{n}": (f"ours/{n}", [f"{side}/{n}" for side in STOCK_LORA], 1.3) for n in (64, 8)},
+    **{f"rollout_packed_{n}": (f"ours_packed/{n}", [f"{side}/{n}" for side in STOCK_LORA], 1.0) for n in (64, 8)},
+    "train": ("ours_trainer/train", ["peft/train"], 1.3),
+    "step": ("ours_loop/step", ["baseline/step"], 1.5),
+    "rollout_moe_64": ("ours_moe/64", ["stock_lora_moe/64"], 1.0),
+}
+
+
+def summarize(runs: Sequence[Figures]) -> Summary:
+    """The median of each figure, and the range of the times."""
+    times = [run["seconds"] for run in runs]
+    return {key: median(run[key] for run in runs) for key in runs[0]} | {
+        "min": min(times),
+        "max": max(times),
+        "runs": len(runs),
+    }
+
+
+def _fastest(works: Mapping[str, Summary], names: Sequence[str]) -> str | None:
+    return min((name for name in names if name in works), key=lambda name: works[name]["seconds"], default=None)
+
+
+def build_report(runs: Mapping[str, Sequence[Figures]], floors: Mapping[str, float]) -> Summary:
+    """A ratio is the peer's median time over ours, or None if either side failed."""
+    works = {name: summarize(own) for name, own in runs.items()}
+    parts = [_fastest(works, COMPARISONS["rollout_64"][1]), "peft/forward", "peft/train", "stock_lora/reload"]
+    if all(part in works for part in parts):
+        totals = {key: sum(works[str(part)][key] for part in parts) for key in ("seconds", "min", "max")}
+        works["baseline/step"] = totals | {"parts": parts}
+    for name in works.keys() & floors:
+        works[name]["floor"] = floors[name]
+    report: Summary = {}
+    for key, (ours, peers, target) in COMPARISONS.items():
+        peer = _fastest(works, peers)
+        ratio = works[peer]["seconds"] / works[ours]["seconds"] if peer and ours in works else None
+        report[key] = {"ratio": ratio, "target": target, "ours": ours, "peer": peer}
+    return report | {"works": works}
+
+
+def as_text(report: Summary) -> str:
+    lines = [f"{'seconds':32}{'median':>8}{'min':>8}{'max':>8}{'floor':>8}"]
+    for name, work in report["works"].items():
+        times = "".join(f"{work[key]:8.3f}" if key in work else " " * 8 for key in ("seconds", "min", "max", "floor"))
+        others = {key: value for key, value in work.items() if key not in ("seconds", "min", "max", "floor", "parts")}
+        lines.append(f"{name:32}{times}  " + ", ".join(f"{key} {value:.4g}" for key, value in others.items()))
+    for key in COMPARISONS:
+        ratio, target, peer = (report[key][field] for field in ("ratio", "target", "peer"))
+        verdict = "not measured" if ratio is None else f"{ratio:.2f} x {peer}" + ", SHORT" * (ratio < target)
+        lines.append(f"{key:20}at least {target}: {verdict}")
+    return "\n".join(lines)

@@ -1,0 +1,87 @@
+"""The work that every side does, and the random models that it does it on."""
+
+import json
+import random
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.model.adapter import AdapterSpec
+from rl.model.checkpoint import Checkpoint
+from rl.model.geometry import layer_types
+from rl.model.synth import synthesize
+from rl.samples import Tokens
+
+REQUESTS, PROMPT_TOKENS, NEW_TOKENS, RANK = 64, 256, 512, 32
+# All that stock SGLang can serve: it has no LoRA on in_proj_a and in_proj_b.
+MIXER_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
+TARGETS = (*MIXER_TARGETS, "gate_proj", "up_proj", "down_proj")
+
+type Figures = dict[str, float]  # of one run: its `seconds`, and whatever else the side knows
+
+SHARED_SIZES: dict[str, Any] = dict(
+    **dict(vocab_size=248320, eos_token_id=248044, max_position_embeddings=262144, rms_norm_eps=1e-6),
+    **dict(num_attention_heads=16, head_dim=256, attn_output_gate=True, full_attention_interval=4),
+    **dict(linear_num_key_heads=16, linear_num_value_heads=32, linear_key_head_dim=128, linear_value_head_dim=128),
+    **dict(linear_conv_kernel_dim=4, dtype="bfloat16", mamba_ssm_dtype="float32"),
+    rope_parameters=dict(
+        **dict(rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25),
+        **dict(mrope_section=[11, 11, 10], mrope_interleaved=True),
+    ),
+)
+DENSE_SIZES = dict(hidden_size=2560, num_key_value_heads=4, intermediate_size=9216)  # Qwen3.5-4B
+MOE_SIZES = dict(  # Qwen3.5-35B-A3B
+    **dict(hidden_size=2048, num_key_value_heads=2, num_experts=256, num_experts_per_tok=8),
+    **dict(moe_intermediate_size=512, shared_expert_intermediate_size=512),
+)
+# Stock SGLang serves LoRA on the vision-language class alone. No side runs the tower, so it is a token one.
+TOWER: dict[str, Any] = dict(depth=1, hidden_size=128, intermediate_size=128, num_heads=2, deepstack_visual_indexes=[])
+
+
+@dataclass(frozen=True)
+class Model:
+    work: Path
+    has_experts: bool
+    num_layers: int
+    quant: str | None
+
+    @property
+    def folder(self) -> Path:
+        return self.work / f"{'moe' if self.has_experts else 'dense'}-{self.num_layers}-{self.quant or 'bf16'}"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        kind, name = ("qwen3_5_moe", "Qwen3_5Moe") if self.has_experts else ("qwen3_5", "Qwen3_5")
+        sizes, head = MOE_SIZES if self.has_experts else DENSE_SIZES, {"tie_word_embeddings": not self.has_experts}
+        layers = {"num_hidden_layers": self.num_layers, "layer_types": layer_types(self.num_layers, 4)}
+        return head | {
+            "model_type": kind,
+            "architectures": [f"{name}ForConditionalGeneration"],
+            "text_config": {"model_type": f"{kind}_text", **SHARED_SIZES, **sizes, **layers, **head},
+            "vision_config": TOWER | {"out_hidden_size": sizes["hidden_size"], "num_position_embeddings": 4},
+        }
+
+    def write(self) -> None:
+        if not self.folder.exists():
+            with tempfile.TemporaryDirectory() as source:
+                Path(source, "config.json").write_text(json.dumps(self.config))
+                synthesize(Path(source), self.folder, self.quant, None)
+
+    def adapter(self) -> tuple[AdapterSpec, dict[str, Tensor]]:
+        """Non-zero, and the same in every process. On a MoE it leaves out the experts, shared and routed."""
+        targets = MIXER_TARGETS if self.has_experts else TARGETS
+        spec = AdapterSpec.for_targets(Checkpoint(self.folder).names, targets, RANK, RANK)
+        tensors, generator = spec.fresh(0), torch.Generator().manual_seed(0)
+        for name in (name for name in tensors if "lora_B" in name):
+            tensors[name].normal_(0, 0.002, generator=generator)
+        return spec, tensors
+
+
+def random_tokens(count: int, length: int) -> list[Tokens]:
+    """Sequences that share no prefix."""
+    generator, ids = random.Random(length), range(SHARED_SIZES["eos_token_id"])
+    return [(first, *generator.choices(ids, k=length - 1)) for first in generator.sample(ids, count)]

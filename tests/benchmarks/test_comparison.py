@@ -1,0 +1,63 @@
+"""The comparison's bookkeeping. Its sides need a GPU and many minutes."""
+
+import json
+import os
+from dataclasses import replace
+from functools import partial
+from operator import methodcaller
+
+import psutil
+import pytest
+
+from benchmarks.comparison import report, sides
+from benchmarks.comparison.floors import Card
+from benchmarks.comparison.workload import Model, random_tokens
+from rl.model.checkpoint import Checkpoint
+from rl.model.geometry import parse_geometry
+from rl.model.shards import Stored
+from rl.sync.names import NameTable
+
+
+def runs(*times):
+    return [{"seconds": seconds} for seconds in times]
+
+
+def test_ratios_are_of_medians_against_the_fastest_peer_and_a_short_one_says_so():
+    found = {"ours/64": runs(4, 9, 3), "stock_lora/64": runs(8), "stock_lora_awq/64": runs(5), "ours/8": runs(1)}
+    found |= {"peft/forward": runs(1), "peft/train": runs(3), "stock_lora/reload": runs(1), "ours_loop/step": runs(5)}
+    result = report.build_report(found, {"ours/64": 2.0})
+    assert result["rollout_64"] == {"ratio": 1.25, "target": 1.3, "ours": "ours/64", "peer": "stock_lora_awq/64"}
+    assert result["works"]["ours/64"] == {"seconds": 4, "min": 3, "max": 9, "runs": 3, "floor": 2}
+    assert (result["step"]["ratio"], result["rollout_8"]["ratio"]) == (2, None)
+    assert "1.25 x stock_lora_awq/64, SHORT" in report.as_text(result) and report.as_text(result).count("SHORT") == 1
+
+
+@pytest.mark.parametrize(("name", "has_experts", "layers"), [("4B", False, 32), ("35B-A3B", True, 40)])
+def test_the_models_have_the_published_geometry(real, tmp_path, name, has_experts, layers):
+    published = parse_geometry(json.loads((real / f"configs/Qwen3.5-{name}/config.json").read_text()))
+    assert parse_geometry(Model(tmp_path, has_experts, layers, None).config) == replace(published, num_mtp_layers=0)
+
+
+def test_the_floors_of_4b_match_a_count_by_hand(tmp_path):
+    config, card = Model(tmp_path, False, 32, None).config, Card("", 80, 3e12, 8e14)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shapes = {n: s for entry in NameTable(parse_geometry(config)).trunk.values() for n, s in entry.tensors().items()}
+    model = Checkpoint(tmp_path, {name: Stored(tmp_path, name, "BF16", shape) for name, shape in shapes.items()})
+    per_step = 2 * 4.206e9 + 64 * (2 * 24 * 2**21 + 512 * 2**15)  # weights, states, keys and values
+    assert card.rollout_seconds(model, False, 64) == pytest.approx(512 * per_step / 3e12, rel=0.002)
+    assert card.train_seconds(model) == pytest.approx(64 * 4 * (768 * 3.569e9 + 512 * 0.636e9) / 8e14, rel=0.01)
+
+
+def test_no_two_prompts_share_a_prefix():
+    assert len({tokens[0] for tokens in random_tokens(256, 256)}) == 256
+
+
+def test_a_side_that_fails_costs_no_other_its_figures_and_no_process_stays():
+    before, found = set(psutil.Process().children()), sides.Measurements()
+    good = sides.Side("good", {"seconds": 1.0}.copy, 30, {"work": methodcaller("copy")}, {"once": methodcaller("copy")})
+    everything = [replace(good, name="dies", start=partial(os._exit, 1)), good, replace(good, name="later")]
+    first, second = sides.waves(everything, 80)
+    sides.measure(first, 2, 60, found)
+    assert found.runs == {"good/work": runs(1, 1), "good/once": runs(1)}
+    assert list(found.failures) == ["dies"] and second == everything[2:]
+    assert not [p for p in set(psutil.Process().children()) - before if "spawn_main" in " ".join(p.cmdline())]

@@ -1,0 +1,45 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rl.kernels.records import Sequences
+from rl.model.decoder import Layer
+from rl.model.geometry import read_geometry
+from rl.model.projection import projections
+from rl.model.weights import Weights
+from tests.models import EVERYTHING, model_spec
+from trainer.activations import layer_bytes, layers_to_recompute
+
+ROWS = 50
+
+
+def saved_bytes(weights, index):
+    layer, storages = Layer(weights, index), {}
+    for projection in projections(layer):
+        projection.add_masters()
+
+    def keep(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    x = torch.ones(ROWS, weights.geometry.hidden_size, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        layer(x, Sequences.whole([ROWS], x.device), None)
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("config", ["text", "llama", "moe", "real-heads"])
+def test_the_estimate_is_what_autograd_keeps(models, config):
+    targets = EVERYTHING if config == "moe" else ("all-linear",)
+    weights = Weights(model_spec(models(config), targets), torch.device("cpu"))
+    kept = max(saved_bytes(weights, index) for index in range(weights.geometry.num_layers))
+    assert ROWS * layer_bytes(weights.geometry) == pytest.approx(kept, rel=0.05)  # the adapter's ranks are not counted
+
+
+@given(num_tokens=st.integers(1, 50000), room=st.integers(0, 2**31))
+def test_the_layers_that_are_kept_fit_and_more_room_keeps_no_fewer(models, num_tokens, room):
+    g = read_geometry(models("text"))
+    count = layers_to_recompute(g, num_tokens, room)
+    assert (g.num_layers - count) * num_tokens * layer_bytes(g) <= room
+    assert 0 == layers_to_recompute(g, num_tokens, 2**40) <= layers_to_recompute(g, num_tokens, 2 * room) <= count
