@@ -9,6 +9,7 @@ import torch
 from rl.config import RolloutConfig
 from rl.model.weights import ModelSpec
 from rl.workers import Sampler
+from rollout.spare import SpareProcess
 
 # SGLang reads these on import, here and in the scheduler's process.
 ENVIRONMENT = {
@@ -31,6 +32,7 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
     warnings.filterwarnings("ignore", category=UserWarning)
     for name in ("sglang", "fla", "torch.utils.cpp_extension", "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    scheduler = SpareProcess(2 * spec.adapter.num_parameters)
     from rollout.engine import SglangSampler
 
-    return SglangSampler(spec, config, context, timeout, torch.device(device))
+    return SglangSampler(spec, config, context, timeout, torch.device(device), scheduler)

@@ -20,6 +20,7 @@ from rl.samples import Completion, Request, Sampling, Tokens
 from rl.sync.bundle import Bundle
 from rollout import settings
 from rollout.hooks import HookedEngine
+from rollout.spare import SpareProcess
 
 SYNC_TIMEOUT = 120.0
 MIN_SHARED_PROMPT = 16  # tokens; below this, one more request costs more than it saves
@@ -29,7 +30,13 @@ class SglangSampler:
     """Implements `rl.workers.Sampler`. It needs a process of its own: when the engine fails, SGLang kills that too."""
 
     def __init__(
-        self, spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: torch.device
+        self,
+        spec: ModelSpec,
+        config: RolloutConfig,
+        context: int,
+        timeout: float,
+        device: torch.device,
+        scheduler: SpareProcess,
     ) -> None:
         """`context` is the length of the longest prompt and response together."""
         checkpoint, memory = Checkpoint(spec.folder), total_memory(device)
@@ -42,7 +49,7 @@ class SglangSampler:
         (Path(self.scratch.name) / "config.json").write_text(json.dumps(settings.cache_config(g, context)))
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self.scratch.name}/store"  # TCP would listen
         arguments = settings.engine_arguments(g, config, sizes, capability, timeout)
-        self.engine = HookedEngine(spec, model_path=self.scratch.name, **arguments)
+        self.engine = HookedEngine(spec, scheduler, model_path=self.scratch.name, **arguments)
         if (granted := self.engine.report["max_total_num_tokens"]) < context + settings.CONTEXT_MARGIN:
             raise RunError(f"The free memory holds only {granted} cached tokens; one sample may need {context}.")
         self.max_batch, self.adapter = sizes.max_batch, spec.adapter

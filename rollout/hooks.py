@@ -5,7 +5,6 @@ SGLang merely logs a hook that fails, so each is checked, and the scheduler repo
 """
 
 import json
-import multiprocessing
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt import server_args
+from sglang.srt.entrypoints import engine
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 from sglang.srt.managers.scheduler import run_scheduler_process
@@ -26,12 +26,13 @@ from rl.sync.bundle import Bundle
 from rollout.batches import BatchReader
 from rollout.model import ServedModel
 from rollout.sampler import ExactSampler
+from rollout.spare import SpareProcess
 
 type Hooks = dict[str, Callable[..., Any]]
 LIVE_CLASSES = [ServedModel.__name__, BatchReader.__name__, ExactSampler.__name__]
 
 
-def scheduler_hooks(spec: ModelSpec, mailbox: Any) -> Hooks:
+def scheduler_hooks(spec: ModelSpec, mailbox: np.ndarray) -> Hooks:
     def load_model(*, device_config: Any, **_: Any) -> ServedModel:
         return ServedModel(spec, torch.device(device_config.device_type)).eval()
 
@@ -77,11 +78,11 @@ def _ignore_pinning() -> None:
     torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[assignment, method-assign]
 
 
-def _load_adapter(mailbox: Any, worker: Any, request: Any) -> tuple[bool, str]:
+def _load_adapter(mailbox: np.ndarray, worker: Any, request: Any) -> tuple[bool, str]:
     model, described = worker.model_runner.model, json.loads(*request.serialized_named_tensors)
     shapes = {name: tuple(shape) for name, shape in described["shapes"].items()}
     try:
-        model.load_adapter(Bundle(shapes, torch.bfloat16, np.frombuffer(mailbox, np.uint8)), described["checksum"])
+        model.adapter.load(Bundle(shapes, torch.bfloat16, mailbox), described["checksum"])
     except SyncError as error:
         return False, str(error)
     return True, str(peak_memory(model.device))
@@ -101,7 +102,7 @@ def _report(info: dict[str, Any], scheduler: Any) -> dict[str, Any]:
     }
 
 
-def _run_scheduler(spec: ModelSpec, mailbox: Any, arguments: Any, *others: Any) -> None:
+def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *others: Any) -> None:
     """The scheduler's process."""
     if arguments.device == "cpu":
         _ignore_pinning()
@@ -113,13 +114,15 @@ def _run_scheduler(spec: ModelSpec, mailbox: Any, arguments: Any, *others: Any) 
 
 
 class HookedEngine(Engine):
-    def __init__(self, spec: ModelSpec, **arguments: Any) -> None:
+    def __init__(self, spec: ModelSpec, scheduler: SpareProcess, **arguments: Any) -> None:
         if arguments["device"] == "cpu":
             run_on_cpu()
-        # Shared with the scheduler. SGLang's sockets would copy an adapter several times.
-        self.mailbox = multiprocessing.RawArray("B", 2 * spec.adapter.num_parameters)
-        self.run_scheduler_process_func = partial(_run_scheduler, spec, self.mailbox)
-        super().__init__(**arguments)
+        self.run_scheduler_process_func, self.mailbox = partial(_run_scheduler, spec), scheduler.mailbox
+        stock, engine.mp = engine.mp, scheduler
+        try:
+            super().__init__(**arguments)
+        finally:
+            engine.mp = stock
         self.report = self._scheduler_init_result.scheduler_infos[0]
         if self.report.get("live_classes") != LIVE_CLASSES:
             self.shutdown()
@@ -127,7 +130,7 @@ class HookedEngine(Engine):
 
     def post_adapter(self, adapter: Bundle, checksum: str) -> UpdateWeightsFromTensorReqInput:
         """The request that makes the scheduler load it."""
-        adapter.copy_to(np.frombuffer(self.mailbox, np.uint8))
+        adapter.copy_to(self.mailbox)
         header = json.dumps({"shapes": adapter.shapes, "checksum": checksum}).encode()
         return UpdateWeightsFromTensorReqInput(serialized_named_tensors=[header], flush_cache=False)
 

@@ -8,12 +8,11 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
-from rl.errors import SyncError
 from rl.kernels import ops
 from rl.model.decoder import Decoder
 from rl.model.projection import projections
 from rl.model.weights import ModelSpec, Weights
-from rl.sync.bundle import Bundle, flatten
+from rollout.adapter import ServedAdapter
 
 
 class ServedModel(torch.nn.Module):
@@ -22,7 +21,7 @@ class ServedModel(torch.nn.Module):
         weights = Weights(spec, device)
         self.geometry, self.device = weights.geometry, device
         self.decoder = Decoder(weights)
-        self.adapted = projections(self.decoder)
+        self.adapter = ServedAdapter(projections(self.decoder), device)
         torch.cuda.empty_cache()  # what unpacking needed, which the trainer may want
 
     @torch.no_grad()
@@ -33,15 +32,3 @@ class ServedModel(torch.nn.Module):
         if not batch.forward_mode.is_decode():
             hidden = hidden.index_select(0, sequences.starts[1:] - 1)
         return LogitsProcessorOutput(next_token_logits=ops.logits(hidden, self.decoder.head))
-
-    def load_adapter(self, adapter: Bundle, checksum: str) -> None:
-        """Nothing is copied unless all of it is right, and what the kernels will read is then read back."""
-        if adapter.checksum() != checksum:
-            raise SyncError("it was damaged on the way")
-        tensors, served = adapter.tensors(self.device), dict[str, Tensor]()
-        for projection in self.adapted:
-            projection.load_adapter(tensors)
-            served |= projection.unstack(projection.a, projection.b)
-        held, sent = (flatten(source[name] for name in tensors).view(torch.int16) for source in (served, tensors))
-        # Not a SyncError: the old adapter is gone, so the engine must not live on.
-        assert served.keys() == tensors.keys() and torch.equal(held, sent)

@@ -1,6 +1,5 @@
 """One projection of all of a layer's routed experts, each with a LoRA pair of its own."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -41,17 +40,12 @@ class ExpertStack(Adapted):
         backend.grouped_matmul(x, self.weight, out, routes, (h, self.b.flatten(0, 1)) if self.rank else None)
         return out, h
 
-    def unstack(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+    def views(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
         pair = {
             factor_name(self.name, "lora_A"): a[:, : self.rank],
             factor_name(self.name, "lora_B"): b[..., : self.rank],
         }
         return pair if self.rank else {}
-
-    @torch.no_grad()
-    def load_adapter(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, view in self.unstack(self.a, self.b).items():
-            view.copy_(tensors[name])
 
 
 class _Backward(torch.autograd.Function):

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,14 +13,6 @@ from rl.model.adapter import AdapterSpec
 from rl.sync.names import FACTORS, Entry, factor_name, leaf
 
 RANK_ALIGNMENT = 16
-
-
-@dataclass(frozen=True)
-class _Place:
-    """Where one serving module's pair sits in the fused factors."""
-
-    rows: slice | Tensor  # a list only where modules are interleaved
-    ranks: slice
 
 
 class Adapted(nn.Module, ABC):
@@ -37,15 +28,21 @@ class Adapted(nn.Module, ABC):
     def __init__(self, entry: Entry, adapter: AdapterSpec) -> None:
         super().__init__()
         self.loras = {module: adapter.modules[module] for module in entry.parts if module in adapter.modules}
+        self.shapes = AdapterSpec(self.loras).shapes()
         self.lora_A, self.lora_B = nn.ParameterDict(), nn.ParameterDict()
 
     @abstractmethod
-    def unstack(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
-        """Each module's pair, by serving name, out of tensors shaped like `self.a` and `self.b`."""
+    def views(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+        """Where each module's pair lies, by serving name, in tensors shaped like `self.a` and `self.b`."""
 
-    @abstractmethod
+    def unstack(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+        return {name: view.reshape(self.shapes[name]) for name, view in self.views(a, b).items()}
+
+    @torch.no_grad()
     def load_adapter(self, tensors: Mapping[str, Tensor]) -> None:
         """Copy this weight's own pairs into `a` and `b`."""
+        for name, view in self.views(self.a, self.b).items():
+            view.copy_(tensors[name].reshape(view.shape))
 
     def add_masters(self) -> None:
         pairs = self.unstack(self.a.float(), self.b.float())
@@ -66,13 +63,10 @@ class Projection(Adapted):
         """`blocks` are consecutive runs of the fused weight's rows."""
         super().__init__(entry, adapter)
         self.blocks, self.widths = blocks, [block.shape[0] for block in blocks]
-        self.places: dict[str, _Place] = {}
-        scales: list[float] = []
-        for module, rows in entry.rows().items():
-            if lora := adapter.modules.get(module):
-                run = slice(int(rows[0]), int(rows[-1]) + 1) if entry.heads is None else rows.to(device)
-                self.places[module] = _Place(run, slice(len(scales), len(scales) + lora.rank))
-                scales += [lora.scale] * lora.rank
+        self.entry, self.ranks, scales = entry, dict[str, slice](), list[float]()
+        for module, lora in self.loras.items():
+            self.ranks[module] = slice(len(scales), len(scales) + lora.rank)
+            scales += [lora.scale] * lora.rank
         scales += [0.0] * (-len(scales) % RANK_ALIGNMENT)
         self.scale = torch.tensor(scales, dtype=torch.float32, device=device)
         self.a = torch.zeros(len(scales), blocks[0].shape[1], dtype=torch.bfloat16, device=device)
@@ -87,18 +81,11 @@ class Projection(Adapted):
         """The output, and the low-rank activations that went into it."""
         return for_device(x.device).project(x, self.blocks, self.a, self.scale, self.b)
 
-    def unstack(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
-        tensors = {}
-        for module, place in self.places.items():
-            tensors[factor_name(module, "lora_A")] = a[place.ranks]
-            tensors[factor_name(module, "lora_B")] = b[place.rows, place.ranks]
-        return tensors
-
-    @torch.no_grad()
-    def load_adapter(self, tensors: Mapping[str, Tensor]) -> None:
-        for module, place in self.places.items():
-            self.a[place.ranks] = tensors[factor_name(module, "lora_A")]
-            self.b[place.rows, place.ranks] = tensors[factor_name(module, "lora_B")].bfloat16()
+    def views(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+        rows, views = self.entry.views(b), dict[str, Tensor]()
+        for module, ranks in self.ranks.items():
+            views |= {factor_name(module, "lora_A"): a[ranks], factor_name(module, "lora_B"): rows[module][..., ranks]}
+        return views
 
 
 class _Backward(torch.autograd.Function):
@@ -119,7 +106,7 @@ class _Backward(torch.autograd.Function):
             for columns, block in zip(grad.split(p.widths, 1), p.blocks, strict=True)
         ]
         pairs: dict[str, Tensor] = {}
-        if p.places:
+        if p.loras:
             x, h = ctx.saved_tensors
             grad_h = (backend.mm(grad, p.b, torch.float32) * p.scale).bfloat16()
             pairs = p.unstack(backend.mm(grad_h.T, x, torch.float32), backend.mm(grad.T, h, torch.float32))

@@ -1,7 +1,7 @@
 """Named tensors in one buffer, the form in which they cross processes. Renaming them copies nothing."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -20,9 +20,10 @@ class Bundle:
     data: np.ndarray  # bytes
 
     @classmethod
+    @torch.no_grad()
     def of(cls, tensors: Mapping[str, Tensor], dtype: torch.dtype, pinned: bool = False) -> "Bundle":
         """Pinned memory leaves a GPU several times faster, but torch never gives it back."""
-        flat = flatten(tensors.values()).to(dtype)
+        flat = torch.cat([tensor.flatten() for tensor in tensors.values()]).to(dtype)
         if pinned and flat.is_cuda:
             flat = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
         return cls({name: tuple(t.shape) for name, t in tensors.items()}, dtype, flat.cpu().view(torch.uint8).numpy())
@@ -44,11 +45,6 @@ class Bundle:
     def copy_to(self, buffer: np.ndarray) -> None:
         assert buffer.shape == self.data.shape
         _by_piece(lambda piece: np.copyto(buffer[piece], self.data[piece]), len(buffer))
-
-
-@torch.no_grad()
-def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def _by_piece[T](work: Callable[[slice], T], num_bytes: int) -> list[T]:

@@ -64,6 +64,13 @@ class Entry:
         places = self.order().argsort().split([shape[0] for shape in self.parts.values()])
         return dict(zip(self.parts, places, strict=True))
 
+    def views(self, fused: Tensor) -> dict[str, Tensor]:
+        """Each part's rows of a tensor in Megatron's order, uncopied. Interleaved rows take up several axes."""
+        if (h := self.heads) is None:
+            return dict(zip(self.parts, fused.split([shape[0] for shape in self.parts.values()]), strict=True))
+        q, k, v = fused.unflatten(0, (h.num_groups, -1, h.dim)).split([sum(h.sections[:2]), 1, 1], 1)
+        return dict(zip(self.parts, (q.unflatten(1, (-1, h.per_group)).transpose(1, 2), k, v), strict=True))
+
     def fuse(self, parts: list[Tensor]) -> Tensor:
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
         return joined if self.heads is None else joined[self.order().to(joined.device)]

@@ -23,7 +23,7 @@ def start_with_stock_sampler():
         self._scheduler_init_result = SimpleNamespace(scheduler_infos=[report])
 
     with mock.patch.multiple(hooks.Engine, __init__=start, shutdown=lambda self: None):
-        hooks.HookedEngine(SimpleNamespace(adapter=SimpleNamespace(num_parameters=1)), device="cuda")
+        hooks.HookedEngine(None, SimpleNamespace(mailbox=None), device="cuda")
 
 
 def test_a_hook_that_does_not_apply_stops_the_start():
