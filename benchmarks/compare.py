@@ -7,6 +7,7 @@ It needs an idle card of 80 GB, and 40 GB in the work folder. docs/speed.md desc
 
 import json
 import multiprocessing
+import os
 import shutil
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -27,9 +29,11 @@ from benchmarks.comparison.floors import Card
 from benchmarks.comparison.sides import Measurements, Side
 from benchmarks.comparison.workload import NEW_TOKENS, RANK, REQUESTS, TARGETS, Model
 from rl.model.checkpoint import Checkpoint
+from rollout.actor import ENVIRONMENT
 
 MANY_REQUESTS, LONG_RESPONSE, SEQUENCE_LENGTHS = 256, 5000, (2000, 8000, 32000)
 DENSE_LAYERS = 32
+USABLE_SHARE = 0.93  # of the free memory, since the sides' needs are estimates
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,9 @@ class Options:
     work: Path | None = None
     """A folder that keeps the random checkpoints for the next run. By default a temporary one."""
     rounds: int = 3
-    """How often each side does each work, after its warm-up."""
+    """How often each side does each work that a ratio is made of, after its warm-up."""
+    context_rounds: int = 3
+    """The same for the others: growth, and stock SGLang in deterministic mode and without LoRA."""
     layers: int = DENSE_LAYERS
     """Of the 4B model. Fewer only rehearse the benchmark."""
     moe_layers: int = 12
@@ -55,44 +61,49 @@ class Options:
 def plan(dense: Model, moe: Model, stock: dict[str, str]) -> list[Side]:
     """The samplers come before the trainers, which check what they drew."""
 
-    def gib(model: Model, fixed: float, per_layer: float) -> float:
-        return fixed + per_layer * model.num_layers
+    def rollouts(*counts: int) -> dict[str, methodcaller]:
+        return {str(count): methodcaller("rollout", count) for count in counts}
 
     def peer(name: str, model: Model, lora: bool = True, **settings: str | bool) -> Side:
-        per_layer = 1.75 if model.has_experts else 0.2 if model.quant else 0.38
-        works = {"64": both["64"]} if model.has_experts else both
-        return Side(name, partial(peers.StockSglang, model, lora, stock | settings), gib(model, 5, per_layer), works)
+        gib = 4.5 + model.num_layers * (1.8 if model.has_experts else 0.22 if model.quant else 0.37)
+        start = partial(peers.StockSglang, model, lora, stock | settings)
+        return Side(name, start, gib, both, imports=["sglang.srt.entrypoints.engine"])
 
-    both, bf16 = {str(n): methodcaller("rollout", n) for n in (REQUESTS, 8)}, replace(dense, quant=None)
-    check = {"check": methodcaller("check")}
+    def sampler(name: str, model: Model, gib_per_layer: float, *settings: Any) -> Side:
+        return Side(name, partial(ours.Sampler, model, *settings), 3.5 + gib_per_layer * model.num_layers, both)
+
+    both, bf16, layers = rollouts(REQUESTS, 8), replace(dense, quant=None), dense.num_layers
+    long_responses = {f"8x{LONG_RESPONSE}": methodcaller("rollout", 8, LONG_RESPONSE)}
     long_sequences = {f"1x{n}": methodcaller("train", 1, n, recompute=True) for n in SEQUENCE_LENGTHS}
+    check, kernels = {"check": methodcaller("check")}, {"kernels": methodcaller("profile", SEQUENCE_LENGTHS[-1])}
     return [
         replace(peer("stock_lora", bf16), works=both | {"reload": methodcaller("reload")}),
         peer("stock_lora_triton", bf16, lora_backend="triton"),
         peer("stock_lora_awq", dense),
+        peer("stock_lora_awq_triton", dense, lora_backend="triton"),
+        replace(sampler("ours", dense, 0.74, "auto", REQUESTS, LONG_RESPONSE), context=long_responses),
+        sampler("ours_packed", dense, 0.59, "packed", REQUESTS),
+        replace(peer("stock_no_lora", bf16, lora=False), works={}, context=both),
+        replace(peer("stock_lora_deterministic", bf16, enable_deterministic_inference=True), works={}, context=both),
+        replace(sampler("ours_wide", dense, 2.33, "auto", MANY_REQUESTS), works={}, context=rollouts(MANY_REQUESTS)),
+        replace(peer("stock_lora_moe", replace(moe, quant=None)), works=rollouts(REQUESTS)),
+        replace(sampler("ours_moe", moe, 1.1, "auto", REQUESTS), works=rollouts(REQUESTS)),
         Side(
-            *("ours", partial(ours.Sampler, dense, "auto", REQUESTS, LONG_RESPONSE), gib(dense, 4.5, 0.76), both),
-            once={f"8x{LONG_RESPONSE}": methodcaller("rollout", 8, LONG_RESPONSE)},
-        ),
-        Side("ours_packed", partial(ours.Sampler, dense, "packed", REQUESTS), gib(dense, 4.5, 0.6), both),
-        peer("stock_lora_deterministic", bf16, enable_deterministic_inference=True),
-        peer("stock_no_lora", bf16, lora=False),
-        Side(
-            *("ours_wide", partial(ours.Sampler, dense, "auto", MANY_REQUESTS), gib(dense, 5.5, 2.32), {}),
-            once={str(MANY_REQUESTS): methodcaller("rollout", MANY_REQUESTS)},
-        ),
-        peer("stock_lora_moe", replace(moe, quant=None)),
-        Side("ours_moe", partial(ours.Sampler, moe, "auto", REQUESTS), gib(moe, 5, 1), {"64": both["64"]}),
-        Side(
-            *("peft", partial(peers.Peft, dense), gib(dense, 17, 1.45)),
-            {"forward": methodcaller("run", backward=False), "train": methodcaller("run", backward=True)},
+            *("peft", partial(peers.Peft, dense), 2.5 + 0.22 * layers),
+            works={"forward": methodcaller("run", backward=False), "train": methodcaller("run", backward=True)},
+            passing_gib=14 + 1.2 * layers,
+            imports=["peft", "transformers.models.qwen3_5.modeling_qwen3_5"],
         ),
         Side(
-            *("ours_trainer", partial(ours.Trainer, dense), gib(dense, 9, 1.35)),
-            works={"train": methodcaller("train")} | long_sequences,
-            once={"kernels": methodcaller("profile", SEQUENCE_LENGTHS[-1])} | check,
+            *("ours_trainer", partial(ours.Trainer, dense), 4 + 0.45 * layers),
+            works={"train": methodcaller("train")},
+            context=long_sequences | kernels | check,
+            passing_gib=8 + layers,
+            imports=["trainer.policy"],
         ),
-        Side("ours_moe_trainer", partial(ours.Trainer, moe), gib(moe, 6, 0.6), {}, check),
+        Side(
+            "ours_moe_trainer", partial(ours.Trainer, moe), 6 + 0.6 * moe.num_layers, {}, check, 2, ["trainer.policy"]
+        ),
     ]
 
 
@@ -100,7 +111,7 @@ def floors(card: Card, dense: Model, moe: Model) -> dict[str, float]:
     """Ours are for what it holds: expanded weights, but for `ours_packed` and the experts."""
     model, found = Checkpoint(dense.folder), dict[str, float]()
     for side in ("ours", "ours_packed", *report.STOCK_LORA, "stock_lora_deterministic", "stock_no_lora", "ours_wide"):
-        packed = side in ("ours_packed", "stock_lora_awq")
+        packed = side == "ours_packed" or "awq" in side
         found |= {f"{side}/{n}": card.rollout_seconds(model, packed, n) for n in (8, REQUESTS, MANY_REQUESTS)}
     found[f"ours/8x{LONG_RESPONSE}"] = card.rollout_seconds(model, False, 8, LONG_RESPONSE)
     for side in ("ours_moe", "stock_lora_moe"):
@@ -117,6 +128,7 @@ def measure_loop(model: Model, rounds: int, found: Measurements) -> None:
     """The real command. A group needs two samples, so its 64 requests have 32 prompts."""
     sizes = f"--steps {rounds + 1} --prompts-per-step {REQUESTS // 2} --samples-per-prompt 2 --lora.rank {RANK}"
     flags = [*f"{sizes} --max-new-tokens {NEW_TOKENS} --temperature 1".split(), "--lora.targets", *TARGETS]
+    print("Running lockstep train", flush=True)
     run = random_weights.train(model.folder, model.work / "samples", flags)
     if run.status:
         found.failures["ours_loop"] = f"lockstep train ended with status {run.status}"
@@ -125,10 +137,26 @@ def measure_loop(model: Model, rounds: int, found: Measurements) -> None:
     for phase, key in phases.items():
         found.runs[f"ours_loop/{phase}"] = [{"seconds": row[key]} for row in run.steps[1:]]
     for figures, row in zip(found.runs["ours_loop/step"], run.steps[1:], strict=True):
-        figures["response_tokens"] = row["rollout/response_len/mean"]
+        figures |= {"response_tokens": row["rollout/response_len/mean"], "card_peak_gib": run.gpu_gib}
+        figures |= {f"{side}_peak_gib": row[f"perf/{side}_peak_memory_gib"] for side in ("trainer", "rollout")}
     differences = [row["train/train_rollout_logprob_max_diff"] for row in run.steps]
     found.runs["ours_loop/start"] = [{"seconds": run.start_seconds, "kernels_compiled": run.kernels_compiled}]
     found.runs["ours_loop/first_step"] = [{"seconds": run.steps[0]["perf/step_time"], "max_diff": max(differences)}]
+
+
+def prepare(models: list[Model], timeout: float) -> Card:
+    """In other processes, so that this one holds nothing on the card."""
+    with ProcessPoolExecutor(1 + len(models), multiprocessing.get_context("spawn")) as pool:
+        measured = pool.submit(Card.measure)
+        list(pool.map(Model.write, models, timeout=timeout))
+        return measured.result(timeout)
+
+
+def save(options: Options, card: Card, found: Measurements, least: dict[str, float]) -> report.Summary:
+    settings = {key: value for key, value in asdict(options).items() if not isinstance(value, Path)}
+    result = report.build_report(found.runs, least) | {"card": asdict(card), "settings": settings}
+    options.json.write_text(json.dumps(result | {"failures": found.failures}, indent=1) + "\n")
+    return result
 
 
 def main(options: Options, work: Path) -> int:
@@ -143,25 +171,25 @@ def main(options: Options, work: Path) -> int:
     shutil.rmtree(work / "samples", ignore_errors=True)
     (work / "samples").mkdir(parents=True)
 
-    with ProcessPoolExecutor(5, multiprocessing.get_context("spawn")) as pool:
-        measured, models = pool.submit(Card.measure), [replace(m, quant=q) for m in (moe, dense) for q in (None, "awq")]
-        list(pool.map(Model.write, models, timeout=options.timeout))
-        card = measured.result(options.timeout)
-    chosen = [side for side in everything if side.name in (options.only or names)]
-    found, least = Measurements(), floors(card, dense, moe)
-
-    def save() -> report.Summary:
-        settings = {key: getattr(options, key) for key in ("rounds", "layers", "moe_layers", "stock")}
-        result = report.build_report(found.runs, least) | {"card": asdict(card), "settings": settings}
-        options.json.write_text(json.dumps(result | {"failures": found.failures}, indent=1) + "\n")
-        return result
-
-    for wave in sides.waves(chosen, card.free_gib):
-        sides.measure(wave, options.rounds, options.timeout, found)
-        save()
+    os.environ.update(ENVIRONMENT)  # keeps stock SGLang on loopback too
+    found, hosts = Measurements(), [sides.Host(side) for side in everything if side.name in (options.only or names)]
+    try:
+        card = prepare([replace(model, quant=q) for model in (moe, dense) for q in (None, "awq")], options.timeout)
+        least = floors(card, dense, moe)
+        for wave in sides.waves(hosts, USABLE_SHARE * card.free_gib):
+            sides.measure(wave, options.rounds, options.context_rounds, options.timeout, found)
+            save(options, card, found, least)
+    finally:
+        for host in hosts:
+            host.close()
     if "ours_loop" in (options.only or names):
         measure_loop(dense, options.rounds, found)
-    print(card, report.as_text(save()), *(f"{side} failed: {why}" for side, why in found.failures.items()), sep="\n")
+    print(
+        card,
+        report.as_text(save(options, card, found, least)),
+        *(f"{side} failed: {why}" for side, why in found.failures.items()),
+        sep="\n",
+    )
     return bool(found.failures)
 
 

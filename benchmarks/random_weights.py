@@ -41,8 +41,8 @@ def write_prompts(path: Path, chat: ChatFormat) -> None:
     generator, rows = random.Random(0), []
     for _ in range(64):
         text = ""
-        while len(chat.encode(chat.render(text))) < PROMPT_TOKENS:
-            text += generator.choice(string.ascii_lowercase + " ")
+        while (missing := PROMPT_TOKENS - len(chat.encode(chat.render(text)))) > 0:
+            text += "".join(generator.choices(string.ascii_lowercase + " ", k=missing))
         rows.append(json.dumps({"prompt": text}) + "\n")
     path.write_text("".join(rows))
 

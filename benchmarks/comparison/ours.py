@@ -54,7 +54,7 @@ class Sampler:
         ]
         path = samples_folder(self.model) / f"{self.storage}-{self.sampler.max_batch}-{count}-{new_tokens}.pickle"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(pickle.dumps(examples))
+        path.write_bytes(pickle.dumps(examples if new_tokens >= NEW_TOKENS else []))  # not the warm-up
         self._empty_prefix_cache()
         return {
             "seconds": seconds,
@@ -80,11 +80,15 @@ class Trainer:
     ) -> Figures:
         """A whole call of the trainer: packing, both passes, the exactness check and Adam at a learning rate of 0."""
         examples, self.trainer.config = self._examples(count, length), TrainerConfig(recompute=recompute)
+        self.trainer.train(examples[: 1 + self.trainer.config.tokens_per_batch // length], 0.0)  # takes its memory back
         torch.cuda.reset_peak_memory_stats()
+        torch.cuda.synchronize()
         start = time.perf_counter()
         self.trainer.train(examples, 0.0)
         torch.cuda.synchronize()
-        return {"seconds": time.perf_counter() - start, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
+        seconds = time.perf_counter() - start
+        torch.cuda.empty_cache()
+        return {"seconds": seconds, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
 
     def profile(self, length: int) -> Figures:
         """How long the card works while one sequence is trained on, and on what."""

@@ -24,7 +24,6 @@ from benchmarks.comparison.workload import (
 from rl.export.stock_sglang import write_for_sglang
 from rl.model.checkpoint import Checkpoint
 from rl.model.peft_format import Adapter
-from rollout.actor import ENVIRONMENT
 
 MICRO_BATCH = 8  # sequences; they take 54 GiB without recompute
 
@@ -34,7 +33,7 @@ class StockSglang:
 
     def __init__(self, model: Model, lora: bool, settings: Mapping[str, Any]) -> None:
         self.adapter, self.lora = Path(tempfile.mkdtemp(dir=model.work / "samples")), lora
-        os.environ.update(ENVIRONMENT, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{self.adapter}/store")
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self.adapter}/store"  # TCP would listen
         import sglang
 
         if lora:
@@ -93,19 +92,27 @@ class Peft:
         self.batches = torch.tensor(random_tokens(REQUESTS, PROMPT_TOKENS + NEW_TOKENS), device=DEVICE).split(
             MICRO_BATCH
         )
-        self._logprobs(self.batches[0]).sum().backward()
+        self._pass(self.batches[0], backward=True)
         torch.cuda.empty_cache()
 
     def run(self, backward: bool) -> Figures:
+        """Between runs its memory is left to the other sides, so one micro-batch that is not timed takes it back."""
+        self._pass(self.batches[0], backward)
         torch.cuda.reset_peak_memory_stats()
+        torch.cuda.synchronize()
         start = time.perf_counter()
         for tokens in self.batches:
-            with torch.set_grad_enabled(backward):
-                total = self._logprobs(tokens).sum()
-            if backward:
-                total.backward()
+            self._pass(tokens, backward)
         torch.cuda.synchronize()
-        return {"seconds": time.perf_counter() - start, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
+        seconds = time.perf_counter() - start
+        torch.cuda.empty_cache()
+        return {"seconds": seconds, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
+
+    def _pass(self, tokens: Tensor, backward: bool) -> None:
+        with torch.set_grad_enabled(backward):
+            total = self._logprobs(tokens).sum()
+        if backward:
+            total.backward()
 
     def _logprobs(self, tokens: Tensor) -> Tensor:
         logits = self.model(tokens, logits_to_keep=NEW_TOKENS + 1).logits[:, :-1]

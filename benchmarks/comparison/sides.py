@@ -4,9 +4,10 @@ import multiprocessing
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from operator import methodcaller
 from typing import Any
 
@@ -21,9 +22,11 @@ _hosted: list[Any] = []
 class Side:
     name: str
     start: Callable[[], Any]  # builds it and warms it up
-    gib: float
-    works: Mapping[str, methodcaller]  # repeated in every round
-    once: Mapping[str, methodcaller] = field(default_factory=dict)
+    gib: float  # what it holds on the card
+    works: Mapping[str, methodcaller] = field(default_factory=dict)  # that a ratio is made of
+    context: Mapping[str, methodcaller] = field(default_factory=dict)  # the others
+    passing_gib: float = 0  # what it takes beyond that while it works
+    imports: Sequence[str] = ()  # slow ones, done long before its turn
 
 
 @dataclass
@@ -40,61 +43,79 @@ def _work(call: methodcaller) -> Figures:
     return call(_hosted[0])
 
 
+def _import(modules: Sequence[str]) -> None:
+    for module in modules:
+        import_module(module)
+
+
 class Host:
-    def __init__(self) -> None:
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    def __init__(self, side: Side) -> None:
+        self.side, self.pool = side, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.pool.submit(_import, side.imports)
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """If the process has died, the future says so."""
+        try:
+            return self.pool.submit(function, *args)
+        except BrokenExecutor as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
 
     def close(self) -> None:
+        family: list[psutil.Process] = []
         for pid in list(self.pool._processes or ()):
             with suppress(psutil.NoSuchProcess):
-                family = [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]
-                for process in family:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
+                family += [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         self.pool.shutdown()
 
 
-def waves(sides: Sequence[Side], gib: float) -> Iterator[list[Side]]:
+def waves(hosts: Sequence[Host], gib: float) -> Iterator[list[Host]]:
     """In order, as many at a time as fit."""
-    wave: list[Side] = []
-    for side in sides:
-        if wave and side.gib + sum(other.gib for other in wave) > gib:
+    wave: list[Host] = []
+    for host in hosts:
+        sides = [member.side for member in (*wave, host)]
+        if wave and sum(side.gib for side in sides) + max(side.passing_gib for side in sides) > gib:
             yield wave
             wave = []
-        wave.append(side)
+        wave.append(host)
     if wave:
         yield wave
 
 
-def measure(wave: Sequence[Side], rounds: int, timeout: float, found: Measurements) -> None:
+def measure(wave: Sequence[Host], rounds: int, context_rounds: int, timeout: float, found: Measurements) -> None:
     """A side that fails is recorded and dropped, so that it costs no other side's figures."""
-    hosts, started = {side.name: Host() for side in wave}, time.monotonic()
+    alive, started = list(wave), time.monotonic()
 
-    def result(side: Side, pending: Future[Any], seconds: float) -> Any:
+    def result(host: Host, pending: Future[Any], seconds: float) -> Any:
         try:
             return pending.result(seconds)
         except Exception as error:
             traceback.print_exception(error)
-            found.failures[side.name] = (
+            found.failures[host.side.name] = (
                 f"no answer in {timeout:g} s" if isinstance(error, TimeoutError) else repr(error)
             )
-            hosts.pop(side.name).close()
-
-    def run(side: Side, works: Mapping[str, methodcaller]) -> None:
-        for work, call in works.items():
-            if side.name in hosts and (figures := result(side, hosts[side.name].pool.submit(_work, call), timeout)):
-                found.runs.setdefault(f"{side.name}/{work}", []).append(figures)
-                print(f"{side.name}/{work}: {figures['seconds']:.3f} s", flush=True)
-
-    try:
-        for side, pending in [(side, hosts[side.name].pool.submit(_start, side.start)) for side in wave]:
-            result(side, pending, max(0, started + timeout - time.monotonic()))
-        print(f"Started in {time.monotonic() - started:.0f} s: {', '.join(hosts)}", flush=True)
-        for _ in range(rounds):
-            for side in wave:
-                run(side, side.works)
-        for side in wave:
-            run(side, side.once)
-    finally:
-        for host in hosts.values():
+            alive.remove(host)
             host.close()
+
+    def run(host: Host, works: Mapping[str, methodcaller]) -> None:
+        for work, call in works.items():
+            if host in alive and (figures := result(host, host.submit(_work, call), timeout)):
+                found.runs.setdefault(f"{host.side.name}/{work}", []).append(figures)
+                print(f"{host.side.name}/{work}: {figures['seconds']:.3f} s", flush=True)
+
+    print(f"Starting {', '.join(host.side.name for host in wave)}", flush=True)
+    for host, pending in [(host, host.submit(_start, host.side.start)) for host in wave]:
+        result(host, pending, max(0, started + timeout - time.monotonic()))
+    print(f"Started in {time.monotonic() - started:.0f} s", flush=True)
+    for _ in range(rounds):
+        for host in wave:
+            run(host, host.side.works)
+    for _ in range(context_rounds):
+        for host in wave:
+            run(host, host.side.context)
+    for host in alive:
+        host.close()

@@ -55,9 +55,11 @@ def test_no_two_prompts_share_a_prefix():
 def test_a_side_that_fails_costs_no_other_its_figures_and_no_process_stays():
     before, found = set(psutil.Process().children()), sides.Measurements()
     good = sides.Side("good", {"seconds": 1.0}.copy, 30, {"work": methodcaller("copy")}, {"once": methodcaller("copy")})
-    everything = [replace(good, name="dies", start=partial(os._exit, 1)), good, replace(good, name="later")]
-    first, second = sides.waves(everything, 80)
-    sides.measure(first, 2, 60, found)
+    later = replace(good, name="later", gib=10, passing_gib=11)
+    hosts = list(map(sides.Host, [replace(good, name="dies", start=partial(os._exit, 1)), good, later]))
+    first, second = sides.waves(hosts, 80)
+    sides.measure(first, 2, 1, 60, found)
+    hosts[2].close()
     assert found.runs == {"good/work": runs(1, 1), "good/once": runs(1)}
-    assert list(found.failures) == ["dies"] and second == everything[2:]
+    assert list(found.failures) == ["dies"] and second == hosts[2:]
     assert not [p for p in set(psutil.Process().children()) - before if "spawn_main" in " ".join(p.cmdline())]
