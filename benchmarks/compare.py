@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py --json FILE
 
-It needs an idle card of 80 GB, and 40 GB in the work folder. docs/speed.md describes the work and the JSON.
+It needs an idle card of 80 GB or more, and 40 GB in the work folder. docs/speed.md describes the work and the JSON.
 """
 
 import json
@@ -39,7 +39,7 @@ USABLE_SHARE = 0.93  # of the free memory, since the sides' needs are estimates
 @dataclass(frozen=True)
 class Options:
     json: Path
-    """Where the figures go. It is rewritten as they come in."""
+    """Where the figures go. It is rewritten whenever some sides are done."""
     work: Path | None = None
     """A folder that keeps the random checkpoints for the next run. By default a temporary one."""
     rounds: int = 3
@@ -52,13 +52,15 @@ class Options:
     """Of the 35B-A3B model, whose 40 take 65 GiB in bf16."""
     stock: tuple[str, ...] = ()
     """More arguments for stock SGLang's engines, as in attention_backend=triton."""
+    tune_fla: bool = True
+    """Let FLA tune its kernels for transformers, which takes minutes at first. Otherwise it runs with Lockstep's."""
     only: tuple[str, ...] = ()
     """The sides to run, by name. By default all."""
     timeout: float = 1200
     """The seconds that a side may take to start, or for one run. Stock SGLang compiles its int4 kernel for minutes."""
 
 
-def plan(dense: Model, moe: Model, stock: dict[str, str]) -> list[Side]:
+def plan(dense: Model, moe: Model, stock: dict[str, str], tune_fla: bool) -> list[Side]:
     """The samplers come before the trainers, which check what they drew."""
 
     def rollouts(*counts: int) -> dict[str, methodcaller]:
@@ -89,7 +91,7 @@ def plan(dense: Model, moe: Model, stock: dict[str, str]) -> list[Side]:
         replace(peer("stock_lora_moe", replace(moe, quant=None)), works=rollouts(REQUESTS)),
         replace(sampler("ours_moe", moe, 1.1, "auto", REQUESTS), works=rollouts(REQUESTS)),
         Side(
-            *("peft", partial(peers.Peft, dense), 2.5 + 0.22 * layers),
+            *("peft", partial(peers.Peft, dense, tune_fla), 2.5 + 0.22 * layers),
             works={"forward": methodcaller("run", backward=False), "train": methodcaller("run", backward=True)},
             passing_gib=14 + 1.2 * layers,
             imports=["peft", "transformers.models.qwen3_5.modeling_qwen3_5"],
@@ -97,7 +99,7 @@ def plan(dense: Model, moe: Model, stock: dict[str, str]) -> list[Side]:
         Side(
             *("ours_trainer", partial(ours.Trainer, dense), 4 + 0.45 * layers),
             works={"train": methodcaller("train")},
-            context=long_sequences | kernels | check,
+            context=check | long_sequences | kernels,
             passing_gib=8 + layers,
             imports=["trainer.policy"],
         ),
@@ -161,17 +163,19 @@ def save(options: Options, card: Card, found: Measurements, least: dict[str, flo
 
 def main(options: Options, work: Path) -> int:
     dense, moe = Model(work, False, options.layers, "awq"), Model(work, True, options.moe_layers, "awq")
-    everything = plan(dense, moe, dict(setting.split("=", 1) for setting in options.stock))
+    everything = plan(dense, moe, dict(setting.split("=", 1) for setting in options.stock), options.tune_fla)
     names = [*(side.name for side in everything), "ours_loop"]
     if unknown := set(options.only) - set(names):
         sys.exit(f"--only {unknown.pop()} is none of {', '.join(names)}.")
     if not torch.cuda.is_available():
         sys.exit("The comparison needs a CUDA device. benchmarks/cpu_step.py is the one for a CPU.")
+    if min(options.rounds, options.context_rounds) < 1:
+        sys.exit("--rounds and --context-rounds must be at least 1.")
     options.json.touch()
     shutil.rmtree(work / "samples", ignore_errors=True)
     (work / "samples").mkdir(parents=True)
 
-    os.environ.update(ENVIRONMENT)  # keeps stock SGLang on loopback too
+    os.environ.update(ENVIRONMENT)  # for stock SGLang too: loopback only, and no DeepGEMM, which is for fp8
     found, hosts = Measurements(), [sides.Host(side) for side in everything if side.name in (options.only or names)]
     try:
         card = prepare([replace(model, quant=q) for model in (moe, dense) for q in (None, "awq")], options.timeout)

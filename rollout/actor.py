@@ -33,6 +33,10 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
     for name in ("sglang", "fla", "torch.utils.cpp_extension", "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)
     scheduler = SpareProcess(2 * spec.adapter.num_parameters)
-    from rollout.engine import SglangSampler
+    try:
+        from rollout.engine import SglangSampler
 
-    return SglangSampler(spec, config, context, timeout, torch.device(device), scheduler)
+        return SglangSampler(spec, config, context, timeout, torch.device(device), scheduler)
+    except BaseException:
+        scheduler.kill()  # or this process would wait for it at exit
+        raise

@@ -33,4 +33,4 @@ class ServedAdapter:
         inbox.bitwise_not_()
         torch._foreach_copy_(arrived, served)
         # Not a SyncError: the old adapter is gone, so the engine must not live on.
-        assert torch.equal(inbox, sent), "the adapter that the kernels read is not the one that was sent"
+        assert torch.equal(inbox, sent), "the adapter in the buffers is not the one that was sent"

@@ -36,6 +36,9 @@ class SpareProcess:
         self._process: Any = context.Process(target=_await_order, args=(theirs, self._readiness[1], shared))
         self._process.start()
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def Pipe(self, duplex: bool) -> Sequence[Any]:
         return self._readiness
 

@@ -77,14 +77,16 @@ class StockSglang:
 class Peft:
     """All in bf16, adapter included, with no recompute and no optimizer. Only response rows reach the head."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, tune_fla: bool) -> None:
         from peft import LoraConfig, get_peft_model
         from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
         from transformers.models.qwen3_5 import modeling_qwen3_5
 
         from rl.kernels.gpu.backward import pinned_fla
 
-        assert modeling_qwen3_5.chunk_gated_delta_rule is pinned_fla(), "it would run without FLA"
+        assert modeling_qwen3_5.chunk_gated_delta_rule is not None, "it would run without FLA"
+        if not tune_fla:
+            pinned_fla()
         with torch.device(DEVICE):
             base = AutoModelForCausalLM.from_config(Qwen3_5TextConfig(**model.config["text_config"], use_cache=False))
         lora = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=list(TARGETS))

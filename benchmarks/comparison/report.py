@@ -17,6 +17,12 @@ COMPARISONS = {
     "step": ("ours_loop/step", ["baseline/step"], 1.5),
     "rollout_moe_64": ("ours_moe/64", ["stock_lora_moe/64"], 1.0),
 }
+# Key: our work, its figure, and the most that it may be: a number, or a peer's.
+LIMITS: dict[str, tuple[str, str, float | str]] = {
+    "train_gib": ("ours_trainer/train", "peak_gib", "peft/train"),
+    "sync_seconds": ("ours_loop/update_weights", "seconds", 0.1),
+    "start_seconds": ("ours_loop/start", "seconds", 60),
+}
 
 
 def summarize(runs: Sequence[Figures]) -> Summary:
@@ -47,6 +53,9 @@ def build_report(runs: Mapping[str, Sequence[Figures]], floors: Mapping[str, flo
         peer = _fastest(works, peers)
         ratio = works[peer]["seconds"] / works[ours]["seconds"] if peer and ours in works else None
         report[key] = {"ratio": ratio, "target": target, "ours": ours, "peer": peer}
+    for key, (work, figure, bound) in LIMITS.items():
+        limit = works.get(bound, {}).get(figure) if isinstance(bound, str) else bound
+        report[key] = {"value": works.get(work, {}).get(figure), "limit": limit}
     return report | {"works": works}
 
 
@@ -60,4 +69,12 @@ def as_text(report: Summary) -> str:
         ratio, target, peer = (report[key][field] for field in ("ratio", "target", "peer"))
         verdict = "not measured" if ratio is None else f"{ratio:.2f} x {peer}" + ", SHORT" * (ratio < target)
         lines.append(f"{key:20}at least {target}: {verdict}")
+    for key in LIMITS:
+        value, limit = report[key]["value"], report[key]["limit"]
+        verdict = (
+            "not measured"
+            if None in (value, limit)
+            else f"at most {limit:.3g}: {value:.3g}" + ", SHORT" * (value > limit)
+        )
+        lines.append(f"{key:20}{verdict}")
     return "\n".join(lines)

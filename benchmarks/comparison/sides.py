@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks.comparison.workload import Figures
 
+EXIT_TIMEOUT = 10.0
 _hosted: list[Any] = []
 
 
@@ -48,6 +49,12 @@ def _import(modules: Sequence[str]) -> None:
         import_module(module)
 
 
+def _has_threads(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False
+
+
 class Host:
     def __init__(self, side: Side) -> None:
         self.side, self.pool = side, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -71,6 +78,9 @@ class Host:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self.pool.shutdown()
+        deadline = time.monotonic() + EXIT_TIMEOUT  # the next sides need the card's memory
+        while any(map(_has_threads, family)) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def waves(hosts: Sequence[Host], gib: float) -> Iterator[list[Host]]:

@@ -32,6 +32,12 @@ def test_ratios_are_of_medians_against_the_fastest_peer_and_a_short_one_says_so(
     assert "1.25 x stock_lora_awq/64, SHORT" in report.as_text(result) and report.as_text(result).count("SHORT") == 1
 
 
+def test_a_figure_over_its_limit_says_so():
+    found = {"ours_trainer/train": [{"seconds": 1, "peak_gib": 50}], "peft/train": [{"seconds": 2, "peak_gib": 40}]}
+    text = report.as_text(report.build_report(found | {"ours_loop/update_weights": runs(0.05)}, {}))
+    assert "at most 40: 50, SHORT" in text and "at most 0.1: 0.05\n" in text and text.count("SHORT") == 1
+
+
 @pytest.mark.parametrize(("name", "has_experts", "layers"), [("4B", False, 32), ("35B-A3B", True, 40)])
 def test_the_models_have_the_published_geometry(real, tmp_path, name, has_experts, layers):
     published = parse_geometry(json.loads((real / f"configs/Qwen3.5-{name}/config.json").read_text()))

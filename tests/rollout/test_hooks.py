@@ -1,9 +1,14 @@
 """SGLang carries on with stock code when a hook fails, so each way of failing has to be loud."""
 
+import multiprocessing
+
 import pytest
 
-from rl.errors import RunError
+from rl.config import RolloutConfig
+from rl.errors import RunError, UserError
+from rollout.actor import start_sampler
 from tests.hosts import Host
+from tests.models import model_spec
 
 
 def hook_something_that_is_gone():
@@ -33,5 +38,21 @@ def test_a_hook_that_does_not_apply_stops_the_start():
             host.run(hook_something_that_is_gone)
         with pytest.raises(RunError, match=r"SGLang is running .*'Sampler'"):
             host.run(start_with_stock_sampler)
+    finally:
+        host.close()
+
+
+def children_after_a_refused_start(spec):
+    with pytest.raises(UserError, match="cache-tokens") as _holds_the_frames:
+        start_sampler(spec, RolloutConfig(cache_tokens=1, memory_fraction=0.4), 100, 60.0, "cpu")
+    for child in (children := multiprocessing.active_children()):
+        child.join(5)
+    return [child for child in children if child.is_alive()]
+
+
+def test_a_start_that_is_refused_leaves_no_scheduler_waiting(models):
+    host = Host()
+    try:
+        assert host.run(children_after_a_refused_start, model_spec(models("text"))) == []
     finally:
         host.close()

@@ -31,6 +31,8 @@ def test_fusing_and_taking_apart_is_the_identity(heads):
     assert all(
         torch.equal(entry.fuse(parts)[rows], part) for rows, part in zip(entry.rows().values(), parts, strict=True)
     )
+    views = entry.views(entry.fuse(parts)).values()
+    assert all(torch.equal(view.reshape(part.shape), part) for view, part in zip(views, parts, strict=True))
 
 
 def test_every_adapter_tensor_has_one_key_and_comes_back():
