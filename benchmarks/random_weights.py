@@ -9,18 +9,18 @@ Step 1 samples from the fresh adapter and compiles the kernels, so the figures a
 import json
 import math
 import random
-import shutil
 import statistics
 import string
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
+import pynvml
 import triton
 from safetensors.torch import load_file
 
@@ -68,23 +68,26 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
     files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", f"{__file__}:reward"]
     metrics, cached, started = out / "metrics.jsonl", _cached_kernels(), time.monotonic()
     process = psutil.Popen([sys.executable, "-m", "launch.cli", "train", *files, *settings.split(), *flags])
-    query, gpu, host, first_row = (
-        ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"],
-        0.0,
-        0.0,
-        math.inf,
-    )
+    gpu, host, first_row, cards = 0.0, 0.0, math.inf, _cards()
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
             host = max(host, *(p.memory_info().rss / 2**30 for p in (process, *process.children(recursive=True))))
-        if shutil.which(query[0]):
-            gpu = max(gpu, *(int(mib) / 1024 for mib in subprocess.check_output(query, timeout=30).split()))
+        gpu = max([gpu, *(pynvml.nvmlDeviceGetMemoryInfo(card).used / 2**30 for card in cards)])
         time.sleep(0.5)
         if metrics.exists() and metrics.stat().st_size:
             first_row = min(first_row, time.monotonic() - started)
     steps = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
     start = first_row - steps[0]["perf/step_time"] if steps else math.inf
     return Run(process.returncode, out, steps, start, len(_cached_kernels() - cached), gpu, host)
+
+
+def _cards() -> list[Any]:
+    """Starting nvidia-smi for every reading would disturb the run."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
 
 
 def _cached_kernels() -> set[Path]:

@@ -1,5 +1,6 @@
 """What the trainer's Ray actor runs. The driver can import this without importing Megatron."""
 
+import gc
 import logging
 import os
 import warnings
@@ -24,4 +25,7 @@ def start_trainer(spec: ModelSpec, config: TrainerConfig, loss: LossConfig, temp
         logging.getLogger(name).setLevel(logging.ERROR)
     from trainer.policy import MegatronTrainer
 
-    return MegatronTrainer(spec, config, loss, temperature, torch.device(device))
+    trainer = MegatronTrainer(spec, config, loss, temperature, torch.device(device))
+    gc.collect()
+    gc.freeze()  # or every few steps a collection would walk all that the imports made, while the card idles
+    return trainer

@@ -175,7 +175,8 @@ class MegatronTrainer:
     def _loss(self, batch: MicroBatch, base: Tensor | None, count: int, logprobs: Tensor) -> tuple[Any, ...]:
         out = grpo_loss(LossInputs(logprobs, batch.sampled_logprobs, base, batch.advantages, batch.weights), self.loss)
         terms = torch.stack([out.loss, out.pg_loss, out.pg_clipfrac, out.kl_loss]).detach()
-        return out.loss, torch.tensor(count, dtype=torch.int, device=self.device), _Result(logprobs.detach(), terms)
+        # Not `torch.tensor`, whose copy would wait for the card between the two passes.
+        return out.loss, logprobs.new_full((), count, dtype=torch.int), _Result(logprobs.detach(), terms)
 
 
 def _by_example(batches: list[MicroBatch], values: list[Tensor]) -> list[Tensor]:

@@ -12,7 +12,8 @@ from torch import Tensor
 class Sequences:
     """How the rows of a flat batch form sequences, and where each sequence's past is kept.
 
-    Only `max_rows` lives on the host, so a CUDA graph replays with other contents in the same tensors.
+    In the sampler only `max_rows` lives on the host, so a CUDA graph replays with other contents in the same
+    tensors.
     """
 
     starts: Tensor  # [sequences + 1] int32: the first row of each sequence, then the number of rows
@@ -24,6 +25,9 @@ class Sequences:
     states: Tensor  # [sequences] int32: the slot of the recurrent state; -1 starts from zero and keeps nothing
     snapshots: Tensor  # [sequences] int32: a second state slot, for the prefix cache
     snapshot_rows: Tensor  # [sequences] int32: after how many new rows that slot is written; 0 for never
+    host_starts: Tensor | None = (
+        None  # the trainer's copy of `starts`, which can be read without waiting for the device
+    )
 
     @classmethod
     def whole(cls, lengths: Sequence[int], device: torch.device) -> "Sequences":
@@ -42,11 +46,12 @@ class Sequences:
             states=nowhere,
             snapshots=nowhere,
             snapshot_rows=torch.zeros_like(nowhere),
+            host_starts=starts,
         )
 
     def lengths(self) -> list[int]:
-        """Rows per sequence. Waits for the device, so forward kernels on a GPU never call it."""
-        return self.starts.diff().tolist()
+        """Rows per sequence. In the sampler this waits for the device, so forward kernels on a GPU never call it."""
+        return (self.starts if self.host_starts is None else self.host_starts).diff().tolist()
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Functions that tests run inside the trainer's process."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl.sync.bundle import Bundle
+from trainer.batching import MicroBatch
 
 
 def gradients(trainer):
@@ -49,6 +51,20 @@ def layer_calls(trainer, examples):
     for hook in hooks:
         hook.remove()
     return [calls.count(i) for i in range(len(layers))]
+
+
+def waits_for_the_card(trainer, examples):
+    """How often the two passes wait, with one micro-batch per example."""
+    batches = [MicroBatch.of(examples, [index], trainer.device) for index in range(len(examples))]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            trainer._backpropagate(batches, [None] * len(batches), len(examples))
+            batches[0].tokens.sum().item()  # so that a count of none shows that counting is broken
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def poison_gradient(trainer):

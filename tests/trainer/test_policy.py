@@ -65,6 +65,18 @@ def test_recomputing_some_layers_changes_no_gradient_bit(build, device):
     assert some.apply(inside.gradients).checksum() == default.apply(inside.gradients).checksum()
 
 
+@pytest.mark.parametrize(
+    "device", [pytest.param(torch.device("cuda"), marks=pytest.mark.gpu)], indirect=True, ids=["cuda"]
+)
+def test_the_host_does_not_wait_for_the_card_in_a_micro_batch(trainer_host, device, models):
+    spec = model_spec(models("real-heads"))
+    trainer = make_trainer(trainer_host, spec, device, random_adapter(spec))
+    trainer.train(examples := on_policy(trainer, PAIRS, ADVANTAGES), 0.0)
+    assert (
+        0 < trainer.apply(inside.waits_for_the_card, examples) == trainer.apply(inside.waits_for_the_card, examples[:1])
+    )
+
+
 def test_the_token_budget_changes_no_logprob_and_hardly_the_gradient(build):
     whole, cut = build(), build(tokens_per_batch=16)
     examples = on_policy(whole, PAIRS, ADVANTAGES)

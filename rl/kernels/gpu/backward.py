@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from rl.kernels.records import Sequences
 log = logging.getLogger(__name__)
 
 FLA_HEAD_DIM = 128  # that of every Qwen3.5; other sizes are not worth compiling FLA for
+FLA_CHUNK = 64
 HOPPER = 9
 FLA_MAX_ERROR = 0.02  # bf16 gives 0.005, a miscompiled kernel about 1
 
@@ -52,7 +53,19 @@ def differentiable_delta_rule(
 def _fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences) -> Tensor:
     """Squeezing, unlike indexing, has a gradient that copies nothing."""
     operands = (t.unsqueeze(0) for t in (q, k, v, log_decay, beta))
-    return pinned_fla()(*operands, cu_seqlens=sequences.starts, disable_recompute=True)[0].squeeze(0)
+    rule, chunks = pinned_fla(), _fla_chunks(sequences.host_starts, q.device)
+    out, _ = rule(
+        *operands, cu_seqlens=sequences.starts, chunk_indices=chunks, chunk_size=FLA_CHUNK, disable_recompute=True
+    )
+    return out.squeeze(0)
+
+
+@lru_cache(1)
+def _fla_chunks(host_starts: Tensor, device: torch.device) -> Tensor:
+    """FLA would wait for the card to work these out. The host would lose its lead, and the card then wait for it."""
+    from fla.ops.utils import prepare_chunk_indices
+
+    return prepare_chunk_indices(host_starts, FLA_CHUNK).to(device, non_blocking=True)
 
 
 @cache
