@@ -5,6 +5,8 @@ import resource
 import psutil
 import torch
 
+SPARE_SHARE = 0.07  # of a card, left free by the trainer: a sampler needs more for a longer prefill or a top-p draw
+
 
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
@@ -16,3 +18,9 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def leave_spare_memory(device: torch.device) -> None:
+    """Batches of many sizes make torch's cache grow. Freeing it is slow, so it waits until the card is full."""
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < SPARE_SHARE / 2 * total_memory(device):
+        torch.cuda.empty_cache()

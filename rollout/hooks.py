@@ -20,7 +20,7 @@ from sglang.srt.managers.scheduler import run_scheduler_process
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from rl.errors import RunError, SyncError
-from rl.memory import peak_memory
+from rl.memory import leave_spare_memory, peak_memory
 from rl.model.weights import ModelSpec
 from rl.sync.bundle import Bundle
 from rollout.batches import BatchReader
@@ -85,6 +85,7 @@ def _load_adapter(mailbox: np.ndarray, worker: Any, request: Any) -> tuple[bool,
         model.adapter.load(Bundle(shapes, torch.bfloat16, mailbox), described["checksum"])
     except SyncError as error:
         return False, str(error)
+    leave_spare_memory(model.device)
     return True, str(peak_memory(model.device))
 
 

@@ -3,10 +3,9 @@
 import torch
 
 from rl.kernels.ops import LOGITS_CHUNK
-from rl.memory import total_memory
+from rl.memory import SPARE_SHARE, total_memory
 from rl.model.geometry import Geometry
 
-SPARE_SHARE = 0.07  # of the card: a sampler on it needs more for a longer prefill or a top-p draw
 FRAGMENTATION = 1.1
 WORKING_LAYERS = 3  # the backward pass of one layer, counted in layers' activations
 
@@ -36,9 +35,3 @@ def room_for_activations(device: torch.device) -> float:
         return 0
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached - SPARE_SHARE * total_memory(device)
-
-
-def leave_spare_memory(device: torch.device) -> None:
-    """Micro-batches of many sizes can make torch's cache grow beyond the plan."""
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < SPARE_SHARE / 2 * total_memory(device):
-        torch.cuda.empty_cache()

@@ -16,13 +16,13 @@ from rl.config import LossConfig, TrainerConfig
 from rl.errors import RunError
 from rl.exactness import check_exact
 from rl.losses import LossInputs, grpo_loss
-from rl.memory import peak_memory
+from rl.memory import leave_spare_memory, peak_memory
 from rl.model.projection import projections
 from rl.model.weights import ModelSpec, Weights
 from rl.samples import Example
 from rl.sync.bundle import Bundle
 from rl.workers import TrainerState, TrainStats
-from trainer.activations import layers_to_recompute, leave_spare_memory, room_for_activations
+from trainer.activations import layers_to_recompute, room_for_activations
 from trainer.batching import MicroBatch, pack
 from trainer.model import build_model, response_logprobs
 from trainer.runtime import initialize
