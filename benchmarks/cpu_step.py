@@ -42,6 +42,8 @@ def lockstep_steps(model: Path, texts: list[str]) -> list[float]:
         subprocess.run([sys.executable, "-m", "launch.cli", "train", *files, *flags], check=True, timeout=1800)
         rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert all(row["rollout/response_len/mean"] > 0.95 * NEW_TOKENS for row in rows), "the responses stopped early"
+    for phase in ("rollout", "train", "update_weights"):
+        print(f"Lockstep's {phase}: median {statistics.median(row[f'perf/{phase}_time'] for row in rows[1:]):.1f} s")
     return [row["perf/step_time"] for row in rows]
 
 

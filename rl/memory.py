@@ -1,5 +1,6 @@
 """How much memory a device has, and how much of it this process has used."""
 
+import ctypes
 import resource
 
 import psutil
@@ -24,3 +25,10 @@ def leave_spare_memory(device: torch.device) -> None:
     """Batches of many sizes make torch's cache grow. Freeing it is slow, so it waits until the card is full."""
     if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < SPARE_SHARE / 2 * total_memory(device):
         torch.cuda.empty_cache()
+
+
+def reuse_freed_memory() -> None:
+    """For a process that computes on the CPU. glibc gives freed tensors back, and faulting them in again is slow."""
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.mallopt(trim_threshold, 1 << 30)
+    libc.mallopt(mmap_threshold, 32 << 20)

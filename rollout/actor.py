@@ -29,6 +29,8 @@ ENVIRONMENT = {
 
 def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: str) -> Sampler:
     os.environ.update(ENVIRONMENT)
+    if device == "cpu":
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin on the cores that ours need
     warnings.filterwarnings("ignore", category=UserWarning)
     for name in ("sglang", "fla", "torch.utils.cpp_extension", "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)

@@ -20,7 +20,7 @@ from sglang.srt.managers.scheduler import run_scheduler_process
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from rl.errors import RunError, SyncError
-from rl.memory import leave_spare_memory, peak_memory
+from rl.memory import leave_spare_memory, peak_memory, reuse_freed_memory
 from rl.model.weights import ModelSpec
 from rl.sync.bundle import Bundle
 from rollout.batches import BatchReader
@@ -107,6 +107,7 @@ def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *others
     """The scheduler's process."""
     if arguments.device == "cpu":
         _ignore_pinning()
+        reuse_freed_memory()
     apply(scheduler_hooks(spec, mailbox))
     # A flush would also free torch's cached memory, which is slow and which the next prefill needs again.
     apply({"managers.scheduler.Scheduler.flush_cache": lambda flush, self, **_: flush(self, False)}, HookType.AROUND)

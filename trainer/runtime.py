@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
+from rl.memory import reuse_freed_memory
 from trainer.hooks import run_on_cpu
 
 
@@ -14,6 +15,7 @@ def initialize(device: torch.device) -> None:
         return
     if device.type == "cpu":
         run_on_cpu()
+        reuse_freed_memory()
     else:
         torch.cuda.set_device(0)
         # A resumed run equals an unbroken one only if the backward pass repeats. This also refuses ops that cannot.

@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
@@ -22,37 +22,52 @@ from rl.kernels.records import BLOCK, PLANE, Int4, LowRank, Weight
 
 LANES = 16  # rows of x in one vector
 DEPTH = 6  # outputs in one tile: with AVX2 their sums fill 12 of the 16 registers
-PANELS = 4  # vectors of rows that share one conversion of the weights
-MIN_WORK_PER_THREAD = 1 << 23
+TOGETHER = 4 if binding.get_host_cpu_features().get("avx512f") else 1  # vectors of rows: 24 of AVX-512's 32 registers
+PANELS = 8  # vectors of rows that share one conversion of the weights
+MIN_WORK_PER_THREAD = 1 << 22
 
 
-@intrinsic
-def _tile(typing_context: Any, weights: Any, panel: Any, sums: Any) -> Any:
-    """sums[DEPTH, LANES] = weights[DEPTH, K] @ panel[K, LANES]. Numba alone would not keep the sums in registers."""
+def _tile_of(num_panels: int) -> Any:
+    """sums[panel, DEPTH, LANES] = weights[DEPTH, K] @ panels[panel, K, LANES]. Numba would not use registers for them.
+
+    Meanwhile it asks for the memory from `ahead` on, DEPTH bf16 values for each input.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        w, x, out = (context.make_array(t)(context, builder, a) for t, a in zip(signature.args, args, strict=True))
-        vector, length = ir.VectorType(ir.FloatType(), LANES), builder.extract_value(x.shape, 0)
-        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None)
-        totals = [cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in range(DEPTH)]
+        w, x, out, ahead = (
+            context.make_array(t)(context, builder, a) for t, a in zip(signature.args, args, strict=True)
+        )
+        vector, length = ir.VectorType(ir.FloatType(), LANES), builder.extract_value(x.shape, 1)
+        first_lane, word = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None), ir.IntType(32)
+        totals = [cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in range(num_panels * DEPTH)]
+        hint = ir.FunctionType(ir.VoidType(), [ahead.data.type, word, word, word])
+        prefetch = cgutils.get_or_insert_function(builder.module, hint, "llvm.prefetch.p0")
 
         def vector_at(array: Any, index: Any) -> Any:
             element = builder.gep(array.data, [builder.mul(index, length.type(LANES))])
             return builder.bitcast(element, vector.as_pointer())
 
         with cgutils.for_range(builder, length) as loop:
-            rows = builder.load(vector_at(x, loop.index), align=4)
-            for n, total in enumerate(totals):
-                at = builder.add(builder.mul(length, length.type(n)), loop.index)
-                one = builder.load(builder.gep(w.data, [at]))
-                lanes = builder.insert_element(ir.Constant(vector, None), one, ir.IntType(32)(0))
-                product = builder.fmul(builder.shuffle_vector(lanes, lanes, first_lane), rows, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+            places = [
+                builder.add(builder.mul(length, length.type(n)), loop.index) for n in range(max(DEPTH, num_panels))
+            ]
+            rows = [builder.load(vector_at(x, place), align=4) for place in places[:num_panels]]
+            wanted = builder.gep(ahead.data, [builder.mul(loop.index, length.type(DEPTH))])
+            builder.call(prefetch, [wanted, word(0), word(2), word(1)])  # a read of data, into L2
+            for n in range(DEPTH):
+                one = builder.load(builder.gep(w.data, [places[n]]))
+                lanes = builder.insert_element(ir.Constant(vector, None), one, word(0))
+                for own, total in zip(rows, totals[n::DEPTH], strict=True):
+                    product = builder.fmul(builder.shuffle_vector(lanes, lanes, first_lane), own, flags=["contract"])
+                    builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
         for n, total in enumerate(totals):
             builder.store(builder.load(total), vector_at(out, length.type(n)), align=4)
         return context.get_dummy_value()
 
-    return numba.void(weights, panel, sums), generate
+    return intrinsic(lambda _, weights, panels, sums, ahead: (numba.void(weights, panels, sums, ahead), generate))
+
+
+_tile, _tiles_together = _tile_of(1), _tile_of(TOGETHER)
 
 
 @kernel
@@ -73,7 +88,7 @@ def _unpack(words: Array, scales: Array, zeros: Array, out: Array) -> None:
 
 @kernel
 def _multiply(panels: Array, w: Array, scales: Array, zeros: Array, b: Array, out: Array, start: int, end: int) -> None:
-    weights, sums = np.zeros((DEPTH, panels.shape[1]), f32), np.empty((DEPTH, LANES), f32)
+    weights, sums = np.zeros((DEPTH, panels.shape[1]), f32), np.empty((TOGETHER, DEPTH, LANES), f32)
     for first_panel in range(0, len(panels), PANELS):
         for first in range(start, end, DEPTH):
             depth = min(DEPTH, end - first)
@@ -84,12 +99,18 @@ def _multiply(panels: Array, w: Array, scales: Array, zeros: Array, b: Array, ou
                     _convert(w[first + n], weights[n])
                 if b.size:
                     _convert(b[first + n], weights[n, panels.shape[1] - b.shape[1] :])
-            for panel in range(first_panel, min(first_panel + PANELS, len(panels))):
-                _tile(weights, panels[panel], sums)
-                for lane in range(min(LANES, len(out) - panel * LANES)):
-                    row = out[panel * LANES + lane, first:]
+            panel, last, ahead = first_panel, min(first_panel + PANELS, len(panels)), w[first + depth :]
+            while panel < last:
+                count = TOGETHER if panel + TOGETHER <= last else 1
+                if count == 1:
+                    _tile(weights, panels[panel:], sums, ahead)
+                else:
+                    _tiles_together(weights, panels[panel:], sums, ahead)
+                for row in range(min(count * LANES, len(out) - panel * LANES)):
+                    target = out[panel * LANES + row, first:]
                     for n in range(depth):
-                        row[n] = sums[n, lane]
+                        target[n] = sums[row // LANES, n, row % LANES]
+                panel += count
 
 
 @kernel

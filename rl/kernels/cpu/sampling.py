@@ -47,7 +47,10 @@ def _draw(logits: Array, temperatures: Array, seeds: Array, positions: Array) ->
         key, best = _mix(seeds[row], positions[row]), -np.inf
         for token in range(logits.shape[1]):
             uniform = min(((_mix(key, token) >> u64(32)) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-            score = logits[row, token] / temperatures[row] - math.log(-math.log1p(-uniform))
+            scaled = logits[row, token] / temperatures[row]
+            if uniform > 2.0**-10 and scaled + 7.0 < best:
+                continue  # its noise is below log(2 ** 10), so it cannot win
+            score = scaled - math.log(-math.log1p(-uniform))
             if score > best:
                 best, tokens[row] = score, token
     return tokens
