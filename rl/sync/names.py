@@ -50,24 +50,18 @@ class Entry:
 
     def order(self) -> Tensor:
         """Megatron's row i is row `order[i]` of the parts laid end to end."""
-        sizes = [shape[0] for shape in self.parts.values()]
-        rows = torch.arange(sum(sizes), device="cpu")
-        if self.heads is None:
-            return rows
-        # A serving q_proj holds each head's query and then its gate. A Megatron group holds all its queries first.
-        q, k, v = (part.view(self.heads.num_groups, -1) for part in rows.split(sizes))
-        q = q.unflatten(1, (self.heads.per_group, -1, self.heads.dim)).transpose(1, 2).flatten(1)
-        return torch.cat([q, k, v], 1).flatten()
+        return torch.cat(list(self.rows().values())).argsort()
 
     def rows(self) -> dict[str, Tensor]:
         """For each part, the Megatron row of each of its rows."""
-        places = self.order().argsort().split([shape[0] for shape in self.parts.values()])
-        return dict(zip(self.parts, places, strict=True))
+        rows = torch.arange(sum(shape[0] for shape in self.parts.values()), device="cpu")
+        return {part: view.flatten() for part, view in self.views(rows).items()}
 
     def views(self, fused: Tensor) -> dict[str, Tensor]:
         """Each part's rows of a tensor in Megatron's order, uncopied. Interleaved rows take up several axes."""
         if (h := self.heads) is None:
             return dict(zip(self.parts, fused.split([shape[0] for shape in self.parts.values()]), strict=True))
+        # A serving q_proj holds each head's query and then its gate. A Megatron group holds all its queries first.
         q, k, v = fused.unflatten(0, (h.num_groups, -1, h.dim)).split([sum(h.sections[:2]), 1, 1], 1)
         return dict(zip(self.parts, (q.unflatten(1, (-1, h.per_group)).transpose(1, 2), k, v), strict=True))
 
