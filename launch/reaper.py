@@ -41,8 +41,19 @@ def _descendants(roots: set[psutil.Process]) -> set[psutil.Process]:
 
 def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        # A zombie whose other threads still run has not yet given back its memory.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     return False
+
+
+def end_with_descendants(roots: set[psutil.Process]) -> None:
+    processes = _descendants(roots)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()  # psutil checks that the id has not passed to another process
+    deadline = time.monotonic() + EXIT_TIMEOUT
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _main(driver: psutil.Process, others: set[int]) -> None:
@@ -58,12 +69,7 @@ def _main(driver: psutil.Process, others: set[int]) -> None:
         if has_news:
             is_starting, message = False, os.read(0, 1)
 
-    for process in watched:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()  # psutil checks that the id has not passed to another process
-    deadline = time.monotonic() + EXIT_TIMEOUT
-    while any(map(_is_alive, watched)) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    end_with_descendants(watched)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from itertools import count
 import psutil
 import torch
 
+from launch.reaper import end_with_descendants
 from rl.config import LossConfig, TrainerConfig
 from rl.model.checkpoint import Checkpoint
 from rl.samples import Example
@@ -45,8 +46,7 @@ class Host:
     def close(self):
         for pid in list(self.pool._processes):
             if psutil.pid_exists(pid):
-                for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
-                    process.kill()
+                end_with_descendants({psutil.Process(pid)})
         self.pool.shutdown()
 
 

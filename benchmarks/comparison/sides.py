@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 
 from benchmarks.comparison.workload import Figures
+from launch.reaper import end_with_descendants
 
-EXIT_TIMEOUT = 10.0
 _hosted: list[Any] = []
 
 
@@ -49,12 +49,6 @@ def _import(modules: Sequence[str]) -> None:
         import_module(module)
 
 
-def _has_threads(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    return False
-
-
 class Host:
     def __init__(self, side: Side) -> None:
         self.side, self.pool = side, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -70,17 +64,10 @@ class Host:
             return failed
 
     def close(self) -> None:
-        family: list[psutil.Process] = []
         for pid in list(self.pool._processes or ()):
             with suppress(psutil.NoSuchProcess):
-                family += [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+                end_with_descendants({psutil.Process(pid)})
         self.pool.shutdown()
-        deadline = time.monotonic() + EXIT_TIMEOUT  # the next sides need the card's memory
-        while any(map(_has_threads, family)) and time.monotonic() < deadline:
-            time.sleep(0.05)
 
 
 def waves(hosts: Sequence[Host], gib: float) -> Iterator[list[Host]]:
