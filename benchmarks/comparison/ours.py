@@ -49,12 +49,11 @@ class Sampler:
         completions = self.sampler.generate(requests, Sampling(new_tokens, 1.0, ()))
         seconds = time.perf_counter() - start
         assert all(len(c.tokens) == new_tokens and not c.num_cached_tokens for c in completions)
-        examples = [
-            Example(r.prompt_tokens, c.tokens, c.logprobs, 0) for r, c in zip(requests, completions, strict=True)
-        ]
-        path = samples_folder(self.model) / f"{self.storage}-{self.sampler.max_batch}-{count}-{new_tokens}.pickle"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(pickle.dumps(examples if new_tokens >= NEW_TOKENS else []))  # not the warm-up
+        if new_tokens >= NEW_TOKENS:  # not the warm-up
+            pairs = zip(requests, completions, strict=True)
+            path = samples_folder(self.model) / f"{self.storage}-{self.sampler.max_batch}-{count}-{new_tokens}.pickle"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(pickle.dumps([Example(r.prompt_tokens, c.tokens, c.logprobs, 0) for r, c in pairs]))
         self._empty_prefix_cache()
         return {
             "seconds": seconds,

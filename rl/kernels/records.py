@@ -25,9 +25,7 @@ class Sequences:
     states: Tensor  # [sequences] int32: the slot of the recurrent state; -1 starts from zero and keeps nothing
     snapshots: Tensor  # [sequences] int32: a second state slot, for the prefix cache
     snapshot_rows: Tensor  # [sequences] int32: after how many new rows that slot is written; 0 for never
-    host_starts: Tensor | None = (
-        None  # the trainer's copy of `starts`, which can be read without waiting for the device
-    )
+    host_starts: Tensor | None = None  # the trainer's copy of `starts`, to read without waiting for the device
 
     @classmethod
     def whole(cls, lengths: Sequence[int], device: torch.device) -> "Sequences":
@@ -50,8 +48,8 @@ class Sequences:
         )
 
     def lengths(self) -> list[int]:
-        """Rows per sequence. In the sampler this waits for the device, so forward kernels on a GPU never call it."""
-        return (self.starts if self.host_starts is None else self.host_starts).diff().tolist()
+        """Rows per sequence. Waits for the device, so forward kernels on a GPU never call it."""
+        return self.starts.diff().tolist()
 
 
 @dataclass(frozen=True)
