@@ -43,7 +43,7 @@ class ChatFormat:
         self.options = {} if thinking is None else {"enable_thinking": thinking}
         self.stop_tokens = tuple(sorted(self._declared_stops(folder) | self._end_of_turn()))
 
-    def render(self, prompt: str | Messages) -> str:
+    def render(self, prompt: str | Messages, tools: Any = None) -> str:
         """The whole conversation at once: a template is not a function of single messages."""
         if not self.tokenizer.chat_template:
             if not isinstance(prompt, str):

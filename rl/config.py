@@ -83,17 +83,21 @@ class Config:
     out: str | None = None
     """The run's folder; the same folder resumes. By default one under runs/, named after the other settings."""
     data: str | None = None
-    """A JSONL file of prompts."""
+    """The prompts: a JSONL, JSON, Parquet or CSV file, or a data set on the hub."""
     eval_data: tuple[str, ...] = ()
-    """JSONL files of held-out prompts, each reported as eval/NAME."""
+    """Files of held-out prompts, each reported as eval/NAME."""
     prompt_key: str | None = None
     """The prompt's column, dotted if nested. By default the first of prompt, messages, question and problem."""
     label_key: str | None = None
     """The label's column, dotted if nested. By default the first of label, reward_model.ground_truth and answer."""
     reward: str = "math"
-    """math, file.py:function or package.module:function."""
+    """math, exact, f1, regex:PATTERN, a URL, file.py:function or package.module:function."""
     reward_timeout: float = 60.0
-    """The seconds that may pass without a call of the reward finishing."""
+    """The seconds that one call of the reward or the environment may take before it is stopped."""
+    reward_workers: int = 4
+    """The most processes that call the reward and the environment."""
+    reward_max_failures: float = 0.25
+    """The share of a step's or an evaluation's samples whose reward may fail before the run stops."""
     system_prompt: str | None = None
     """Put before every conversation that has no system message."""
     thinking: bool | None = None
@@ -157,12 +161,13 @@ LIMITS: dict[str, tuple[float, float]] = {  # every other number must be at leas
                 "trainer.tokens_per_batch",
                 "rollout.max_batch",
             ),
-            *("rollout.prefill_chunk", "rollout.cache_tokens"),
+            *("rollout.prefill_chunk", "rollout.cache_tokens", "reward_workers"),
         ],
         (1, math.inf),
     ),
     **dict.fromkeys(["temperature", "reward_timeout", "timeout", "lora.alpha"], (TINY, math.inf)),
     **dict.fromkeys(["eval_top_p", "rollout.memory_fraction"], (TINY, 1)),
+    "reward_max_failures": (0, 1),
     "samples_per_prompt": (2, math.inf),  # an advantage compares the samples of a group
     "trainer.adam_betas": (0, 1 - TINY),
 }

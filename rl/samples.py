@@ -15,6 +15,11 @@ class Row:
     metadata: Mapping[str, Any]
     source: str  # the file and the line, for messages
 
+    @property
+    def tools(self) -> Any:
+        """The JSON schemas in its `tools` column, if it has one."""
+        return self.metadata.get("tools")
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -55,7 +60,7 @@ class Sample:
 
     prompt: str | Messages  # as in the data file
     rendered_prompt: str  # after the chat template
-    response: str  # without the stop token
+    response: str  # without the stop token; of several turns, the last
     label: Any
     metadata: Mapping[str, Any]  # the row's other columns
     truncated: bool  # it reached the length limit without a stop token
@@ -65,13 +70,17 @@ class Sample:
     weight_version: int
     seed: int
     source: str
+    # With an environment, `response_tokens` holds every turn and the observations between them, whose logprobs are 0.
+    turns: Messages = ()  # the messages after the prompt
+    loss_mask: tuple[int, ...] = ()  # 1 for each response token that was sampled; empty if all were
 
 
 @dataclass(frozen=True)
 class Scored:
     sample: Sample
-    reward: float
+    reward: float | None  # None if it could not be worked out
     parts: Mapping[str, float]  # empty if the reward function returned a number
+    failure: str | None = None  # why there is no reward, with the traceback
 
 
 @dataclass(frozen=True)
