@@ -1,136 +1,185 @@
-"""Finds a reward function and calls it. A reward that fails stops the run: it is never taken for a 0."""
+"""Finds a reward and calls it in the pool. A reward that fails is shown and counted: it is never taken for a 0."""
 
-import asyncio
-import importlib
-import importlib.util
+import difflib
+import functools
 import inspect
-import math
+import logging
+import operator
+import pickle
+import pkgutil
+import re
 import sys
-import traceback
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from rl.errors import UserError
-from rl.rewards.watchdog import OutOfTime, watchdog
-from rl.samples import Row, Sample, Scored
+import cloudpickle
 
-BUILT_IN = {"math": "rl.rewards.math:reward"}
+from rl.errors import UserError
+from rl.pool import Pool
+from rl.rewards.loading import load_object, resolve_spec
+from rl.rewards.miles import miles_args, miles_sample
+from rl.rewards.results import Result, keyed, summed
+from rl.samples import Sample, Scored
+
+log = logging.getLogger(__name__)
+
+BUILT_IN = {  # each compares with the label, and only the workers import it
+    "math": "rl.rewards.math:reward",
+    "exact": "rl.rewards.exact:reward",
+    "f1": "rl.rewards.f1:reward",
+}
+BY_PREFIX = {  # each makes, of the whole spec, a reward that has `needs_label`
+    "regex:": "rl.rewards.regex:build",
+    "http://": "rl.rewards.service:build",
+    "https://": "rl.rewards.service:build",
+}
+CAUSES_SHOWN = 3
+LONGEST_CAUSE = 6000  # characters
 
 
 def resolve_reward(spec: str) -> str:
     """The same reward, named in a way that holds in any working directory."""
-    location, _, name = spec.rpartition(":")
-    return f"{Path(location).expanduser().resolve()}:{name}" if location.endswith(".py") else spec
-
-
-def load_reward(spec: str) -> Callable[[Sample], Any]:
-    location, _, name = BUILT_IN.get(spec, spec).rpartition(":")
-    if not location or not name:
-        raise UserError(f"--reward {spec} must be {', '.join(BUILT_IN)}, file.py:function or package.module:function.")
-    if location.endswith(".py") and not Path(location).is_file():
-        raise UserError(f"--reward {spec}: there is no file {location}.")
-    try:
-        module = _import(location)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"--reward {spec} cannot be imported:\n{_own_traceback(error)}") from None
-    if not callable(function := getattr(module, name, None)):
-        raise UserError(f"--reward {spec}: {location} has no function {name}.")
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        raise UserError(f"--reward {spec} must take one argument, the sample.") from None
-    return function
-
-
-def _import(location: str) -> ModuleType:
-    """The user's folder goes last on the path, so that its files can be imported and shadow nothing."""
-    sys.path.append(str(Path(location).parent if location.endswith(".py") else Path.cwd()))
-    if not location.endswith(".py"):
-        return importlib.import_module(location)
-    spec = importlib.util.spec_from_file_location(f"lockstep_reward_{Path(location).stem}", location)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return spec if spec.startswith(tuple(BY_PREFIX)) else resolve_spec(spec)
 
 
 class Scorer:
-    def __init__(self, spec: str, timeout: float) -> None:
-        self.spec, self.function, self.timeout = spec, load_reward(spec), timeout
-        self.runner = asyncio.Runner()  # one loop for the run, since clients and semaphores bind to theirs
+    def __init__(self, reward: str | Callable[..., Any], pool: Pool, settings: Mapping[str, Any]) -> None:
+        self._pool, self._source, self.needs_label = pool, b"", False
+        args, read = None, summed
+        if isinstance(reward, str) and reward in BUILT_IN:
+            function: Any = _Deferred(pkgutil.resolve_name, BUILT_IN[reward])
+            self.needs_label = True
+        elif isinstance(reward, str) and (prefix := next(filter(reward.startswith, BY_PREFIX), None)):
+            function = pkgutil.resolve_name(BY_PREFIX[prefix])(reward)
+            self.needs_label, read = function.needs_label, keyed
+        else:
+            function, name = (
+                (_load(reward), f"--reward {reward}") if isinstance(reward, str) else (reward, "The reward")
+            )
+            if _has_miles_form(function, name):
+                args, read = miles_args(settings), keyed
+            self._source = _source(function, reward)
+        try:
+            self._call = _Deferred(_unpickle_once, cloudpickle.dumps(functools.partial(_call, function, args, read)))
+        except Exception as error:
+            fix = "Define it in a file, and name it as file.py:function"
+            raise UserError(f"The reward cannot be sent to a worker process: {error}. {fix}.") from None
+        pool.warm(self._call)
 
     def source(self) -> bytes:
-        """The file that defines the user's reward, for noticing that it has changed."""
-        path = getattr(inspect.getmodule(self.function), "__file__", None)
-        return Path(path).read_bytes() if path and self.spec not in BUILT_IN else b""
+        """The text that defines the user's reward, for noticing that it has changed."""
+        return self._source
 
-    def check_labels(self, rows: Sequence[Row]) -> None:
-        """The built-in rewards compare with a label. The user's own may not need one."""
-        for row in rows if self.spec in BUILT_IN else ():
-            if not (row.label.strip() if isinstance(row.label, str) else _is_finite_number(row.label)):
-                problem = f"{row.source} has the label {row.label!r}, and the {self.spec} reward needs text or a number"
-                raise UserError(f"{problem}. Name the label's column with --label-key.")
+    def submit(self, sample: Sample) -> Future[Scored]:
+        """The future never fails: a failure is in its result."""
+        scored: Future[Scored] = Future()
+        scored.set_running_or_notify_cancel()
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Scored]:
-        """Plain functions are called in turn, async ones all at once. Some call has to finish within each timeout."""
-        results: dict[int, Any] = {}
+        def finish(call: Future[Result]) -> None:
+            error = call.exception()
+            scored.set_result(Scored(sample, None, {}, str(error)) if error else Scored(sample, *call.result()))
 
-        async def finish(index: int, pending: Awaitable[Any]) -> None:
-            with self._reporting(samples[index]):
-                results[index] = await pending
-            made_progress()
-
-        async def finish_all() -> None:
-            await asyncio.gather(*(finish(index, pending) for index, pending in awaited.items()))
-
-        try:
-            with watchdog(self.timeout) as made_progress:
-                awaited: dict[int, Any] = {}
-                for index, sample in enumerate(samples):
-                    with self._reporting(sample):
-                        result = self.function(sample)
-                    made_progress()
-                    (awaited if inspect.isawaitable(result) else results)[index] = result
-                if awaited:
-                    self.runner.run(finish_all())
-        except OutOfTime:
-            stuck = next((sample for index, sample in enumerate(samples) if index not in results), samples[-1])
-            limit = f"--reward-timeout is {self.timeout:g} s"
-            raise UserError(f"The reward {self.spec} timed out {_where(stuck)}; {limit}.") from None
-        return [self._scored(sample, results[index]) for index, sample in enumerate(samples)]
-
-    @contextmanager
-    def _reporting(self, sample: Sample) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            raise UserError(f"The reward {self.spec} failed {_where(sample)}:\n{_own_traceback(error)}") from None
-
-    def _scored(self, sample: Sample, result: Any) -> Scored:
-        values = result.values() if isinstance(result, Mapping) else [result]
-        if not values or not all(map(_is_finite_number, values)):
-            wanted = "a finite number or a dict of them"
-            raise UserError(f"The reward {self.spec} returned {result!r} for {sample.source}, not {wanted}.")
-        parts = {str(name): float(value) for name, value in result.items()} if isinstance(result, Mapping) else {}
-        return Scored(sample, math.fsum(values), parts)
+        self._pool.submit(operator.call, self._call, sample).add_done_callback(finish)
+        return scored
 
 
-def _where(sample: Sample) -> str:
-    return f"on a response to {sample.source} ({sample.response[:200]!r})"
+def report_failures(scored: Sequence[Scored], max_share: float, what: str) -> None:
+    """Warns of the samples of `what`, such as "step 3", that have no reward, and stops the run if they are too many."""
+    causes: dict[str, list[Scored]] = defaultdict(list)
+    for one in scored:
+        if one.failure is not None:
+            causes[_cause(one.failure)].append(one)
+    if not causes:
+        return
+    groups = sorted(causes.values(), key=len, reverse=True)
+    num_failed = sum(map(len, groups))
+    lines = [f"The reward failed on {num_failed} of {len(scored)} samples of {what}."]
+    for index, (first, *others) in enumerate(groups[: 4 * CAUSES_SHOWN]):
+        sample, text = first.sample, first.failure or ""
+        if index >= CAUSES_SHOWN:
+            text = text.rpartition("\n")[2][:200]
+        elif len(text) > LONGEST_CAUSE:
+            text = f"{text[: LONGEST_CAUSE // 2]}\n...\n{text[-LONGEST_CAUSE // 2 :]}"
+        lines.append(
+            f"{1 + len(others)} like this, on the response {sample.response[:200]!r} to {sample.source}:\n{text}"
+        )
+    if rest := groups[4 * CAUSES_SHOWN :]:
+        lines.append(f"{sum(map(len, rest))} more, with {len(rest)} other causes.")
+    if any("timed out after" in cause and "math-verify" not in cause for cause in causes):
+        lines.append("If the reward needs longer, raise --reward-timeout.")
+    if num_failed == len(scored):
+        raise UserError("\n".join([*lines, "No sample has a reward, so the run cannot go on."]))
+    if num_failed / len(scored) > max_share:
+        raise UserError("\n".join([*lines, f"That is more than --reward-max-failures {max_share:g} allows."]))
+    log.warning("\n".join(lines))
 
 
-def _is_finite_number(value: Any) -> bool:
-    try:
-        return math.isfinite(value)
-    except (TypeError, ValueError, RuntimeError):
-        return False
+def _cause(failure: str) -> str:
+    """A traceback's frames and its exception's type. The message is left out, since it often quotes the sample."""
+    frames = re.findall(r'^ +File ".*", line \d+.*\n(?: .*\n)*([\w.]*)', failure, re.MULTILINE)
+    places = re.findall(r'^ +File ".*", line \d+', failure, re.MULTILINE)
+    return "\n".join(places + frames) if places else re.sub(r"'.*'|\".*\"", "", failure)
 
 
-def _own_traceback(error: BaseException) -> str:
-    """Only the frames of the user's code."""
-    summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [f for f in summary.stack if f.filename != __file__ and "importlib" not in f.filename]
-    return "".join(summary.format()).rstrip()
+@dataclass(frozen=True)
+class _Deferred:
+    """Unpickles as `make(argument)`, which so counts as a worker's import and not as part of a call."""
+
+    make: Callable[[Any], Any]
+    argument: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.make, (self.argument,)
+
+
+@functools.cache
+def _unpickle_once(pickled: bytes) -> Any:
+    """A function from a notebook travels with its globals, which thus last from call to call as a module's do."""
+    return pickle.loads(pickled)
+
+
+def _call(function: Callable[..., Any], args: Namespace | None, read: Callable[[Any], Result], sample: Sample) -> Any:
+    async def finish(pending: Awaitable[Any]) -> Result:
+        return read(await pending)
+
+    returned = function(sample) if args is None else function(args, miles_sample(sample))
+    return finish(returned) if inspect.isawaitable(returned) else read(returned)
+
+
+def _load(spec: str) -> Any:
+    if ":" not in spec:
+        forms = f"{', '.join(BUILT_IN)}, regex:PATTERN, a URL, file.py:function or package.module:function"
+        hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(spec.lower(), BUILT_IN, 1))
+        raise UserError(f"--reward {spec} must be {forms}.{hint}")
+    return load_object(spec, "--reward")
+
+
+def _has_miles_form(function: Any, name: str) -> bool:
+    if callable(function) and not inspect.isclass(function):
+        with suppress(TypeError, ValueError):
+            signature = inspect.signature(function)
+            if list(signature.parameters)[:2] != ["args", "sample"]:
+                with suppress(TypeError):
+                    signature.bind(None)
+                    return False
+            signature.bind(None, None)
+            return True
+    raise UserError(f"{name} must be a function of (sample), or of (args, sample) as in Miles.")
+
+
+def _source(function: Any, reward: str | Callable[..., Any]) -> bytes:
+    """A spec stands for its whole file. A callable stands for its own lines, since its file also holds settings."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    with suppress(OSError, TypeError):
+        if not isinstance(reward, str):
+            return inspect.getsource(function if inspect.isroutine(function) else type(function)).encode()
+        location = resolve_spec(reward).rpartition(":")[0]
+        return Path(location if location.endswith(".py") else inspect.getfile(sys.modules[location])).read_bytes()
+    return b""

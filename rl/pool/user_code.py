@@ -1,0 +1,63 @@
+"""What the driver and the workers share about the user's code: how its files are imported, and its tracebacks."""
+
+import importlib.util
+import itertools
+import sys
+import traceback
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+import xxhash
+
+OUR_FRAMES = (f"{Path(__file__).parents[1]}/", "<frozen importlib", str(Path(importlib.__file__).parent))
+
+
+@dataclass(frozen=True)
+class UserFile:
+    """Workers get the text that the driver read, so an edit during a run cannot reach some of them."""
+
+    path: str
+    source: bytes
+
+
+FILES: dict[str, UserFile] = {}  # by module name
+
+
+class _Importer(SourceFileLoader):
+    @classmethod
+    def find_spec(cls, name: str, *_: object) -> ModuleSpec | None:
+        if name not in FILES:
+            return None
+        return importlib.util.spec_from_file_location(name, FILES[name].path, loader=cls(name, FILES[name].path))
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(FILES[fullname].source, self.path)
+
+
+def add_files(files: dict[str, UserFile]) -> None:
+    FILES.update(files)
+    if _Importer not in sys.meta_path:
+        sys.meta_path.append(_Importer)
+
+
+def add_folders(folders: list[str]) -> None:
+    """They go last on the path, so that they shadow nothing."""
+    sys.path.extend(folder for folder in folders if folder not in sys.path)
+
+
+def import_file(path: Path) -> ModuleType:
+    """Its functions and classes pickle by reference, and a worker imports it when it first meets one."""
+    file = UserFile(str(path), path.read_bytes())
+    name = f"{path.stem.replace('.', '_')}_{xxhash.xxh32_hexdigest(bytes(path) + file.source)}"
+    add_folders([str(path.parent)])
+    add_files({name: file})
+    return importlib.import_module(name)
+
+
+def user_traceback(error: BaseException) -> str:
+    """Without the frames that led to the user's code."""
+    summary = traceback.TracebackException.from_exception(error)
+    summary.stack[:] = itertools.dropwhile(lambda frame: frame.filename.startswith(OUR_FRAMES), summary.stack)
+    return "".join(summary.format()).rstrip()

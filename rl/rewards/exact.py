@@ -1,0 +1,8 @@
+"""The `exact` reward: 1 if the final text is the label, else 0."""
+
+from rl.rewards.text import final_text, is_right
+from rl.samples import Sample
+
+
+def reward(sample: Sample) -> float:
+    return float(is_right(final_text(sample), sample.label))

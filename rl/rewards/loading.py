@@ -1,0 +1,38 @@
+"""Finds the user's function or class from `file.py:name` or `package.module:name`."""
+
+import difflib
+import importlib
+from pathlib import Path
+from typing import Any
+
+from rl.errors import UserError
+from rl.pool.user_code import add_folders, import_file, user_traceback
+
+
+def resolve_spec(spec: str) -> str:
+    """The same object, named in a way that holds in any working directory."""
+    location, _, name = spec.rpartition(":")
+    return f"{Path(location).expanduser().resolve()}:{name}" if location.endswith(".py") else spec
+
+
+def load_object(spec: str, flag: str) -> Any:
+    """What it returns, and instances of its module's classes, can be sent to a pool's workers and back."""
+    location, _, name = resolve_spec(spec).rpartition(":")
+    if not location or not name:
+        raise UserError(f"{flag} {spec} must be file.py:name or package.module:name.")
+    if location.endswith(".py") and not Path(location).is_file():
+        raise UserError(f"{flag} {spec}: there is no file {location}.")
+    try:
+        if location.endswith(".py"):
+            module = import_file(Path(location))
+        else:
+            add_folders([str(Path.cwd())])
+            module = importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        ported = isinstance(error, ModuleNotFoundError) and error.name in ("miles", "slime")
+        hint = "\nIn place of its Sample, use `from rl.rewards.miles import Sample`." * ported
+        raise UserError(f"{flag} {spec} cannot be imported:\n{user_traceback(error)}{hint}") from None
+    if not hasattr(module, name):
+        hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, vars(module), 1))
+        raise UserError(f"{flag} {spec}: {location} has no {name}.{hint}")
+    return getattr(module, name)
