@@ -1,0 +1,20 @@
+"""Prompt files: finding them, reading them into rows, and drawing prompts from the rows. Imports no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rl.data.spec import data_name, resolve_data
+
+if TYPE_CHECKING:
+    from rl.data.prompts import PromptSet, Survey
+    from rl.data.rows import Rows, read_rows
+
+__all__ = ["PromptSet", "Rows", "Survey", "data_name", "read_rows", "resolve_data"]
+_HOMES = {"PromptSet": "prompts", "Survey": "prompts", "Rows": "rows", "read_rows": "rows"}
+
+
+def __getattr__(name: str) -> Any:
+    """The readers load on first use, so that parsing the command line does not wait for NumPy and Arrow."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,70 @@
+"""A data set on the Hugging Face hub, pinned to one commit."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import httpx
+from huggingface_hub import HfApi, cached_assets_path
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
+from rl.data.spec import OnHub
+from rl.errors import UserError
+from rl.files import write_file
+
+log = logging.getLogger(__name__)
+
+TIMEOUT = 20.0
+
+
+@dataclass(frozen=True)
+class Repository:
+    repo: str
+    commit: str
+    names: list[str]
+
+    @classmethod
+    def open(cls, place: OnHub) -> "Repository":
+        """The listing is kept, because the cache alone cannot tell a whole split from the shards that were fetched."""
+        revision = unquote(place.revision or "main")
+        with _reporting(place.repo):
+            try:
+                info = HfApi().dataset_info(place.repo, revision=revision, timeout=TIMEOUT)
+            except (RepositoryNotFoundError, RevisionNotFoundError):
+                raise
+            except (httpx.HTTPError, OSError):
+                if not (kept := _listing(place.repo, revision)).exists():
+                    raise
+                log.warning("The hub does not answer, so %s is read as it was last downloaded.", place.repo)
+                return cls(place.repo, *json.loads(kept.read_text()))
+        commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
+        with suppress(OSError):  # a cache may be read-only
+            write_file(_listing(place.repo, revision), json.dumps([commit, names]))
+        return cls(place.repo, commit, names)
+
+    def fetch(self, name: str) -> Path:
+        with _reporting(self.repo):
+            return Path(HfApi().hf_hub_download(self.repo, name, repo_type="dataset", revision=self.commit))
+
+
+def _listing(repo: str, revision: str) -> Path:
+    return cached_assets_path("lockstep", repo, "listings") / f"{quote(revision, safe='')}.json"
+
+
+@contextmanager
+def _reporting(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except GatedRepoError:
+        raise UserError(f"The data set {repo} is gated. Accept its terms on the hub and run `hf auth login`.") from None
+    except RepositoryNotFoundError:
+        fix = "Check the spelling; if it is private, run `hf auth login`."
+        raise UserError(f"{repo} is neither a path here nor a data set on the hub. {fix}") from None
+    except (httpx.HTTPError, HFValidationError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        fix = "Check the name and the connection, or download the files and give their path."
+        raise UserError(f"{repo} is no path here, and the hub did not supply it ({reason}). {fix}") from None

@@ -1,0 +1,57 @@
+"""What the text after `--data` stands for: a file, a folder, or a data set on the hub."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+DATA_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet|csv|tsv)(\.gz)?$", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|txt|xlsx?|arrow|gz|zst|zip)$", re.IGNORECASE)
+_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w.%-]+))?"
+_HUB_ID = re.compile(rf"{_REPO}(?::(?P<choice>.+))?")
+_HUB_URL = re.compile(rf"(?:hf://|https://huggingface\.co/)datasets/{_REPO}(?:[:/](?P<choice>.*))?")
+_WEB_FILE = re.compile(r"^(https://huggingface\.co/datasets/[^/]+/[^/]+)/(?:blob|resolve|tree)/")
+
+
+@dataclass(frozen=True)
+class Local:
+    path: Path
+    choice: str = ""  # within a folder: a config, a split, both, or a pattern of files
+
+
+@dataclass(frozen=True)
+class OnHub:
+    repo: str
+    revision: str | None
+    choice: str
+
+
+def parse_spec(spec: str, base: Path = Path()) -> Local | OnHub:
+    """What exists here comes first, and a missing `data/train.jsonl` is a missing file rather than a hub id."""
+    if match := _HUB_URL.fullmatch(_WEB_FILE.sub(r"\1@", spec)):
+        return OnHub(match["repo"], match["revision"], match["choice"] or "")
+    folder, _, choice = spec.partition(":")
+    whole, folder = (os.path.normpath(base.absolute() / os.path.expanduser(text)) for text in (spec, folder))  # noqa: PTH111
+    if os.path.lexists(whole):
+        return Local(Path(whole))
+    if choice and os.path.isdir(folder):  # noqa: PTH112 (Path's own raises on a name that is too long)
+        return Local(Path(folder), choice)
+    if (match := _HUB_ID.fullmatch(spec)) and not _FILE_NAME.search(match["repo"]):
+        return OnHub(match["repo"], match["revision"], match["choice"] or "")
+    return Local(Path(whole))
+
+
+def resolve_data(spec: str, base: Path = Path()) -> str:
+    """A local path made absolute from `base`, or a hub spec unchanged."""
+    place = parse_spec(spec, base)
+    if isinstance(place, OnHub) or "://" in spec:
+        return spec
+    return f"{place.path}:{place.choice}" if place.choice else str(place.path)
+
+
+def data_name(spec: str) -> str:
+    """`aime` for `data/aime.jsonl.gz`, and `gsm8k-main-test` for `openai/gsm8k:main:test`."""
+    place = parse_spec(spec)
+    name = place.repo.partition("/")[2] if isinstance(place, OnHub) else DATA_SUFFIX.sub("", place.path.name)
+    choice = re.sub(r"-\d+-of-\d+.*", "", DATA_SUFFIX.sub("", place.choice))
+    return "-".join([name, *re.findall(r"\w[\w.]*", choice)])
