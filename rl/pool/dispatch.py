@@ -17,11 +17,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import cloudpickle
-
 from rl.pool.messages import Kind
 from rl.pool.process import WorkerProcess
-from rl.pool.user_code import user_traceback
+from rl.pool.user_code import pickled, user_traceback
 
 IMPORT_SECONDS = 600.0
 CALLS_PER_WORKER = 64  # async calls at once
@@ -86,7 +84,7 @@ class Pool:
         """The future always ends: with `function(*args)`, awaited if need be, or with CallFailed."""
         call = _Call(next(self._numbers), b"", Future())
         try:
-            call.pickled = cloudpickle.dumps((function, args))
+            call.pickled = pickled((function, args))
         except Exception as error:
             call.fail(f"the call cannot be sent to a worker: {type(error).__name__}: {error}")
             return call.future

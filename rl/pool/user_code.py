@@ -1,14 +1,18 @@
-"""What the driver and the workers share about the user's code: how its files are imported, and its tracebacks."""
+"""What the driver and the workers share about the user's code: how it is imported, pickled and blamed."""
 
 import importlib.util
+import io
 import itertools
+import marshal
 import sys
 import traceback
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
+import cloudpickle
 import xxhash
 
 OUR_FRAMES = (f"{Path(__file__).parents[1]}/", "<frozen importlib", str(Path(importlib.__file__).parent))
@@ -54,6 +58,20 @@ def import_file(path: Path) -> ModuleType:
     add_folders([str(path.parent)])
     add_files({name: file})
     return importlib.import_module(name)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def pickled(value: Any) -> bytes:
+    """As cloudpickle, but code keeps its file's name, so that a traceback can show the lines of a script's function."""
+    with io.BytesIO() as file:
+        _Pickler(file).dump(value)
+        return file.getvalue()
 
 
 def user_traceback(error: BaseException) -> str:

@@ -11,10 +11,8 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-import cloudpickle
-
 from rl.pool.messages import KILLED_BY, Kind, encode, take_messages
-from rl.pool.user_code import add_files, add_folders, user_traceback
+from rl.pool.user_code import add_files, add_folders, pickled, user_traceback
 
 PR_SET_CHILD_SUBREAPER = 36
 WATCHED = {signal.SIGCHLD, signal.SIGTERM}
@@ -89,22 +87,22 @@ class Server:
                 elif number in self.tasks:
                     self.tasks[number].cancel()
 
-    def _call(self, number: int, pickled: bytes) -> None:
+    def _call(self, number: int, call: bytes) -> None:
         try:
-            function, args = pickle.loads(pickled)
+            function, args = pickle.loads(call)
             self._send(Kind.STARTED, number)
             result = function(*args)
             if inspect.isawaitable(result):
                 self.tasks[number] = self.loop.create_task(self._await(number, result))
                 self.loop.call_soon(self._send, Kind.AWAITING, number)  # after the task's first step
             else:
-                self._send(Kind.RETURNED, number, cloudpickle.dumps(result))
+                self._send(Kind.RETURNED, number, pickled(result))
         except BaseException as error:
             self._send(Kind.RAISED, number, user_traceback(error))
 
     async def _await(self, number: int, pending: Awaitable[Any]) -> None:
         try:
-            self._send(Kind.RETURNED, number, cloudpickle.dumps(await pending))
+            self._send(Kind.RETURNED, number, pickled(await pending))
         except BaseException as error:
             self._send(Kind.RAISED, number, user_traceback(error))
         finally:
