@@ -3,31 +3,28 @@
 import difflib
 import functools
 import inspect
-import logging
 import operator
 import pickle
 import pkgutil
-import re
 import sys
 from argparse import Namespace
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from rl.errors import UserError
 from rl.pool import Pool
+from rl.pool.user_code import FILES, pickled
+from rl.rewards.failures import report_failures
 from rl.rewards.loading import load_object, resolve_spec
 from rl.rewards.miles import miles_args, miles_sample
 from rl.rewards.results import Result, keyed, summed
 from rl.samples import Sample, Scored
 
-log = logging.getLogger(__name__)
+__all__ = ["Scorer", "report_failures", "resolve_reward", "score_with", "source_of"]
 
 BUILT_IN = {  # each compares with the label, and only the workers import it
     "math": "rl.rewards.math:reward",
@@ -39,8 +36,6 @@ BY_PREFIX = {  # each makes, of the whole spec, a reward that has `needs_label`
     "http://": "rl.rewards.service:build",
     "https://": "rl.rewards.service:build",
 }
-CAUSES_SHOWN = 3
-LONGEST_CAUSE = 6000  # characters
 
 
 def resolve_reward(spec: str) -> str:
@@ -66,7 +61,7 @@ class Scorer:
                 args, read = miles_args(settings), keyed
             self._source = _source(function, reward)
         try:
-            self._call = _Deferred(_unpickle_once, cloudpickle.dumps(functools.partial(_call, function, args, read)))
+            self._call = _Deferred(_unpickle_once, pickled(functools.partial(_call, function, args, read)))
         except Exception as error:
             fix = "Define it in a file, and name it as file.py:function"
             raise UserError(f"The reward cannot be sent to a worker process: {error}. {fix}.") from None
@@ -78,53 +73,35 @@ class Scorer:
 
     def submit(self, sample: Sample) -> Future[Scored]:
         """The future never fails: a failure is in its result."""
-        scored: Future[Scored] = Future()
-        scored.set_running_or_notify_cancel()
-
-        def finish(call: Future[Result]) -> None:
-            error = call.exception()
-            scored.set_result(Scored(sample, None, {}, str(error)) if error else Scored(sample, *call.result()))
-
-        self._pool.submit(operator.call, self._call, sample).add_done_callback(finish)
-        return scored
+        return _scored(sample, self._pool.submit(operator.call, self._call, sample))
 
 
-def report_failures(scored: Sequence[Scored], max_share: float, what: str) -> None:
-    """Warns of the samples of `what`, such as "step 3", that have no reward, and stops the run if they are too many."""
-    causes: dict[str, list[Scored]] = defaultdict(list)
-    for one in scored:
-        if one.failure is not None:
-            causes[_cause(one.failure)].append(one)
-    if not causes:
-        return
-    groups = sorted(causes.values(), key=len, reverse=True)
-    num_failed = sum(map(len, groups))
-    lines = [f"The reward failed on {num_failed} of {len(scored)} samples of {what}."]
-    for index, (first, *others) in enumerate(groups[: 4 * CAUSES_SHOWN]):
-        sample, text = first.sample, first.failure or ""
-        if index >= CAUSES_SHOWN:
-            text = text.rpartition("\n")[2][:200]
-        elif len(text) > LONGEST_CAUSE:
-            text = f"{text[: LONGEST_CAUSE // 2]}\n...\n{text[-LONGEST_CAUSE // 2 :]}"
-        lines.append(
-            f"{1 + len(others)} like this, on the response {sample.response[:200]!r} to {sample.source}:\n{text}"
-        )
-    if rest := groups[4 * CAUSES_SHOWN :]:
-        lines.append(f"{sum(map(len, rest))} more, with {len(rest)} other causes.")
-    if any("timed out after" in cause and "math-verify" not in cause for cause in causes):
-        lines.append("If the reward needs longer, raise --reward-timeout.")
-    if num_failed == len(scored):
-        raise UserError("\n".join([*lines, "No sample has a reward, so the run cannot go on."]))
-    if num_failed / len(scored) > max_share:
-        raise UserError("\n".join([*lines, f"That is more than --reward-max-failures {max_share:g} allows."]))
-    log.warning("\n".join(lines))
+def score_with(function: Callable[[Sample], Any], sample: Sample, pool: Pool) -> Future[Scored]:
+    """As `Scorer.submit`, for a reward that differs from sample to sample, such as an environment's method."""
+    return _scored(sample, pool.submit(_call, function, None, summed, sample))
 
 
-def _cause(failure: str) -> str:
-    """A traceback's frames and its exception's type. The message is left out, since it often quotes the sample."""
-    frames = re.findall(r'^ +File ".*", line \d+.*\n(?: .*\n)*([\w.]*)', failure, re.MULTILINE)
-    places = re.findall(r'^ +File ".*", line \d+', failure, re.MULTILINE)
-    return "\n".join(places + frames) if places else re.sub(r"'.*'|\".*\"", "", failure)
+def source_of(found: Any) -> bytes:
+    """The user's file if `found` was loaded from one. Otherwise its own lines, since a script also holds settings."""
+    while isinstance(found, functools.partial):
+        found = found.func
+    if file := FILES.get(getattr(found, "__module__", "")):
+        return file.source
+    with suppress(OSError, TypeError):
+        return inspect.getsource(found if inspect.isroutine(found) or inspect.isclass(found) else type(found)).encode()
+    return b""
+
+
+def _scored(sample: Sample, call: Future[Result]) -> Future[Scored]:
+    scored: Future[Scored] = Future()
+    scored.set_running_or_notify_cancel()
+
+    def finish(_: object) -> None:
+        error = call.exception()
+        scored.set_result(Scored(sample, None, {}, str(error)) if error else Scored(sample, *call.result()))
+
+    call.add_done_callback(finish)
+    return scored
 
 
 @dataclass(frozen=True)
@@ -139,9 +116,9 @@ class _Deferred:
 
 
 @functools.cache
-def _unpickle_once(pickled: bytes) -> Any:
+def _unpickle_once(data: bytes) -> Any:
     """A function from a notebook travels with its globals, which thus last from call to call as a module's do."""
-    return pickle.loads(pickled)
+    return pickle.loads(data)
 
 
 def _call(function: Callable[..., Any], args: Namespace | None, read: Callable[[Any], Result], sample: Sample) -> Any:
@@ -174,12 +151,9 @@ def _has_miles_form(function: Any, name: str) -> bool:
 
 
 def _source(function: Any, reward: str | Callable[..., Any]) -> bytes:
-    """A spec stands for its whole file. A callable stands for its own lines, since its file also holds settings."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    with suppress(OSError, TypeError):
-        if not isinstance(reward, str):
-            return inspect.getsource(function if inspect.isroutine(function) else type(function)).encode()
-        location = resolve_spec(reward).rpartition(":")[0]
-        return Path(location if location.endswith(".py") else inspect.getfile(sys.modules[location])).read_bytes()
-    return b""
+    """A spec stands for the whole file that it names."""
+    if not isinstance(reward, str):
+        return source_of(function)
+    location = resolve_spec(reward).rpartition(":")[0]
+    path = location if location.endswith(".py") else getattr(sys.modules[location], "__file__", None)
+    return Path(path).read_bytes() if path and Path(path).is_file() else b""

@@ -31,7 +31,7 @@ class Service:
     needs_label = False
 
     async def __call__(self, sample: Sample) -> Any:
-        """Each attempt has the pool's time limit over it, so only connecting has one of its own."""
+        """The pool's time limit covers all attempts, so only connecting has one of its own."""
         fields = {"prompt": sample.rendered_prompt, "response": sample.response, "label": sample.label}
         fields |= {"metadata": miles_metadata(sample.metadata)} | ({"turns": sample.turns} if sample.turns else {})
         body, token = json.dumps(fields, default=str), os.environ.get(TOKEN_VARIABLE, "").strip()

@@ -1,0 +1,16 @@
+from dataclasses import replace
+
+from rl.rewards.scoring import Scorer
+from rl.samples import Sample
+
+THINKING = "assistant\n<think>\n"
+WAIT = 60
+
+
+def sample(response="", label="42", rendered="assistant\n", **changes):
+    one = Sample("Q", rendered, response, label, {"k": 2}, False, (1,), (2, 3), (-1.0, -2.0), 0, 0, "f, line 3")
+    return replace(one, **changes)
+
+
+def score(reward, pool, one, settings=None):
+    return Scorer(reward, pool, settings or {}).submit(one).result(WAIT)

@@ -1,0 +1,9 @@
+import pytest
+
+from rl.pool import Pool
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with Pool(1, 60.0) as pool:
+        yield pool
