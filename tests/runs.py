@@ -38,8 +38,42 @@ def wandb_records(path):
             at += -at % BLOCK
 
 
+def wandb_rows(path):
+    """With wandb's own keys. It writes a table's reference as one item for each field."""
+    rows = []
+    for record in wandb_records(path):
+        if record.HasField("history"):
+            rows.append(row := {})
+            for item in record.history.item:
+                key, *inner = item.nested_key or [item.key]
+                value = json.loads(item.value_json)
+                row[key] = row.get(key, {}) | {inner[0]: value} if inner else value
+    return rows
+
+
+def as_metrics(rows):
+    """wandb's rows as those of metrics.jsonl."""
+    hidden = ("_", "samples/")
+    return [{"step": row["_step"]} | {k: v for k, v in row.items() if not k.startswith(hidden)} for row in rows]
+
+
 def wandb_history(path):
-    """As the rows of metrics.jsonl."""
-    items = (record.history.item for record in wandb_records(path) if record.HasField("history"))
-    rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in items]
-    return [{"step": row["_step"]} | {k: v for k, v in row.items() if not k.startswith("_")} for row in rows]
+    return as_metrics(wandb_rows(path))
+
+
+def wandb_tables(rows, read):
+    """Each table's rows, by its step and name. `read` gives the content of one of the run's files."""
+    paths = {(row["_step"], k): v["path"] for row in rows for k, v in row.items() if k.startswith("samples/")}
+    tables = {key: json.loads(read(path)) for key, path in paths.items()}
+    return {key: [dict(zip(t["columns"], row, strict=True)) for row in t["data"]] for key, t in tables.items()}
+
+
+def wandb_config(path):
+    run = next(record.run for record in wandb_records(path) if record.HasField("run"))
+    return {item.key: json.loads(item.value_json) for item in run.config.update if item.key != "_wandb"}
+
+
+def write_jsonl(path, rows, mode="w"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open(mode) as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)

@@ -1,0 +1,23 @@
+"""What a run and its wandb writer tell each other, besides the metrics."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+type Mode = Literal["online", "offline"]
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: Path
+    run_id: str
+    mode: Mode
+    settings: dict[str, Any]
+    command: list[str]
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    is_mistake: bool = False  # the user's, such as a wrong key; waiting would not help
