@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import orjson
@@ -36,6 +37,12 @@ class Packed:
 
     def open(self) -> bytes:
         return pa.decompress(self.data, self.size, "zstd", asbytes=True)
+
+
+@lru_cache(maxsize=1)
+def packed_lines(packed: Packed) -> list[bytes]:
+    """Rows that are read in order open each block once."""
+    return packed.open().split(b"\n")[:-1]
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,13 @@ from itertools import chain, islice
 
 import orjson
 
-from rl.data.blocks import BLOCK_SIZE, MAX_ROW_SIZE, TOO_LARGE, Block, Packed, Record
+from rl.data.blocks import BLOCK_SIZE, MAX_ROW_SIZE, TOO_LARGE, Block, Packed, Record, packed_lines
 from rl.data.layout import as_object, fold
 from rl.data.text import split_lines
 from rl.errors import UserError
 
 log = logging.getLogger(__name__)
 
-DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 20
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 PANDAS_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")
@@ -32,12 +31,12 @@ class CsvBlock(Block):
     names: Sequence[str]  # empty for a column that is dropped
 
     def record(self, index: int) -> Record:
-        cells = zip(self.names, orjson.loads(self.packed.open().split(b"\n")[index]), strict=True)
+        cells = zip(self.names, orjson.loads(packed_lines(self.packed)[index]), strict=True)
         return {name: as_object(cell) if fold(name) == "metadata" else cell for name, cell in cells if name}
 
     def scan(self, columns: Collection[str]) -> Iterator[Record]:
         kept = [(position, name) for position, name in enumerate(self.names) if name]
-        for cells in map(orjson.loads, self.packed.open().splitlines()):
+        for cells in map(orjson.loads, packed_lines(self.packed)):
             yield {name: cells[position] for position, name in kept}
 
 
@@ -49,17 +48,21 @@ class Header:
     has_prompt: bool
     is_spaced: bool  # it and the first row have a space after every separator
 
+    @property
+    def rank(self) -> tuple[bool, bool]:
+        return self.has_prompt, len(self.cells) > 1
+
 
 def read_csv(head: str, rest: Iterator[str], file: str, prompt_keys: Sequence[str]) -> Iterator[Block]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    delimiters = DELIMITERS
+    delimiters = "\t,;|" if ".tsv" in file.lower() else ",;\t|"
     if declared := SEPARATOR_LINE.match(head):
         delimiters, head = declared[1], head[declared.end() - 1 :]
     wanted = {fold(name) for key in prompt_keys for name in (key, key.partition(".")[0])}
     headers = [header for delimiter in delimiters if (header := _find_header(head, delimiter, wanted))]
     if not headers:
         raise UserError(f"{file} has no header that can be read. {QUOTING}")
-    header = max(headers, key=lambda header: (header.has_prompt, len(header.cells), -header.line))
+    header = max(headers, key=lambda header: (*header.rank, -header.line, len(header.cells)))
     names = _column_names(header, file)
     unnamed = [position for position, cell in enumerate(header.cells) if position and not cell.strip()]
     lines = (line + "\n" for line in chain.from_iterable(split_lines(chain([head], rest), file)))
@@ -110,7 +113,7 @@ def _find_header(head: str, delimiter: str, wanted: Collection[str]) -> Header |
             is_spaced = len(cells) > 1 and all(c.startswith(" ") for _, row in rows[index : index + 2] for c in row[1:])
             headers.append(Header(delimiter, line, cells, has_prompt, is_spaced))
             widest = width
-    return max(headers, key=lambda header: (header.has_prompt, len(header.cells) > 1), default=None)
+    return max(headers, key=lambda header: header.rank, default=None)
 
 
 def _column_names(header: Header, file: str) -> list[str]:

@@ -16,7 +16,7 @@ from rl.data.text import read_text
 from rl.errors import UserError
 
 STARTS_AS_JSON = re.compile(r'\s*(\{\s*["\'}]|\[\s*[{\]])')
-OTHER_FORMATS = {
+OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
     b"/annex/objects/": "is a git-annex pointer, not the data. Run `git annex get`.",
     b"PK\x03\x04": 'is an Excel workbook or a zip archive. Save it as "CSV UTF-8", or unpack it.',

@@ -34,7 +34,9 @@ class Repository:
         with _reporting(place.repo):
             try:
                 info = HfApi().dataset_info(place.repo, revision=revision, timeout=TIMEOUT)
-            except (RepositoryNotFoundError, RevisionNotFoundError):
+            except RevisionNotFoundError:
+                raise UserError(f"The data set {place.repo} has no revision {revision}.") from None
+            except RepositoryNotFoundError:
                 raise
             except (httpx.HTTPError, OSError):
                 if not (kept := _listing(place.repo, revision)).exists():

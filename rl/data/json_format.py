@@ -3,13 +3,17 @@
 import json
 import re
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
+
+import orjson
 
 from rl.data.blocks import (
     BLOCK_SIZE,
     DECODER,
+    MAX_DEPTH,
     MAX_ROW_SIZE,
     TOO_LARGE,
     BadRow,
@@ -18,10 +22,13 @@ from rl.data.blocks import (
     Record,
     json_problem,
     load_json,
+    packed_lines,
 )
 from rl.data.text import split_lines
 from rl.errors import UserError
 
+# For `bytes.translate`: keeps line ends and turns each opening bracket into `{`. Few of those mean shallow nesting.
+OPENING_BRACKETS = bytes.maketrans(b"[", b"{"), bytes(set(range(256)) - set(b"[{\n"))
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -29,12 +36,23 @@ BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 class JsonBlock(Block):
     """Packs each record's text as one line."""
 
-    def record(self, index: int) -> Record:
-        return self._parse(index, self.packed.open().split(b"\n")[index].decode(), exact=True)
+    first_row: int | None  # given unless the file has a line for each record
 
-    def scan(self, columns: Collection[str]) -> Iterator[Record]:
-        for index, line in enumerate(self.packed.open().decode().split("\n")[:-1]):
-            yield self._parse(index, line, exact=False)
+    def source(self, index: int) -> str:
+        return super().source(index) + (f" (row {self.first_row + index})" if self.first_row else "")
+
+    def record(self, index: int) -> Record:
+        return self._parse(index, packed_lines(self.packed)[index].decode(), exact=True)
+
+    def scan(self, columns: Collection[str]) -> Iterable[Record]:
+        content = self.packed.open()
+        lines = content.split(b"\n")[:-1]
+        if b"{" * (MAX_DEPTH + 1) not in content.translate(*OPENING_BRACKETS):
+            with suppress(orjson.JSONDecodeError):
+                records = list(map(orjson.loads, lines))
+                if set(map(type, records)) == {dict}:
+                    return records
+        return (self._parse(index, line.decode(), exact=False) for index, line in enumerate(lines))
 
     def _parse(self, index: int, line: str, exact: bool) -> Record:
         try:
@@ -50,15 +68,19 @@ def read_json(head: str, rest: Iterator[str], file: str) -> Iterator[Block]:
     """The content decides between the forms, since files are often named for the other."""
     first_line, newline, _ = head.lstrip().partition("\n")
     by_line = not first_line.startswith("[") and (not newline or first_line.rstrip().endswith("}"))
-    numbers, texts, size = array("q"), list[str](), 0
+    numbers, texts, size, first_row = array("q"), list[str](), 0, 1
+
+    def block() -> JsonBlock:
+        return JsonBlock(file, numbers, Packed.of("\n".join([*texts, ""]).encode()), None if by_line else first_row)
+
     for number, text in (_lines if by_line else _values)(chain([head], rest), file):
         numbers.append(number)
         texts.append(text)
         if (size := size + len(text)) >= BLOCK_SIZE:
-            yield JsonBlock(file, numbers, Packed.of("\n".join([*texts, ""]).encode()))
-            numbers, texts, size = array("q"), [], 0
+            yield block()
+            numbers, texts, size, first_row = array("q"), [], 0, first_row + len(texts)
     if texts:
-        yield JsonBlock(file, numbers, Packed.of("\n".join([*texts, ""]).encode()))
+        yield block()
 
 
 def _lines(pieces: Iterator[str], file: str) -> Iterator[tuple[int, str]]:

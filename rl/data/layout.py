@@ -9,6 +9,7 @@ from typing import Any
 
 from rl.data.blocks import BadRow, Record, load_json
 from rl.samples import Row
+from rl.tool_calls import plain_call
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 LABEL_KEYS = ("label", "reward_model.ground_truth", "answer", "ground_truth")
@@ -42,7 +43,8 @@ class Layout:
         prompt = _value(record, self.prompt)
         if isinstance(prompt, str) and MESSAGES_AS_TEXT.match(prompt):
             prompt = _decoded(prompt, "messages", exact)
-        if not self.label and (stray := next((key for key in LABEL_KEYS if key in record), None)):
+        if not self.label and not record.keys().isdisjoint(LABEL_KEYS):
+            stray = next(key for key in LABEL_KEYS if key in record)
             raise BadRow(f"has {stray!r}, which the first row lacks. Give every row a label, or none.")
         label = _value(record, self.label) if self.label else None
         return prompt, label, _checked_tools(tools, exact) if (tools := record.get(self.tools)) else None
@@ -68,27 +70,37 @@ class Layout:
 
 def describe_prompt(prompt: Any) -> tuple[str, tuple[str, ...]]:
     """Checks a prompt, and returns all its text and its order of roles."""
-    texts, roles = [prompt], []
-    if isinstance(prompt, list):
-        texts = []
-        for message in prompt:
-            if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
-                raise BadRow(f"has a prompt that {MESSAGES}")
-            if calls := message.get("tool_calls"):
-                texts.append(str(calls))
-            elif "content" not in message:
-                raise BadRow(f"has a prompt that {MESSAGES}")
-            content = message.get("content")
-            texts.append(content if isinstance(content, str) else _joined_parts(content))
-            roles.append(f"{role} with calls" if calls else role)
-    elif not isinstance(prompt, str | None):
+    roles: tuple[str, ...] = ()
+    if isinstance(prompt, str):
+        text = prompt
+    elif isinstance(prompt, list) or prompt is None:
+        text, roles = _describe_messages(prompt or [])
+    else:
         hint = ' From pandas, save with orient="records".' if isinstance(prompt, dict) and "0" in prompt else ""
         raise BadRow(f"has a prompt that {MESSAGES}{hint}")
-    if prompt is None or not (text := "\n".join(texts)).strip():
+    if not text or text.isspace():
         raise BadRow("has an empty prompt. Fill it in, or remove the row.")
+    return text, roles
+
+
+def _describe_messages(messages: list[Any]) -> tuple[str, tuple[str, ...]]:
+    texts, roles = [], []
+    for message in messages:
+        if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
+            raise BadRow(f"has a prompt that {MESSAGES}")
+        if calls := message.get("tool_calls"):
+            try:
+                texts.append(str([plain_call(call) for call in calls]))
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                raise BadRow("has tool_calls that are not a list of calls, each with a name and arguments.") from None
+        elif "content" not in message:
+            raise BadRow(f"has a prompt that {MESSAGES}")
+        content = message.get("content")
+        texts.append(content if isinstance(content, str) else _joined_parts(content))
+        roles.append(f"{role} with calls" if calls else role)
     if roles and roles[-1] == "assistant":
         raise BadRow("has a prompt that ends with the assistant's answer. Remove that message: the model writes it.")
-    return text, tuple(roles)
+    return "\n".join(texts), tuple(roles)
 
 
 def is_usable_label(label: Any) -> bool:
@@ -139,12 +151,11 @@ def _spelling(record: Any, name: str) -> Key:
 
 def _value(record: Record, key: Key) -> Any:
     try:
-        value = record[key[0]]
-        for name in key[1:]:
-            value = as_object(value)[name]
+        if len(key) == 1:
+            return record[key[0]]
+        return as_object(_value(record, key[:-1]))[key[-1]]
     except (KeyError, TypeError):
-        raise BadRow(f"has no {'.'.join(key)!r}, as the first row does; its columns are {_listed(record)}.") from None
-    return value
+        raise BadRow(f"has no {'.'.join(key)!r}, which the first row has; its columns are {_listed(record)}.") from None
 
 
 def _listed(record: Record) -> str:

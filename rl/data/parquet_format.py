@@ -4,6 +4,7 @@ import base64
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -23,15 +24,18 @@ class ParquetBlock(Block):
     pads_with_nulls = True
 
     def record(self, index: int) -> Record:
-        return _plain(self._batch().slice(index, 1).to_pylist()[0])
+        return _plain(_batch(self.packed, self.schema).slice(index, 1).to_pylist()[0])
 
     def scan(self, columns: Collection[str]) -> Iterator[Record]:
-        fields = [field for field in self.schema if field.name in columns]
-        records = self._batch().select([field.name for field in fields]).to_pylist()
+        fields = [field for field in self.schema if field.name in columns] or list(self.schema)
+        records = _batch(self.packed, self.schema).select([field.name for field in fields]).to_pylist()
         return iter(records) if all(_is_plain(field.type) for field in fields) else map(_plain, records)
 
-    def _batch(self) -> pa.RecordBatch:
-        return pa.ipc.read_record_batch(pa.py_buffer(self.packed.open()), self.schema)
+
+@lru_cache(maxsize=1)
+def _batch(packed: Packed, schema: pa.Schema) -> pa.RecordBatch:
+    """Rows that are read in order open each block once."""
+    return pa.ipc.read_record_batch(pa.py_buffer(packed.open()), schema)
 
 
 def read_parquet(stream: BinaryIO, file: str) -> Iterator[Block]:

@@ -11,14 +11,14 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from rl.data.blocks import BadRow, Block
 from rl.data.formats import read_blocks
-from rl.data.layout import PROMPT_KEYS, Layout, describe_prompt, is_usable_label
+from rl.data.layout import LABEL_KEYS, PROMPT_KEYS, Layout, describe_prompt, is_usable_label
 from rl.data.spec import Local, data_name, parse_spec
 from rl.data.splits import find_files
 from rl.errors import UserError
 from rl.samples import Row
 
 # `shape` stands for the order of roles and whether there are tools. The hashes hold within one process only.
-FACTS = np.dtype([("prompt_hash", "i8"), ("shape", "i8"), ("num_characters", "i8"), ("has_label", "i8")])
+FACTS = ("prompt_hash", "shape", "num_characters", "has_label")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,13 +97,13 @@ def read_rows(spec: str, prompt_key: str | None = None, label_key: str | None = 
             num_rows += len(block.numbers)
     if layout is None:
         raise UserError(f"{spec} has no rows.")
-    table = np.frombuffer(facts, FACTS)
+    table = np.frombuffer(facts, [(name, np.int64) for name in FACTS])
     return Rows(spec, data_name(spec), layout, blocks, starts, digest.hexdigest(), range(num_rows), table)
 
 
 def _check(block: Block, layout: Layout, facts: array[int]) -> None:
     """Appends each row's FACTS, up to the first bad row."""
-    for record in block.scan({layout.prompt[0], *layout.label[:1], layout.tools}):
+    for record in block.scan({layout.prompt[0], *(layout.label[:1] or LABEL_KEYS), layout.tools}):
         prompt, label, tools = layout.read(record, exact=False)
         text, roles = describe_prompt(prompt)
-        facts.extend((hash((text, roles)), hash((roles, not tools)), len(text), is_usable_label(label)))
+        facts.fromlist([hash((text, roles)), hash((roles, not tools)), len(text), is_usable_label(label)])

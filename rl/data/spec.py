@@ -30,15 +30,14 @@ def parse_spec(spec: str, base: Path = Path()) -> Local | OnHub:
     """What exists here comes first, and a missing `data/train.jsonl` is a missing file rather than a hub id."""
     if match := _HUB_URL.fullmatch(_WEB_FILE.sub(r"\1@", spec)):
         return OnHub(match["repo"], match["revision"], match["choice"] or "")
+    if os.path.lexists(whole := _absolute(spec, base)):
+        return Local(whole)
     folder, _, choice = spec.partition(":")
-    whole, folder = (os.path.normpath(base.absolute() / os.path.expanduser(text)) for text in (spec, folder))  # noqa: PTH111
-    if os.path.lexists(whole):
-        return Local(Path(whole))
-    if choice and os.path.isdir(folder):  # noqa: PTH112 (Path's own raises on a name that is too long)
-        return Local(Path(folder), choice)
+    if choice and os.path.lexists(f"{_absolute(folder, base)}/."):
+        return Local(_absolute(folder, base), choice)
     if (match := _HUB_ID.fullmatch(spec)) and not _FILE_NAME.search(match["repo"]):
         return OnHub(match["repo"], match["revision"], match["choice"] or "")
-    return Local(Path(whole))
+    return Local(whole)
 
 
 def resolve_data(spec: str, base: Path = Path()) -> str:
@@ -55,3 +54,9 @@ def data_name(spec: str) -> str:
     name = place.repo.partition("/")[2] if isinstance(place, OnHub) else DATA_SUFFIX.sub("", place.path.name)
     choice = re.sub(r"-\d+-of-\d+.*", "", DATA_SUFFIX.sub("", place.choice))
     return "-".join([name, *re.findall(r"\w[\w.]*", choice)])
+
+
+def _absolute(text: str, base: Path) -> Path:
+    """The last part is not resolved: a link's own name tells the format and names the metric."""
+    path = base / os.path.expanduser(text)  # noqa: PTH111 (Path's own raises on an unknown user)
+    return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name

@@ -1,6 +1,7 @@
 """Which files of a folder or of a hub data set hold the rows that were asked for."""
 
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -40,7 +41,7 @@ def find_files(place: Local | OnHub, split: str) -> list[DataFile]:
         chosen = _choose(place.repo, repository.names, repository.fetch, place.choice, split)
         return [DataFile(repository.fetch(name), f"{place.repo}:{name}") for name in chosen]
     paths = [place.path]
-    if place.path.is_dir():
+    if os.path.isdir(place.path):  # noqa: PTH112 (Path's own raises where it may not look)
         names = [str(path.relative_to(place.path)) for path in place.path.rglob("*") if not path.is_dir()]
         paths = [place.path / n for n in _choose(str(place.path), names, place.path.joinpath, place.choice, split)]
     return [DataFile(path, str(path)) for path in paths]

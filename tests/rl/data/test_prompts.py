@@ -1,0 +1,113 @@
+import json
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rl.chat import ChatFormat, write_byte_tokenizer
+from rl.data import PromptSet, read_rows
+from rl.errors import UserError
+from rl.seeds import derive_seed
+
+MESSAGES = [{"role": "user", "content": "Q"}]
+TEMPLATE_TOKENS = 19  # of ChatML around one message, a byte a token
+
+
+@pytest.fixture(scope="module")
+def prompt_set(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prompts")
+    write_byte_tokenizer(folder, 300)
+    chatml = ChatFormat(folder)
+
+    def build(prompts, max_tokens=40, chat=chatml, **columns):
+        (folder / "f.jsonl").write_text("".join(json.dumps({"prompt": p} | columns) + "\n" for p in prompts))
+        return PromptSet(read_rows(str(folder / "f.jsonl")), chat, max_tokens)
+
+    return build
+
+
+def texts(prompts):
+    return [prompt.row.prompt for prompt in prompts]
+
+
+@given(num_rows=st.integers(1, 9), counts=st.lists(st.integers(1, 12), min_size=1, max_size=4), seed=st.integers(0, 9))
+def test_the_stream_fills_every_batch_and_sees_each_row_once_a_pass(prompt_set, num_rows, counts, seed):
+    prompts, drawn, position = prompt_set(map(str, range(num_rows))), [], 0
+    for count in counts:
+        batch, position = prompts.take(position, count, seed)
+        drawn += batch
+    assert drawn == prompts.take(0, sum(counts), seed)[0] and position == len(drawn) == sum(counts)
+    passes = [drawn[i : i + num_rows] for i in range(0, len(drawn), num_rows)]
+    assert all(len({prompt.row.prompt for prompt in one}) == len(one) for one in passes)
+
+
+def test_long_prompts_are_skipped_and_counted_but_not_all_of_them(prompt_set):
+    prompts, position = prompt_set(["short", "x" * 50]).take(0, 4, seed=0)
+    assert [prompt.row.prompt for prompt in prompts] == ["short"] * 4 and position >= 7
+    with pytest.raises(UserError, match="Raise --max-prompt-tokens"):
+        prompt_set(["x" * 50]).take(0, 1, seed=0)
+
+
+def test_a_rare_row_that_the_template_refuses_is_found_at_the_start(prompt_set, tmp_path):
+    write_byte_tokenizer(tmp_path, 300, "{{ raise_exception('Who?') if messages[0].role == 'human' else 'fine' }}")
+    prompts = prompt_set([MESSAGES] * 500 + [[{"role": "human", "content": "Q"}]], chat=ChatFormat(tmp_path))
+    with pytest.raises(UserError, match=r"line 501: .*Who\?"):
+        prompts.check_template()
+
+
+def test_a_batch_larger_than_the_file_is_full_and_the_next_goes_on_from_it(prompt_set):
+    prompts = replace(prompt_set("012"), shuffle=False)
+    batch, position = prompts.take(0, 8, seed=0)
+    assert texts(batch) == list("01201201") and texts(prompts.take(position, 1, seed=0)[0]) == ["2"]
+
+
+def test_the_order_of_a_pass_is_fixed_by_the_seed(prompt_set):
+    passes = [np.random.RandomState(derive_seed(5, "order", epoch) % 2**32).permutation(9) for epoch in (0, 1)]
+    assert texts(prompt_set("012345678").take(0, 18, seed=5)[0]) == [str(i) for i in np.concatenate(passes)]
+
+
+def test_a_pass_is_shuffled_once_however_many_batches_it_gives(prompt_set, monkeypatch):
+    prompts, seeds, generator = prompt_set(map(str, range(50))), [], np.random.RandomState
+    monkeypatch.setattr(np.random, "RandomState", lambda seed: seeds.append(seed) or generator(seed))
+    for position in range(0, 50, 5):
+        prompts.take(position, 5, seed=123456)
+    assert len(seeds) == 1
+
+
+def test_a_large_file_of_long_prompts_is_refused_without_tokenizing_it_all(prompt_set, monkeypatch):
+    monkeypatch.setattr("rl.data.prompts.MAX_SKIPPED", 30)
+    with pytest.raises(UserError, match=r"Nearly every prompt in .*f.jsonl has over 40 tokens"):
+        prompt_set(["x" * 50] * 1000).take(0, 1, seed=0)
+
+
+def test_a_rows_tools_reach_the_template(prompt_set, tmp_path):
+    write_byte_tokenizer(tmp_path, 300, "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}")
+    tools = json.dumps([{"type": "function", "function": {"name": "add"}}])
+    assert prompt_set(["Q"], chat=ChatFormat(tmp_path), tools=tools).all()[0].rendered == "add"
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: [{"role": "user", "content": text}]], ids=["text", "messages"])
+def test_the_survey_counts_rows_copies_and_long_prompts(prompt_set, wrap):
+    prompts = prompt_set([wrap("x" * length) for length in [*range(1, 100), 1]], max_tokens=TEMPLATE_TOKENS + 90)
+    survey = prompts.survey()
+    assert str(survey) == (
+        "f: 100 rows, 99 unique prompts; tokens: min 20, median 68, p95 113, max 118; 9 skipped as over 109"
+    )
+    assert len(prompts.all()) == survey.num_rows - survey.num_too_long
+    assert json.loads(json.dumps(asdict(survey)))["is_estimate"] is False
+
+
+def test_a_huge_file_is_surveyed_from_a_fixed_sample_of_all_of_it(prompt_set):
+    prompts = prompt_set(["short"] * 15_000 + ["x" * 50] * 5_000)
+    survey = prompts.survey()
+    assert (survey.num_rows, survey.num_unique, survey.num_measured, survey.is_estimate) == (20_000, 2, 2_000, True)
+    assert survey.num_too_long == pytest.approx(5_000, rel=0.1) and survey == prompts.survey()
+    assert "in a sample of 2,000" in str(survey) and "an estimated" in str(survey)
+
+
+def test_a_few_very_long_prompts_are_sampled_too(prompt_set, monkeypatch):
+    monkeypatch.setattr("rl.data.prompts.MAX_SURVEY_CHARACTERS", 3_000)
+    survey = prompt_set(["x" * 100] * 60).survey()
+    assert (survey.num_measured, survey.num_too_long, survey.is_estimate) == (30, 60, True)
