@@ -5,7 +5,8 @@ const byId = (id) => document.getElementById(id);
 const run = JSON.parse(byId("data").textContent);
 const settings = new Map(run.settings);
 const curves = new Map(run.history.curves.map((curve) => [curve.name, curve]));
-const REWARD = "rollout/raw_reward", DIFFERENCE = "train/train_rollout_logprob_max_diff";
+const REWARD = "rollout/raw_reward", FAILURES = "rollout/reward_failures";
+const DIFFERENCE = "train/train_rollout_logprob_max_diff";
 const evaluations = [...curves.keys()].filter((name) => /^eval\/[^/]+$/.test(name));
 
 function fill(node, attributes, children) {
@@ -40,7 +41,7 @@ function showHeadline() {
       : tile("Step", step === null ? "none" : "0", step === null ? "no step has finished" : "not trained in this run"),
   ];
   if (curves.has(REWARD)) tiles.push(progress("Reward", curves.get(REWARD)));
-  for (const name of evaluations) tiles.push(progress(`Held-out score: ${name.slice(5)}`, curves.get(name)));
+  for (const name of evaluations) tiles.push(progress(`Score on ${name.slice(5)}`, curves.get(name)));
   if (difference) {
     const largest = difference.num_not_finite ? "not finite" : number(difference.greatest);
     const detail = `the largest in ${count(difference.num_values, "step")}`;
@@ -48,7 +49,9 @@ function showHeadline() {
   }
   document.title = `${run.name} · Lockstep`;
   byId("name").textContent = run.name;
-  byId("model").textContent = [settings.get("model"), settings.get("adapter")].filter(Boolean).join(" + ");
+  const brief = (path) => path.split("/").filter(Boolean).slice(-2).join("/");  // a hub id stays whole
+  byId("model").textContent = ["model", "adapter"].filter((key) => settings.has(key))
+    .map((key) => `${key} ${brief(settings.get(key))}`).join(", ");
   byId("headline").append(...tiles);
 }
 
@@ -95,7 +98,7 @@ function chart(title, lines) {
     where.textContent = points[0].length > 2 ? `steps ${whole(points[0][2])}–${whole(points[0][0])}` : `step ${whole(step)}`;
     legend.replaceChildren(...lines.map(({ label, curve }, i) =>
       html("span", "", html("i", `swatch c${i}`), html("span", "muted", `${label} `), html("b", "", number(points[i][1])),
-        points[i].length > 2 && html("span", "muted", ` (${number(points[i][3])} to ${number(points[i][4])})`),
+        points[i][3] !== points[i][4] && html("span", "muted", ` (${number(points[i][3])} to ${number(points[i][4])})`),
         curve.num_not_finite && html("span", "bad", ` not finite at ${count(curve.num_not_finite, "step")}`))));
     cursor.replaceChildren();
     if (!isPointing || !x) return;
@@ -157,9 +160,10 @@ function showCurves() {
     ...take("Reward", REWARD, "mean", "rollout/reward/"),
     ...evaluations.flatMap((name) => take(`Evaluation: ${name.slice(5)}`, name, "score", `${name}/`)),
     ...take("Response length", "rollout/response_len/mean", "mean tokens"),
-    ...take("Trainer-sampler logprob difference", DIFFERENCE, "largest"),
+    ...take("Logprob difference", DIFFERENCE, "largest"),
     ...take("Groups with equal rewards", "rollout/zero_std_ratio", "share"),
-    ...take("Gradient norm", "train/grad_norm", "before clipping"));
+    ...take("Gradient norm", "train/grad_norm", "before clipping"),
+    ...(curves.get(FAILURES)?.greatest ? take("Reward failures", FAILURES, "samples") : []));
   const family = (name) => name.split("/")[0];
   for (const prefix of new Set([...rest.keys()].map(family))) {
     const members = [...rest.values()].filter((curve) => family(curve.name) === prefix);
@@ -183,17 +187,18 @@ const PAGE = 20, NUM_OPEN = 2;
 const rewards = (group) => group.answers.map((answer) => answer.reward).filter((reward) => reward !== null);
 const FILTERS = {
   "All samples": () => true,
-  "Groups with mixed rewards": (_, group) => new Set(rewards(group)).size > 1,
-  "Groups with equal rewards": (_, group) => new Set(rewards(group)).size === 1,
+  "Mixed groups": (_, group) => new Set(rewards(group)).size > 1,
+  "Equal groups": (_, group) => new Set(rewards(group)).size === 1,
   "Reward above 0": (answer) => answer.reward > 0,
   "Reward 0 or less": (answer) => answer.reward !== null && answer.reward <= 0,
   "Truncated": (answer) => answer.truncated,
   "Failed": (answer) => answer.reward === null,
 };
-const SORTS = {
+const ascending = (a, b) => (a === null) - (b === null) || a - b;
+const SORTS = {  // each gives a sample's rank; a group's is the mean of its samples'
   "As sampled": () => 0,
-  "Highest reward": (answer) => -(answer.reward ?? -1e300),
-  "Lowest reward": (answer) => answer.reward ?? -1e300,
+  "Highest reward": (answer) => (answer.reward === null ? null : -answer.reward),
+  "Lowest reward": (answer) => answer.reward,
   "Longest": (answer) => -answer.num_tokens,
   "Shortest": (answer) => answer.num_tokens,
 };
@@ -266,8 +271,9 @@ function showSamples() {
     found = excerpt.groups.map((group) => {
       const inPrompt = matches(group.prompt, group.label, group.source);
       const answers = group.answers.filter((a) => keep(a, group) && (inPrompt || matches(a.messages, a.failure)));
-      return { group, answers: answers.sort((a, b) => rank(a) - rank(b)), rank: mean(answers.map(rank)) };
-    }).filter(({ answers }) => answers.length).sort((a, b) => a.rank - b.rank);
+      answers.sort((a, b) => ascending(rank(a), rank(b)));
+      return { group, answers, rank: mean(answers.map(rank).filter((value) => value !== null)) };
+    }).filter(({ answers }) => answers.length).sort((a, b) => ascending(a.rank, b.rank));
     const total = (list) => list.reduce((sum, { answers }) => sum + answers.length, 0), held = total(excerpt.groups);
     note.textContent = [
       `${count(total(found), "sample")} of ${count(found.length, "prompt")}, from ${file.path}.`,

@@ -28,7 +28,7 @@ class Answer:
     parts: tuple[tuple[str, float | None], ...]
     advantage: float | None
     failure: str
-    num_tokens: int
+    num_tokens: int  # those that the model sampled
     truncated: bool
 
 
@@ -94,7 +94,7 @@ def _group_of_one(row: dict[str, Any], limit: int) -> Group:
         parts=tuple((clip(name, MAX_NAME), finite(value)) for name, value in parts),
         advantage=finite(row.get("advantage")),
         failure=clip(row.get("failure"), limit),
-        num_tokens=len(row.get("response_tokens") or ()),
+        num_tokens=sum(row.get("loss_mask") or ()) or len(row.get("response_tokens") or ()),
         truncated=bool(row.get("truncated")),
     )
     source, label = clip(row.get("source"), limit), clip(row.get("label"), limit)

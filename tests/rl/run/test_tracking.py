@@ -17,6 +17,7 @@ from rl.errors import UserError
 from rl.run import tracking
 from rl.run.tracking import wandb_record
 from rl.run.tracking.tables import Schedule
+from tests.launch.isolated import ROOT
 from tests.rl.run.wandb_server import API_KEY, WandbServer
 from tests.runs import (
     as_metrics,
@@ -271,3 +272,17 @@ def test_ten_thousand_steps_get_a_hundred_tables_even_if_each_is_evaluated(tmp_p
     }
     assert [step for step in steps if due[step]] == [1, *range(100, 10_001, 100)]
     assert list(due[100]) == ["samples/train", "samples/eval-test"]
+
+
+def test_a_killed_run_takes_its_wandb_processes_with_it(offline):
+    script = (
+        "import sys; from rl.config import Config; from rl.run.tracking import wandb_record\n"
+        "with wandb_record(Config(out=sys.argv[1]), 'a', []): print(flush=True); input()"
+    )
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", script, offline.out], cwd=ROOT, **pipes) as run:
+        run.stdout.readline()
+        started = psutil.Process(run.pid).children(recursive=True)
+        run.kill()
+    assert len(started) >= 2
+    wait_until(lambda: not any(map(is_running, started)), timeout=15)

@@ -1,0 +1,58 @@
+"""Run folders to make reports of."""
+
+import json
+import re
+
+import tomli_w
+
+from rl.report import write_report
+from tests.runs import write_jsonl
+
+DIFFERENCE = "train/train_rollout_logprob_max_diff"
+TRACEBACK = (
+    'Traceback (most recent call last):\n  File "reward.py", line 3, in reward\nZeroDivisionError: division by zero'
+)
+TURNS = [
+    {"role": "assistant", "content": "<tool_call>17 * 3</tool_call>"},
+    {"role": "tool", "content": "51"},
+    {"role": "assistant", "content": "The answer is 51."},
+]
+
+
+def metrics(step):
+    row = {"step": step, "rollout/step": step, "rollout/raw_reward": step / 8, "rollout/reward/format": step / 16}
+    return row | {"rollout/response_len/mean": 100 - step, DIFFERENCE: 0.0, "train/entropy": 1 / step}
+
+
+def sample(group, reward, response="text", **rest):
+    line = dict(prompt=f"question {group}", label=f"label {group}", group=group, source=f"train.jsonl:{group + 1}")
+    return line | dict(response=response, reward=reward, truncated=False, response_tokens=[7] * len(response)) | rest
+
+
+def make_run(folder, rows=(), files=None, **settings):
+    write_jsonl(folder / "metrics.jsonl", rows)
+    (folder / "config.toml").write_text(tomli_w.dumps({"model": "Qwen/Qwen3.5-4B", "steps": 10} | settings))
+    for name, lines in (files or {}).items():
+        write_jsonl(folder / f"{name}.jsonl", lines)
+    return folder
+
+
+def ordinary_run(folder):
+    rows = [{"step": 0, "eval/step": 0, "eval/test": 0.25, "eval/test/pass@4": 0.5}, *map(metrics, range(1, 5))]
+    rows[-1] |= {"eval/step": 4, "eval/test": 0.75, "eval/test/pass@4": 0.875}
+    chat = [{"role": "system", "content": "Use the calculator."}, {"role": "user", "content": "What is 17 * 3?"}]
+    last = [
+        sample(0, 0.0, "a guess (1+1)", advantage=-1.0, truncated=True),
+        sample(0, 0.5, "worked out", advantage=1.0, reward_parts={"format": 0.5}),
+        sample(1, None, "oops", prompt=chat, failure=TRACEBACK),
+        sample(1, 1.0, "all turns", prompt=chat, turns=TURNS, loss_mask=[1, 1, 1, 0, 0, 0, 0, 1, 1]),
+    ]
+    files = {"samples/step-000001": [sample(0, 0.0, "early")], "samples/step-000004": last}
+    files["eval/step-000004-test"] = [sample(group, 1.0, "held out") for group in range(30)]
+    return make_run(folder, rows, files, lora={"rank": 8})
+
+
+def content(run):
+    """The data in the run's report."""
+    page = write_report(run).read_text("utf-8")
+    return json.loads(re.search(r'<script id="data" type="application/json">([^<]*)</script>', page)[1])
