@@ -1,13 +1,9 @@
 """A run's settings. A field's docstring is its help text, and a recipe is these records as TOML."""
 
-import difflib
 import math
-import tomllib
-import types
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
-from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import Any, Literal
 
 import tomli_w
 
@@ -28,15 +24,19 @@ class LoraConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
-    clip: float = 0.2
-    """How far a token's probability ratio may leave 1 before its gradient is cut."""
+    clip: float | None = None
+    """How far a probability ratio may leave 1 before its gradient is cut. By default the algorithm's."""
+    clip_high: float | None = None
+    """The same for ratios above 1 alone."""
     kl_coef: float = 0.0
     """The weight of a KL penalty towards the model without its adapter. Above 0 it costs one more forward pass."""
+    entropy_coef: float = 0.0
+    """The weight of a bonus for the policy's entropy over the whole vocabulary."""
 
 
 @dataclass(frozen=True)
 class TrainerConfig:
-    tokens_per_batch: int = 8192
+    tokens_per_batch: int = 10240
     """The token budget of one packed micro-batch. A longer sample gets a micro-batch of its own."""
     recompute: bool | None = None
     """Compute layers again in the backward pass: by default as few as a GPU's free memory allows, and all on a CPU."""
@@ -74,7 +74,7 @@ class WandbConfig:
 
 @dataclass(frozen=True)
 class Config:
-    """Train a LoRA adapter by GRPO. Flags override the recipe. Without --model and --data, the demo runs."""
+    """Train a LoRA adapter by RL. Flags override the recipe. Without --model and --data, the demo runs."""
 
     model: str | None = None
     """A checkpoint folder or a hub id."""
@@ -98,6 +98,12 @@ class Config:
     """The most processes that call the reward and the environment."""
     reward_max_failures: float = 0.25
     """The share of a step's or an evaluation's samples whose reward may fail before the run stops."""
+    environment: str | None = None
+    """For a multi-turn task: file.py:Class or package.module:Class, a subclass of lockstep.Environment."""
+    max_turns: int = 8
+    """The most turns of the model in one episode."""
+    tools: str | None = None
+    """A JSON file of tool schemas for the chat template. A row's tools column goes before it."""
     system_prompt: str | None = None
     """Put before every conversation that has no system message."""
     thinking: bool | None = None
@@ -114,11 +120,27 @@ class Config:
     max_prompt_tokens: int = 2048
     """Longer prompts are skipped and counted."""
     max_new_tokens: int = 1024
-    """The longest response."""
+    """The longest response, with all its turns and observations."""
     temperature: float = 1.0
     """For sampling and for the trainer's logprobs alike."""
+    algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo"] = "grpo"
+    """How advantages are scaled, tokens weighted and ratios clipped."""
+    dynamic_sampling: bool | None = None
+    """Replace groups whose rewards are all equal by sampling more prompts. By default only with dapo."""
+    max_sampling_rounds: int = 4
+    """How often dynamic sampling may draw --prompts-per-step prompts in one step."""
+    updates_per_step: int = 1
+    """Optimizer steps per rollout, each on its share of the groups."""
     lr: float = 1e-5
-    """The learning rate, constant."""
+    """The learning rate, at its peak."""
+    warmup_steps: int = 0
+    """The step at which the learning rate, rising evenly, reaches --lr."""
+    lr_decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How it falls from there."""
+    lr_decay_steps: int | None = None
+    """The last step of the decay. By default --steps, so that extending a run raises its rate again."""
+    min_lr: float = 0.0
+    """Where the decay ends."""
 
     save_every: int = 20
     """Steps between checkpoints. The last step is always saved; 0 saves only that."""
@@ -127,7 +149,9 @@ class Config:
     eval_prompts: int | None = None
     """Use only the first rows of each evaluation file."""
     eval_samples_per_prompt: int = 1
-    """Samples per evaluation prompt. Their seeds are the same at every evaluation."""
+    """Samples per evaluation prompt. Above 1, pass@k is reported too."""
+    eval_pass_reward: float = 1.0
+    """The least reward that counts as a pass in pass@k."""
     eval_temperature: float | None = None
     """By default the training temperature; 0 is greedy."""
     eval_top_p: float = 1.0
@@ -150,21 +174,15 @@ class Config:
 
 
 TINY = 1e-5  # for settings that must be above 0; SGLang takes a smaller temperature for greedy
+COUNTS = (
+    *("steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "max_turns", "reward_workers"),
+    *("max_sampling_rounds", "updates_per_step", "lr_decay_steps", "eval_prompts", "eval_samples_per_prompt"),
+    *("lora.rank", "lora.expert_rank", "trainer.tokens_per_batch"),
+    *("rollout.max_batch", "rollout.prefill_chunk", "rollout.cache_tokens"),
+)
 LIMITS: dict[str, tuple[float, float]] = {  # every other number must be at least 0
-    **dict.fromkeys(
-        [
-            *("steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "eval_prompts"),
-            *(
-                "eval_samples_per_prompt",
-                "lora.rank",
-                "lora.expert_rank",
-                "trainer.tokens_per_batch",
-                "rollout.max_batch",
-            ),
-            *("rollout.prefill_chunk", "rollout.cache_tokens", "reward_workers"),
-        ],
-        (1, math.inf),
-    ),
+    **dict.fromkeys(COUNTS, (1, math.inf)),
+    "eval_pass_reward": (-math.inf, math.inf),
     **dict.fromkeys(["temperature", "reward_timeout", "timeout", "lora.alpha"], (TINY, math.inf)),
     **dict.fromkeys(["eval_top_p", "rollout.memory_fraction"], (TINY, 1)),
     "reward_max_failures": (0, 1),
@@ -194,6 +212,12 @@ def validate(config: Config) -> None:
                 raise UserError(f"{flag(key)} must be {allowed}, not {number}.")
     if not config.lora.targets:
         raise UserError("--lora.targets needs at least one module name.")
+    if config.updates_per_step > config.prompts_per_step:
+        raise UserError(f"--updates-per-step is at most the number of groups, which is {config.prompts_per_step}.")
+    if config.lr_decay == "constant" and (config.min_lr or config.lr_decay_steps):
+        raise UserError("--min-lr and --lr-decay-steps need --lr-decay linear or cosine.")
+    if config.min_lr > config.lr:
+        raise UserError(f"--min-lr {config.min_lr} is above --lr {config.lr}.")
 
 
 def to_table(section: Any) -> dict[str, Any]:
@@ -205,47 +229,3 @@ def to_table(section: Any) -> dict[str, Any]:
 
 def to_toml(config: Config) -> str:
     return tomli_w.dumps(to_table(config))
-
-
-def read_recipe(path: Path, base: Config) -> Config:
-    try:
-        return _merge(base, tomllib.loads(path.read_text(encoding="utf-8-sig")), "")
-    except OSError as error:
-        raise UserError(f"The recipe {path} cannot be read: {error.strerror}.") from None
-    except ValueError as error:
-        raise UserError(f"{path}: {error}") from None
-
-
-def _merge(section: Any, table: Mapping[str, Any], prefix: str) -> Any:
-    hints, changes = get_type_hints(type(section)), {}
-    for spelled, value in table.items():
-        name = spelled.replace("-", "_")
-        if name not in hints:
-            close = difflib.get_close_matches(prefix + name, flatten(asdict(Config())), 1)
-            raise UserError(f"{prefix}{spelled} is not a setting." + "".join(f" Did you mean {c}?" for c in close))
-        if not is_dataclass(hints[name]):
-            changes[name] = _convert(value, hints[name], prefix + name)
-        elif isinstance(value, Mapping):
-            changes[name] = _merge(getattr(section, name), value, f"{prefix}{name}.")
-        else:
-            raise UserError(f"{prefix}{name} must be a table: [{prefix}{name}].")
-    return replace(section, **changes)
-
-
-def _convert(value: Any, hint: Any, key: str) -> Any:
-    origin, options = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):
-        return _convert(value, options[0], key)
-    if origin is tuple:
-        items = value if isinstance(value, list) else [value]
-        if options[-1] is not ... and len(items) != len(options):
-            raise UserError(f"{key} must be a list of {len(options)} values, not {value!r}.")
-        return tuple(_convert(item, options[0], key) for item in items)
-    if origin is Literal:
-        if value not in options:
-            raise UserError(f"{key} must be one of {', '.join(options)}, not {value!r}.")
-        return value
-    if type(value) is not hint and (hint, type(value)) != (float, int):
-        kind = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}[hint]
-        raise UserError(f"{key} must be {kind}, not {value!r}.")
-    return hint(value)

@@ -12,7 +12,7 @@ from rl.samples import Example
 def check_exact(examples: Sequence[Example], trained: Sequence[Tensor]) -> Tensor:
     """Compare the bits of each example's fp32 logprobs from the trainer with the sampler's. Returns the differences."""
     ours = torch.cat(list(trained)).cpu()
-    theirs = torch.tensor([logprob for example in examples for logprob in example.logprobs], dtype=torch.float32)
+    theirs = torch.tensor([e.logprobs[place] for e in examples for place in e.sampled], dtype=torch.float32)
     assert ours.dtype == torch.float32 and ours.shape == theirs.shape
     differences = (ours.double() - theirs.double()).abs()
     wrong = (ours.view(torch.int32) != theirs.view(torch.int32)) | ~ours.isfinite()
@@ -20,7 +20,7 @@ def check_exact(examples: Sequence[Example], trained: Sequence[Tensor]) -> Tenso
         return differences
 
     first = int(wrong.nonzero()[0])
-    index, place = [(i, j) for i, example in enumerate(examples) for j in range(len(example.logprobs))][first]
+    index, place = [(i, j) for i, example in enumerate(examples) for j in example.sampled][first]
     problem = "The trainer and the sampler disagree" if ours[first].isfinite() else "A logprob is not finite"
     raise ExactnessError(
         f"{problem} at sample {index}, response token {place} (id {examples[index].response_tokens[place]}): "

@@ -1,54 +1,66 @@
-"""GRPO: advantages within a group, and the clipped policy-gradient loss."""
+"""The loss: a clipped policy gradient, a KL penalty and an entropy bonus.
 
-import statistics
-from collections.abc import Sequence
+Every term is a sum over tokens with weights that were fixed for the whole optimizer step, so micro-batches add up to
+the same loss however the samples are cut into them.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import batched
 
 import torch
 from torch import Tensor
 
-from rl.config import LossConfig
-
-STD_EPS = 1e-6
-
-
-def group_advantages(rewards: Sequence[float], group_size: int) -> list[float]:
-    """Each reward's distance from its group's mean, in standard deviations. Equal rewards give exactly 0."""
-    advantages: list[float] = []
-    for group in batched(rewards, group_size):
-        mean, spread = statistics.mean(group), statistics.stdev(group) + STD_EPS
-        advantages += [(reward - mean) / spread for reward in group]
-    return advantages
-
 
 @dataclass(frozen=True)
 class LossInputs:
-    """One value per response token."""
+    """One value per sampled token, sample after sample."""
 
     logprobs: Tensor
     sampled_logprobs: Tensor  # the old policy's: they are exact, so nothing recomputes or corrects them
-    base_logprobs: Tensor | None
     advantages: Tensor
-    weights: Tensor  # 1 / the length of the token's response
+    weights: Tensor
+    lengths: Sequence[int]  # one per sample
+    base_logprobs: Tensor | None = None
+    entropies: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class LossOutputs:
-    """Sums over samples of each sample's mean over tokens, so they add up over micro-batches."""
-
     loss: Tensor
     pg_loss: Tensor
-    pg_clipfrac: Tensor
     kl_loss: Tensor
+    entropy_loss: Tensor
+    num_clipped: Tensor  # tokens
 
 
-def grpo_loss(x: LossInputs, config: LossConfig) -> LossOutputs:
-    ratio = (x.logprobs - x.sampled_logprobs).exp()
-    plain, clipped = -x.advantages * ratio, -x.advantages * ratio.clamp(1 - config.clip, 1 + config.clip)
-    kl = torch.zeros_like(ratio)
+def token_ratio(x: LossInputs) -> Tensor:
+    return (x.logprobs - x.sampled_logprobs).exp()
+
+
+def sequence_ratio(x: LossInputs) -> Tensor:
+    """For every token, the geometric mean of the ratios in its sample."""
+    samples = (x.logprobs - x.sampled_logprobs).split(list(x.lengths))
+    return torch.cat([gaps.mean().expand(len(gaps)) for gaps in samples]).exp()
+
+
+@dataclass(frozen=True)
+class Objective:
+    ratio: Callable[[LossInputs], Tensor] = token_ratio
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    kl_coef: float = 0.0
+    entropy_coef: float = 0.0
+
+
+def policy_loss(x: LossInputs, objective: Objective) -> LossOutputs:
+    ratio = objective.ratio(x)
+    plain, clipped = -x.advantages * ratio, -x.advantages * ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
+    kl = entropy = torch.zeros_like(ratio)
     if x.base_logprobs is not None:
         gap = x.base_logprobs - x.logprobs
         kl = gap.expm1() - gap  # an unbiased estimate that is never negative
-    pg, clipfrac, kl = ((x.weights * term).sum() for term in (torch.maximum(plain, clipped), clipped > plain, kl))
-    return LossOutputs(pg + config.kl_coef * kl, pg, clipfrac, kl)
+    if x.entropies is not None:
+        entropy = x.entropies
+    pg, kl, entropy = ((x.weights * term).sum() for term in (torch.maximum(plain, clipped), kl, entropy))
+    loss = pg + objective.kl_coef * kl - objective.entropy_coef * entropy
+    return LossOutputs(loss, pg, kl, entropy, (clipped > plain).sum(dtype=torch.float32))

@@ -32,6 +32,7 @@ class Prompt:
 class Request:
     prompt_tokens: Tokens
     seed: int
+    max_new_tokens: int | None = None  # if fewer than its `Sampling` allows
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,9 @@ class Scored:
     failure: str | None = None  # why there is no reward, with the traceback
 
 
+type Group = Sequence[Scored]  # the samples of one prompt
+
+
 @dataclass(frozen=True)
 class Example:
     """What the trainer needs of a sample."""
@@ -91,6 +95,14 @@ class Example:
     response_tokens: Tokens
     logprobs: tuple[float, ...]
     advantage: float
+    loss_mask: tuple[int, ...] = ()
+    weight: float = 1.0  # of each of its sampled tokens in the loss
+    update: int = 0  # which of the rollout's optimizer steps it is trained in
+
+    @property
+    def sampled(self) -> Sequence[int]:
+        """The places in the response of the tokens that the policy drew."""
+        return [place for place, is_on in enumerate(self.loss_mask) if is_on] or range(len(self.response_tokens))
 
     @property
     def inputs(self) -> Tokens:

@@ -1,6 +1,6 @@
 """What the loop and the sync service ask of the two sides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -27,6 +27,7 @@ class TrainStats:
     pg_loss: float
     pg_clipfrac: float
     kl_loss: float
+    entropy_loss: float
     grad_norm: float
     logprob_abs_diff: float
     logprob_max_diff: float
@@ -36,7 +37,7 @@ class Trainer(Protocol):
     """Its tensors go by Megatron's keys."""
 
     def train(self, examples: Sequence[Example], lr: float) -> TrainStats:
-        """One optimizer step. Raises ExactnessError, and takes none, if a logprob differs from the sampler's."""
+        """An optimizer step for each `update`. Raises ExactnessError before the first if any logprob differs."""
 
     def export_adapter(self) -> Bundle:
         """The bf16 values that the next forward pass uses."""
@@ -52,7 +53,8 @@ class Trainer(Protocol):
 class Sampler(Protocol):
     """Its tensors go by serving names."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
+    def advance(self, new: Mapping[int, Request], sampling: Sampling, wait: float | None) -> dict[int, Completion]:
+        """Start these requests. Return those that are done, by the caller's keys, once some are or `wait` is over."""
 
     def load_adapter(self, adapter: Bundle, checksum: str, version: int) -> None:
         """Drop cached prefixes, copy the adapter in and read it back. Raises SyncError unless it has `checksum`."""

@@ -11,7 +11,8 @@ import psutil
 import torch
 
 from launch.reaper import end_with_descendants
-from rl.config import LossConfig, TrainerConfig
+from rl.config import TrainerConfig
+from rl.losses import Objective
 from rl.model.checkpoint import Checkpoint
 from rl.samples import Example
 from rl.sync.bundle import Bundle
@@ -62,8 +63,8 @@ class Proxy:
         return lambda *args: self.apply(method, *args)
 
 
-def make_trainer(host, spec, device, adapter, temperature=0.7, kl_coef=0.0, **config):
-    settings = TrainerConfig(**config), LossConfig(kl_coef=kl_coef), temperature, device.type
+def make_trainer(host, spec, device, adapter, temperature=0.7, objective=None, **config):
+    settings = TrainerConfig(**config), objective or Objective(), temperature, device.type
     trainer = host.create(start_trainer, spec, *settings)
     set_adapter(trainer, spec, adapter)
     return trainer
@@ -76,6 +77,9 @@ def set_adapter(trainer, spec, adapter):
 
 
 def on_policy(trainer, pairs, advantages):
-    """Examples whose logprobs are the trainer's own, for tests that need no sampler."""
+    """Examples with the trainer's own logprobs and GRPO's weights, for tests that need no sampler."""
     logprobs = trainer.logprobs([Example(p, r, (0.0,) * len(r), 0.0) for p, r in pairs])
-    return [Example(p, r, tuple(lp.tolist()), a) for (p, r), lp, a in zip(pairs, logprobs, advantages, strict=True)]
+    return [
+        Example(p, r, tuple(lp.tolist()), a, weight=1 / (len(pairs) * len(r)))
+        for (p, r), lp, a in zip(pairs, logprobs, advantages, strict=True)
+    ]

@@ -22,11 +22,15 @@ def layer_bytes(g: Geometry) -> int:
     return 2 * (4 * g.hidden_size + mixer + mlp)
 
 
+def activation_bytes(g: Geometry, num_tokens: int, num_recomputed: int) -> float:
+    """At the peak of a micro-batch. A layer that is recomputed keeps only its input."""
+    layers = FRAGMENTATION * layer_bytes(g) * (g.num_layers - num_recomputed + WORKING_LAYERS)
+    return num_tokens * (layers + g.num_layers * 2 * g.hidden_size) + 6 * min(num_tokens, LOGITS_CHUNK) * g.vocab_size
+
+
 def layers_to_recompute(g: Geometry, num_tokens: int, room: float) -> int:
-    """The fewest with which a micro-batch fits in `room` bytes. Such a layer keeps only its input."""
-    kept, inputs = FRAGMENTATION * num_tokens * layer_bytes(g), num_tokens * 2 * g.hidden_size
-    room -= 6 * LOGITS_CHUNK * g.vocab_size + WORKING_LAYERS * kept + g.num_layers * inputs
-    return g.num_layers - min(g.num_layers, max(0, int(room // kept)))
+    """The fewest with which a micro-batch fits in `room` bytes."""
+    return next((n for n in range(g.num_layers) if activation_bytes(g, num_tokens, n) <= room), g.num_layers)
 
 
 def room_for_activations(device: torch.device) -> float:

@@ -7,7 +7,8 @@ import warnings
 
 import torch
 
-from rl.config import LossConfig, TrainerConfig
+from rl.config import TrainerConfig
+from rl.losses import Objective
 from rl.model.weights import ModelSpec
 from rl.workers import Trainer
 
@@ -15,7 +16,9 @@ from rl.workers import Trainer
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
 
-def start_trainer(spec: ModelSpec, config: TrainerConfig, loss: LossConfig, temperature: float, device: str) -> Trainer:
+def start_trainer(
+    spec: ModelSpec, config: TrainerConfig, objective: Objective, temperature: float, device: str
+) -> Trainer:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     # Megatron announces every optional package that is missing, and Lockstep needs none of them.
@@ -25,7 +28,7 @@ def start_trainer(spec: ModelSpec, config: TrainerConfig, loss: LossConfig, temp
         logging.getLogger(name).setLevel(logging.ERROR)
     from trainer.policy import MegatronTrainer
 
-    trainer = MegatronTrainer(spec, config, loss, temperature, torch.device(device))
+    trainer = MegatronTrainer(spec, config, objective, temperature, torch.device(device))
     gc.collect()
     gc.freeze()  # or every few steps a collection would walk all that the imports made, while the card idles
     return trainer

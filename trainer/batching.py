@@ -27,10 +27,10 @@ def pack(lengths: Sequence[int], budget: int) -> list[list[int]]:
 @dataclass(frozen=True)
 class MicroBatch:
     indices: list[int]  # of its examples in the step
-    response_lengths: list[int]
+    lengths: list[int]  # in sampled tokens
     tokens: Tensor
     sequences: Sequences
-    # The rest have one value per response token.
+    # The rest have one value per sampled token.
     rows: Tensor  # the row that predicts it
     targets: Tensor
     sampled_logprobs: Tensor
@@ -39,24 +39,25 @@ class MicroBatch:
 
     @classmethod
     def of(cls, examples: Sequence[Example], indices: list[int], device: torch.device) -> "MicroBatch":
-        chosen = [examples[index] for index in indices]
-        tokens: list[int] = []
-        rows: list[int] = []
-        for example in chosen:
+        chosen, tokens, rows = [examples[index] for index in indices], list[int](), list[int]()
+        sampled = [example.sampled for example in chosen]
+        for example, places in zip(chosen, sampled, strict=True):
+            first = len(tokens) + len(example.prompt_tokens) - 1
+            rows += [first + place for place in places]
             tokens += example.inputs
-            rows += range(len(tokens) - len(example.response_tokens), len(tokens))
+        each = [(example, place) for example, places in zip(chosen, sampled, strict=True) for place in places]
 
         def floats(values: list[float]) -> Tensor:
             return torch.tensor(values, dtype=torch.float32, device=device)
 
         return cls(
             indices=indices,
-            response_lengths=[len(e.response_tokens) for e in chosen],
+            lengths=list(map(len, sampled)),
             tokens=torch.tensor(tokens, device=device),
             sequences=Sequences.whole([len(e.inputs) for e in chosen], device),
             rows=torch.tensor(rows, device=device),
-            targets=torch.tensor([token for e in chosen for token in e.response_tokens], device=device),
-            sampled_logprobs=floats([logprob for e in chosen for logprob in e.logprobs]),
-            advantages=floats([e.advantage for e in chosen for _ in e.logprobs]),
-            weights=floats([1 / len(e.logprobs) for e in chosen for _ in e.logprobs]),
+            targets=torch.tensor([e.response_tokens[place] for e, place in each], device=device),
+            sampled_logprobs=floats([e.logprobs[place] for e, place in each]),
+            advantages=floats([e.advantage for e, _ in each]),
+            weights=floats([e.weight for e, _ in each]),
         )

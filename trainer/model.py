@@ -126,14 +126,19 @@ def build_model(weights: Weights) -> GPTModel:
     return model
 
 
-def response_logprobs(model: torch.nn.Module, batch: MicroBatch, temperature: float) -> Tensor:
-    """One fp32 logprob per response token. Prompt rows never reach the head."""
+def score_responses(
+    model: torch.nn.Module, batch: MicroBatch, temperature: float, with_entropy: bool = False
+) -> Tensor:
+    """A row with each sampled token's fp32 logprob and, if asked for, one with the entropy there.
+
+    Prompts and observations never reach the head.
+    """
 
     def head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
         weight = output_layer.weight if output_weight is None else output_weight
-        return ops.token_logprobs(
-            hidden_states.squeeze(1).index_select(0, batch.rows), weight, batch.targets, temperature
-        )
+        hidden = hidden_states.squeeze(1).index_select(0, batch.rows)
+        logprobs = ops.token_logprobs(hidden, weight, batch.targets, temperature)
+        return torch.stack([logprobs, ops.entropies(hidden, weight, temperature)]) if with_entropy else logprobs[None]
 
     s = batch.sequences
     packed = _Packed("thd", s.starts, s.starts, max_seqlen_q=s.max_rows, max_seqlen_kv=s.max_rows, sequences=s)

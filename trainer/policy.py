@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from rl.config import LossConfig, TrainerConfig
+from rl.config import TrainerConfig
 from rl.errors import RunError
 from rl.exactness import check_exact
-from rl.losses import LossInputs, grpo_loss
+from rl.losses import LossInputs, Objective, policy_loss
 from rl.memory import leave_spare_memory, peak_memory
 from rl.model.projection import projections
 from rl.model.weights import ModelSpec, Weights
@@ -24,7 +25,7 @@ from rl.sync.bundle import Bundle
 from rl.workers import TrainerState, TrainStats
 from trainer.activations import layers_to_recompute, room_for_activations
 from trainer.batching import MicroBatch, pack
-from trainer.model import build_model, response_logprobs
+from trainer.model import build_model, score_responses
 from trainer.runtime import initialize
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -42,10 +43,10 @@ class MegatronTrainer:
     """Implements `rl.workers.Trainer`. The masters are the optimizer's own parameters: there is no second copy."""
 
     def __init__(
-        self, spec: ModelSpec, config: TrainerConfig, loss: LossConfig, temperature: float, device: torch.device
+        self, spec: ModelSpec, config: TrainerConfig, objective: Objective, temperature: float, device: torch.device
     ) -> None:
         initialize(device)
-        self.config, self.loss, self.temperature, self.device = config, loss, temperature, device
+        self.config, self.objective, self.temperature, self.device = config, objective, temperature, device
         weights = Weights(spec, device)
         model, self.geometry = build_model(weights), weights.geometry
         torch.cuda.empty_cache()  # what unpacking needed, which the sampler may want
@@ -57,7 +58,7 @@ class MegatronTrainer:
         settings = OptimizerConfig(
             lr=0.0,
             weight_decay=config.weight_decay,
-            clip_grad=config.max_grad_norm,
+            clip_grad=0.0,  # it would work the norm out a second time
             adam_beta1=config.adam_betas[0],
             adam_beta2=config.adam_betas[1],
         )
@@ -65,29 +66,31 @@ class MegatronTrainer:
         self.adam, self.num_updates = self.optimizer.optimizer, 0
 
     def train(self, examples: Sequence[Example], lr: float) -> TrainStats:
-        # Without a KL term a sample with no advantage has no gradient. It skips the backward pass, not the check.
-        teaches = [example.advantage != 0 or self.loss.kl_coef > 0 for example in examples]
-        batches = self._micro_batches(examples, [index for index, does in enumerate(teaches) if does])
-        idle = self._micro_batches(examples, [index for index, does in enumerate(teaches) if not does])
-        base = self._base_logprobs(batches) if self.loss.kl_coef else [None] * len(batches)
-        self._round_masters()
-        results = self._backpropagate(batches, base, len(examples))
-        trained = [*(result.logprobs for result in results), *self._forward_only(idle)]
-        differences = check_exact(examples, _by_example(batches + idle, trained))
-        grad_norm = float(self.optimizer.get_grad_norm() if self._has_gradients() else math.nan)
-        if not math.isfinite(grad_norm):
-            raise RunError("The gradient is not finite, so the optimizer did not step. Try a lower --lr.")
-        for group in self.adam.param_groups:
-            group["lr"] = lr
-        self.optimizer.step()
-        self.num_updates += 1
+        """Samples that the first update does not backpropagate get a forward pass before it, for the check alone."""
+        updates = [
+            [index for index, example in enumerate(examples) if example.update == update and self._teaches(example)]
+            for update in range(1 + max(example.update for example in examples))
+        ]
+        terms, grad_norms = torch.zeros(5), list[float]()
+        for chosen in updates:
+            batches = self._micro_batches(examples, chosen)
+            base = self._base_logprobs(batches) if self.objective.kl_coef else [None] * len(batches)
+            self._round_masters()
+            results = self._backpropagate(batches, base)
+            if not grad_norms:
+                others = self._micro_batches(examples, sorted(set(range(len(examples))) - set(chosen)))
+                logprobs = [*(result.logprobs for result in results), *self._forward_only(others)]
+                differences = check_exact(examples, _by_example(batches + others, logprobs))
+            grad_norms.append(self._update(lr))
+            terms = sum((result.terms.cpu() for result in results), terms)
         leave_spare_memory(self.device)
-        totals = sum((result.terms.cpu() for result in results), torch.zeros(4))
-        loss, pg_loss, clipfrac, kl = (totals / len(examples)).tolist()
-        return TrainStats(loss, pg_loss, clipfrac, kl, grad_norm, float(differences.mean()), float(differences.max()))
+        loss, pg_loss, kl, entropy = (terms[:4] / len(updates)).tolist()
+        clipfrac = float(terms[4]) / max(1, sum(len(example.sampled) for example in examples if example.weight))
+        mean, largest = float(differences.mean()), float(differences.max())
+        return TrainStats(loss, pg_loss, clipfrac, kl, entropy, fmean(grad_norms), mean, largest)
 
     def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
-        """Each example's response logprobs under the present adapter."""
+        """The logprobs of each example's sampled tokens under the present adapter."""
         self._round_masters()
         batches = self._micro_batches(examples, range(len(examples)))
         return _by_example(batches, [logprobs.cpu() for logprobs in self._forward_only(batches)])
@@ -129,15 +132,18 @@ class MegatronTrainer:
         bins = pack([len(examples[index].inputs) for index in chosen], self.config.tokens_per_batch)
         return [MicroBatch.of(examples, [chosen[place] for place in places], self.device) for places in bins]
 
-    def _backpropagate(self, batches: list[MicroBatch], base: list[Any], num_examples: int) -> list[_Result]:
-        """Megatron divides the gradient by the sum of the micro-batches' counts, so the first counts all."""
+    def _teaches(self, example: Example) -> bool:
+        return bool(example.weight and (example.advantage or self.objective.kl_coef or self.objective.entropy_coef))
+
+    def _backpropagate(self, batches: list[MicroBatch], base: list[Any]) -> list[_Result]:
+        """Megatron divides the gradient by the sum of the micro-batches' counts. The weights have done that already."""
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
         if not batches:
             return []
         return get_forward_backward_func()(
             forward_step_func=self._forward,
-            data_iterator=zip(batches, base, [num_examples] + [0] * (len(batches) - 1), strict=True),
+            data_iterator=zip(batches, base, [1] + [0] * (len(batches) - 1), strict=True),
             model=[self.model],
             num_microbatches=len(batches),
             seq_length=self.config.tokens_per_batch,
@@ -147,7 +153,7 @@ class MegatronTrainer:
 
     @torch.no_grad()
     def _forward_only(self, batches: list[MicroBatch]) -> list[Tensor]:
-        return [response_logprobs(self.model, batch, self.temperature) for batch in batches]
+        return [score_responses(self.model, batch, self.temperature)[0] for batch in batches]
 
     def _round_masters(self) -> None:
         for projection in projections(self.model):
@@ -158,23 +164,36 @@ class MegatronTrainer:
             projection.b.zero_()
         return self._forward_only(batches)
 
-    def _has_gradients(self) -> bool:
-        """Hands DDP's gradients to the optimizer, which reports whether it found an overflow."""
-        return not self.optimizer.prepare_grads()
+    def _update(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping."""
+        has_overflowed = self.optimizer.prepare_grads()
+        grad_norm = math.nan if has_overflowed else float(self.optimizer.get_grad_norm())
+        if not math.isfinite(grad_norm):
+            raise RunError("The gradient is not finite, so the optimizer did not step. Try a lower --lr.")
+        if 0 < self.config.max_grad_norm < grad_norm:
+            self.model.scale_gradients(torch.tensor(self.config.max_grad_norm / grad_norm, device=self.device))
+        for group in self.adam.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        self.num_updates += 1
+        return grad_norm
 
     def _forward(self, data: Iterator[Any], model: torch.nn.Module) -> tuple[Tensor, Callable[..., Any]]:
         batch, base, count = next(data)
         self.model.config.recompute_num_layers = self._layers_to_recompute(len(batch.tokens))
-        return response_logprobs(model, batch, self.temperature), partial(self._loss, batch, base, count)
+        scores = score_responses(model, batch, self.temperature, self.objective.entropy_coef > 0)
+        return scores, partial(self._loss, batch, base, count)
 
     def _layers_to_recompute(self, num_tokens: int) -> int:
         if self.config.recompute is None:
             return layers_to_recompute(self.geometry, num_tokens, room_for_activations(self.device))
         return self.geometry.num_layers if self.config.recompute else 0
 
-    def _loss(self, batch: MicroBatch, base: Tensor | None, count: int, logprobs: Tensor) -> tuple[Any, ...]:
-        out = grpo_loss(LossInputs(logprobs, batch.sampled_logprobs, base, batch.advantages, batch.weights), self.loss)
-        terms = torch.stack([out.loss, out.pg_loss, out.pg_clipfrac, out.kl_loss]).detach()
+    def _loss(self, batch: MicroBatch, base: Tensor | None, count: int, scores: Tensor) -> tuple[Any, ...]:
+        logprobs, *entropies = scores
+        known = batch.sampled_logprobs, batch.advantages, batch.weights, batch.lengths
+        out = policy_loss(LossInputs(logprobs, *known, base, *entropies), self.objective)
+        terms = torch.stack([out.loss, out.pg_loss, out.kl_loss, out.entropy_loss, out.num_clipped]).detach()
         # Not `torch.tensor`, whose copy would wait for the card between the two passes.
         return out.loss, logprobs.new_full((), count, dtype=torch.int), _Result(logprobs.detach(), terms)
 
@@ -182,5 +201,5 @@ class MegatronTrainer:
 def _by_example(batches: list[MicroBatch], values: list[Tensor]) -> list[Tensor]:
     pieces: dict[int, Tensor] = {}
     for batch, flat in zip(batches, values, strict=True):
-        pieces.update(zip(batch.indices, flat.split(batch.response_lengths), strict=True))
+        pieces.update(zip(batch.indices, flat.split(batch.lengths), strict=True))
     return [pieces[index] for index in range(len(pieces))]

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from benchmarks.comparison.workload import NEW_TOKENS, PROMPT_TOKENS, REQUESTS, Figures, Model, random_tokens
-from rl.config import LossConfig, RolloutConfig, TrainerConfig
+from rl.config import RolloutConfig, TrainerConfig
 from rl.exactness import check_exact
+from rl.losses import Objective
 from rl.model.checkpoint import Checkpoint
 from rl.model.weights import ModelSpec, Storage
 from rl.samples import Example, Request, Sampling
@@ -68,7 +69,7 @@ class Sampler:
 class Trainer:
     def __init__(self, model: Model) -> None:
         self.model, (adapter, tensors) = model, model.adapter()
-        self.trainer: Any = start_trainer(ModelSpec(model.folder, adapter), TrainerConfig(), LossConfig(), 1.0, DEVICE)
+        self.trainer: Any = start_trainer(ModelSpec(model.folder, adapter), TrainerConfig(), Objective(), 1.0, DEVICE)
         masters = Bundle.of(tensors, torch.float32).renamed(Checkpoint(model.folder).names.to_megatron)
         self.trainer.load_state(TrainerState(masters))
         self.trainer.train(self._examples(2, PROMPT_TOKENS + NEW_TOKENS), 0.0)

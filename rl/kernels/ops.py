@@ -144,22 +144,26 @@ def logits(hidden: Tensor, head: Tensor) -> Tensor:
     return out
 
 
-class _TokenLogprobs(torch.autograd.Function):
-    """A row's logprob is one number, so its gradient is one vector, worked out while the row's logits exist."""
+class _OfLogits(torch.autograd.Function):
+    """One number per row of logits, so its gradient is one vector, worked out while the row's logits exist.
+
+    `measure(logits, rows, with_slopes)` gives the numbers and, if asked, their gradients for `logits / temperature`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, tokens: Tensor, temperature: float, chunk: int) -> Tensor:
-        backend, logprobs, slopes = for_device(hidden.device), [], []
-        for rows, chosen in zip(hidden.split(chunk), tokens.split(chunk), strict=True):
-            scores = logits(rows, head)
-            logprobs.append(backend.token_logprobs(scores, scores.new_full((len(rows),), temperature), chosen))
-            if ctx.needs_input_grad[0]:
-                scores = backend.logprob_slopes(scores, temperature, chosen, logprobs[-1])
-                slopes.append(backend.mm(scores, head, torch.float32) / temperature)
-            del scores
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, measure: Callable[..., Any], temperature: float, chunk: int
+    ) -> Tensor:
+        values, slopes = [], []
+        for rows in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
+            value, slope = measure(logits(hidden[rows], head), rows, ctx.needs_input_grad[0])
+            values.append(value)
+            if slope is not None:
+                slopes.append(for_device(hidden.device).mm(slope, head, torch.float32) / temperature)
+            del slope
         if slopes:
             ctx.save_for_backward(torch.cat(slopes))
-        return torch.cat(logprobs)
+        return torch.cat(values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -170,4 +174,22 @@ def token_logprobs(
     hidden: Tensor, head: Tensor, tokens: Tensor, temperature: float, chunk: int = LOGITS_CHUNK
 ) -> Tensor:
     """The fp32 logprob of each row's token. No more than `chunk` rows of logits exist at a time."""
-    return _TokenLogprobs.apply(hidden, head, tokens, temperature, chunk)
+    backend = for_device(hidden.device)
+
+    def measure(scores: Tensor, rows: slice, with_slopes: bool) -> tuple[Tensor, Tensor | None]:
+        logprobs = backend.token_logprobs(scores, scores.new_full((len(scores),), temperature), tokens[rows])
+        return logprobs, backend.logprob_slopes(scores, temperature, tokens[rows], logprobs) if with_slopes else None
+
+    return _OfLogits.apply(hidden, head, measure, temperature, chunk)
+
+
+def entropies(hidden: Tensor, head: Tensor, temperature: float) -> Tensor:
+    """Of each row's distribution, in fp32. The sampler has no counterpart, so this need not be invariant."""
+
+    def measure(scores: Tensor, rows: slice, with_slopes: bool) -> tuple[Tensor, Tensor | None]:
+        logprobs = scores.div_(temperature).log_softmax(1)
+        probabilities = torch.exp(logprobs, out=scores)
+        entropy = -(probabilities * logprobs).sum(1)
+        return entropy, logprobs.add_(entropy[:, None]).mul_(probabilities).neg_().bfloat16() if with_slopes else None
+
+    return _OfLogits.apply(hidden, head, measure, temperature, LOGITS_CHUNK // 2)

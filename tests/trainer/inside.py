@@ -60,7 +60,7 @@ def waits_for_the_card(trainer, examples):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            trainer._backpropagate(batches, [None] * len(batches), len(examples))
+            trainer._backpropagate(batches, [None] * len(batches))
             batches[0].tokens.sum().item()  # so that a count of none shows that counting is broken
         finally:
             torch.cuda.set_sync_debug_mode("default")

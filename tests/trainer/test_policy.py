@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl.errors import ExactnessError, RunError
+from rl.losses import Objective
 from rl.model.checkpoint import Checkpoint
 from tests.hosts import make_trainer, on_policy
 from tests.models import CONFIGS, EVERYTHING, make_model, model_spec, random_adapter, random_tokens
@@ -132,14 +133,14 @@ def test_samples_without_an_advantage_skip_the_backward_pass_but_not_the_check(b
     assert trainer.apply(inside.rows_backpropagated, examples) == len(examples[0].inputs) + len(examples[3].inputs)
     among_four = flat(trainer.apply(inside.gradients))
     trainer.train([examples[0], examples[3]], 0.0)
-    assert torch.equal(2 * among_four, flat(trainer.apply(inside.gradients)))
+    assert torch.equal(among_four, flat(trainer.apply(inside.gradients)))
     examples[2] = replace(examples[2], logprobs=(-1.0, *examples[2].logprobs[1:]))
     with pytest.raises(ExactnessError, match="sample 2, response token 0"):
         trainer.train(examples, 0.0)
 
 
 def test_the_kl_reference_is_the_model_without_its_adapter(build, spec):
-    adapted, base = build(kl_coef=0.5), build(spec.adapter.fresh(0), kl_coef=0.5)
+    adapted, base = (build(a, objective=Objective(kl_coef=0.5)) for a in (None, spec.adapter.fresh(0)))
     gaps = [
         torch.tensor(b.logprobs) - torch.tensor(a.logprobs)
         for a, b in zip(on_policy(adapted, PAIRS, ADVANTAGES), on_policy(base, PAIRS, ADVANTAGES), strict=True)
