@@ -1,7 +1,8 @@
 """Text to tokens and back: the tokenizer, the chat template and the tokens that end a turn."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rl.errors import UserError
 from rl.model.geometry import read_json
-from rl.samples import Messages
+from rl.samples import Messages, Tokens
+from rl.tool_calls import Schemas, plain_call, spelled_out
+
+ANSWER = "THE ANSWER"
+EXCHANGE = ({"role": "user", "content": "?"}, {"role": "assistant", "content": ANSWER})
+HIDDEN = "\0"  # stands in for text while the template is applied
 
 
 def content_texts(content: Any) -> list[Any]:
@@ -19,13 +25,19 @@ def content_texts(content: Any) -> list[Any]:
     return [part.get("text") if isinstance(part, dict) else part or "" for part in parts]
 
 
-def _as_text(content: Any) -> str:
+def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
     """Few templates know content that comes in parts, and some would print the list itself."""
-    return "".join(content_texts(content))
+    try:
+        calls = [{"type": "function", "function": plain_call(call)} for call in message.get("tool_calls") or ()]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError("A message's tool_calls must be a list of calls, each with a name and arguments.") from None
+    return {**message, "content": "".join(content_texts(message["content"]))} | ({"tool_calls": calls} if calls else {})
 
 
 class ChatFormat:
-    def __init__(self, folder: Path, system_prompt: str | None = None, thinking: bool | None = None) -> None:
+    def __init__(
+        self, folder: Path, system_prompt: str | None = None, thinking: bool | None = None, tools: Schemas = ()
+    ) -> None:
         from transformers import AutoTokenizer
 
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
@@ -35,25 +47,55 @@ class ChatFormat:
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise UserError(f"The tokenizer in {folder} cannot be loaded: {error}") from None
         template = self.tokenizer.chat_template or ""
-        if system_prompt is not None and not template:
-            raise UserError(f"--system-prompt needs a chat template, and {folder} has none.")
+        if (system_prompt is not None or tools) and not template:
+            raise UserError(f"A system prompt and tools need a chat template, and {folder} has none.")
         if thinking is not None and "enable_thinking" not in str(template):
             raise UserError(f"--thinking has no effect: the chat template in {folder} has no such switch.")
-        self.system_prompt = system_prompt
+        self.system_prompt, self.tools, self.knows_tools = system_prompt, tools, "tools" in str(template)
+        self.special = {t.content: id_ for id_, t in self.tokenizer.added_tokens_decoder.items() if t.special}
         self.options = {} if thinking is None else {"enable_thinking": thinking}
         self.stop_tokens = tuple(sorted(self._declared_stops(folder) | self._end_of_turn()))
 
-    def render(self, prompt: str | Messages, tools: Any = None) -> str:
+    def render(self, prompt: str | Messages, tools: Schemas | None = None) -> str:
         """The whole conversation at once: a template is not a function of single messages."""
         if not self.tokenizer.chat_template:
-            if not isinstance(prompt, str):
-                raise UserError("The model has no chat template, so prompts must be text, not messages.")
+            if tools or not isinstance(prompt, str):
+                raise UserError("The model has no chat template, so prompts must be text, without messages or tools.")
             return prompt
         given: Messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages = [{**message, "content": _as_text(message["content"])} for message in given]
+        messages = list(map(_normalized, given))
         if self.system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system_prompt})
-        return self._apply(messages, add_generation_prompt=True)
+        return self._apply(messages, tools or self.tools, add_generation_prompt=True)
+
+    def observation(self, messages: Messages, after: int) -> Tokens:
+        """All that lies between a turn that stopped on the token `after` and the model's next one.
+
+        A special token's name in a message stays text, or a tool that echoes the model could open turns for it.
+        """
+        names = re.compile("|".join(map(re.escape, [HIDDEN, *sorted(self.special, key=len, reverse=True)])))
+        texts = [text for message in messages for text in names.findall(message["content"])]
+        hidden = [{**message, "content": names.sub(HIDDEN, _encodable(message["content"]))} for message in messages]
+        _, found, rendered = self._apply([*EXCHANGE, *hidden], (), add_generation_prompt=True).partition(ANSWER)
+        if not found or rendered.count(HIDDEN) != len(texts):
+            raise UserError(
+                "The chat template does not show a turn and its observation once each, one after the other."
+            )
+        first, *pieces = rendered.split(HIDDEN)
+        tokens = self.encode(first)
+        for text, piece in zip(texts, pieces, strict=True):
+            tokens += (
+                *self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True),
+                *self.encode(piece),
+            )
+        return tokens[1:] if tokens[:1] == (after,) else tokens
+
+    def check_turns(self) -> None:
+        """That the model can be answered, before a run depends on it."""
+        if not self.tokenizer.chat_template:
+            raise UserError("--environment needs a chat template, and the model has none.")
+        for role in ("user", "tool"):
+            self.observation([{"role": role, "content": "!"}], after=-1)
 
     def encode(self, rendered: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(rendered, add_special_tokens=not self.tokenizer.chat_template))
@@ -63,10 +105,16 @@ class ChatFormat:
         kept = response[:-1] if response and response[-1] in self.stop_tokens else response
         return self.tokenizer.backend_tokenizer.decode(list(kept), skip_special_tokens=False)
 
-    def _apply(self, messages: Messages, add_generation_prompt: bool) -> str:
+    def _apply(self, messages: Messages, tools: Schemas, add_generation_prompt: bool) -> str:
+        if not self.knows_tools:
+            messages, tools = spelled_out(messages, tools), ()
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self.options
+                messages,
+                list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **self.options,
             )
         except (TemplateError, TypeError) as error:
             raise UserError(f"The chat template refuses the conversation: {error}") from None
@@ -85,10 +133,13 @@ class ChatFormat:
         """The special token that the template puts right after an answer."""
         if not self.tokenizer.chat_template:
             return set()
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "THE ANSWER"}]
-        after = self._apply(turns, add_generation_prompt=False).partition("THE ANSWER")[2].lstrip()
-        special = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        return set(self.encode(after)[:1]) & special
+        after = self._apply(EXCHANGE, (), add_generation_prompt=False).partition(ANSWER)[2].lstrip()
+        return set(self.encode(after)[:1]) & set(self.special.values())
+
+
+def _encodable(text: str) -> str:
+    """Without halves of surrogate pairs, which no tokenizer can read."""
+    return text.encode(errors="replace").decode()
 
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

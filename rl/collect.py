@@ -1,51 +1,135 @@
-"""From prompts to samples."""
+"""From prompts to scored groups. Each episode moves at its own pace, so rewards and tools run beside sampling."""
 
 from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
+from itertools import batched
+from typing import Any
 
-from rl.chat import ChatFormat
+from rl.environment import Environment, take_step
 from rl.errors import SyncError
-from rl.samples import Prompt, Request, Sample, Sampling
+from rl.pool import CallFailed
+from rl.samples import Completion, Group, Messages, Prompt, Request, Sample, Sampling, Scored
 from rl.seeds import derive_seed
+from rl.task import Task
 from rl.workers import Sampler
 
-
-def requests_for(prompts: Sequence[Prompt], group_size: int, stream: Sequence[int | str]) -> list[Request]:
-    """Group after group. Each sample's seed comes from `stream`, its prompt's place and its own index."""
-    return [
-        Request(prompt.tokens, derive_seed(*stream, place, index))
-        for place, prompt in enumerate(prompts)
-        for index in range(group_size)
-    ]
+POLL_SECONDS = 0.01  # how long the sampler may keep the driver from an environment's answer
 
 
-def collect(
-    sampler: Sampler,
-    chat: ChatFormat,
-    prompts: Sequence[Prompt],
-    group_size: int,
-    sampling: Sampling,
-    stream: Sequence[int | str],
-    version: int,
-) -> list[Sample]:
-    requests, samples = requests_for(prompts, group_size, stream), []
-    for place, (request, completion) in enumerate(zip(requests, sampler.generate(requests, sampling), strict=True)):
-        if completion.weight_version != version:
-            raise SyncError(f"A sample came from adapter version {completion.weight_version}, not {version}.")
-        prompt = prompts[place // group_size]
-        samples.append(
-            Sample(
-                prompt=prompt.row.prompt,
-                rendered_prompt=prompt.rendered,
-                response=chat.decode(completion.tokens),
-                label=prompt.row.label,
-                metadata=prompt.row.metadata,
-                truncated=completion.tokens[-1] not in sampling.stop_tokens,
-                prompt_tokens=prompt.tokens,
-                response_tokens=completion.tokens,
-                logprobs=completion.logprobs,
-                weight_version=completion.weight_version,
-                seed=request.seed,
-                source=prompt.row.source,
+def blank_sample(prompt: Prompt, seed: int, version: int) -> Sample:
+    return Sample(
+        prompt=prompt.row.prompt,
+        rendered_prompt=prompt.rendered,
+        response="",
+        label=prompt.row.label,
+        metadata=prompt.row.metadata,
+        truncated=False,
+        prompt_tokens=prompt.tokens,
+        response_tokens=(),
+        logprobs=(),
+        weight_version=version,
+        seed=seed,
+        source=prompt.row.source,
+    )
+
+
+@dataclass
+class _Episode:
+    sample: Sample
+    environment: Environment | None
+    scored: Future[Scored] | None = None
+
+
+class Rollout:
+    """`group_size` episodes for each prompt. A seed comes from `stream`, the prompt's place and the sample's index."""
+
+    def __init__(
+        self,
+        task: Task,
+        prompts: Sequence[Prompt],
+        group_size: int,
+        sampling: Sampling,
+        stream: Sequence[int | str],
+        version: int,
+        first_place: int = 0,
+    ) -> None:
+        self.task, self.group_size, self.sampling = task, group_size, sampling
+        self.episodes = [
+            _Episode(blank_sample(prompt, derive_seed(*stream, place, index), version), task.environment)
+            for place, prompt in enumerate(prompts, first_place)
+            for index in range(group_size)
+        ]
+
+    def sample(self, sampler: Sampler) -> None:
+        """Until the last turn of every episode has been drawn."""
+        ready, num_drawing, stepping = list(range(len(self.episodes))), 0, dict[Future[Any], int]()
+        while ready or num_drawing or stepping:
+            if ready or num_drawing:
+                requests = {key: self._request(self.episodes[key].sample) for key in ready}
+                drawn = sampler.advance(requests, self.sampling, POLL_SECONDS if stepping else None)
+                num_drawing += len(requests) - len(drawn)
+                for key, completion in drawn.items():
+                    if step := self._add_turn(self.episodes[key], completion):
+                        stepping[step] = key
+            answered = wait(stepping, 0 if num_drawing else None, FIRST_COMPLETED).done  # the pool has the deadline
+            keys = {stepping.pop(step): step for step in answered}
+            ready = [key for key, step in keys.items() if self._add_observation(self.episodes[key], step)]
+
+    def groups(self) -> list[Group]:
+        """Waits for the rewards that are still being worked out."""
+        scored = [episode.scored.result() for episode in self.episodes if episode.scored]
+        assert len(scored) == len(self.episodes)
+        return list(batched(scored, self.group_size))
+
+    def _request(self, sample: Sample) -> Request:
+        return Request(sample.prompt_tokens + sample.response_tokens, sample.seed, self._room(sample))
+
+    def _room(self, sample: Sample) -> int:
+        return self.sampling.max_new_tokens - len(sample.response_tokens)
+
+    def _add_turn(self, episode: _Episode, completion: Completion) -> Future[Any] | None:
+        """Returns the environment's step, if one follows."""
+        sample, response = episode.sample, self.task.chat.decode(completion.tokens)
+        if completion.weight_version != sample.weight_version:
+            raise SyncError(
+                f"A sample came from adapter version {completion.weight_version}, not {sample.weight_version}."
             )
+        episode.sample = replace(
+            sample, response=response, truncated=completion.tokens[-1] not in self.sampling.stop_tokens
         )
-    return samples
+        turns = [{"role": "assistant", "content": response}]
+        self._append(episode, completion.tokens, completion.logprobs, turns, is_sampled=True)
+        if episode.environment and not episode.sample.truncated:
+            return self.task.pool.submit(take_step, episode.environment, episode.sample)
+        episode.scored = self.task.score(episode.sample, episode.environment)
+        return None
+
+    def _add_observation(self, episode: _Episode, step: Future[Any]) -> bool:
+        """Returns whether the model has another turn."""
+        sample = episode.sample
+        try:
+            episode.environment, messages = step.result()
+        except CallFailed as failure:
+            episode.scored = Future()
+            episode.scored.set_result(Scored(sample, None, {}, f"In the environment's step: {failure}"))
+            return False
+        if messages:
+            tokens = self.task.chat.observation(messages, after=sample.response_tokens[-1])
+            num_turns = sum(turn["role"] == "assistant" for turn in sample.turns)
+            if len(tokens) < self._room(sample) and num_turns < self.task.config.max_turns:
+                self._append(episode, tokens, (0.0,) * len(tokens), messages, is_sampled=False)
+                return True
+            episode.sample = replace(sample, truncated=True)
+        episode.scored = self.task.score(episode.sample, episode.environment)
+        return False
+
+    def _append(
+        self, episode: _Episode, tokens: Sequence[int], logprobs: Sequence[float], turns: Messages, is_sampled: bool
+    ) -> None:
+        """Tokens are only ever appended: text that was tokenized again could give other tokens than were drawn."""
+        s = episode.sample
+        s = replace(s, response_tokens=(*s.response_tokens, *tokens), logprobs=(*s.logprobs, *logprobs))
+        if episode.environment:
+            s = replace(s, turns=(*s.turns, *turns), loss_mask=s.loss_mask + (int(is_sampled),) * len(tokens))
+        episode.sample = s

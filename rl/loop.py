@@ -1,21 +1,32 @@
 """The algorithm: prompts -> sample -> reward -> advantages -> train -> sync -> log, evaluate, save."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from rl.collect import collect
+from rl.algorithms import groups_to_train, has_variance, learning_rate, to_examples
+from rl.collect import Rollout
 from rl.config import Config
-from rl.losses import group_advantages
+from rl.evaluation import evaluate
+from rl.rewards.failures import report_failures
 from rl.run.checkpoints import Position
 from rl.run.folder import RunFolder
-from rl.run.metrics import Metrics, Stopwatch, eval_metrics, rollout_metrics, train_metrics
-from rl.samples import Example, Sampling
+from rl.run.metrics import Metrics, Stopwatch, rollout_metrics, train_metrics
+from rl.run.sample_files import write_samples
+from rl.samples import Group, Sampling
 from rl.sync.bundle import Bundle
 from rl.sync.service import WeightSync
 from rl.task import Task
 from rl.workers import Sampler, Trainer, TrainerState
+
+log = logging.getLogger(__name__)
+
+NO_VARIANCE = (
+    "In step %d no group's rewards differ, so it teaches nothing. The mean reward is %.3g and %.0f%% of the responses "
+    "were cut off. `lockstep check` tries the reward on a label."
+)
 
 
 @dataclass(frozen=True)
@@ -43,46 +54,42 @@ class Loop:
 
     def step(self, last: Position) -> tuple[Position, Metrics]:
         """Step N samples under weight version N - 1 and publishes version N."""
-        config, task, step, timed = self.config, self.task, last.step + 1, Stopwatch(self.announce)
-        group_size = config.samples_per_prompt
-        sampling = Sampling(config.max_new_tokens, config.temperature, task.chat.stop_tokens)
-
-        prompts, data_position = task.prompts.take(last.data, config.prompts_per_step, config.seed)
-        with timed("rollout"):
-            samples = collect(self.sampler, task.chat, prompts, group_size, sampling, (config.seed, step), last.step)
-        with timed("reward"):
-            scored = task.score(samples)
-        self.folder.write_samples(step, scored)  # before training, so that an error can point into them
-        advantages = group_advantages([one.reward for one in scored], group_size)
-        examples = [
-            Example(sample.prompt_tokens, sample.response_tokens, sample.logprobs, advantage)
-            for sample, advantage in zip(samples, advantages, strict=True)
-        ]
+        config, step, timed = self.config, last.step + 1, Stopwatch(self.announce)
+        groups, data_position = self.collect(last, timed)
+        examples, lr = to_examples(groups, config), learning_rate(config, step)
+        write_samples(self.folder.path, step, groups, examples)  # before anything fails, so that errors can point there
+        report_failures([one for group in groups for one in group], config.reward_max_failures, f"step {step}")
         with timed("train"):
-            stats = self.trainer.train(examples, config.lr)
+            stats = self.trainer.train(examples, lr)
         with timed("update_weights"):
             self.publish(step)
 
-        metrics = rollout_metrics(step, scored, group_size, num_skipped=data_position - last.data - len(prompts))
-        metrics |= train_metrics(step, stats, config.lr)
-        metrics |= timed.metrics(scored, self.trainer.peak_memory(), self.sampler.peak_memory())
+        num_skipped = data_position - last.data - len(groups)
+        metrics = rollout_metrics(step, groups, len(groups_to_train(groups, config)), num_skipped)
+        metrics |= train_metrics(step, stats, lr)
+        metrics |= timed.metrics(groups, self.trainer.peak_memory(), self.sampler.peak_memory())
+        if not any(map(has_variance, groups)):
+            log.warning(NO_VARIANCE, step, metrics["rollout/raw_reward"], 100 * metrics["rollout/truncated_ratio"])
         return Position(step, data_position), metrics
 
+    def collect(self, last: Position, timed: Stopwatch) -> tuple[list[Group], int]:
+        """The step's groups and the data position after them. Only dynamic sampling needs a second round."""
+        config, task, groups, position = self.config, self.task, list[Group](), last.data
+        sampling = Sampling(config.max_new_tokens, config.temperature, task.chat.stop_tokens)
+        for _ in range(config.max_sampling_rounds):
+            prompts, position = task.prompts.take(position, config.prompts_per_step, config.seed)
+            stream = config.seed, last.step + 1
+            rollout = Rollout(task, prompts, config.samples_per_prompt, sampling, stream, last.step, len(groups))
+            with timed("rollout"):
+                rollout.sample(self.sampler)
+            with timed("reward"):
+                groups += rollout.groups()
+            if len(groups_to_train(groups, config)) == config.prompts_per_step:
+                break
+        return groups, position
+
     def evaluate(self, step: int) -> Metrics:
-        """The seeds do not depend on the step, so a score moves only when the adapter does."""
-        config, task, metrics = self.config, self.task, dict[str, float]()
-        temperature = config.temperature if config.eval_temperature is None else config.eval_temperature
-        sampling = Sampling(
-            config.max_new_tokens, temperature, task.chat.stop_tokens, config.eval_top_p, config.eval_top_k
-        )
-        for name, prompts in task.eval_prompts.items():
-            self.announce(f"evaluating {name}")
-            stream = config.seed, "eval", name
-            samples = collect(self.sampler, task.chat, prompts, config.eval_samples_per_prompt, sampling, stream, step)
-            scored = task.score(samples)
-            self.folder.write_samples(step, scored, evaluation=name)
-            metrics |= eval_metrics(step, name, scored)
-        return metrics
+        return evaluate(self.config, self.task, self.sampler, step, self.announce)
 
     def restore(self) -> Position:
         """Give both sides the last checkpoint's adapter, or the one to start from."""

@@ -1,85 +1,129 @@
 """Everything that a run's settings point to, opened and checked before any worker starts."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from torch import Tensor
 
 from rl.chat import ChatFormat
-from rl.config import Config
-from rl.data import PromptSet, read_rows
+from rl.config import Config, to_table
+from rl.data import PromptSet, Rows, read_rows
+from rl.environment import Environment
 from rl.errors import UserError
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
-from rl.model.hub import locate
+from rl.model.hub import open_model
 from rl.model.peft_format import read_adapter, read_adapter_config
-from rl.rewards.scoring import Scorer
-from rl.samples import Prompt, Row
+from rl.pool import Pool
+from rl.rewards.scoring import Scorer, score_with, source_of
+from rl.samples import Prompt, Sample, Scored
+from rl.tool_schemas import load_environment, read_tools, schemas_of
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """Objects from the Python entry point. They go before the settings that would name them."""
+
+    reward: Callable[..., Any] | None = None
+    environment: Environment | type[Environment] | None = None
 
 
 @dataclass(frozen=True)
 class Task:
+    config: Config
     model: Checkpoint
     adapter: AdapterSpec
     start: Mapping[str, Tensor] | None  # the tensors of --adapter
     chat: ChatFormat
-    prompts: PromptSet
+    training: PromptSet | None  # None if the model is only evaluated
     eval_prompts: Mapping[str, list[Prompt]]
-    score: Scorer
+    environment: Environment | None
+    scorer: Scorer | None  # None if the environment has a reward of its own
+    pool: Pool
     context: int  # the longest prompt and response together
 
-    @classmethod
-    def open(cls, config: Config) -> "Task":
-        """The quick checks come first, and the model, which may be a download, last."""
-        assert config.model is not None and config.data is not None
-        rows = read_rows(Path(config.data), config.prompt_key, config.label_key)
-        eval_rows: dict[str, list[Row]] = {}
-        for path in map(Path, config.eval_data):
-            if path.stem in (*eval_rows, "step"):
-                raise UserError(f"The metric eval/{path.stem} is taken, so {path} needs another file name.")
-            eval_rows[path.stem] = read_rows(path, config.prompt_key, config.label_key)[: config.eval_prompts]
-        score = Scorer(config.reward, config.reward_timeout)
-        for group in (rows, *eval_rows.values()):
-            score.check_labels(group)
-        if config.adapter:
-            read_adapter_config(Path(config.adapter))
+    @property
+    def prompts(self) -> PromptSet:
+        assert self.training is not None
+        return self.training
 
-        model = Checkpoint(locate(config.model))
-        given, lora = read_adapter(Path(config.adapter), model) if config.adapter else None, config.lora
-        if given:
-            adapter = given.spec
-        else:
-            adapter = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank)
-        chat, limit = ChatFormat(model.folder, config.system_prompt, config.thinking), model.geometry.max_positions
-        if len(chat.tokenizer) > model.geometry.vocab_size:
-            sizes = f"{len(chat.tokenizer)} tokens, and the model only {model.geometry.vocab_size}"
-            raise UserError(f"The tokenizer in {model.folder} has {sizes}. They do not belong together.")
-        if config.max_new_tokens >= limit:
-            raise UserError(
-                f"--max-new-tokens {config.max_new_tokens} leaves no room in the model's {limit} positions."
-            )
-        longest = min(config.max_prompt_tokens, limit - config.max_new_tokens)
-        prompts = PromptSet(rows, chat, longest)
-        prompts.check_template()
-        prompts.take(0, config.prompts_per_step, config.seed)
-        evaluations = {name: PromptSet(group, chat, longest).all() for name, group in eval_rows.items()}
-        return cls(
-            model,
-            adapter,
-            given.tensors if given else None,
-            chat,
-            prompts,
-            evaluations,
-            score,
-            longest + config.max_new_tokens,
-        )
+    def score(self, sample: Sample, environment: Any) -> Future[Scored]:
+        return self.scorer.submit(sample) if self.scorer else score_with(environment.reward, sample, self.pool)
 
     def digests(self) -> dict[str, str]:
         """Of the inputs that can change under an unchanged setting."""
-        rows = json.dumps([(row.prompt, row.label, row.metadata) for row in self.prompts.rows]).encode()
-        template = str(self.chat.tokenizer.chat_template).encode()
-        inputs = {"training data": rows, "chat template": template, "reward's file": self.score.source()}
-        return {name: xxhash.xxh3_64_hexdigest(content) for name, content in inputs.items()}
+        inputs = {
+            "chat template": str(self.chat.tokenizer.chat_template).encode(),
+            "reward's file": self.scorer.source() if self.scorer else b"",
+            **({"list of tools": repr(self.chat.tools).encode()} if self.chat.tools else {}),
+            **({"environment": source_of(self.environment)} if self.environment else {}),
+        }
+        hashed = {name: xxhash.xxh3_64_hexdigest(content) for name, content in inputs.items()}
+        return {"training data": self.prompts.rows.digest, **hashed}
+
+
+@contextmanager
+def open_task(config: Config, code: UserCode | None = None, with_weights: bool = True) -> Iterator[Task]:
+    """The quick checks come first, and the model, which may be a download, last."""
+    assert config.model is not None
+    code = code or UserCode()
+    with Pool(config.reward_workers, config.reward_timeout) as pool:
+        environment = load_environment(code.environment or config.environment)
+        if has_own_reward := hasattr(environment, "reward"):
+            if config.reward != Config.reward:
+                raise UserError(f"The environment has a reward of its own, so leave out --reward {config.reward}.")
+            pool.warm(environment)
+        scorer = None if has_own_reward else Scorer(code.reward or config.reward, pool, to_table(config))
+        rows, eval_rows = _read_data(config, needs_label=scorer is not None and scorer.needs_label)
+        tools = [*(read_tools(Path(config.tools)) if config.tools else ()), *schemas_of(environment)]
+        if config.adapter:
+            read_adapter_config(Path(config.adapter))
+
+        model, lora = open_model(config.model, with_weights), config.lora
+        if given := read_adapter(Path(config.adapter), model) if config.adapter else None:
+            adapter = given.spec
+        else:
+            adapter = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank)
+        chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools)
+        longest = _longest_prompt(config, model, chat)
+        if environment:
+            chat.check_turns()
+        if training := rows and PromptSet(rows, chat, longest):
+            training.check_template()
+            training.take(0, config.prompts_per_step, config.seed)
+        held_out = {name: PromptSet(some, chat, longest).all() for name, some in eval_rows.items()}
+        start, context = given.tensors if given else None, longest + config.max_new_tokens
+        yield Task(config, model, adapter, start, chat, training or None, held_out, environment, scorer, pool, context)
+
+
+def _read_data(config: Config, needs_label: bool) -> tuple[Rows | None, dict[str, Rows]]:
+    def read(spec: str, split: str, limit: int | None = None) -> Rows:
+        rows = read_rows(spec, config.prompt_key, config.label_key, split)[:limit]
+        if needs_label and (row := rows.first_unusable_label()):
+            problem = f"{row.source} has the label {row.label!r}, and --reward {config.reward} needs text or a number"
+            raise UserError(f"{problem}. Name the label's column with --label-key.")
+        return rows
+
+    training, held_out = read(config.data, "train") if config.data else None, dict[str, Rows]()
+    for spec in config.eval_data:
+        rows = read(spec, "test", config.eval_prompts)
+        if rows.name in (*held_out, "step"):
+            raise UserError(f"The metric eval/{rows.name} is taken, so {spec} needs another file name.")
+        held_out[rows.name] = rows
+    return training, held_out
+
+
+def _longest_prompt(config: Config, model: Checkpoint, chat: ChatFormat) -> int:
+    g = model.geometry
+    if len(chat.tokenizer) > g.vocab_size:
+        sizes = f"{len(chat.tokenizer)} tokens, and the model only {g.vocab_size}"
+        raise UserError(f"The tokenizer in {model.folder} has {sizes}. They do not belong together.")
+    if config.max_new_tokens >= g.max_positions:
+        room = f"the model's {g.max_positions} positions"
+        raise UserError(f"--max-new-tokens {config.max_new_tokens} leaves no room in {room}.")
+    return min(config.max_prompt_tokens, g.max_positions - config.max_new_tokens)

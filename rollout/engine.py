@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,44 +54,29 @@ class SglangSampler:
             raise RunError(f"The free memory holds only {granted} cached tokens; one sample may need {context}.")
         self.max_batch, self.adapter = sizes.max_batch, spec.adapter
         self.timeout, self.context, self.version, self.peak = timeout, context, -1, 0
+        self.running: set[asyncio.Task[dict[int, Completion]]] = set()
+
+    def advance(self, new: Mapping[int, Request], sampling: Sampling, wait: float | None) -> dict[int, Completion]:
+        """The scheduler goes on decoding between calls."""
+        assert self.version >= 0, "no adapter has been loaded"
+        groups: dict[Tokens, dict[int, Request]] = defaultdict(dict)
+        for key, request in new.items():
+            groups[request.prompt_tokens][key] = request
+        # A prompt that is prefilled long before its turn would be evicted again.
+        turns = asyncio.Semaphore(1 + 2 * self.max_batch * len(groups) // max(len(new), 1))
+        self.running |= {self.engine.loop.create_task(self._sample(g, sampling, turns)) for g in groups.values()}
+        some = asyncio.wait(self.running, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
+        done, self.running = self._wait(some, self.timeout, "sampling")
+        return {key: completion for task in done for key, completion in task.result().items()}
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        assert self.version >= 0, "no adapter has been loaded"
-        assert all(0 < len(r.prompt_tokens) <= self.context - sampling.max_new_tokens for r in requests)
-        shared = {
-            "max_new_tokens": sampling.max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
-            "stop_token_ids": list(sampling.stop_tokens),
-        }
-        groups: dict[Tokens, list[int]] = defaultdict(list)
-        for index, request in enumerate(requests):
-            groups[request.prompt_tokens].append(index)
-        completions: dict[int, Completion] = {}
-        # A prompt that is prefilled long before its turn would be evicted again.
-        turns = asyncio.Semaphore(1 + 2 * self.max_batch * len(groups) // len(requests))
-
-        async def sample(prompt: Tokens, indices: list[int]) -> None:
-            async with turns:
-                if len(indices) > 1 and len(prompt) >= MIN_SHARED_PROMPT:
-                    # Requests that arrive together would each prefill it. They need the last token for its logits.
-                    await self.engine.async_generate(input_ids=list(prompt[:-1]), sampling_params={"max_new_tokens": 1})
-                outputs = await self.engine.async_generate(
-                    input_ids=[list(prompt)] * len(indices),
-                    sampling_params=[shared | {"sampling_seed": requests[index].seed} for index in indices],
-                    return_logprob=True,
-                )
-            completions.update(zip(indices, (self._completion(output["meta_info"]) for output in outputs), strict=True))
-
-        async def sample_all() -> None:
-            await asyncio.gather(*(sample(prompt, indices) for prompt, indices in groups.items()))
-
-        self._wait(sample_all(), self.timeout, "sampling")
+        completions = self.advance(dict(enumerate(requests)), sampling, None)
+        while self.running:
+            completions |= self.advance({}, sampling, None)
         return [completions[index] for index in range(len(requests))]
 
     def load_adapter(self, adapter: Bundle, checksum: str, version: int) -> None:
-        """Calls do not overlap, so nothing can refill the cache between the flush and the copy."""
+        assert not self.running, "a request could refill the cache between the flush and the copy"
         manager, refusal = self.engine.tokenizer_manager, f"The sampler refused adapter version {version}"
         if problem := self.adapter.mismatch(adapter.shapes):
             raise SyncError(f"{refusal} and kept the old one: {problem}.")
@@ -114,6 +99,26 @@ class SglangSampler:
     def close(self) -> None:
         self.engine.shutdown()
         self.scratch.cleanup()
+
+    async def _sample(
+        self, group: Mapping[int, Request], sampling: Sampling, turns: asyncio.Semaphore
+    ) -> dict[int, Completion]:
+        """Requests that share a prompt."""
+        prompt, options = list(next(iter(group.values())).prompt_tokens), []
+        for request in group.values():
+            limit = request.max_new_tokens or sampling.max_new_tokens
+            assert 0 < len(prompt) <= self.context - limit
+            narrowing = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+            ends = {"max_new_tokens": limit, "stop_token_ids": list(sampling.stop_tokens)}
+            options.append(narrowing | ends | {"sampling_seed": request.seed})
+        async with turns:
+            if len(group) > 1 and len(prompt) >= MIN_SHARED_PROMPT:
+                # Requests that arrive together would each prefill it. They need the last token for its logits.
+                await self.engine.async_generate(input_ids=prompt[:-1], sampling_params={"max_new_tokens": 1})
+            outputs = await self.engine.async_generate(
+                input_ids=[prompt] * len(group), sampling_params=options, return_logprob=True
+            )
+        return {key: self._completion(output["meta_info"]) for key, output in zip(group, outputs, strict=True)}
 
     def _wait(self, pending: Awaitable[Any], timeout: float, activity: str) -> Any:
         try:

@@ -59,6 +59,7 @@ def cache_config(g: Geometry, context: int) -> dict[str, Any]:
 class CacheSizes:
     max_batch: int
     num_tokens: int
+    num_bytes: int
 
 
 def size_caches(g: Geometry, config: RolloutConfig, context: int, budget: int, weight_bytes: int) -> CacheSizes:
@@ -83,8 +84,8 @@ def size_caches(g: Geometry, config: RolloutConfig, context: int, budget: int, w
     max_batch = min(config.max_batch, max_batch)
     if max_batch < config.max_batch:
         log.warning("The sampler's memory holds %d requests at a time, not %d.", max_batch, config.max_batch)
-    num_tokens = min(max_batch * length, (room - max_batch * request_bytes) // token_bytes)
-    return CacheSizes(max_batch, config.cache_tokens or num_tokens)
+    num_tokens = config.cache_tokens or min(max_batch * length, (room - max_batch * request_bytes) // token_bytes)
+    return CacheSizes(max_batch, num_tokens, max_batch * request_bytes + num_tokens * token_bytes)
 
 
 def attention_backend(requested: str, capability: tuple[int, int] | None, hybrid: bool) -> str:

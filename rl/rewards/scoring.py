@@ -18,13 +18,10 @@ from typing import Any
 from rl.errors import UserError
 from rl.pool import Pool
 from rl.pool.user_code import FILES, pickled
-from rl.rewards.failures import report_failures
 from rl.rewards.loading import load_object, resolve_spec
 from rl.rewards.miles import miles_args, miles_sample
 from rl.rewards.results import Result, keyed, summed
 from rl.samples import Sample, Scored
-
-__all__ = ["Scorer", "report_failures", "resolve_reward", "score_with", "source_of"]
 
 BUILT_IN = {  # each compares with the label, and only the workers import it
     "math": "rl.rewards.math:reward",

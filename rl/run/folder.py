@@ -10,7 +10,7 @@ import logging
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -23,16 +23,17 @@ from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.geometry import read_json
 from rl.model.peft_format import write_adapter
+from rl.report import write_report
 from rl.run import checkpoints
 from rl.run.checkpoints import DamagedCheckpoint, Identity, Position, Saved
 from rl.run.metrics import Metrics
-from rl.samples import Scored
+from rl.run.sample_files import EVALUATIONS, SAMPLES
 from rl.workers import TrainerState
 
 log = logging.getLogger(__name__)
 
 RUN, CONFIG, METRICS = "run.json", "config.toml", "metrics.jsonl"
-SAMPLES, EVALUATIONS, CHECKPOINTS, ADAPTER = "samples", "eval", "checkpoints", "adapter"
+CHECKPOINTS, ADAPTER = "checkpoints", "adapter"
 
 
 @contextmanager
@@ -111,17 +112,19 @@ class RunFolder:
             file.write(json.dumps(metrics) + "\n")
         flush(self.path / METRICS)
 
-    def write_samples(self, step: int, scored: Sequence[Scored], evaluation: str | None = None) -> None:
-        folder = self.path / (SAMPLES if evaluation is None else EVALUATIONS)
-        folder.mkdir(exist_ok=True)
-        name = f"step-{step:06}" + ("" if evaluation is None else f"-{evaluation}")
-        write_file(folder / f"{name}.jsonl", "".join(map(_sample_line, scored)))
-
     def save(self, position: Position, state: TrainerState) -> None:
         """`state` goes by serving names."""
         saved = Saved(self.identity, position, to_table(self.config), self.digests, state)
         checkpoints.write_checkpoint(self.path / CHECKPOINTS / f"step-{position.step:06}", saved)
         self._write_adapter(state)
+        self.write_report()
+
+    def write_report(self) -> None:
+        """It can be made again from the other files, so failing to write it stops nothing and hides no other error."""
+        try:
+            write_report(self.path)
+        except (OSError, UserError) as error:
+            log.warning("The report was not written: %s", error)
 
     def _write_adapter(self, state: TrainerState) -> None:
         assert self.config.model is not None
@@ -175,12 +178,3 @@ def _describe(lora: Any) -> str:
 def _step_of(path: Path) -> int:
     match = re.match(r"step-(\d+)", path.name)
     return int(match[1]) if match else -1
-
-
-def _sample_line(scored: Scored) -> str:
-    """A float is written with the digits that give it back exactly."""
-    names = ("prompt", "response", "label", "truncated", "weight_version", "seed")
-    line = {name: getattr(scored.sample, name) for name in names} | {"reward": scored.reward}
-    line |= {"reward_parts": scored.parts} if scored.parts else {}
-    line |= {name: getattr(scored.sample, name) for name in ("prompt_tokens", "response_tokens", "logprobs")}
-    return json.dumps(line) + "\n"

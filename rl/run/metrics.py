@@ -1,30 +1,48 @@
 """What is measured at each step, under Miles' names."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import batched
 from statistics import fmean
 
-from rl.samples import Scored
+from rl.algorithms import has_variance
+from rl.samples import Group, Sample
 from rl.workers import TrainStats
 
 type Metrics = dict[str, float]
 
 
-def _parts(prefix: str, scored: Sequence[Scored]) -> Metrics:
+def _rewards(mean_key: str, parts_key: str, groups: Sequence[Group]) -> Metrics:
+    """Of the samples that have a reward."""
+    scored = [one for group in groups for one in group if one.reward is not None]
     names = dict.fromkeys(name for one in scored for name in one.parts)
-    return {f"{prefix}/{name}": fmean(one.parts.get(name, 0) for one in scored) for name in names}
+    parts = {f"{parts_key}/{name}": fmean(one.parts.get(name, 0) for one in scored) for name in names}
+    return {mean_key: fmean(one.reward or 0 for one in scored), **parts}
 
 
-def rollout_metrics(step: int, scored: Sequence[Scored], group_size: int, num_skipped: int) -> Metrics:
+def _num_failures(groups: Sequence[Group]) -> int:
+    return sum(one.reward is None for group in groups for one in group)
+
+
+def _num_sampled(sample: Sample) -> int:
+    return sum(sample.loss_mask) or len(sample.response_tokens)
+
+
+def rollout_metrics(step: int, groups: Sequence[Group], num_trained: int, num_skipped: int) -> Metrics:
+    """Of every group that was sampled, whether or not it was trained on."""
+    samples = [one.sample for group in groups for one in group]
+    turns = fmean(sum(turn["role"] == "assistant" for turn in sample.turns) for sample in samples)
     return {
         "rollout/step": step,
-        "rollout/raw_reward": fmean(one.reward for one in scored),
-        **_parts("rollout/reward", scored),
-        "rollout/response_len/mean": fmean(len(one.sample.response_tokens) for one in scored),
-        "rollout/truncated_ratio": fmean(one.sample.truncated for one in scored),
-        "rollout/zero_std_ratio": fmean(len({one.reward for one in g}) == 1 for g in batched(scored, group_size)),
+        **_rewards("rollout/raw_reward", "rollout/reward", groups),
+        "rollout/reward_failures": _num_failures(groups),
+        "rollout/response_len/mean": fmean(map(_num_sampled, samples)),
+        **({"rollout/turns/mean": turns} if turns else {}),
+        "rollout/entropy": -math.fsum(math.fsum(s.logprobs) for s in samples) / sum(map(_num_sampled, samples)),
+        "rollout/truncated_ratio": fmean(sample.truncated for sample in samples),
+        "rollout/zero_std_ratio": fmean(not has_variance(group) for group in groups),
+        "rollout/dropped_groups": len(groups) - num_trained,
         "rollout/skipped_prompts": num_skipped,
     }
 
@@ -38,13 +56,26 @@ def train_metrics(step: int, stats: TrainStats, lr: float) -> Metrics:
         "train/pg_loss": stats.pg_loss,
         "train/pg_clipfrac": stats.pg_clipfrac,
         "train/kl_loss": stats.kl_loss,
+        "train/entropy_loss": stats.entropy_loss,
         "train/grad_norm": stats.grad_norm,
         "train/lr": lr,
     }
 
 
-def eval_metrics(step: int, name: str, scored: Sequence[Scored]) -> Metrics:
-    return {"eval/step": step, f"eval/{name}": fmean(one.reward for one in scored), **_parts(f"eval/{name}", scored)}
+def pass_at(k: int, passes: Sequence[bool]) -> float:
+    """The chance that k of these samples, drawn without replacement, hold a pass."""
+    k = min(k, len(passes))
+    return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)
+
+
+def eval_metrics(step: int, name: str, groups: Sequence[Group], pass_reward: float) -> Metrics:
+    """pass@k is for the powers of 2 below the size of a group, and for that size."""
+    key, size = f"eval/{name}", len(groups[0])
+    metrics = {"eval/step": step, **_rewards(key, key, groups)}
+    passes = [[one.reward >= pass_reward for one in group if one.reward is not None] for group in groups]
+    for k in sorted({size, *(1 << power for power in range(size.bit_length()))}) if size > 1 else ():
+        metrics[f"{key}/pass@{k}"] = fmean(pass_at(k, group) for group in passes if group)
+    return metrics | ({f"{key}/reward_failures": failures} if (failures := _num_failures(groups)) else {})
 
 
 class Stopwatch:
@@ -59,10 +90,11 @@ class Stopwatch:
         self.announce(phase.replace("_", " "))
         start = time.perf_counter()
         yield
-        self.times[f"perf/{phase}_time"] = time.perf_counter() - start
+        key = f"perf/{phase}_time"
+        self.times[key] = self.times.get(key, 0) + time.perf_counter() - start
 
-    def metrics(self, scored: Sequence[Scored], trainer_peak: int, sampler_peak: int) -> Metrics:
-        num_tokens = sum(len(one.sample.response_tokens) for one in scored)
+    def metrics(self, groups: Sequence[Group], trainer_peak: int, sampler_peak: int) -> Metrics:
+        num_tokens = sum(_num_sampled(one.sample) for group in groups for one in group)
         return self.times | {
             "perf/step_time": time.perf_counter() - self.start,
             "perf/tokens_per_gpu_per_sec": num_tokens / self.times["perf/rollout_time"],

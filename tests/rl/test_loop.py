@@ -1,21 +1,28 @@
 """The loop on the real trainer and sampler: what it writes, and how it resumes."""
 
+import asyncio
 import json
 import os
 import shutil
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 
-from rl.config import Config, LoraConfig, RolloutConfig, read_recipe
+from rl.config import Config, LoraConfig, RolloutConfig
+from rl.environment import Environment
 from rl.errors import UserError
 from rl.loop import Loop
+from rl.recipes import read_recipe
 from rl.run.folder import RunFolder, locked
-from rl.task import Task
+from rl.task import UserCode, open_task
 from rollout.actor import start_sampler
 from tests.hosts import Host, make_trainer
 from tests.models import make_model, model_spec
 from tests.runs import contents, read_jsonl
+
+CONTEXT = 240
+OFTEN = tuple(range(0, 320, 4))  # stop tokens with which a random model ends its turns
 
 
 @pytest.fixture(scope="module")
@@ -38,22 +45,20 @@ def config(models, tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(config, trainer_host, device, models):
     """`run(out, **changes)` is `lockstep train` on workers that stay up."""
-    spec, host, task = model_spec(models("real-heads", "awq")), Host(), Task.open(config)
+    spec, host = model_spec(models("real-heads", "awq")), Host()
     trainer = make_trainer(trainer_host, spec, device, spec.adapter.fresh(0))
 
-    def run(out, **changes):
+    def run(out, code=None, stop_tokens=None, **changes):
         settings = replace(config, out=str(out), **changes)
-        task = Task.open(settings)
-        with locked(out):
+        with open_task(settings, code) as task, locked(out):
+            task.chat.stop_tokens = stop_tokens or task.chat.stop_tokens
             folder = RunFolder(settings, task.model, task.adapter, task.digests())
             folder.rewind()
             Loop(settings, task, folder, trainer, sampler, lambda _: None, lambda _: None).run()
         return out
 
     try:
-        sampler = host.create(
-            start_sampler, spec, RolloutConfig(8, memory_fraction=0.4), task.context, 200.0, device.type
-        )
+        sampler = host.create(start_sampler, spec, RolloutConfig(8, memory_fraction=0.4), CONTEXT, 200.0, device.type)
         yield run
     finally:
         host.close()
@@ -65,8 +70,8 @@ def unbroken(run, tmp_path_factory):
 
 
 def open_folder(config):
-    task = Task.open(config)
-    return RunFolder(config, task.model, task.adapter, task.digests())
+    with open_task(config) as task:
+        return RunFolder(config, task.model, task.adapter, task.digests())
 
 
 def test_the_folder_holds_what_the_interface_promises(unbroken, config):
@@ -196,3 +201,119 @@ def test_resuming_says_what_has_changed(unbroken, config, tmp_path, monkeypatch)
         "--lr was 0.001 at the checkpoint and is now 0.5.",
         "The training data has changed since the checkpoint, so this is no longer the same run.",
     ]
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    for module in ("rl.loop", "rl.rewards.failures"):
+        monkeypatch.setattr(
+            f"{module}.log.warning", lambda text, *values: said.append(text % values if values else text)
+        )
+    return said
+
+
+class Counting(Environment):
+    """Answers until the third turn, in both roles, and some episodes slowly."""
+
+    count = 0
+
+    async def step(self, sample):
+        self.count += 1
+        await asyncio.sleep(sample.seed % 3 / 50)
+        return [f"turn {self.count}", [{"role": "tool", "content": "<|im_end|>"}], None][self.count - 1]
+
+    def reward(self, sample):
+        return {"count": self.count, "odd": sum(token % 2 for token in sample.response_tokens)}
+
+
+def episodes(run, out, environment=Counting, **changes):
+    settings = dict(reward="math", steps=2, max_new_tokens=200, eval_data=()) | changes
+    run(out, UserCode(environment=environment), OFTEN, **settings)
+    return read_jsonl(out / f"samples/step-{settings['steps']:06}.jsonl"), read_jsonl(out / "metrics.jsonl")[-1]
+
+
+def test_every_turn_is_exact_and_observations_are_appended_and_masked(run, config, tmp_path):
+    samples, metrics = episodes(run, tmp_path / "first")
+    assert metrics["train/train_rollout_logprob_max_diff"] == 0 < metrics["train/grad_norm"]
+    assert metrics["rollout/turns/mean"] == metrics["rollout/reward/count"] == 3
+    with open_task(config) as task:
+        chat = task.chat
+        chat.stop_tokens = OFTEN
+    for sample in samples:
+        tokens = zip(sample["loss_mask"], sample["response_tokens"], sample["logprobs"], strict=True)
+        runs = [list(zip(*part, strict=True)) for _, part in groupby(tokens, key=lambda token: token[0])]
+        assert [turn["role"] for turn in sample["turns"]] == ["assistant", "user", "assistant", "tool", "assistant"]
+        assert [chat.decode(ids) for _, ids, _ in runs[::2]] == [turn["content"] for turn in sample["turns"][::2]]
+        assert "<|im_start|>user\nturn 1<|im_end|>\n<|im_start|>assistant\n" in chat.decode(runs[1][1])
+        assert all(max(logprobs) < 0 if mask[0] else set(logprobs) == {0} for mask, _, logprobs in runs)
+        assert sample["response"] == sample["turns"][-1]["content"] and not sample["truncated"]
+    drawn = [tuple(s["response_tokens"][: s["loss_mask"].index(0)]) for s in samples]
+    assert any(chat.encode(chat.decode(tokens)) != tokens for tokens in drawn), "text would give other tokens"
+    episodes(run, tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(tmp_path / "first")
+
+
+@pytest.mark.parametrize(("limit", "turns"), [({"max_turns": 2}, 3), ({"max_new_tokens": 25}, 1)])
+def test_an_episode_that_runs_out_of_turns_or_tokens_is_truncated(run, tmp_path, limit, turns):
+    samples, _ = episodes(run, tmp_path, steps=1, **limit)
+    assert {(len(s["turns"]), s["truncated"], s["loss_mask"][-1]) for s in samples} == {(turns, True, 1)}
+
+
+class Flaky(Counting):
+    def step(self, sample):
+        return [None, 7][sample.seed % 2]
+
+
+def test_an_environment_that_fails_is_shown_and_counted_and_too_often_stops_the_run(run, tmp_path, warnings):
+    samples, metrics = episodes(run, tmp_path / "lenient", Flaky, steps=1, reward_max_failures=1)
+    failed = [sample["seed"] % 2 == 1 for sample in samples]
+    assert [s["reward"] is None for s in samples] == [s["advantage"] is None for s in samples] == failed
+    assert metrics["rollout/reward_failures"] == sum(failed) > 0 and "step returned 7" in warnings[0]
+    with pytest.raises(UserError, match="--reward-max-failures"):
+        episodes(run, tmp_path / "strict", Flaky, steps=1, reward_max_failures=0)
+    assert not (tmp_path / "strict/checkpoints").exists()
+
+
+def test_rewards_run_while_other_samples_are_still_drawn(run, tmp_path):
+    """One group's episodes go on only once the other group has been scored."""
+    mark = tmp_path / "scored"
+
+    class Waiting(Environment):
+        async def step(self, sample):
+            while sample.prompt.endswith("0") and not mark.exists():
+                await asyncio.sleep(0.01)
+            return "more" if sample.prompt.endswith("0") and len(sample.turns) == 1 else None
+
+        def reward(self, sample):
+            mark.touch()
+            return len(sample.turns)
+
+    samples, _ = episodes(run, tmp_path / "run", Waiting, steps=1, prompts_per_step=5, reward_timeout=20)
+    assert {(sample["prompt"].endswith("0"), sample["reward"]) for sample in samples} == {(True, 3), (False, 1)}
+
+
+def test_equal_rewards_everywhere_are_warned_of(run, unbroken, tmp_path, warnings):
+    run(tmp_path / "varied", steps=1)
+    assert warnings == []
+    run(tmp_path / "equal", UserCode(lambda sample: 0.5), steps=1)
+    assert len(warnings) == 1 and "no group's rewards differ" in warnings[0] and "0.5" in warnings[0]
+
+
+def test_dynamic_sampling_several_updates_and_a_schedule_resume_exactly(run, tmp_path):
+    code = UserCode(lambda sample: sum(sample.response_tokens) if sample.prompt[-1] in "01" else 0)
+    settings = dict(algorithm="dapo", updates_per_step=2, warmup_steps=2, lr_decay="linear", lr_decay_steps=4)
+    whole = run(tmp_path / "whole", code, **settings)
+    run(tmp_path / "parts", code, steps=2, eval_every=2, **settings)
+    parts = contents(run(tmp_path / "parts", code, **settings))
+    assert all(parts[name] == digest for name, digest in contents(whole).items() if name != "metrics")
+    steps = read_jsonl(whole / "metrics.jsonl")[1:]
+    assert [row["train/lr"] for row in steps] == pytest.approx([5e-4, 1e-3, 2e-3 / 3, 1e-3 / 3])
+    assert json.loads((whole / "checkpoints/step-000004/state.json").read_text())["num_updates"] == 8
+    for row in steps:
+        samples = read_jsonl(whole / f"samples/step-{row['step']:06}.jsonl")
+        trained = [sample for sample in samples if sample["advantage"] is not None]
+        assert len(trained) == 6 and {sample["prompt"][-1] for sample in trained} <= {"0", "1"}
+        assert row["rollout/dropped_groups"] == len(samples) // 3 - 2
+        assert len({sample["seed"] for sample in samples}) == len(samples)
+    assert sum(row["rollout/dropped_groups"] for row in steps) > 0

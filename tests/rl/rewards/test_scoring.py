@@ -7,9 +7,10 @@ import pytest
 from rl.config import Config, to_table
 from rl.errors import UserError
 from rl.pool import Pool
+from rl.rewards.failures import report_failures
 from rl.rewards.loading import load_object
 from rl.rewards.miles import SETTINGS, miles_metadata
-from rl.rewards.scoring import Scorer, report_failures, resolve_reward, score_with, source_of
+from rl.rewards.scoring import Scorer, resolve_reward, score_with, source_of
 from rl.samples import Scored
 from tests.rl.rewards.common import WAIT, sample, score
 

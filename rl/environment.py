@@ -1,0 +1,95 @@
+"""Multi-turn tasks: what answers the model between its turns."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, get_type_hints
+
+from rl.samples import Messages, Sample
+from rl.tool_calls import ToolCall, read_tool_calls
+
+type Observation = str | Messages | None
+
+
+class ToolError(Exception):
+    """A mistake of the model's. Raised in a tool, its text becomes the observation and the episode goes on."""
+
+
+def tool[F: Callable[..., Any]](method: F) -> F:
+    """Offers a method of an `Environment` to the model, described by its annotations and its docstring."""
+    method.is_tool = True  # type: ignore[attr-defined]
+    return method
+
+
+class Environment:
+    """Every episode starts from a copy of one instance and keeps its attributes from turn to turn.
+
+    Methods run in worker processes under --reward-timeout, so the attributes must be picklable. Any method may be
+    async. A subclass that defines `reward(self, sample)` scores its finished episodes itself.
+    """
+
+    def step(self, sample: Sample) -> Observation | Awaitable[Observation]:
+        """Answer the turn in `sample.response` with the user's text or with messages, or end the episode with None.
+
+        By default the turn's tool calls are run, and a turn without any is the last.
+        """
+        calls = read_tool_calls(sample.response)
+        return self._answer(calls) if calls else None
+
+    def tools(self) -> dict[str, Callable[..., Any]]:
+        names = [name for name, member in inspect.getmembers(type(self)) if getattr(member, "is_tool", False)]
+        return {name: getattr(self, name) for name in names}
+
+    async def _answer(self, calls: list[ToolCall]) -> Messages:
+        messages = []
+        for call in calls:
+            try:
+                result = self._call(call)
+                result = await result if inspect.isawaitable(result) else result
+            except ToolError as error:
+                result = f"Error: {error}"
+            messages.append({"role": "tool", "content": str(result)})
+        return messages
+
+    def _call(self, call: ToolCall) -> Any:
+        tools = self.tools()
+        if call.name not in tools:
+            raise ToolError(call.problem or f"there is no tool {call.name}; there is {', '.join(tools) or 'none'}")
+        try:
+            inspect.signature(tools[call.name]).bind(**call.arguments)
+        except TypeError as error:
+            raise ToolError(error) from None
+        hints = get_type_hints(tools[call.name])
+        return tools[call.name](**{k: _converted(k, v, hints.get(k, Any)) for k, v in call.arguments.items()})
+
+
+def _converted(name: str, value: Any, hint: Any) -> Any:
+    from pydantic import TypeAdapter, ValidationError
+
+    adapter = TypeAdapter(hint)
+    for convert in (adapter.validate_python, adapter.validate_json):
+        try:
+            return convert(value)
+        except ValidationError:
+            continue
+    raise ToolError(f"{name} must be {inspect.formatannotation(hint)}")
+
+
+def take_step(environment: Environment, sample: Sample) -> Any:
+    """In a worker: the environment after the step, and the observation as messages."""
+    observation = environment.step(sample)
+
+    async def awaited(pending: Awaitable[Observation]) -> tuple[Environment, Messages]:
+        return environment, _as_messages(await pending)
+
+    return awaited(observation) if inspect.isawaitable(observation) else (environment, _as_messages(observation))
+
+
+def _as_messages(observation: Any) -> Messages:
+    if observation is None or isinstance(observation, str):
+        return [] if observation is None else [{"role": "user", "content": observation}]
+    if isinstance(observation, list | tuple) and all(
+        isinstance(m, Mapping) and m.get("role") in ("tool", "user") and isinstance(m.get("content"), str)
+        for m in observation
+    ):
+        return [{"role": message["role"], "content": message["content"]} for message in observation]
+    raise TypeError(f"step returned {observation!r:.200}, not text, a list of tool or user messages, or None")

@@ -1,0 +1,54 @@
+"""Finds the user's environment, and the tools that the model is told of: the environment's and those in a file."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from rl.environment import Environment
+from rl.errors import UserError
+from rl.pool.user_code import user_traceback
+from rl.rewards.loading import load_object
+from rl.tool_calls import Schemas
+
+
+def load_environment(given: Any) -> Environment | None:
+    """From a spec, a class or an instance: the instance that every episode starts from."""
+    if given is None:
+        return None
+    found = load_object(given, "--environment") if isinstance(given, str) else given
+    if not issubclass(found if inspect.isclass(found) else type(found), Environment):
+        raise UserError(f"--environment {given} must be a subclass of lockstep.Environment, or an instance of one.")
+    try:
+        environment: Any = found() if inspect.isclass(found) else found
+        cloudpickle.dumps(environment)
+    except Exception as error:
+        raise UserError(f"--environment {given} cannot be made and pickled:\n{user_traceback(error)}") from None
+    if type(environment).step is Environment.step and not environment.tools():
+        raise UserError(f"--environment {given} has neither a method marked @tool nor a step method of its own.")
+    return environment
+
+
+def schemas_of(environment: Environment | None) -> Schemas:
+    if environment is None:
+        return []
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    try:
+        return [get_json_schema(method) for method in environment.tools().values()]
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise UserError(f"A tool needs annotations, and a docstring with an Args section: {error}") from None
+
+
+def read_tools(path: Path) -> Schemas:
+    try:
+        tools = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"--tools {path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--tools {path} is not JSON: {error}.") from None
+    if not (isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)):
+        raise UserError(f"--tools {path} must hold a list of JSON schemas.")
+    return tools
