@@ -140,6 +140,7 @@ def measure_loop(model: Model, rounds: int, found: Measurements) -> None:
         found.runs[f"ours_loop/{phase}"] = [{"seconds": row[key]} for row in run.steps[1:]]
     for figures, row in zip(found.runs["ours_loop/step"], run.steps[1:], strict=True):
         figures |= {"response_tokens": row["rollout/response_len/mean"], "card_peak_gib": run.gpu_gib}
+        figures |= {f"estimated_{part}_gib": run.estimate[part] for part in ("peak", "trainer", "sampler")}
         figures |= {f"{side}_peak_gib": row[f"perf/{side}_peak_memory_gib"] for side in ("trainer", "rollout")}
     differences = [row["train/train_rollout_logprob_max_diff"] for row in run.steps]
     found.runs["ours_loop/start"] = [{"seconds": run.start_seconds, "kernels_compiled": run.kernels_compiled}]

@@ -11,6 +11,7 @@ import math
 import random
 import statistics
 import string
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -27,14 +28,8 @@ from safetensors.torch import load_file
 from launch.cli import main as lockstep
 from rl.chat import ChatFormat
 from rl.run.metrics import Metrics
-from rl.samples import Sample
 
 PROMPT_TOKENS = 256
-
-
-def reward(sample: Sample) -> float:
-    """It only has to vary within a group, so that the adapter moves."""
-    return statistics.fmean(token % 2 for token in sample.response_tokens)
 
 
 def write_prompts(path: Path, chat: ChatFormat) -> None:
@@ -55,6 +50,7 @@ class Run:
     start_seconds: float  # from the command to the start of step 1
     kernels_compiled: int  # that were not in Triton's cache
     gpu_gib: float  # in use on the whole card, at most
+    estimate: dict[str, float]  # of the memory, by `lockstep check`
     host_gib: float  # the largest resident size of any one process
 
 
@@ -65,9 +61,19 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
     if not data.exists():
         write_prompts(data, ChatFormat(model))
     settings = f"--steps 4 --max-prompt-tokens {PROMPT_TOKENS + 8} --max-new-tokens 512 --temperature 0.7 --lr 1e-4"
-    files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", f"{__file__}:reward"]
+    files = [
+        "--model",
+        str(model),
+        "--data",
+        str(data),
+        "--out",
+        str(out),
+        "--reward",
+        f"{Path(__file__).with_name('any_reward.py')}:reward",
+    ]
     metrics, cached, started = out / "metrics.jsonl", _cached_kernels(), time.monotonic()
-    process = psutil.Popen([sys.executable, "-m", "launch.cli", "train", *files, *settings.split(), *flags])
+    command, arguments = [sys.executable, "-m", "launch.cli"], [*files, *settings.split(), *flags]
+    process = psutil.Popen([*command, "train", *arguments])
     gpu, host, first_row, cards = 0.0, 0.0, math.inf, _cards()
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
@@ -78,7 +84,9 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
             first_row = min(first_row, time.monotonic() - started)
     steps = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
     start = first_row - steps[0]["perf/step_time"] if steps else math.inf
-    return Run(process.returncode, out, steps, start, len(_cached_kernels() - cached), gpu, host)
+    checked = subprocess.run([*command, "check", "--json", *arguments], stdout=subprocess.PIPE, timeout=600).stdout
+    estimate = json.loads(checked or "{}").get("memory_gib") or {}
+    return Run(process.returncode, out, steps, start, len(_cached_kernels() - cached), gpu, estimate, host)
 
 
 def _cards() -> list[Any]:
@@ -100,6 +108,7 @@ def main(config_dir: str, work_dir: str, *flags: str) -> int:
         return status
     run, size = train(model, Path(work_dir), flags), sum(p.stat().st_size for p in model.glob("*.safetensors")) / 2**30
     print(f"GiB: checkpoint {size:.1f}, peak on the whole GPU {run.gpu_gib:.1f}, largest process {run.host_gib:.1f}")
+    print(f"lockstep check estimates {run.estimate}")
     if run.status:
         return run.status
 

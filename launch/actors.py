@@ -4,15 +4,17 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import psutil
 import ray
 
+from launch.placement import Placement
+from rl.algorithms import algorithm_of
 from rl.config import Config
 from rl.errors import RunError, UserError
 from rl.model.weights import ModelSpec
@@ -26,25 +28,6 @@ log = logging.getLogger(__name__)
 PLACEMENT_TIMEOUT = FETCH_TIMEOUT = 120.0
 FREE_GPU_TIMEOUT = 10.0
 MAX_CPU_THREADS = 8
-
-
-@dataclass(frozen=True)
-class Placement:
-    device: str
-    gpus_each: float
-    sampler_memory: float  # its default share of its device
-
-    @classmethod
-    def choose(cls, requested: str, num_gpus: float, num_free: float) -> "Placement":
-        if requested == "cpu" or (requested == "auto" and not num_gpus):
-            return cls("cpu", 0, 0.45)
-        if num_free < 1:
-            problem = f"The run needs 1 GPU, and the Ray cluster has {num_free:g} free of {num_gpus:g}"
-            raise UserError(f"{problem}. Free one, or pass --device cpu.")
-        return cls("cuda", 1, 0.85) if num_free >= 2 else cls("cuda", 0.5, 0.55)
-
-    def __str__(self) -> str:
-        return {0: "the CPU", 0.5: "one shared GPU", 1: "one GPU each"}[self.gpus_each]
 
 
 def _host_class() -> Any:
@@ -111,41 +94,55 @@ class Remote:
         return call
 
 
-def _place(requested: str) -> Placement:
+def _place(requested: str, num_sides: int) -> Placement:
     """Ray takes a moment to notice that a finished job has freed its GPUs."""
     total = 0 if requested == "cpu" else ray.cluster_resources().get("GPU", 0)
     deadline = time.monotonic() + FREE_GPU_TIMEOUT
     while (free := ray.available_resources().get("GPU", 0)) < min(total, 1) and time.monotonic() < deadline:
         time.sleep(0.5)
-    return Placement.choose(requested, total, free)
+    return Placement.choose(requested, total, free, num_sides)
+
+
+def _sampler_call(config: Config, spec: ModelSpec, context: int, placement: Placement) -> tuple[Any, ...]:
+    rollout = replace(config.rollout, memory_fraction=config.rollout.memory_fraction or placement.sampler_memory)
+    return start_sampler, spec, rollout, context, config.timeout, placement.device
+
+
+@contextmanager
+def _started(calls: Mapping[str, tuple[Any, ...]], placement: Placement, timeout: float) -> Iterator[dict[str, Any]]:
+    """By role, what each factory and its arguments make on an actor. They start side by side."""
+    workers = {role: Remote(role, placement, timeout) for role in calls}
+    try:
+        for worker in workers.values():
+            worker.wait(worker.actor.__ray_ready__.remote(), "finding a place", PLACEMENT_TIMEOUT)
+        starts = {role: workers[role].actor.start.remote(*call) for role, call in calls.items()}
+        for role, start in starts.items():
+            workers[role].wait(start, "start-up")
+        features = ", ".join(name.replace("_", " ") for name, is_on in workers["sampler"].features().items() if is_on)
+        seconds = time.time() - psutil.Process().create_time()
+        log.info("Ready %.0f s after the start. SGLang runs with: %s.", seconds, features)
+        yield workers
+        with suppress(RunError):
+            workers["sampler"].close()
+    finally:
+        for worker in workers.values():
+            ray.kill(worker.actor)
 
 
 @contextmanager
 def start_workers(config: Config, spec: ModelSpec, context: int) -> Iterator[tuple[Trainer, Sampler]]:
-    placement = _place(config.device)
+    placement, objective = _place(config.device, 2), algorithm_of(config).objective
     log.info("Starting the Megatron trainer and the SGLang sampler on %s.", placement)
-    rollout = replace(config.rollout, memory_fraction=config.rollout.memory_fraction or placement.sampler_memory)
-    trainer, sampler = Remote("trainer", placement, config.timeout), Remote("sampler", placement, config.timeout)
-    try:
-        for worker in (trainer, sampler):
-            worker.wait(worker.actor.__ray_ready__.remote(), "finding a place", PLACEMENT_TIMEOUT)
-        starts = [
-            trainer.actor.start.remote(
-                start_trainer, spec, config.trainer, config.loss, config.temperature, placement.device
-            ),
-            sampler.actor.start.remote(start_sampler, spec, rollout, context, config.timeout, placement.device),
-        ]
-        for worker, start in zip((trainer, sampler), starts, strict=True):
-            worker.wait(start, "start-up")
-        features = ", ".join(name.replace("_", " ") for name, is_on in sampler.features().items() if is_on)
-        log.info(
-            "Ready %.0f s after the start. SGLang runs with: %s.",
-            time.time() - psutil.Process().create_time(),
-            features,
-        )
-        yield cast(Trainer, trainer), cast(Sampler, sampler)
-        with suppress(RunError):
-            sampler.close()
-    finally:
-        for worker in (trainer, sampler):
-            ray.kill(worker.actor)
+    calls = {
+        "trainer": (start_trainer, spec, config.trainer, objective, config.temperature, placement.device),
+        "sampler": _sampler_call(config, spec, context, placement),
+    }
+    with _started(calls, placement, config.timeout) as workers:
+        yield workers["trainer"], workers["sampler"]
+
+
+@contextmanager
+def start_sampler_alone(config: Config, spec: ModelSpec, context: int) -> Iterator[Sampler]:
+    placement = _place(config.device, 1)
+    with _started({"sampler": _sampler_call(config, spec, context, placement)}, placement, config.timeout) as workers:
+        yield workers["sampler"]

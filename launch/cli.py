@@ -1,21 +1,27 @@
 """The `lockstep` command."""
 
-import logging
+import argparse
+import json
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import tyro
 
+from launch.console import log_to_stdout
 from launch.settings import parse_settings
 from rl.errors import RunError, UserError
 
 USAGE = """usage: lockstep COMMAND [--help]
 
   train [RECIPE.toml] [flags]   train a LoRA adapter by RL; with nothing given, the demo
+  check [RECIPE.toml] [flags]   what that run would do, in seconds; also takes --json and --gpu-memory GIB
+  eval [RECIPE.toml] [flags]    score --model, with or without --adapter, on --eval-data
+  report RUN                    write the run's report.html as of now
   export RUN DEST [--merge]     write a run's adapter for PEFT or SGLang, or a merged bf16 checkpoint
   synth CONFIG_DIR DEST         write a random checkpoint of a real geometry
 """
@@ -74,6 +80,39 @@ def train(arguments: Sequence[str]) -> None:
     run_job(config)
 
 
+def check(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("lockstep check", add_help=False, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--gpu-memory", type=float)
+    own, rest = parser.parse_known_args(arguments)
+    if own.gpu_memory is not None and not 0 < own.gpu_memory < 1e6:
+        raise UserError(f"--gpu-memory is a card's size in GiB, such as 80, not {own.gpu_memory:g}.")
+    config = parse_settings(rest, "check")
+    from launch.check import run_check
+
+    with redirect_stdout(sys.stderr if own.json else sys.stdout):
+        findings = run_check(config, gpu_gib=own.gpu_memory)
+    print(json.dumps(findings.as_json(), indent=1) if own.json else findings)
+    if findings.problems:
+        raise UserError("\n".join(findings.problems))
+
+
+def evaluate(arguments: Sequence[str]) -> None:
+    config = parse_settings(arguments, "eval")
+    from launch.evaluate import run_evaluation
+
+    run_evaluation(config)
+
+
+def report(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("lockstep report", description="Write a run's report.html as of now.")
+    parser.add_argument("run", metavar="RUN", type=Path, help="the run's folder")
+    run = parser.parse_args(arguments).run
+    from rl.report import write_report
+
+    print(write_report(run))
+
+
 def synth(arguments: Sequence[str]) -> None:
     options = tyro.cli(Synth, args=arguments, prog="lockstep synth")
     from rl.model.synth import synthesize
@@ -82,7 +121,7 @@ def synth(arguments: Sequence[str]) -> None:
     print(f"Wrote a checkpoint with random weights to {options.dest}.")
 
 
-COMMANDS = {"train": train, "export": export, "synth": synth}
+COMMANDS = {"train": train, "check": check, "eval": evaluate, "report": report, "export": export, "synth": synth}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -91,7 +130,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help"):
         print(USAGE)
         return 0
-    _log_to_stdout()
+    log_to_stdout()
     signal.signal(signal.SIGTERM, _terminate)
     try:
         if command not in COMMANDS:
@@ -101,7 +140,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt as interruption:
-        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        resumes = " The same command resumes from the last checkpoint." if command == "train" else ""
+        print(f"Interrupted.{resumes}", file=sys.stderr)
         return 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
     return 0
 
@@ -112,21 +152,6 @@ class _Terminated(KeyboardInterrupt):
 
 def _terminate(*_: object) -> None:
     raise _Terminated
-
-
-class _Printer(logging.Handler):
-    """Looks `sys.stdout` up for each record, because the live progress line replaces it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(("warning: " if record.levelno >= logging.WARNING else "") + self.format(record), flush=True)
-
-
-def _log_to_stdout() -> None:
-    for package in ("launch", "rl"):
-        logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_Printer()], False
-        logger.setLevel(logging.INFO)
-    logging.getLogger("fla").setLevel(logging.ERROR)  # its advice on Triton is acted on where it matters
 
 
 if __name__ == "__main__":

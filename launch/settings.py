@@ -2,20 +2,37 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal
 
 import tyro
 
-from rl.config import Config, LoraConfig, RolloutConfig, flatten, read_recipe, to_table, validate
+from launch.miles_flags import MILES_FLAGS
+from rl.config import Config, LoraConfig, RolloutConfig, flatten, to_table, validate
+from rl.data import data_name, resolve_data
 from rl.errors import UserError
+from rl.recipes import merge, read_recipe
+from rl.rewards.loading import resolve_spec
 from rl.rewards.scoring import resolve_reward
+
+type Command = Literal["train", "check", "eval"]
 
 RECIPES = Path(__file__).parent / "recipes"
 # Settings that say how a run is carried out and watched, not what it learns.
 SAME_EXPERIMENT = (
-    *("steps", "save_every", "eval_", "timeout", "reward_timeout", "device", "weights"),
+    *(
+        "steps",
+        "save_every",
+        "eval_",
+        "timeout",
+        "reward_timeout",
+        "reward_workers",
+        "reward_max_failures",
+        "device",
+        "weights",
+    ),
     *("trainer.tokens_per_batch", "trainer.recompute", "rollout.", "wandb."),
 )
 DEMO = Config(
@@ -32,15 +49,32 @@ DEMO = Config(
 )
 
 
-def parse_settings(arguments: Sequence[str]) -> Config:
+def parse_settings(arguments: Sequence[str], command: Command = "train") -> Config:
+    has_recipe = bool(arguments) and not arguments[0].startswith("-")
+    recipe, flags = (arguments[0], arguments[1:]) if has_recipe else (None, arguments)
+    for name in (argument.partition("=")[0] for argument in flags):
+        if ours := MILES_FLAGS.get(name.replace("_", "-")):
+            raise UserError(f"{name} is a flag of Miles. Here: {ours.replace('`', '')}.")
+    prog = f"lockstep {command} [RECIPE.toml]" + (" [--json] [--gpu-memory GIB]" if command == "check" else "")
+    return _settle(command, recipe, lambda defaults: tyro.cli(Config, args=flags, default=defaults, prog=prog))
+
+
+def settings_from(command: Command, recipe: str | None, table: Mapping[str, Any]) -> Config:
+    return _settle(command, recipe, lambda defaults: merge(defaults, table))
+
+
+def _settle(command: Command, recipe: str | None, override: Callable[[Config], Config]) -> Config:
     """Paths come back absolute. `model` and `data` stay None for the demo, which makes its own."""
-    config = _parse(arguments, Config())
-    if config.model is None and config.data is None:
-        config = _parse(arguments, DEMO)
-    elif config.data is None:
-        raise UserError("--model needs --data, a JSONL file of prompts. Leave both out for the demo.")
+    config = _layered(command, Config(), recipe, override)
+    if command == "train" and config.model is None and config.data is None:
+        config = _layered(command, DEMO, recipe, override)
     elif config.model is None:
-        raise UserError("--data needs --model, a checkpoint folder or a hub id. Leave both out for the demo.")
+        who = "--data" if command == "train" else f"lockstep {command}"
+        raise UserError(f"{who} needs --model, a checkpoint folder or a hub id.")
+    elif command == "eval" and not config.eval_data:
+        raise UserError("lockstep eval needs --eval-data, the prompts to score on.")
+    elif command != "eval" and config.data is None:
+        raise UserError("--model needs --data, a file of prompts. `lockstep train` alone runs the demo.")
     targets = tuple(name for group in config.lora.targets for name in group.split(",") if name)
     config = replace(config, lora=replace(config.lora, targets=targets))
     validate(config)
@@ -49,20 +83,27 @@ def parse_settings(arguments: Sequence[str]) -> Config:
         config,
         model=_absolute(config.model) if config.model and is_local else config.model,
         adapter=config.adapter and _absolute(config.adapter),
-        data=config.data and _absolute(config.data),
-        eval_data=tuple(map(_absolute, config.eval_data)),
+        data=resolve_data(config.data) if config.data and command != "eval" else None,
+        eval_data=tuple(map(resolve_data, config.eval_data)),
         reward=resolve_reward(config.reward),
+        environment=config.environment and resolve_spec(config.environment),
+        tools=config.tools and _absolute(config.tools),
     )
-    return replace(config, out=str((_lasting_directory() / _expanded(config.out or _default_out(config))).resolve()))
+    out = config.out or _default_out(config, command)
+    return replace(config, out=str((_lasting_directory() / _expanded(out)).resolve()))
 
 
-def _parse(arguments: Sequence[str], defaults: Config) -> Config:
-    if arguments and not arguments[0].startswith("-"):
-        recipe, arguments = _find_recipe(arguments[0]), arguments[1:]
-        defaults = read_recipe(recipe, defaults)
-        if recipe.name == "config.toml" and recipe.with_name("run.json").exists():
-            defaults = replace(defaults, out=_absolute(str(recipe.parent)))  # the run may have been moved or copied
-    config = tyro.cli(Config, args=arguments, default=defaults, prog="lockstep train [RECIPE.toml]")
+def _layered(command: Command, defaults: Config, recipe: str | None, override: Callable[[Config], Config]) -> Config:
+    if recipe is not None:
+        path = _find_recipe(recipe)
+        defaults = read_recipe(path, defaults)
+        is_of_a_run = path.name == "config.toml" and path.with_name("run.json").exists()
+        if command == "eval":  # a recipe's folder is for training, and a run's adapter is what there is to score
+            adapter = str(path.with_name("adapter")) if is_of_a_run else defaults.adapter
+            defaults = replace(defaults, out=None, adapter=adapter)
+        elif is_of_a_run:
+            defaults = replace(defaults, out=_absolute(str(path.parent)))  # the run may have been moved or copied
+    config = override(defaults)
     if config.adapter and config.lora != defaults.lora:
         raise UserError("--adapter brings its own modules, ranks and scales. Leave out the --lora flags.")
     return config
@@ -88,12 +129,13 @@ def _absolute(path: str) -> str:
     return str(_expanded(path).absolute())
 
 
-def _default_out(config: Config) -> str:
+def _default_out(config: Config, command: Command) -> str:
     """Another experiment gets another folder, so trying a flag never resumes, or finds finished, some other run."""
     defaults, own = (flatten(to_table(c)) for c in (Config() if config.model else DEMO, config))
-    changed = sorted((k, v) for k, v in own.items() if v != defaults.get(k) and not k.startswith(SAME_EXPERIMENT))
+    ignored = tuple(key for key in SAME_EXPERIMENT if (command, key) != ("eval", "eval_"))
+    changed = sorted((k, v) for k, v in own.items() if v != defaults.get(k) and not k.startswith(ignored))
     suffix = "-" + hashlib.sha256(repr(changed).encode()).hexdigest()[:6] if changed else ""
-    name = f"{Path(config.model).name}-{Path(config.data).stem}" if config.model and config.data else "demo"
+    name = f"{Path(config.model).name}-{data_name(config.data) if config.data else 'eval'}" if config.model else "demo"
     return f"runs/{name}{suffix}"
 
 

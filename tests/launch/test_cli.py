@@ -1,14 +1,17 @@
 import io
 import json
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
 from rich.console import Console
 
-from launch.actors import Placement
 from launch.cli import main
-from launch.settings import DEMO, parse_settings
+from launch.miles_flags import MILES_FLAGS
+from launch.placement import Placement
+from launch.reference import pages
+from launch.settings import DEMO, parse_settings, settings_from
 from rl.config import Config, flag, flatten, to_toml
 from rl.errors import UserError
 from rl.model.checkpoint import Checkpoint
@@ -56,9 +59,61 @@ def test_the_recipes_are_valid(recipe):
     assert parse_settings([str(recipe), "--data", "d.jsonl"]).model
 
 
-def test_the_settings_page_lists_every_setting():
-    page = (ROOT / "docs/settings.md").read_text()
-    assert [key for key in flatten(asdict(Config())) if f"`{flag(key)}`" not in page] == []
+def test_the_tables_in_the_docs_are_those_of_the_code():
+    for path, text in pages().items():
+        assert path.read_text() == text, "run: python -m launch.reference"
+    page, keys = (ROOT / "docs/settings.md").read_text(), flatten(asdict(Config()))
+    assert [key for key in keys if f"`{flag(key)}`" not in page] == [] and "None |" not in page
+
+
+def test_miles_flags_lead_to_flags_that_exist_and_hide_none():
+    ours = set(map(flag, flatten(asdict(Config()))))
+    assert set(re.findall(r"`(--[\w.-]+)", " ".join(MILES_FLAGS.values()))) <= ours and not ours & set(MILES_FLAGS)
+
+
+RECIPE = 'model = "a/b"\ndata = "d.jsonl"\nsystem_prompt = """Caf\u00e9\nau lait"""\n\n[lora]\nrank = 2\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_recipe_means_the_same_however_it_was_saved(encoding, newline):
+    Path("r.toml").write_text(RECIPE, encoding, newline=newline)
+    table = {"model": "a/b", "data": Path("d.jsonl"), "system_prompt": "Caf\u00e9\nau lait", "lora": {"rank": 2}}
+    assert parse_settings(["r.toml"]) == settings_from("train", None, table)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (RECIPE.encode("cp1252"), "line 3 is not UTF-8"),
+        (RECIPE.replace('"a/b"', "\u201ca/b\u201d").encode(), "line 1"),
+        (RECIPE.encode() + b"steps = 3", r"Did you mean steps, above the first \[table\]"),
+        (b"Steps = 3", "Did you mean steps"),
+        (b"rank = 3", "Did you mean lora.rank"),
+    ],
+)
+def test_a_recipe_that_cannot_be_meant_names_the_line_or_the_setting(content, message):
+    Path("r.toml").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        parse_settings(["r.toml"])
+
+
+def test_a_misspelt_flag_suggests_the_right_one(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "--max-new-token", "3"])
+    assert "--max-new-tokens" in capsys.readouterr().err
+
+
+def test_evaluating_a_run_takes_its_adapter_and_leaves_its_folder_alone():
+    Path("run").mkdir()
+    Path("run/run.json").touch()
+    Path("run/config.toml").write_text(to_toml(Config(model="a/b", data="d.jsonl", eval_data=("d.jsonl",), out="run")))
+    adapted, base, hot = (
+        parse_settings(["run/config.toml", *flags], "eval")
+        for flags in ([], ["--adapter", "None"], ["--eval-temperature", "2"])
+    )
+    assert (adapted.adapter, base.adapter) == (str(Path.cwd() / "run/adapter"), None)
+    assert len({adapted.out, base.out, hot.out, str(Path.cwd() / "run")}) == 4
 
 
 @pytest.mark.parametrize(
@@ -69,6 +124,17 @@ def test_the_settings_page_lists_every_setting():
         ("train --data d.jsonl", "--data needs --model"),
         ("train --temperature 0", "--temperature must be at least"),
         ("train --samples-per-prompt 1", "--samples-per-prompt must be at least 2"),
+        ("train --rollout-batch-size=4", "Here: --prompts-per-step"),
+        ("train --rollout-top-p 0.7", "training samples the whole vocabulary"),
+        ("train --updates-per-step 99", "at most the number of groups"),
+        ("train --min-lr 1e-6", "need --lr-decay"),
+        ("train --model MODEL --data d.jsonl --environment nothing.py:E", "--environment"),
+        ("train --model MODEL --data d.jsonl --tools nothing.json", "nothing.json cannot be read"),
+        ("check", "lockstep check needs --model"),
+        ("check --model MODEL --data d.jsonl --gpu-memory 0", "such as 80"),
+        ("eval --model MODEL", "needs --eval-data"),
+        ("eval --model MODEL --eval-data d.jsonl --out .", "something other than an evaluation"),
+        ("report .", "is not a run"),
         ("train --lr nan", "--lr must be"),
         ("train nothing.toml", "nothing.toml cannot be read"),
         ("train typo.toml", "lora.rnak is not a setting. Did you mean lora.rank?"),

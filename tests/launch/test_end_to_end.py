@@ -1,9 +1,11 @@
 """The commands as users type them, with Ray, on the CPU."""
 
+import json
 import shutil
 import subprocess
 import sys
 import time
+from itertools import batched
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +17,7 @@ from rl.errors import UserError
 from rl.model.hub import locate
 from tests import peft_reference
 from tests.launch.isolated import LOCKSTEP, ROOT, Isolated
-from tests.runs import contents, read_jsonl, wandb_history, wandb_records
+from tests.runs import contents, read_jsonl, wandb_history, wandb_records, without_timings
 
 LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
 DIFFERENCE = "train/train_rollout_logprob_max_diff"
@@ -26,7 +28,7 @@ def held_out(out):
 
 
 def copy_of_checkout(destination):
-    for name in ("launch", "rl", "rollout", "trainer"):
+    for name in ("launch", "lockstep", "rl", "rollout", "trainer"):
         shutil.copytree(ROOT / name, destination / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, destination)
@@ -164,3 +166,29 @@ def test_two_steps_of_smollm2_on_gsm8k(real, tmp_path):
     for sample in samples:
         wanted = peft_reference.logprobs(peft, sample["prompt_tokens"], sample["response_tokens"], 0.7)
         assert (torch.tensor(sample["logprobs"]) - wanted).abs().mean() < 0.06
+
+
+SCRIPT = """import json, sys, lockstep
+def sorts(sample): return sample.response == sample.label
+run = lockstep.train(reward=sorts, steps=2, out="run")
+scores = lockstep.evaluate(sys.argv[1], eval_samples_per_prompt=4, eval_prompts=50, out="scores")
+json.dump({"metrics": run.metrics, "scores": scores}, open("result.json", "w"))
+"""
+
+
+def test_python_trains_as_the_command_does_and_then_evaluates(demo, tmp_path):
+    out = with_demo_model(demo, tmp_path / "run")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    with Isolated([sys.executable, "script.py", demo.out / "config.toml"], tmp_path) as command:
+        command.finish()
+        assert command.alive() == []
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert without_timings(result["metrics"][:2]) == without_timings(read_jsonl(demo.out / "metrics.jsonl")[:2])
+    assert read_jsonl(out / "samples/step-000002.jsonl") == read_jsonl(demo.out / "samples/step-000002.jsonl")
+
+    scored = read_jsonl(tmp_path / "scores/eval/step-000000-heldout.jsonl")
+    in_training = read_jsonl(demo.out / f"eval/step-{DEMO.steps:06}-heldout.jsonl")[:50]
+    assert [s["logprobs"] for s in scored[::4]] == [s["logprobs"] for s in in_training]
+    passed = sum(any(sample["reward"] for sample in group) for group in batched(scored, 4))
+    assert result["scores"]["eval/heldout/pass@4"] == passed / 50 > result["scores"]["eval/heldout/pass@1"]
+    assert (tmp_path / "scores/report.html").exists() and (out / "report.html").exists()

@@ -1,0 +1,149 @@
+"""`lockstep check`: what a run would do. It starts no Ray and reads no weights."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from launch.memory import GIB, Estimate, estimate
+from launch.placement import Placement
+from rl.collect import blank_sample
+from rl.config import Config
+from rl.data import Survey
+from rl.errors import UserError
+from rl.memory import total_memory
+from rl.samples import Prompt
+from rl.sync.names import leaf
+from rl.task import Task, UserCode, open_task
+
+log = logging.getLogger(__name__)
+
+WRONG = "I do not know."
+SHOWN_CHARACTERS = 3000
+
+
+@dataclass(frozen=True)
+class Trial:
+    response: str
+    reward: float | None
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class Findings:
+    model: str
+    rendered_prompt: str
+    label: Any
+    thinking: bool  # the prompt leaves the model inside <think>
+    stop_tokens: Mapping[str, int]
+    data: Survey
+    eval_prompts: Mapping[str, int]
+    trials: list[Trial]  # the label as a response, bare and boxed, and then a wrong one
+    adapted: Mapping[str, int]  # modules, by kind
+    adapter_parameters: int
+    quantized: Mapping[str, int]
+    device: str
+    memory_gib: Estimate | None
+    problems: list[str]  # that would stop the run
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        prompt, half = self.rendered_prompt, SHOWN_CHARACTERS // 2
+        rows = {
+            "Model": self.model,
+            "Data": str(self.data),
+            "Held out": _counts(self.eval_prompts),
+            "A prompt": prompt if len(prompt) <= 2 * half else f"{prompt[:half]}\n[...]\n{prompt[-half:]}",
+            "Its label": repr(self.label),
+            "Thinking": "on" if self.thinking else "off",
+            "Stop tokens": ", ".join(f"{text} ({id_})" for text, id_ in self.stop_tokens.items()) or "none",
+            "Reward": "\n".join(
+                f"{'failed' if t.reward is None else f'{t.reward:g}'} for {t.response!r:.100}" for t in self.trials
+            ),
+            "Adapted": f"{_counts(self.adapted)}; {self.adapter_parameters:,} parameters",
+            "Quantized": _counts(self.quantized),
+        }
+        if m := self.memory_gib:
+            rows["Memory"] = (
+                f"{m.peak} GiB of {m.available} on {self.device}, and {m.least} at least\n"
+                f"trainer {m.trainer}, recomputing {m.recomputed_layers} layers; "
+                f"sampler {m.sampler}, for {m.max_batch} requests at a time"
+            )
+        return "\n".join(f"{name:13}" + text.replace("\n", "\n" + " " * 13) for name, text in rows.items())
+
+
+def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | None = None) -> Findings:
+    """`gpu_gib` plans for one GPU of that size instead of this machine's devices."""
+    with open_task(config, code, with_weights=False) as task:
+        (prompt,), g = task.prompts.take(0, 1, config.seed)[0], task.model.geometry
+        thinking = prompt.rendered.rstrip().endswith("<think>")
+        trials = _try_reward(task, prompt, thinking)
+        problems = [f"The reward failed on {t.response!r:.100}:\n{t.failure}" for t in trials if t.failure][:1]
+        device, memory = _plan_memory(config, task, gpu_gib, problems)
+        modules = [module for module in task.model.modules if task.model.is_quantized(module)]
+        return Findings(
+            model=f"{config.model}: {g.family.architecture}, {g.num_layers} layers",
+            rendered_prompt=prompt.rendered,
+            label=prompt.row.label,
+            thinking=thinking,
+            stop_tokens={
+                task.chat.tokenizer.convert_ids_to_tokens(id_) or f"id {id_}": id_ for id_ in task.chat.stop_tokens
+            },
+            data=task.prompts.survey(),
+            eval_prompts={name: len(prompts) for name, prompts in task.eval_prompts.items()},
+            trials=trials,
+            adapted=_kinds(task.adapter.modules),
+            adapter_parameters=task.adapter.num_parameters,
+            quantized=_kinds(m for m in modules if not m.startswith("mtp.") and ".visual." not in m),
+            device=device,
+            memory_gib=memory,
+            problems=problems,
+        )
+
+
+def _try_reward(task: Task, prompt: Prompt, thinking: bool) -> list[Trial]:
+    label = prompt.row.label[0] if isinstance(prompt.row.label, list) and prompt.row.label else prompt.row.label
+    answers = [WRONG] if label is None else [str(label), f"The answer is \\boxed{{{label}}}.", WRONG]
+    pending = []
+    for answer in answers:
+        response = f"</think>\n\n{answer}" if thinking else answer
+        tokens = task.chat.encode(response) + task.chat.stop_tokens[-1:]
+        sample = replace(
+            blank_sample(prompt, 0, 0), response=response, response_tokens=tokens, logprobs=(-1.0,) * len(tokens)
+        )
+        if task.environment:
+            sample = replace(sample, turns=[{"role": "assistant", "content": response}], loss_mask=(1,) * len(tokens))
+        pending.append(task.score(sample, task.environment))
+    return [Trial(one.sample.response, one.reward, one.failure) for one in (each.result() for each in pending)]
+
+
+def _plan_memory(config: Config, task: Task, gpu_gib: float | None, problems: list[str]) -> tuple[str, Estimate | None]:
+    count = 1 if gpu_gib else torch.cuda.device_count()
+    if config.device == "cuda" and not count:
+        raise UserError("--device cuda, but this machine has no GPU. Plan for one with --gpu-memory GIB.")
+    placement = Placement.choose("cuda" if gpu_gib else config.device, count, count)
+    memory = int(gpu_gib * GIB) if gpu_gib else total_memory(torch.device(placement.device))
+    try:
+        found = estimate(
+            config, task, memory, placement.sampler_memory, placement.gpus_each < 1, placement.device == "cuda"
+        )
+    except UserError as error:
+        problems.append(str(error))
+        return str(placement), None
+    if found.least > found.available:
+        advice = "Lower --rollout.memory-fraction or --trainer.tokens-per-batch, or use an int4 checkpoint."
+        problems.append(f"The run needs {found.least} GiB on {placement}, which has {found.available}. {advice}")
+    return str(placement), found
+
+
+def _kinds(modules: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(("experts." if ".experts." in module else "") + leaf(module) for module in modules))
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} x {count:,}" for name, count in counts.items()) or "none"

@@ -1,0 +1,26 @@
+"""The Python entry points, which do what the commands of the same names do, and what a task is written with.
+
+Reward workers import this, so it imports nothing heavy until a function is called.
+"""
+
+from lockstep.api import Run, check, evaluate, train
+from rl.environment import Environment, ToolError, tool
+from rl.errors import ExactnessError, RunError, UserError
+from rl.samples import Sample
+from rl.tool_calls import ToolCall, read_tool_calls
+
+__all__ = [
+    "Environment",
+    "ExactnessError",
+    "Run",
+    "RunError",
+    "Sample",
+    "ToolCall",
+    "ToolError",
+    "UserError",
+    "check",
+    "evaluate",
+    "read_tool_calls",
+    "tool",
+    "train",
+]

@@ -1,0 +1,61 @@
+"""Settings are keywords with a recipe's names, as in `lora={"rank": 8}`. `reward` and `environment` may be objects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launch.check import Findings
+    from launch.settings import Command
+    from rl.config import Config
+    from rl.task import UserCode
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    adapter: Path  # in PEFT's format
+    metrics: list[dict[str, float]]  # the rows of metrics.jsonl
+
+
+def train(recipe: str | Path | None = None, /, **settings: Any) -> Run:
+    """Train, or resume the run in `out`. With nothing given, the demo."""
+    from launch.job import run_job
+    from rl.run.folder import ADAPTER
+
+    folder = run_job(*_prepare("train", recipe, settings))
+    return Run(folder.path, folder.path / ADAPTER, folder.history())
+
+
+def evaluate(recipe: str | Path | None = None, /, **settings: Any) -> dict[str, float]:
+    """The `eval/` metrics of `model`, with or without `adapter`, on `eval_data`."""
+    from launch.evaluate import run_evaluation
+
+    return run_evaluation(*_prepare("eval", recipe, settings))
+
+
+def check(recipe: str | Path | None = None, /, *, gpu_memory: float | None = None, **settings: Any) -> "Findings":
+    """What `train` would do. Print the result, and look at its `problems`."""
+    from launch.check import run_check
+
+    return run_check(*_prepare("check", recipe, settings), gpu_memory)
+
+
+def _prepare(command: "Command", recipe: str | Path | None, settings: Mapping[str, Any]) -> tuple["Config", "UserCode"]:
+    from launch.console import log_to_stdout
+    from launch.settings import settings_from
+    from rl.errors import UserError
+    from rl.task import UserCode
+
+    log_to_stdout()
+    objects = {key: settings[key] for key in ("reward", "environment") if not isinstance(settings.get(key), str | None)}
+    if objects and command == "train" and settings.get("out") is None:
+        raise UserError("Give `out`. A reward or an environment that is an object has no name to tell its runs apart.")
+    names = {key: _name(found) for key, found in objects.items()}
+    return settings_from(command, None if recipe is None else str(recipe), {**settings, **names}), UserCode(**objects)
+
+
+def _name(found: Any) -> str:
+    named = found if hasattr(found, "__qualname__") else type(found)
+    return f"{named.__module__}:{named.__qualname__}"

@@ -1,0 +1,76 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import lockstep
+from launch.cli import main
+from rl.chat import CHATML, write_byte_tokenizer
+from rl.model import hub
+from rl.model.shards import read_header
+from tests.launch.isolated import ROOT
+
+THINKING = CHATML.replace("assistant\n", "assistant\n{% if enable_thinking is not false %}<think>\n{% endif %}")
+
+
+@pytest.fixture
+def flags(models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_byte_tokenizer(shutil.copytree(models("vision", "awq"), tmp_path / "model"), 320, THINKING)
+    Path("d.csv").write_text("Question;Answer\n" + "6 x 7?;42\n" * 2 + "?" * 200 + ";1\n")
+    return ["check", "--model", "model", "--data", "d.csv", "--max-prompt-tokens", "100"]
+
+
+def test_it_says_what_the_run_would_do_and_starts_nothing(flags):
+    script = "import sys, launch.cli as c; s = c.main(); assert not {'ray', 'sglang', 'megatron'} & {*sys.modules}"
+    arguments = [*flags, "--json", "--lora.targets", "q_proj", "in_proj_a"]
+    output = subprocess.check_output([sys.executable, "-c", script, *arguments], timeout=120)
+    found = json.loads(output)
+    assert found["rendered_prompt"] == "<|im_start|>user\n6 x 7?<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    assert found["thinking"] and set(found["stop_tokens"]) == {"<|endoftext|>", "<|im_end|>"}
+    assert [found["data"][key] for key in ("num_rows", "num_unique", "num_too_long")] == [3, 2, 1]
+    assert [trial["reward"] for trial in found["trials"]] == [1, 1, 0]
+    assert found["adapted"] == {"q_proj": 1, "in_proj_a": 3}
+    assert found["quantized"]["up_proj"] == 4 and "in_proj_a" not in found["quantized"]
+    assert 0 < found["memory_gib"]["least"] <= found["memory_gib"]["peak"] and found["problems"] == []
+    assert sorted(path.name for path in Path().iterdir()) == ["d.csv", "model"]
+
+
+def test_a_reward_that_fails_is_shown_with_its_traceback(flags, capsys):
+    Path("r.py").write_text("def reward(sample):\n    return sample.metadata['level']")
+    assert main([*flags, "--reward", "r.py:reward", "--thinking", "False"]) == 2
+    said = capsys.readouterr()
+    assert "Thinking     off" in said.out and "failed for '42'" in said.out
+    assert 'r.py", line 2' in said.err and "KeyError: 'level'" in said.err
+
+
+def test_a_run_that_does_not_fit_is_refused_with_both_numbers(flags, capsys):
+    assert main([*flags, "--reward", "exact", "--gpu-memory", "80"]) == 0
+    assert main([*flags, "--reward", "exact", "--gpu-memory", "2"]) == 2
+    assert "GiB on one shared GPU, which has 2.0" in capsys.readouterr().err
+
+
+def test_a_hub_model_is_checked_from_its_headers_alone(flags, monkeypatch):
+    def download(model, allow_patterns):
+        assert "model.safetensors" not in allow_patterns
+        return shutil.copytree("model", "cache", ignore=shutil.ignore_patterns("*.safetensors"))
+
+    def header(model, name, revision):
+        return SimpleNamespace(tensors={stored.name: stored for stored in read_header(Path("model", name))})
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(hub, "parse_safetensors_file_metadata", header)
+    local, remote = (lockstep.check(model=model, data="d.csv", reward="exact") for model in ("model", "owner/name"))
+    assert (remote.quantized, remote.memory_gib) == (local.quantized, local.memory_gib)
+
+
+def test_the_calculator_example_passes_with_the_data_that_it_writes(flags):
+    subprocess.run([sys.executable, ROOT / "examples/calculator.py", "runs/calculator-data"], check=True, timeout=60)
+    Path("examples").symlink_to(ROOT / "examples")
+    found = lockstep.check("examples/calculator.toml", model="model", max_prompt_tokens=2000, eval_prompts=2)
+    assert '"name": "calculate"' in found.rendered_prompt and "<tool_response>408" in found.rendered_prompt
+    assert [trial.reward for trial in found.trials] == [1, 1, 0] and found.data.num_unique == 2000
