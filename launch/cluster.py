@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,7 @@ PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it swaps 127.0.0.1 for an address found by probing a public one
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # other users of the machine can reach loopback too
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # one for the process, since Ray keeps the first that it reads
 }
 
 
@@ -30,6 +32,9 @@ PRIVATE = {
 def ray_cluster() -> Iterator[None]:
     """The cluster that RAY_ADDRESS names, as it does in a submitted job; otherwise one on loopback, for this run."""
     os.environ.update(ALWAYS)
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():  # by the program that called us
+        yield
+        return
     with _joined(address) if (address := os.environ.get("RAY_ADDRESS", "local")) != "local" else _private():
         yield
 
@@ -61,7 +66,7 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def _private() -> Iterator[None]:
-    os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(PRIVATE)
     import ray
     from ray._private import ray_constants
     from ray._private.node import Node
