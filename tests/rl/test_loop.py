@@ -140,6 +140,12 @@ def test_at_learning_rate_zero_the_evaluation_does_not_move(run, tmp_path):
     )
 
 
+def test_every_sample_has_its_own_seed_and_keeps_it(unbroken):
+    seeds = [sample["seed"] for path in sorted(unbroken.glob("samples/*")) for sample in read_jsonl(path)]
+    assert len(set(seeds)) == 24
+    assert seeds[0] == 3164724051129445472  # stored runs resume with these seeds, so they may never change
+
+
 def test_another_seed_gives_other_samples(run, unbroken, tmp_path):
     first = "samples/step-000001.jsonl"
     assert read_jsonl(run(tmp_path, seed=1, steps=1) / first) != read_jsonl(unbroken / first)
