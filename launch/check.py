@@ -13,9 +13,10 @@ from launch.placement import Placement
 from rl.collect import blank_sample
 from rl.config import Config
 from rl.data import Survey
+from rl.environment import take_step
 from rl.errors import UserError
 from rl.memory import total_memory
-from rl.samples import Prompt
+from rl.samples import Prompt, Sample
 from rl.sync.names import leaf
 from rl.task import Task, UserCode, open_task
 
@@ -78,12 +79,15 @@ class Findings:
 
 
 def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | None = None) -> Findings:
-    """`gpu_gib` plans for one GPU of that size instead of this machine's devices."""
+    """`gpu_gib` plans for the fewest GPUs of that size that the layout needs, instead of this machine's devices."""
     with open_task(config, code, with_weights=False) as task:
         (prompt,), g = task.prompts.take(0, 1, config.seed)[0], task.model.geometry
         thinking = prompt.rendered.rstrip().endswith("<think>")
         trials = _try_reward(task, prompt, thinking)
         problems = [f"The reward failed on {t.response!r:.100}:\n{t.failure}" for t in trials if t.failure][:1]
+        problems += _try_step(task, prompt)
+        if len(trials) > 1 and not problems and all(trial.reward == trials[-1].reward for trial in trials):
+            log.warning("The reward scores the label as it does a wrong answer. Is that meant?")
         device, memory = _plan_memory(config, task, gpu_gib, problems)
         modules = [module for module in task.model.modules if task.model.is_quantized(module)]
         return Findings(
@@ -109,29 +113,37 @@ def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | Non
 def _try_reward(task: Task, prompt: Prompt, thinking: bool) -> list[Trial]:
     label = prompt.row.label[0] if isinstance(prompt.row.label, list) and prompt.row.label else prompt.row.label
     answers = [WRONG] if label is None else [str(label), f"The answer is \\boxed{{{label}}}.", WRONG]
-    pending = []
-    for answer in answers:
-        response = f"</think>\n\n{answer}" if thinking else answer
-        tokens = task.chat.encode(response) + task.chat.stop_tokens[-1:]
-        sample = replace(
-            blank_sample(prompt, 0, 0), response=response, response_tokens=tokens, logprobs=(-1.0,) * len(tokens)
-        )
-        if task.environment:
-            sample = replace(sample, turns=[{"role": "assistant", "content": response}], loss_mask=(1,) * len(tokens))
-        pending.append(task.score(sample, task.environment))
+    samples = [_sample(task, prompt, f"</think>\n\n{answer}" if thinking else answer) for answer in answers]
+    pending = [task.score(sample, task.environment) for sample in samples]
     return [Trial(one.sample.response, one.reward, one.failure) for one in (each.result() for each in pending)]
 
 
+def _try_step(task: Task, prompt: Prompt) -> list[str]:
+    if task.environment and (
+        failure := task.pool.submit(take_step, task.environment, _sample(task, prompt, WRONG)).exception()
+    ):
+        return [f"The environment's step failed on {WRONG!r}:\n{failure}"]
+    return []
+
+
+def _sample(task: Task, prompt: Prompt, response: str) -> Sample:
+    tokens = task.chat.encode(response) + task.chat.stop_tokens[-1:]
+    sample = replace(
+        blank_sample(prompt, 0, 0), response=response, response_tokens=tokens, logprobs=(-1.0,) * len(tokens)
+    )
+    turns = [{"role": "assistant", "content": response}]
+    return replace(sample, turns=turns, loss_mask=(1,) * len(tokens)) if task.environment else sample
+
+
 def _plan_memory(config: Config, task: Task, gpu_gib: float | None, problems: list[str]) -> tuple[str, Estimate | None]:
-    count = 1 if gpu_gib else torch.cuda.device_count()
+    sides = config.trainer.num_ranks, config.rollout.replicas * config.rollout.tp
+    count = (sum if config.placement == "separate" else max)(sides) if gpu_gib else torch.cuda.device_count()
     if config.device == "cuda" and not count:
         raise UserError("--device cuda, but this machine has no GPU. Plan for one with --gpu-memory GIB.")
-    placement = Placement.choose("cuda" if gpu_gib else config.device, count, count)
+    placement = Placement.choose(replace(config, device="cuda") if gpu_gib else config, count, count)
     memory = int(gpu_gib * GIB) if gpu_gib else total_memory(torch.device(placement.device))
     try:
-        found = estimate(
-            config, task, memory, placement.sampler_memory, placement.gpus_each < 1, placement.device == "cuda"
-        )
+        found = estimate(config, task, memory, placement)
     except UserError as error:
         problems.append(str(error))
         return str(placement), None

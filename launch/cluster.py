@@ -19,6 +19,7 @@ CONNECT_TIMEOUT = 10.0
 ALWAYS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` it would build a new environment for the workers
     "RAY_DEDUP_LOGS": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # a call after the end would start a cluster with Ray's own defaults
 }
 PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it swaps 127.0.0.1 for an address found by probing a public one

@@ -12,12 +12,13 @@ from rl.config import Config, to_toml
 from rl.errors import UserError
 from rl.evaluation import evaluate
 from rl.files import write_file
+from rl.layouts import split_of
 from rl.model.weights import ModelSpec
 from rl.report import write_report
 from rl.run.folder import CONFIG, METRICS, locked
 from rl.run.metrics import Metrics
 from rl.run.sample_files import EVALUATIONS
-from rl.sync.bundle import Bundle
+from rl.sync.bundle import Bundle, Shipment
 from rl.task import UserCode, open_task
 
 log = logging.getLogger(__name__)
@@ -31,24 +32,25 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
     if out.is_dir() and not (out / MARK).exists() and any(path.name != ".lock" for path in out.iterdir()):
         raise UserError(f"{out} holds something other than an evaluation. Choose another --out.")
     with open_task(config, code) as task, locked(out), ray_cluster():
-        from launch.actors import start_sampler_alone  # Ray reads its settings on import
+        from launch.workers import start_workers  # Ray reads its settings on import
 
         log.info(
             "Scoring %s with %s.", config.model, f"the adapter {config.adapter}" if config.adapter else "no adapter"
         )
-        with start_sampler_alone(
-            config, ModelSpec(task.model.folder, task.adapter, config.weights), task.context
-        ) as sampler:
+        spec = ModelSpec(task.model.folder, task.adapter, config.weights, split_of(config))
+        with start_workers(config, spec, task.context, with_trainer=False) as workers:
             adapter = Bundle.of(task.start or task.adapter.fresh(config.seed), torch.bfloat16)
-            sampler.load_adapter(adapter, adapter.checksum(), 0)
+            workers.sampler.load_adapter(Shipment.of(0, adapter))
             (out / MARK).touch()
             shutil.rmtree(out / EVALUATIONS, ignore_errors=True)
             write_file(out / METRICS, "")
             write_file(out / CONFIG, to_toml(config))
-            metrics = evaluate(config, task, sampler, 0, lambda phase: log.info("%s.", phase.capitalize()))
+            metrics = evaluate(config, task, workers.sampler, 0, lambda phase: log.info("%s.", phase.capitalize()))
         write_file(out / METRICS, json.dumps({"step": 0, **metrics}) + "\n")
         scores = {key: value for key, value in metrics.items() if key != "eval/step"}
         for key, value in scores.items():
             log.info("%s  %.4g", key.ljust(max(map(len, scores))), value)
+        if config.eval_samples_per_prompt > 1:
+            log.info("A pass is a reward of at least %g, the --eval-pass-reward.", config.eval_pass_reward)
         log.info("Samples and scores: %s", write_report(out))
     return scores

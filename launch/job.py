@@ -7,6 +7,8 @@ from pathlib import Path
 from launch import demo
 from launch.cluster import ray_cluster
 from rl.config import Config
+from rl.errors import WorkerLost
+from rl.layouts import split_of
 from rl.loop import Loop
 from rl.model.weights import ModelSpec
 from rl.report import REPORT
@@ -32,12 +34,12 @@ def run_job(config: Config, code: UserCode | None = None) -> RunFolder:
         folder = RunFolder(config, task.model, task.adapter, task.digests())
         log.info("Run folder: %s", out)
         held.callback(folder.write_report)  # also when the run stops on an error, to look at the samples
-        if folder.position.step >= config.steps:
+        if folder.position.step >= config.steps and folder.unlogged is None:
             log.info("The run is already at step %d. A larger --steps extends it.", folder.position.step)
             with wandb_record(config, folder.identity.wandb_id, folder.rewind()):
                 pass  # a kill just after the last save may have left the adapter and the record behind
         else:
-            _train_on_ray(config, task, folder)
+            _train_on_ray(folder.config, task, folder)
         _summarize(folder, task)
     if is_demo:
         log.info(demo.NEXT_STEP)
@@ -54,19 +56,29 @@ def _train_on_ray(config: Config, task: Task, folder: RunFolder) -> None:
     if folder.saved:
         log.info("Resuming after step %d.", folder.position.step)
     with wandb_record(config, folder.identity.wandb_id, folder.rewind()) as record, ray_cluster():
-        from launch.actors import start_workers  # Ray reads its settings on import
+        from launch.workers import start_workers  # Ray reads its settings on import
 
-        spec = ModelSpec(task.model.folder, task.adapter, config.weights)
+        spec = ModelSpec(task.model.folder, task.adapter, config.weights, split_of(config))
+        furthest = max((row["step"] for row in folder.history()), default=-1)
         with (
-            start_workers(config, spec, task.context) as (trainer, sampler),
+            start_workers(config, spec, task.context) as workers,
             ProgressLine(folder.position.step, config.steps) as progress,
         ):
 
             def report(metrics: Metrics) -> None:
-                record(metrics)
+                nonlocal furthest
+                if metrics["step"] > furthest:  # the steps since a checkpoint come again after a lost trainer
+                    furthest, workers.site.num_lost = metrics["step"], 0
+                    record(metrics)
                 progress.show(metrics)
 
-            Loop(config, task, folder, trainer, sampler, report, progress.announce).run()
+            while True:
+                try:
+                    return Loop(config, task, folder, workers.trainer, workers.sampler, report, progress.announce).run()
+                except WorkerLost as error:
+                    workers.trainer.crew.replace(error)
+                    folder.rewind()
+                    log.info("Going on after step %d, the last checkpoint.", folder.position.step)
 
 
 def _summarize(folder: RunFolder, task: Task) -> None:

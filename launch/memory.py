@@ -1,10 +1,13 @@
 """How much memory a run will take, worked out by the rules that the two sides follow themselves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from launch.placement import Placement
 from rl.config import Config
 from rl.memory import SPARE_SHARE
+from rl.model.adapter import AdapterSpec
 from rl.model.weights import weight_bytes
+from rl.sync.layout import rank_geometry
 from rl.task import Task
 from rollout.settings import WORKING_BYTES, size_caches
 from trainer.activations import activation_bytes, layer_bytes, layers_to_recompute
@@ -28,23 +31,43 @@ class Estimate:
     recomputed_layers: int
 
 
-def estimate(config: Config, task: Task, memory: int, sampler_share: float, is_shared: bool, is_gpu: bool) -> Estimate:
-    g, num_parameters = task.model.geometry, task.adapter.num_parameters
-    weights, budget = weight_bytes(task.model, config.weights, memory), config.rollout.memory_fraction or sampler_share
-    caches = size_caches(g, config.rollout, task.context, int(budget * memory), weights)
-    step_tokens = config.prompts_per_step * config.samples_per_prompt * task.context
-    prefill = PREFILL_LAYERS * min(config.rollout.prefill_chunk, step_tokens) * layer_bytes(g)
-    sampler = weights + 2 * num_parameters + caches.num_bytes + prefill + (WORKING_BYTES if is_gpu else 0)
-
-    fixed = weights + TRAINER_PARAMETER_BYTES * num_parameters
-    beside = PROCESS_BYTES + (sampler + PROCESS_BYTES if is_shared else 0)
-    num_tokens = min(max(config.trainer.tokens_per_batch, task.context), step_tokens)
-    if config.trainer.recompute is None and is_gpu:
+def estimate(config: Config, task: Task, memory: int, placement: Placement) -> Estimate:
+    sampler, max_batch = _sampler_bytes(config, task, memory, placement)
+    t, num_parameters = config.trainer, task.adapter.num_parameters
+    g = replace(rank_geometry(task.model.geometry, t.tp, t.ep), num_layers=task.model.geometry.num_layers // t.pp)
+    routed = AdapterSpec(
+        {name: lora for name, lora in task.adapter.modules.items() if len(lora.weight) == 3}
+    ).num_parameters
+    table = 2 * g.vocab_size * g.hidden_size  # of which a pipeline's first and last stages hold one each
+    weights = weight_bytes(task.model, config.weights, memory, t.tp, t.ep)
+    weights = weights if t.pp == 1 else table + (weights - table * (2 - g.tied)) // t.pp
+    own_parameters = (num_parameters - routed + routed // t.ep) // t.pp
+    fixed = weights + (TRAINER_PARAMETER_BYTES + 2 * config.max_staleness) * own_parameters
+    beside = PROCESS_BYTES + (sampler + PROCESS_BYTES if placement.is_shared else 0)
+    num_tokens = min(
+        t.pp * max(t.tokens_per_batch, task.context), max(_step_tokens(config, task) // t.dp, task.context)
+    )
+    recomputed = fewest = 0 if t.recompute is False else g.num_layers
+    if t.recompute is None and placement.device == "cuda":
         recomputed = layers_to_recompute(g, num_tokens, (1 - SPARE_SHARE) * memory - beside - fixed)
-    else:
-        recomputed = 0 if config.trainer.recompute is False else g.num_layers
-    fewest = 0 if config.trainer.recompute is False else g.num_layers
     trainer, smallest = (fixed + activation_bytes(g, num_tokens, count) for count in (recomputed, fewest))
     peak, least = (max(own + beside, sampler + PROCESS_BYTES) for own in (trainer, smallest))
     gib = [round(size / GIB, 1) for size in (trainer, sampler, peak, least, memory)]
-    return Estimate(gib[0], gib[1], gib[2], gib[3], gib[4], caches.max_batch, recomputed)
+    return Estimate(gib[0], gib[1], gib[2], gib[3], gib[4], max_batch, recomputed)
+
+
+def _sampler_bytes(config: Config, task: Task, memory: int, placement: Placement) -> tuple[int, int]:
+    """Of one rank, and the requests that it then decodes together."""
+    r = config.rollout
+    g, weights = (
+        rank_geometry(task.model.geometry, r.tp, 1),
+        weight_bytes(task.model, config.weights, memory, r.tp, r.tp),
+    )
+    caches = size_caches(g, r, task.context, int((r.memory_fraction or placement.sampler_memory) * memory), weights)
+    working = PREFILL_LAYERS * min(r.prefill_chunk, _step_tokens(config, task)) * layer_bytes(g)
+    working += WORKING_BYTES if placement.device == "cuda" else 0
+    return weights + 2 * task.adapter.num_parameters + caches.num_bytes + working, caches.max_batch
+
+
+def _step_tokens(config: Config, task: Task) -> int:
+    return config.prompts_per_step * config.samples_per_prompt * task.context

@@ -34,6 +34,8 @@ SAME_EXPERIMENT = (
         "weights",
     ),
     *("trainer.tokens_per_batch", "trainer.recompute", "rollout.", "wandb."),
+    *("trainer.dp", "trainer.tp", "trainer.pp", "trainer.ep", "trainer.resource"),
+    *("split", "placement", "max_restarts", "stale_check_share"),
 )
 DEMO = Config(
     reward="launch.demo:reward",
@@ -55,6 +57,7 @@ def parse_settings(arguments: Sequence[str], command: Command = "train") -> Conf
     for name in (argument.partition("=")[0] for argument in flags):
         if ours := MILES_FLAGS.get(name.replace("_", "-")):
             raise UserError(f"{name} is a flag of Miles. Here: {ours.replace('`', '')}.")
+    flags = [flag.capitalize() if flag in ("true", "false") else flag for flag in flags]  # as recipes spell them
     prog = f"lockstep {command} [RECIPE.toml]" + (" [--json] [--gpu-memory GIB]" if command == "check" else "")
     return _settle(command, recipe, lambda defaults: tyro.cli(Config, args=flags, default=defaults, prog=prog))
 
@@ -104,13 +107,15 @@ def _layered(command: Command, defaults: Config, recipe: str | None, override: C
         elif is_of_a_run:
             defaults = replace(defaults, out=_absolute(str(path.parent)))  # the run may have been moved or copied
     config = override(defaults)
-    if config.adapter and config.lora != defaults.lora:
+    if config.adapter and config.lora != defaults.lora and command != "eval":
         raise UserError("--adapter brings its own modules, ranks and scales. Leave out the --lora flags.")
     return config
 
 
 def _find_recipe(name: str) -> Path:
     shipped = {path.stem: path for path in sorted(RECIPES.glob("*.toml"))}
+    if Path(name, "run.json").is_file():
+        return Path(name, "config.toml")
     if Path(name).is_file() or name.endswith(".toml"):
         return Path(name)
     if name not in shipped:

@@ -1,9 +1,10 @@
 """From prompts to scored groups. Each episode moves at its own pace, so rewards and tools run beside sampling."""
 
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from dataclasses import dataclass, replace
 from itertools import batched
+from threading import Event
 from typing import Any
 
 from rl.environment import Environment, take_step
@@ -61,18 +62,20 @@ class Rollout:
             for index in range(group_size)
         ]
 
-    def sample(self, sampler: Sampler) -> None:
+    def sample(self, sampler: Sampler, stop: Event | None = None) -> None:
         """Until the last turn of every episode has been drawn."""
         ready, num_drawing, stepping = list(range(len(self.episodes))), 0, dict[Future[Any], int]()
         while ready or num_drawing or stepping:
+            if stop and stop.is_set():
+                raise CancelledError
             if ready or num_drawing:
-                requests = {key: self._request(self.episodes[key].sample) for key in ready}
-                drawn = sampler.advance(requests, self.sampling, POLL_SECONDS if stepping else None)
+                requests = {key: self._request(key) for key in ready}
+                drawn = sampler.advance(requests, self.sampling, POLL_SECONDS if stepping else 1.0)
                 num_drawing += len(requests) - len(drawn)
                 for key, completion in drawn.items():
                     if step := self._add_turn(self.episodes[key], completion):
                         stepping[step] = key
-            answered = wait(stepping, 0 if num_drawing else None, FIRST_COMPLETED).done  # the pool has the deadline
+            answered = wait(stepping, 0 if num_drawing else 1.0, FIRST_COMPLETED).done
             keys = {stepping.pop(step): step for step in answered}
             ready = [key for key, step in keys.items() if self._add_observation(self.episodes[key], step)]
 
@@ -82,8 +85,9 @@ class Rollout:
         assert len(scored) == len(self.episodes)
         return list(batched(scored, self.group_size))
 
-    def _request(self, sample: Sample) -> Request:
-        return Request(sample.prompt_tokens + sample.response_tokens, sample.seed, self._room(sample))
+    def _request(self, key: int) -> Request:
+        s = self.episodes[key].sample
+        return Request(s.prompt_tokens + s.response_tokens, s.seed, self._room(s), key // self.group_size)
 
     def _room(self, sample: Sample) -> int:
         return self.sampling.max_new_tokens - len(sample.response_tokens)

@@ -36,6 +36,16 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class TrainerConfig:
+    dp: int = 1
+    """Data-parallel ranks. The trainer takes dp x tp x pp devices."""
+    tp: int = 1
+    """Tensor-parallel ranks, with sequence parallelism. They share a machine."""
+    pp: int = 1
+    """Pipeline stages."""
+    ep: int = 1
+    """Among how many of the dp x tp ranks the routed experts are shared out."""
+    resource: str | None = None
+    """A Ray resource that its machines must have, such as accelerator_type:H100."""
     tokens_per_batch: int = 10240
     """The token budget of one packed micro-batch. A longer sample gets a micro-batch of its own."""
     recompute: bool | None = None
@@ -47,11 +57,23 @@ class TrainerConfig:
     adam_betas: tuple[float, float] = (0.9, 0.98)
     """AdamW's two decay rates."""
 
+    @property
+    def num_ranks(self) -> int:
+        return self.dp * self.tp * self.pp
+
 
 @dataclass(frozen=True)
 class RolloutConfig:
+    replicas: int = 1
+    """SGLang engines. Each takes tp devices of one machine."""
+    tp: int = 1
+    """Tensor-parallel ranks in each. They also share out the routed experts."""
+    resource: str | None = None
+    """A Ray resource that their machines must have."""
+    stall_timeout: float = 600.0
+    """The seconds that a replica with work may go without drawing anything before it is replaced."""
     max_batch: int = 64
-    """The most requests decoded together. Lowered if their recurrent states do not fit in memory."""
+    """The most requests that a replica decodes together. Lowered if their recurrent states do not fit in memory."""
     prefill_chunk: int = 8192
     """The most prompt tokens in one forward pass."""
     cache_tokens: int | None = None
@@ -159,12 +181,22 @@ class Config:
     eval_top_k: int = 0
     """Top-k sampling, for evaluation only; 0 keeps every token."""
 
+    max_staleness: int = 0
+    """How many steps sampling may run ahead of training, beside it."""
+    stale_check_share: float = 0.25
+    """The share of stale samples that is checked under the adapter that drew them. Fresh ones all are."""
+    split: int | None = None
+    """The parts of each sum that tensor parallelism cuts. They decide the bits; by default the run's, or the fewest."""
+    placement: Literal["auto", "shared", "separate"] = "auto"
+    """Whether the trainer and the sampler use the same GPUs. auto separates them if enough are free."""
+    max_restarts: int = 3
+    """How many lost workers are replaced while the run gets no further."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """auto is cuda if the Ray cluster has a GPU."""
     weights: Literal["auto", "packed", "expanded"] = "auto"
     """How int4 weights are held. The logprobs are the same; auto expands them where memory is plentiful."""
     timeout: float = 3600.0
-    """The seconds that a worker may take to start, to sample a batch or to train on one."""
+    """The seconds that a worker may take to start, or the trainer for one step, before it is replaced."""
 
     lora: LoraConfig = field(default_factory=LoraConfig)
     loss: LossConfig = field(default_factory=LossConfig)
@@ -177,14 +209,17 @@ TINY = 1e-5  # for settings that must be above 0; SGLang takes a smaller tempera
 COUNTS = (
     *("steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "max_turns", "reward_workers"),
     *("max_sampling_rounds", "updates_per_step", "lr_decay_steps", "eval_prompts", "eval_samples_per_prompt"),
+    *("trainer.dp", "trainer.tp", "trainer.pp", "trainer.ep", "rollout.replicas", "rollout.tp", "split"),
     *("lora.rank", "lora.expert_rank", "trainer.tokens_per_batch"),
     *("rollout.max_batch", "rollout.prefill_chunk", "rollout.cache_tokens"),
 )
 LIMITS: dict[str, tuple[float, float]] = {  # every other number must be at least 0
     **dict.fromkeys(COUNTS, (1, math.inf)),
     "eval_pass_reward": (-math.inf, math.inf),
-    **dict.fromkeys(["temperature", "reward_timeout", "timeout", "lora.alpha"], (TINY, math.inf)),
-    **dict.fromkeys(["eval_top_p", "rollout.memory_fraction"], (TINY, 1)),
+    **dict.fromkeys(
+        ["temperature", "reward_timeout", "timeout", "rollout.stall_timeout", "lora.alpha"], (TINY, math.inf)
+    ),
+    **dict.fromkeys(["eval_top_p", "stale_check_share", "rollout.memory_fraction"], (TINY, 1)),
     "reward_max_failures": (0, 1),
     "samples_per_prompt": (2, math.inf),  # an advantage compares the samples of a group
     "trainer.adam_betas": (0, 1 - TINY),
@@ -216,6 +251,9 @@ def validate(config: Config) -> None:
         raise UserError(f"--updates-per-step is at most the number of groups, which is {config.prompts_per_step}.")
     if config.lr_decay == "constant" and (config.min_lr or config.lr_decay_steps):
         raise UserError("--min-lr and --lr-decay-steps need --lr-decay linear or cosine.")
+    if (config.trainer.dp * config.trainer.tp) % config.trainer.ep:
+        ranks = f"--trainer.dp x --trainer.tp, which is {config.trainer.dp * config.trainer.tp}"
+        raise UserError(f"--trainer.ep {config.trainer.ep} must divide {ranks}: it shares experts out among those.")
     if config.min_lr > config.lr:
         raise UserError(f"--min-lr {config.min_lr} is above --lr {config.lr}.")
 

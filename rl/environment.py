@@ -1,9 +1,11 @@
 """Multi-turn tasks: what answers the model between its turns."""
 
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, get_type_hints
 
+from rl.rewards.text import final_text
 from rl.samples import Messages, Sample
 from rl.tool_calls import ToolCall, read_tool_calls
 
@@ -32,7 +34,7 @@ class Environment:
 
         By default the turn's tool calls are run, and a turn without any is the last.
         """
-        calls = read_tool_calls(sample.response)
+        calls = read_tool_calls(final_text(sample))
         return self._answer(calls) if calls else None
 
     def tools(self) -> dict[str, Callable[..., Any]]:
@@ -47,7 +49,10 @@ class Environment:
                 result = await result if inspect.isawaitable(result) else result
             except ToolError as error:
                 result = f"Error: {error}"
-            messages.append({"role": "tool", "content": str(result)})
+            text = (
+                json.dumps(result, ensure_ascii=False, default=str) if isinstance(result, dict | list) else str(result)
+            )
+            messages.append({"role": "tool", "content": text})
         return messages
 
     def _call(self, call: ToolCall) -> Any:

@@ -9,6 +9,10 @@ class RunError(RuntimeError):
     """A run cannot go on. Its last checkpoint is intact."""
 
 
+class WorkerLost(RunError):
+    """A worker died, hung or failed in a way that another in its place may not."""
+
+
 class ExactnessError(RunError):
     """The trainer and the sampler disagree on a logprob."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from threading import Event
 
 from rl.collect import Rollout
 from rl.config import Config
@@ -13,7 +14,9 @@ from rl.task import Task
 from rl.workers import Sampler
 
 
-def evaluate(config: Config, task: Task, sampler: Sampler, step: int, announce: Callable[[str], None]) -> Metrics:
+def evaluate(
+    config: Config, task: Task, sampler: Sampler, step: int, announce: Callable[[str], None], stop: Event | None = None
+) -> Metrics:
     """The seeds do not depend on the step, so a score moves only when the adapter does."""
     assert config.out is not None
     temperature = config.temperature if config.eval_temperature is None else config.eval_temperature
@@ -22,7 +25,7 @@ def evaluate(config: Config, task: Task, sampler: Sampler, step: int, announce: 
     for name, prompts in task.eval_prompts.items():
         announce(f"evaluating {name}")
         rollout = Rollout(task, prompts, config.eval_samples_per_prompt, sampling, (config.seed, "eval", name), step)
-        rollout.sample(sampler)
+        rollout.sample(sampler, stop)
         groups = rollout.groups()
         write_evaluation(Path(config.out), step, name, groups)
         report_failures(

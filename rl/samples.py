@@ -33,6 +33,7 @@ class Request:
     prompt_tokens: Tokens
     seed: int
     max_new_tokens: int | None = None  # if fewer than its `Sampling` allows
+    group: int = 0  # the requests of one go to one replica, which has their prefix
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Example:
     loss_mask: tuple[int, ...] = ()
     weight: float = 1.0  # of each of its sampled tokens in the loss
     update: int = 0  # which of the rollout's optimizer steps it is trained in
+    is_checked: bool = True  # samples from the present adapter all are
 
     @property
     def sampled(self) -> Sequence[int]:

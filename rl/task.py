@@ -15,6 +15,7 @@ from rl.config import Config, to_table
 from rl.data import PromptSet, Rows, read_rows
 from rl.environment import Environment
 from rl.errors import UserError
+from rl.layouts import check_layout, split_of
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.hub import open_model
@@ -89,6 +90,8 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
             adapter = given.spec
         else:
             adapter = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank)
+        check_layout(config, model.geometry, adapter, with_trainer=rows is not None)
+        split_of(config)
         chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools)
         longest = _longest_prompt(config, model, chat)
         if environment:

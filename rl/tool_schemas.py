@@ -1,7 +1,9 @@
 """Finds the user's environment, and the tools that the model is told of: the environment's and those in a file."""
 
+import copy
 import inspect
 import json
+from collections.abc import MutableMapping, MutableSequence, MutableSet
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +25,25 @@ def load_environment(given: Any) -> Environment | None:
         raise UserError(f"--environment {given} must be a subclass of lockstep.Environment, or an instance of one.")
     try:
         environment: Any = found() if inspect.isclass(found) else found
+        _own_mutable_state(environment)
         cloudpickle.dumps(environment)
     except Exception as error:
         raise UserError(f"--environment {given} cannot be made and pickled:\n{user_traceback(error)}") from None
+    for name in ("step", "reward", "tools"):
+        if not callable(member := getattr(environment, name, len)) or hasattr(member, "is_tool"):
+            raise UserError(
+                f"--environment {given}: Lockstep calls `{name}`, so a tool or an attribute needs another name."
+            )
     if type(environment).step is Environment.step and not environment.tools():
         raise UserError(f"--environment {given} has neither a method marked @tool nor a step method of its own.")
     return environment
+
+
+def _own_mutable_state(environment: Environment) -> None:
+    """A list on the class would stay in a worker, and be shared by the episodes that happen to run there."""
+    for name, value in inspect.getmembers_static(type(environment)):
+        if isinstance(value, MutableSequence | MutableMapping | MutableSet) and not name.startswith("__"):
+            vars(environment).setdefault(name, copy.deepcopy(value))
 
 
 def schemas_of(environment: Environment | None) -> Schemas:

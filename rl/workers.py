@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rl.samples import Completion, Example, Request, Sampling
-from rl.sync.bundle import Bundle
+from rl.sync.bundle import Bundle, Shipment
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,13 @@ class TrainStats:
 class Trainer(Protocol):
     """Its tensors go by Megatron's keys."""
 
-    def train(self, examples: Sequence[Example], lr: float) -> TrainStats:
-        """An optimizer step for each `update`. Raises ExactnessError before the first if any logprob differs."""
+    def train(self, examples: Sequence[Example], lr: float, age: int = 0, keep: int = 0) -> TrainStats:
+        """An optimizer step for each `update`. Raises ExactnessError before the first if any logprob differs.
 
-    def export_adapter(self) -> Bundle:
+        The examples are from the adapter of `age` calls ago, and those of the last `keep` calls are kept for that.
+        """
+
+    def export_adapter(self, keys: Sequence[str]) -> Bundle:
         """The bf16 values that the next forward pass uses."""
 
     def export_state(self) -> TrainerState: ...
@@ -47,17 +50,17 @@ class Trainer(Protocol):
     def load_state(self, state: TrainerState) -> None: ...
 
     def peak_memory(self) -> int:
-        """Bytes, on its device, since it started."""
+        """Bytes, on the fullest device, since it started."""
 
 
 class Sampler(Protocol):
     """Its tensors go by serving names."""
 
-    def advance(self, new: Mapping[int, Request], sampling: Sampling, wait: float | None) -> dict[int, Completion]:
+    def advance(self, new: Mapping[int, Request], sampling: Sampling, wait: float) -> dict[int, Completion]:
         """Start these requests. Return those that are done, by the caller's keys, once some are or `wait` is over."""
 
-    def load_adapter(self, adapter: Bundle, checksum: str, version: int) -> None:
-        """Drop cached prefixes, copy the adapter in and read it back. Raises SyncError unless it has `checksum`."""
+    def load_adapter(self, adapter: Shipment) -> None:
+        """Drop unfinished requests and cached prefixes, copy the adapter in and read it back: all or nothing."""
 
     def peak_memory(self) -> int:
         """Bytes, on its device, up to the last `load_adapter`."""

@@ -9,11 +9,11 @@ import torch
 from rl.config import RolloutConfig
 from rl.model.weights import ModelSpec
 from rl.workers import Sampler
-from rollout.spare import SpareProcess
+from rollout.spare import SpareProcesses
 
 # SGLang reads these on import, here and in the scheduler's process.
 ENVIRONMENT = {
-    # One rank talks to itself only, and SGLang would otherwise find its address by probing a public one.
+    # A replica's ranks share a machine, and SGLang would otherwise find its address by probing a public one.
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -31,14 +31,17 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
     os.environ.update(ENVIRONMENT)
     if device == "cpu":
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin on the cores that ours need
+        os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
+            ["0"] * config.tp
+        )  # it wants a list, for Intel's kernels alone
     warnings.filterwarnings("ignore", category=UserWarning)
     for name in ("sglang", "fla", "torch.utils.cpp_extension", "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    scheduler = SpareProcess(2 * spec.adapter.num_parameters)
+    schedulers = SpareProcesses(config.tp, 2 * spec.adapter.num_parameters)
     try:
         from rollout.engine import SglangSampler
 
-        return SglangSampler(spec, config, context, timeout, torch.device(device), scheduler)
+        return SglangSampler(spec, config, context, timeout, torch.device(device), schedulers)
     except BaseException:
-        scheduler.kill()  # or this process would wait for it at exit
+        schedulers.kill()  # or this process would wait for them at exit
         raise

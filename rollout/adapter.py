@@ -1,32 +1,35 @@
 """The adapter in the sampler's buffers. A sync has hundreds of tensors, so their views are made once."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from rl.errors import SyncError
 from rl.model.projection import Adapted
 from rl.sync.bundle import Bundle
+from rl.sync.layout import take
 
 
 class ServedAdapter:
     def __init__(self, projections: Sequence[Adapted], device: torch.device) -> None:
         self.views = {name: view for p in projections for name, view in p.views(p.a, p.b).items()}
+        self.cuts = {name: cut for p in projections for name, cut in p.cuts.items()}
         self.inbox = torch.empty(sum(view.numel() for view in self.views.values()), dtype=torch.bfloat16, device=device)
         self.pieces: dict[str, Tensor] = {}  # of the inbox, in the order of the last bundle
 
     @torch.no_grad()
-    def load(self, adapter: Bundle, checksum: str) -> None:
-        """Its shapes have been checked. Nothing is copied unless its bytes are right too, and then all is read back."""
-        if adapter.checksum() != checksum:
-            raise SyncError("it was damaged on the way")
+    def load(self, adapter: Bundle) -> None:
+        """Copies this rank's share of the whole adapter in, and reads it back."""
         if list(self.pieces) != list(adapter.shapes):
             pieces = self.inbox.split([self.views[name].numel() for name in adapter.shapes])
             self.pieces = {n: piece.view(self.views[n].shape) for n, piece in zip(adapter.shapes, pieces, strict=True)}
         host = torch.empty(len(adapter.data), dtype=torch.uint8, pin_memory=self.inbox.is_cuda)
         adapter.copy_to(host.numpy())
         sent, inbox = host.to(self.inbox.device).view(torch.int16), self.inbox.view(torch.int16)
+        if self.cuts:
+            whole = zip(adapter.shapes.items(), sent.split(list(map(math.prod, adapter.shapes.values()))), strict=True)
+            sent = torch.cat([take(self.cuts.get(name), piece.view(shape)).flatten() for (name, shape), piece in whole])
         served, arrived = [self.views[name] for name in self.pieces], list(self.pieces.values())
         inbox.copy_(sent)
         torch._foreach_copy_(served, arrived)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
@@ -12,15 +13,16 @@ from typing import Any
 import torch
 
 from rl.config import RolloutConfig
-from rl.errors import RunError, SyncError
+from rl.errors import RunError, SyncError, WorkerLost
 from rl.memory import total_memory
 from rl.model.checkpoint import Checkpoint
 from rl.model.weights import ModelSpec, weight_bytes
 from rl.samples import Completion, Request, Sampling, Tokens
-from rl.sync.bundle import Bundle
+from rl.sync.bundle import Shipment
+from rl.sync.layout import rank_geometry
 from rollout import settings
 from rollout.hooks import HookedEngine
-from rollout.spare import SpareProcess
+from rollout.spare import SpareProcesses
 
 SYNC_TIMEOUT = 120.0
 MIN_SHARED_PROMPT = 16  # tokens; below this, one more request costs more than it saves
@@ -36,27 +38,30 @@ class SglangSampler:
         context: int,
         timeout: float,
         device: torch.device,
-        scheduler: SpareProcess,
+        schedulers: SpareProcesses,
     ) -> None:
         """`context` is the length of the longest prompt and response together."""
         checkpoint, memory = Checkpoint(spec.folder), total_memory(device)
-        g, held = checkpoint.geometry, weight_bytes(checkpoint, spec.storage, memory)
+        g, held = checkpoint.geometry, weight_bytes(checkpoint, spec.storage, memory, config.tp, config.tp)
         assert config.memory_fraction is not None
-        sizes = settings.size_caches(g, config, context, int(config.memory_fraction * memory), held)
+        sizes = settings.size_caches(
+            rank_geometry(g, config.tp, 1), config, context, int(config.memory_fraction * memory), held
+        )
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
         self.scratch = tempfile.TemporaryDirectory(prefix="lockstep-")
         (Path(self.scratch.name) / "config.json").write_text(json.dumps(settings.cache_config(g, context)))
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self.scratch.name}/store"  # TCP would listen
         arguments = settings.engine_arguments(g, config, sizes, capability, timeout)
-        self.engine = HookedEngine(spec, scheduler, model_path=self.scratch.name, **arguments)
+        self.engine = HookedEngine(spec, schedulers, model_path=self.scratch.name, **arguments)
         if (granted := self.engine.report["max_total_num_tokens"]) < context + settings.CONTEXT_MARGIN:
             raise RunError(f"The free memory holds only {granted} cached tokens; one sample may need {context}.")
         self.max_batch, self.adapter = sizes.max_batch, spec.adapter
-        self.timeout, self.context, self.version, self.peak = timeout, context, -1, 0
+        self.context, self.version, self.peak = context, -1, 0
+        self.stall_timeout, self.busy_since = config.stall_timeout, 0.0
         self.running: set[asyncio.Task[dict[int, Completion]]] = set()
 
-    def advance(self, new: Mapping[int, Request], sampling: Sampling, wait: float | None) -> dict[int, Completion]:
+    def advance(self, new: Mapping[int, Request], sampling: Sampling, wait: float) -> dict[int, Completion]:
         """The scheduler goes on decoding between calls."""
         assert self.version >= 0, "no adapter has been loaded"
         groups: dict[Tokens, dict[int, Request]] = defaultdict(dict)
@@ -64,30 +69,37 @@ class SglangSampler:
             groups[request.prompt_tokens][key] = request
         # A prompt that is prefilled long before its turn would be evicted again.
         turns = asyncio.Semaphore(1 + 2 * self.max_batch * len(groups) // max(len(new), 1))
+        if not self.running:
+            self.busy_since = time.time()
         self.running |= {self.engine.loop.create_task(self._sample(g, sampling, turns)) for g in groups.values()}
         some = asyncio.wait(self.running, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
-        done, self.running = self._wait(some, self.timeout, "sampling")
+        done, self.running = self.engine.loop.run_until_complete(some)
+        # A working scheduler reports every few dozen tokens, however long the responses are.
+        if time.time() - max(self.busy_since, self.engine.tokenizer_manager.last_receive_tstamp) > self.stall_timeout:
+            raise WorkerLost(f"SGLang has drawn nothing for {self.stall_timeout:g} s, the --rollout.stall-timeout.")
         return {key: completion for task in done for key, completion in task.result().items()}
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        completions = self.advance(dict(enumerate(requests)), sampling, None)
+        completions = self.advance(dict(enumerate(requests)), sampling, 1.0)
         while self.running:
-            completions |= self.advance({}, sampling, None)
+            completions |= self.advance({}, sampling, 1.0)
         return [completions[index] for index in range(len(requests))]
 
-    def load_adapter(self, adapter: Bundle, checksum: str, version: int) -> None:
-        assert not self.running, "a request could refill the cache between the flush and the copy"
-        manager, refusal = self.engine.tokenizer_manager, f"The sampler refused adapter version {version}"
+    def load_adapter(self, adapter: Shipment) -> None:
+        """Calls do not overlap, so nothing can refill the cache between the flush and the copy."""
+        manager, refusal = self.engine.tokenizer_manager, f"The sampler refused adapter version {adapter.version}"
         if problem := self.adapter.mismatch(adapter.shapes):
             raise SyncError(f"{refusal} and kept the old one: {problem}.")
+        if self.running:
+            self._wait(self._abort(), SYNC_TIMEOUT, "dropping unfinished requests")
         flushed = self._wait(manager.flush_cache(SYNC_TIMEOUT / 2), SYNC_TIMEOUT, "dropping cached prefixes")
         if not flushed.success:
             raise SyncError(f"The sampler could not drop its cached prefixes: {flushed.message}")
-        request = self.engine.post_adapter(adapter, checksum)
+        request = self.engine.post_adapter(adapter)
         loaded, message = self._wait(manager.update_weights_from_tensor(request), SYNC_TIMEOUT, "loading the adapter")
         if not loaded:
             raise SyncError(f"{refusal} and kept the old one: {message}.")
-        self.version, self.peak = version, int(message)
+        self.version, self.peak = adapter.version, int(message)
 
     def peak_memory(self) -> int:
         return self.peak
@@ -99,6 +111,13 @@ class SglangSampler:
     def close(self) -> None:
         self.engine.shutdown()
         self.scratch.cleanup()
+
+    async def _abort(self) -> None:
+        for task in self.running:
+            task.cancel()
+        await asyncio.gather(*self.running, return_exceptions=True)
+        self.running = set()
+        self.engine.tokenizer_manager.abort_request(abort_all=True)
 
     async def _sample(
         self, group: Mapping[int, Request], sampling: Sampling, turns: asyncio.Semaphore
@@ -124,7 +143,7 @@ class SglangSampler:
         try:
             return self.engine.loop.run_until_complete(asyncio.wait_for(pending, timeout))
         except TimeoutError:
-            raise RunError(f"SGLang did not finish {activity} in {timeout:g} s.") from None
+            raise WorkerLost(f"SGLang did not finish {activity} in {timeout:g} s.") from None
 
     def _completion(self, meta: dict[str, Any]) -> Completion:
         if meta["finish_reason"]["type"] not in ("stop", "length"):

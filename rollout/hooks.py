@@ -19,14 +19,14 @@ from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 from sglang.srt.managers.scheduler import run_scheduler_process
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from rl.errors import RunError, SyncError
+from rl.errors import RunError
 from rl.memory import leave_spare_memory, peak_memory, reuse_freed_memory
 from rl.model.weights import ModelSpec
-from rl.sync.bundle import Bundle
+from rl.sync.bundle import Bundle, Shipment
 from rollout.batches import BatchReader
 from rollout.model import ServedModel
 from rollout.sampler import ExactSampler
-from rollout.spare import SpareProcess
+from rollout.spare import SpareProcesses
 
 type Hooks = dict[str, Callable[..., Any]]
 LIVE_CLASSES = [ServedModel.__name__, BatchReader.__name__, ExactSampler.__name__]
@@ -78,13 +78,20 @@ def _ignore_pinning() -> None:
     torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[assignment, method-assign]
 
 
+def _over_gloo(*args: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """Ranks would set up NCCL whatever their device."""
+    return args, options | {"use_pynccl": False, "use_custom_allreduce": False}
+
+
 def _load_adapter(mailbox: np.ndarray, worker: Any, request: Any) -> tuple[bool, str]:
-    model, described = worker.model_runner.model, json.loads(*request.serialized_named_tensors)
-    shapes = {name: tuple(shape) for name, shape in described["shapes"].items()}
-    try:
-        model.adapter.load(Bundle(shapes, torch.bfloat16, mailbox), described["checksum"])
-    except SyncError as error:
-        return False, str(error)
+    """Every rank reads the same mailbox, so all refuse it or none does."""
+    model, shapes, start = worker.model_runner.model, dict[str, tuple[int, ...]](), 0
+    for described, size, checksum in json.loads(*request.serialized_named_tensors):
+        own = {name: tuple(shape) for name, shape in described.items()}
+        if Bundle(own, torch.bfloat16, mailbox[start : start + size]).checksum() != checksum:
+            return False, "it was damaged on the way"
+        shapes, start = shapes | own, start + size
+    model.adapter.load(Bundle(shapes, torch.bfloat16, mailbox))
     leave_spare_memory(model.device)
     return True, str(peak_memory(model.device))
 
@@ -108,6 +115,7 @@ def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *others
     if arguments.device == "cpu":
         _ignore_pinning()
         reuse_freed_memory()
+        apply({"distributed.parallel_state.GroupCoordinator.__init__": _over_gloo}, HookType.BEFORE)
     apply(scheduler_hooks(spec, mailbox))
     # A flush would also free torch's cached memory, which is slow and which the next prefill needs again.
     apply({"managers.scheduler.Scheduler.flush_cache": lambda flush, self, **_: flush(self, False)}, HookType.AROUND)
@@ -116,25 +124,30 @@ def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *others
 
 
 class HookedEngine(Engine):
-    def __init__(self, spec: ModelSpec, scheduler: SpareProcess, **arguments: Any) -> None:
+    def __init__(self, spec: ModelSpec, schedulers: SpareProcesses, **arguments: Any) -> None:
         if arguments["device"] == "cpu":
             run_on_cpu()
-        self.run_scheduler_process_func, self.mailbox = partial(_run_scheduler, spec), scheduler.mailbox
-        stock, engine.mp = engine.mp, scheduler
+        self.run_scheduler_process_func, self.mailbox = partial(_run_scheduler, spec), schedulers.mailbox
+        stock, engine.mp = engine.mp, schedulers
         try:
             super().__init__(**arguments)
         finally:
             engine.mp = stock
-        self.report = self._scheduler_init_result.scheduler_infos[0]
-        if self.report.get("live_classes") != LIVE_CLASSES:
+        self.report = (reports := self._scheduler_init_result.scheduler_infos)[0]
+        if stock_ones := [live for report in reports if (live := report.get("live_classes")) != LIVE_CLASSES]:
             self.shutdown()
-            raise RunError(f"SGLang is running {self.report.get('live_classes')}, not Lockstep's {LIVE_CLASSES}.")
+            raise RunError(f"SGLang is running {stock_ones[0]}, not Lockstep's {LIVE_CLASSES}.")
 
-    def post_adapter(self, adapter: Bundle, checksum: str) -> UpdateWeightsFromTensorReqInput:
-        """The request that makes the scheduler load it."""
-        adapter.copy_to(self.mailbox)
-        header = json.dumps({"shapes": adapter.shapes, "checksum": checksum}).encode()
-        return UpdateWeightsFromTensorReqInput(serialized_named_tensors=[header], flush_cache=False)
+    def post_adapter(self, adapter: Shipment) -> UpdateWeightsFromTensorReqInput:
+        """The request that makes the schedulers load it."""
+        header, start = [], 0
+        for bucket, checksum in zip(adapter.buckets, adapter.checksums, strict=True):
+            bucket.copy_to(self.mailbox[start : start + len(bucket.data)])
+            header.append((bucket.shapes, len(bucket.data), checksum))
+            start += len(bucket.data)
+        return UpdateWeightsFromTensorReqInput(
+            serialized_named_tensors=[json.dumps(header).encode()], flush_cache=False
+        )
 
     @classmethod
     def _launch_detokenizer_subprocesses(cls, **_: Any) -> tuple[list[Any], list[str]]:

@@ -13,14 +13,20 @@ from rl.model.decoder import Decoder
 from rl.model.projection import projections
 from rl.model.weights import ModelSpec, Weights
 from rollout.adapter import ServedAdapter
+from rollout.ranks import SglangRanks
 
 
 class ServedModel(torch.nn.Module):
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         super().__init__()
-        weights = Weights(spec, device)
-        self.geometry, self.device = weights.geometry, device
+        self.ranks = SglangRanks.current()
+        weights = Weights(spec, device, self.ranks)
+        self.geometry, self.device = weights.own_geometry, device
         self.decoder = Decoder(weights)
+        if self.ranks.tp_size > 1:
+            head, count = self.decoder.head, -(-self.geometry.vocab_size // self.ranks.tp_size)
+            own = head[self.ranks.tp_rank * count :][:count]
+            self.decoder.head = torch.cat([own, head.new_zeros(count - len(own), head.shape[1])])
         self.adapter = ServedAdapter(projections(self.decoder), device)
         torch.cuda.empty_cache()  # what unpacking needed, which the trainer may want
 
@@ -31,4 +37,5 @@ class ServedModel(torch.nn.Module):
         hidden = self.decoder(input_ids, sequences, reader.pools)
         if not batch.forward_mode.is_decode():
             hidden = hidden.index_select(0, sequences.starts[1:] - 1)
-        return LogitsProcessorOutput(next_token_logits=ops.logits(hidden, self.decoder.head))
+        logits = self.ranks.gather(ops.logits(hidden, self.decoder.head), 1)[:, : self.geometry.vocab_size]
+        return LogitsProcessorOutput(next_token_logits=logits.contiguous())

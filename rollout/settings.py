@@ -63,7 +63,7 @@ class CacheSizes:
 
 
 def size_caches(g: Geometry, config: RolloutConfig, context: int, budget: int, weight_bytes: int) -> CacheSizes:
-    """Fit the caches in `budget` bytes. SGLang would size them by what is free while the trainer is still loading."""
+    """Fit one rank's caches in `budget` bytes. SGLang would go by what is free while the trainer is still loading."""
     token_bytes = g.num_attention_layers * 2 * g.heads.num_groups * g.heads.dim * 2
     request_bytes = 0
     if d := g.delta:
@@ -107,6 +107,8 @@ def engine_arguments(
     arguments = {
         "device": "cuda" if capability else "cpu",
         "host": "127.0.0.1",
+        "tp_size": config.tp,
+        "disable_custom_all_reduce": True,  # it knows no integers, and those are all that is summed
         "dtype": "bfloat16",
         "skip_tokenizer_init": True,
         "grammar_backend": "none",

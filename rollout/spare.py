@@ -1,4 +1,4 @@
-"""The scheduler's process, started before SGLang asks for it. Both then import SGLang at once, not in turn."""
+"""The schedulers' processes, started before SGLang asks for them. All then import SGLang at once, not in turn."""
 
 import multiprocessing
 import os
@@ -20,30 +20,36 @@ def _await_order(orders: Connection, readiness: Connection, mailbox: Any) -> Non
     target(np.frombuffer(mailbox, np.uint8), *args, readiness)
 
 
-class SpareProcess:
-    """Stands in for the `multiprocessing` module while SGLang's engine starts its one scheduler.
+class SpareProcesses:
+    """Stands in for the `multiprocessing` module while SGLang's engine starts a scheduler for each rank.
 
     Pipes and shared memory reach a child most simply at its start, so they are made here.
     """
 
     set_start_method = staticmethod(multiprocessing.set_start_method)
 
-    def __init__(self, mailbox_bytes: int) -> None:
+    def __init__(self, count: int, mailbox_bytes: int) -> None:
         context = multiprocessing.get_context("spawn")
-        shared, (theirs, self._orders) = context.RawArray("B", mailbox_bytes), context.Pipe(duplex=False)
+        shared = context.RawArray("B", mailbox_bytes)
         self.mailbox = np.frombuffer(shared, np.uint8)  # SGLang's sockets would copy an adapter several times
-        self._readiness = context.Pipe(duplex=False)
-        self._process: Any = context.Process(target=_await_order, args=(theirs, self._readiness[1], shared))
-        self._process.start()
+        self._spares, self._num_used = list[tuple[Any, Connection, Sequence[Any]]](), 0
+        for _ in range(count):
+            (theirs, orders), readiness = context.Pipe(duplex=False), context.Pipe(duplex=False)
+            process = context.Process(target=_await_order, args=(theirs, readiness[1], shared))
+            process.start()
+            self._spares.append((process, orders, readiness))
 
     def kill(self) -> None:
-        self._process.kill()
+        for process, _, _ in self._spares:
+            process.kill()
 
     def Pipe(self, duplex: bool) -> Sequence[Any]:
-        return self._readiness
+        return self._spares[self._num_used][2]
 
     def Process(self, target: Callable[..., None], args: Sequence[Any]) -> Any:
         """The target gets the mailbox before its arguments."""
-        assert args[-1] is self._readiness[1], "SGLang starts more than one process"
-        self._process.start = lambda: self._orders.send((dict(os.environ), target, args[:-1]))
-        return self._process
+        process, orders, readiness = self._spares[self._num_used]
+        assert args[-1] is readiness[1], "SGLang starts a process that is no scheduler"
+        self._num_used += 1
+        process.start = lambda: orders.send((dict(os.environ), target, args[:-1]))
+        return process

@@ -4,7 +4,7 @@ Megatron's CPU patches are for a whole process, and SGLang kills the process tha
 """
 
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from itertools import count
 
 import psutil
@@ -18,6 +18,7 @@ from rl.samples import Example
 from rl.sync.bundle import Bundle
 from rl.workers import TrainerState
 from trainer.actor import start_trainer
+from trainer.meeting import open_meeting
 
 TIMEOUT = 400
 _objects = {}
@@ -61,6 +62,33 @@ class Proxy:
 
     def __getattr__(self, method):
         return lambda *args: self.apply(method, *args)
+
+
+class Hosts:
+    """The ranks of a trainer. Each call goes to all, and the first answers."""
+
+    def __init__(self, count):
+        with ThreadPoolExecutor() as pool:
+            self.hosts = list(pool.map(lambda _: Host(), range(count)))
+        self.meeting = self.hosts[0].run(open_meeting, None, TIMEOUT / 4)
+
+    def run(self, function, *args):
+        return self._first([host.pool.submit(function, *args) for host in self.hosts])
+
+    def create(self, factory, *args):
+        key = next(self.hosts[0].keys)
+        ranks = enumerate(self.hosts)
+        self._first([host.pool.submit(_create, key, factory, (*args, rank, self.meeting)) for rank, host in ranks])
+        return Proxy(self, key)
+
+    def close(self):
+        for host in self.hosts:
+            host.close()
+
+    def _first(self, calls):
+        for call in as_completed(calls, TIMEOUT):
+            call.result()
+        return calls[0].result()
 
 
 def make_trainer(host, spec, device, adapter, temperature=0.7, objective=None, **config):

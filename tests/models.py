@@ -51,6 +51,8 @@ MOE = {key: value for key, value in QWEN.items() if key != "intermediate_size"} 
     moe_intermediate_size=128,
     shared_expert_intermediate_size=256,
 )
+# Heads for four ranks, on two key-value heads, and a vocabulary that they cannot share equally.
+WIDE = dict(linear_num_key_heads=4, linear_num_value_heads=8, linear_value_head_dim=64, vocab_size=VOCAB - 1)
 EVERYTHING = ("all-linear", "experts", "shared_expert_gate")
 CONFIGS = {
     "moe": dict(
@@ -79,6 +81,10 @@ CONFIGS = {
         linear_value_head_dim=128,
         rope_parameters=QWEN["rope_parameters"] | dict(mrope_section=[11, 11, 10]),
     ),
+    **{
+        f"wide-{name}": config | WIDE | dict(architectures=[f"Qwen3_5{kind}ForCausalLM"], tie_word_embeddings=not kind)
+        for name, config, kind in (("dense", QWEN, ""), ("moe", MOE | dict(num_experts=8), "Moe"))
+    },
     "llama": COMMON
     | dict(
         model_type="llama",

@@ -24,6 +24,11 @@ def contents(out):
     return files | {"metrics": without_timings(read_jsonl(out / "metrics.jsonl"))}
 
 
+def outcome(out):
+    """The same, but for the checkpoints, of which an interrupted run has more."""
+    return {name: content for name, content in contents(out).items() if not name.startswith("checkpoints/")}
+
+
 def wandb_records(path):
     """An offline record is a LevelDB log of protobuf messages, cut into fragments at block boundaries."""
     data, at, message = path.read_bytes(), HEADER, b""

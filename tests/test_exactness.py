@@ -3,6 +3,7 @@
 Always with a non-zero adapter, at temperature 0.7. The sampler keeps int4 weights packed and the trainer expands them.
 """
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,8 +17,8 @@ from rl.errors import ExactnessError, SyncError
 from rl.model.checkpoint import Checkpoint
 from rl.model.weights import ModelSpec
 from rl.samples import Example, Request, Sampling
-from rl.sync.bundle import Bundle
-from rl.sync.service import WeightSync
+from rl.sync.bundle import Bundle, Shipment
+from rl.sync.service import gather_adapter
 from rollout.actor import start_sampler
 from tests.hosts import Host, Proxy, make_trainer, set_adapter
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
@@ -38,7 +39,10 @@ class Pair:
 
     def publish(self, adapter, version=0):
         set_adapter(self.trainer, self.spec, adapter)
-        WeightSync(Checkpoint(self.spec.folder).names, self.spec.adapter, self.trainer, self.sampler).publish(version)
+        self.sampler.load_adapter(self.gather(version))
+
+    def gather(self, version=0):
+        return gather_adapter(self.trainer, Checkpoint(self.spec.folder).names, self.spec.adapter, version, 50_000)
 
     def sample(self, requests, sampling=SAMPLING):
         """Completions, which the trainer's backpropagated pass has confirmed to the bit."""
@@ -162,6 +166,15 @@ def test_a_sync_drops_the_prefixes_of_the_old_adapter(pair):
     assert (warm.weight_version, after.weight_version) == (0, 1) and after.logprobs != warm.logprobs
 
 
+@pytest.mark.parametrize("group_size", [1, 16])
+def test_a_sync_drops_unfinished_requests_within_seconds(pair, group_size):
+    requests = {i: Request(random_tokens(20, i // group_size), i, 2 if i < 4 else 300) for i in range(16)}
+    expected, start = outputs(pair.sample(MIXED[:2])), time.monotonic()
+    assert len(pair.sampler.advance(requests, SAMPLING, 0.5)) < 16
+    pair.publish(random_adapter(pair.spec), version=1)
+    assert time.monotonic() - start < 15 and outputs(pair.sample(MIXED[:2])) == expected
+
+
 def test_each_kind_of_module_moves_both_sides_alike(pair):
     adapter, request = random_adapter(pair.spec), MIXED[2:3]
     kinds = {".".join(module.split(".")[-2:]) for module in pair.spec.adapter.modules}
@@ -190,11 +203,11 @@ def test_one_flipped_logprob_bit_stops_the_step_and_names_the_token(pair):
 def test_one_flipped_weight_bit_in_the_sampler_stops_the_step(pair):
     adapter = {name: tensor.bfloat16() for name, tensor in random_adapter(pair.spec).items()}
     next(t for name, t in adapter.items() if ".up_proj.lora_A" in name).view(torch.int16)[0, 0] ^= 1
-    planted, before = Bundle.of(adapter, torch.bfloat16), pair.trainer.export_adapter().checksum()
-    pair.sampler.load_adapter(planted, planted.checksum(), 0)
+    planted, before = Bundle.of(adapter, torch.bfloat16), pair.gather().checksums
+    pair.sampler.load_adapter(Shipment.of(0, planted))
     with pytest.raises(ExactnessError, match=r"disagree at sample \d+, response token \d+"):
         pair.trainer.train(examples(MIXED, pair.sampler.generate(MIXED, SAMPLING)), 1.0)
-    assert pair.trainer.export_adapter().checksum() == before
+    assert pair.gather().checksums == before
 
 
 @pytest.mark.parametrize("fault", ["is missing", "is not part", r"is \[1, .*\], not", "damaged"])
@@ -209,7 +222,7 @@ def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(pair, fault):
         tensors[last] = tensors[last][:1]
     bundle = Bundle.of(tensors, torch.bfloat16)
     with pytest.raises(SyncError, match=fault):
-        pair.sampler.load_adapter(bundle, "0" if fault == "damaged" else bundle.checksum(), 1)
+        pair.sampler.load_adapter(Shipment(1, [bundle], ["0" if fault == "damaged" else bundle.checksum()]))
     assert pair.sample(MIXED[:1])[0].weight_version == 0
 
 

@@ -36,6 +36,8 @@ def cpu_patches() -> list[tuple[Any, str, Any]]:
         (torch.cuda, "current_stream", _NoStream),
         (torch.cuda, "stream", lambda stream: contextlib.nullcontext()),
         (torch.cuda, "is_current_stream_capturing", lambda: False),
+        # Pipeline stages wait for the card after an exchange.
+        (torch.cuda, "synchronize", lambda device=None: None),
     ]
 
 

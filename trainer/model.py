@@ -2,23 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
+from rl.config import TrainerConfig
 from rl.kernels import ops
 from rl.kernels.records import Sequences
 from rl.model import layers
 from rl.model.projection import projections
 from rl.model.weights import Weights
 from trainer.batching import MicroBatch
+from trainer.ranks import MegatronRanks
+
+EMBEDDING = "embedding.word_embeddings.weight"
 
 # Megatron's activations are [rows, 1, hidden], and its blocks return a bias beside their output.
 
@@ -56,6 +64,37 @@ class _Attention(_Mixer, layers.Attention): ...
 class _GatedDeltaNet(_Mixer, layers.GatedDeltaNet): ...
 
 
+class _Embedding(torch.nn.Module):
+    """Whole on every rank, as the head is: each looks up, and scores, its own rows."""
+
+    scatter_to_sequence_parallel = True
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight, self.ranks = weight, MegatronRanks.current()
+
+    def forward(self, input_ids: Tensor, **_: Any) -> Tensor:
+        # Recompute passes gradients only to layers whose input asks for one. Without this all would silently be zero.
+        return self.weight[self.ranks.own_rows(input_ids[0])].unsqueeze(1).requires_grad_(torch.is_grad_enabled())
+
+
+class _Head(torch.nn.Module):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight, self.ranks = weight, MegatronRanks.current()
+
+    def forward(self, hidden: Tensor, batch: MicroBatch, temperature: float, with_entropy: bool) -> Tensor:
+        """Prompts and observations never reach it."""
+        rows, targets, ranks = batch.rows, batch.targets, self.ranks
+        if ranks.tp_size > 1:
+            rows, targets = (ranks.own_rows(F.pad(t, (0, -len(t) % ranks.tp_size))) for t in (rows, targets))
+        hidden = ranks.all_rows(hidden.squeeze(1)).index_select(0, rows)
+        scores = ops.token_logprobs(hidden, self.weight, targets, temperature)[None]
+        if with_entropy:
+            scores = torch.cat([scores, ops.entropies(hidden, self.weight, temperature)[None]])
+        return gather_from_tensor_model_parallel_region(scores)[:, : len(batch.rows)] if ranks.tp_size > 1 else scores
+
+
 def _residual(training: bool, fused: bool) -> Callable[..., Tensor]:
     return lambda output, residual, dropout: layers.add_residual(output[0], residual)
 
@@ -85,9 +124,13 @@ def _layer_spec(weights: Weights, index: int) -> ModuleSpec:
     return ModuleSpec(TransformerLayer, submodules=submodules)
 
 
-def build_model(weights: Weights) -> GPTModel:
+def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
     """Frozen but for the adapter's masters. It has no MTP block, whose loss Megatron would add to the policy's."""
-    g = weights.geometry
+    g, stage, count = (
+        weights.geometry,
+        parallel_state.get_pipeline_model_parallel_rank(),
+        weights.geometry.num_layers // layout.pp,
+    )
     config = TransformerConfig(
         num_layers=g.num_layers,
         hidden_size=g.hidden_size,
@@ -95,6 +138,12 @@ def build_model(weights: Weights) -> GPTModel:
         num_attention_heads=g.heads.num_groups * g.heads.per_group,
         num_query_groups=g.heads.num_groups,
         kv_channels=g.heads.dim,
+        tensor_model_parallel_size=layout.tp,
+        sequence_parallel=layout.tp > 1,
+        pipeline_model_parallel_size=layout.pp,
+        pipeline_dtype=torch.bfloat16,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # unused, but the default refuses variable lengths
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
@@ -106,39 +155,38 @@ def build_model(weights: Weights) -> GPTModel:
         calculate_per_token_loss=True,
         recompute_granularity="full",
         recompute_method="block",  # the first `recompute_num_layers`, which is set for each micro-batch
-        recompute_num_layers=g.num_layers,
+        recompute_num_layers=count,
     )
     block = TransformerBlockSubmodules(
-        [_layer_spec(weights, index) for index in range(g.num_layers)], _slot(_Norm, weights, "decoder.final_layernorm")
+        [_layer_spec(weights, index) for index in range(stage * count, (stage + 1) * count)],
+        _slot(_Norm, weights, "decoder.final_layernorm"),
     )
     model = GPTModel(
-        *(config, block, g.vocab_size, g.max_positions),
+        *(config, block, layout.tp, g.max_positions),  # a token vocabulary: the embedding and the head are replaced
+        pre_process=stage == 0,
+        post_process=stage == layout.pp - 1,
         position_embedding_type="none",
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
-        share_embeddings_and_output_weights=g.tied,
     )
-    for key, parameter in model.named_parameters():
-        parameter.requires_grad_(False).copy_(weights.tensor(key, torch.bfloat16))
+    table = cache(lambda key: weights.tensor(key, torch.bfloat16))
+    if model.pre_process:
+        model.embedding = _Embedding(table(EMBEDDING))
+    if model.post_process:
+        model.output_layer = _Head(table(EMBEDDING if g.tied else "output_layer.weight"))
+    assert not list(model.parameters())
     for projection in projections(model):
         projection.add_masters()
-    # Recompute passes gradients only to layers whose input asks for one. Without this all would silently be zero.
-    model.embedding.register_forward_hook(lambda module, args, output: output.requires_grad_(torch.is_grad_enabled()))
     return model
 
 
-def score_responses(
-    model: torch.nn.Module, batch: MicroBatch, temperature: float, with_entropy: bool = False
-) -> Tensor:
+def score_responses(model: Any, batch: MicroBatch, temperature: float, with_entropy: bool = False) -> Tensor:
     """A row with each sampled token's fp32 logprob and, if asked for, one with the entropy there.
 
-    Prompts and observations never reach the head.
+    A pipeline stage before the last returns its hidden states instead.
     """
 
-    def head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
-        weight = output_layer.weight if output_weight is None else output_weight
-        hidden = hidden_states.squeeze(1).index_select(0, batch.rows)
-        logprobs = ops.token_logprobs(hidden, weight, batch.targets, temperature)
-        return torch.stack([logprobs, ops.entropies(hidden, weight, temperature)]) if with_entropy else logprobs[None]
+    def head(hidden_states: Tensor, output_layer: _Head, **_: Any) -> Tensor:
+        return output_layer(hidden_states, batch, temperature, with_entropy)
 
     s = batch.sequences
     packed = _Packed("thd", s.starts, s.starts, max_seqlen_q=s.max_rows, max_seqlen_kv=s.max_rows, sequences=s)

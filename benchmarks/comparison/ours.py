@@ -16,7 +16,7 @@ from rl.losses import Objective
 from rl.model.checkpoint import Checkpoint
 from rl.model.weights import ModelSpec, Storage
 from rl.samples import Example, Request, Sampling
-from rl.sync.bundle import Bundle
+from rl.sync.bundle import Bundle, Shipment
 from rl.workers import TrainerState
 from rollout.actor import start_sampler
 from trainer.actor import start_trainer
@@ -38,7 +38,10 @@ class Sampler:
         self.model, self.storage, (adapter, tensors) = model, storage, model.adapter()
         cached = max(max_batch * (PROMPT_TOKENS + NEW_TOKENS + 8), 8 * (PROMPT_TOKENS + longest + 8))
         config = RolloutConfig(max_batch, cache_tokens=cached, memory_fraction=0.85)
-        spec, self.adapter = ModelSpec(model.folder, adapter, storage), Bundle.of(tensors, torch.bfloat16)
+        spec, self.adapter = (
+            ModelSpec(model.folder, adapter, storage),
+            Shipment.of(0, Bundle.of(tensors, torch.bfloat16)),
+        )
         self.sampler: Any = start_sampler(spec, config, PROMPT_TOKENS + longest, TIMEOUT, DEVICE)
         self._empty_prefix_cache()
         for count in (8, max_batch):
@@ -63,7 +66,7 @@ class Sampler:
         }
 
     def _empty_prefix_cache(self) -> None:
-        self.sampler.load_adapter(self.adapter, self.adapter.checksum(), 0)
+        self.sampler.load_adapter(self.adapter)
 
 
 class Trainer:
@@ -79,8 +82,10 @@ class Trainer:
         self, count: int = REQUESTS, length: int = PROMPT_TOKENS + NEW_TOKENS, recompute: bool = False
     ) -> Figures:
         """A whole call of the trainer: packing, both passes, the exactness check and Adam at a learning rate of 0."""
-        examples, self.trainer.config = self._examples(count, length), TrainerConfig(recompute=recompute)
-        self.trainer.train(examples[: 1 + self.trainer.config.tokens_per_batch // length], 0.0)  # takes its memory back
+        examples, self.trainer.passes.config = self._examples(count, length), TrainerConfig(recompute=recompute)
+        self.trainer.train(
+            examples[: 1 + self.trainer.passes.config.tokens_per_batch // length], 0.0
+        )  # takes its memory back
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -92,7 +97,7 @@ class Trainer:
 
     def profile(self, length: int) -> Figures:
         """How long the card works while one sequence is trained on, and on what."""
-        examples, self.trainer.config = self._examples(1, length), TrainerConfig(recompute=True)
+        examples, self.trainer.passes.config = self._examples(1, length), TrainerConfig(recompute=True)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.trainer.train(examples, 0.0)
             torch.cuda.synchronize()
@@ -110,7 +115,7 @@ class Trainer:
         """Raises ExactnessError unless every sampled logprob has the trainer's bits."""
         examples = [e for path in sorted(samples_folder(self.model).iterdir()) for e in pickle.loads(path.read_bytes())]
         start = time.perf_counter()
-        differences = check_exact(examples, self.trainer.logprobs(examples))
+        differences = check_exact(examples, dict(enumerate(self.trainer.logprobs(examples))))
         return {
             "seconds": time.perf_counter() - start,
             "tokens": len(differences),

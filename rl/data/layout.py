@@ -13,9 +13,12 @@ from rl.tool_calls import plain_call
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 LABEL_KEYS = ("label", "reward_model.ground_truth", "answer", "ground_truth")
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 KNOWN_COLUMNS = ("tools", "metadata")
 GSM8K_ENDING = re.compile(r"\n#### *(\S.*)\s*\Z")
-MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|name|tool_calls)["']\s*:""")
+MESSAGES_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|content|tool_calls|name(?=.*["']role["']))["']\s*:""", re.DOTALL
+)
 MESSAGES = 'must be text or a list of messages such as {"role": "user", "content": "..."}.'
 TOOLS = 'must be a list of JSON schemas such as {"type": "function", "function": {"name": "...", "parameters": {}}}.'
 
@@ -88,6 +91,8 @@ def _describe_messages(messages: list[Any]) -> tuple[str, tuple[str, ...]]:
     for message in messages:
         if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
             raise BadRow(f"has a prompt that {MESSAGES}")
+        if role not in ROLES:
+            raise BadRow(f"has a message with the role {role!r:.40}. The roles are {', '.join(ROLES)}.")
         if calls := message.get("tool_calls"):
             try:
                 texts.append(str([plain_call(call) for call in calls]))

@@ -27,6 +27,8 @@ class Survey:
     """The counts of rows and unique prompts are always exact. Lengths are in tokens, after the chat template."""
 
     name: str
+    prompt_key: str
+    label_key: str | None
     num_rows: int
     num_unique: int
     num_too_long: int
@@ -43,7 +45,9 @@ class Survey:
         return (
             f"{self.name}: {self.num_rows:,} rows, {self.num_unique:,} unique prompts; tokens{sample}: "
             f"min {self.min_tokens:,}, median {self.median_tokens:,}, p95 {self.p95_tokens:,}, "
-            f"max {self.max_tokens:,}; {about}{self.num_too_long:,} skipped as over {self.max_prompt_tokens:,}"
+            f"max {self.max_tokens:,}; {about}{self.num_too_long:,} skipped as over {self.max_prompt_tokens:,}; "
+            f"prompts from {self.prompt_key!r}, "
+            + (f"labels from {self.label_key!r}" if self.label_key else "no labels")
         )
 
 
@@ -98,6 +102,8 @@ class PromptSet:
         low, median, p95, high = map(int, np.percentile(lengths, [0, 50, 95, 100], method="inverted_cdf"))
         return Survey(
             name=self.rows.name,
+            prompt_key=self.rows.prompt_key,
+            label_key=self.rows.label_key,
             num_rows=num_rows,
             num_unique=num_rows - self.rows.num_duplicates,
             num_too_long=round(int((lengths > self.max_tokens).sum()) * num_rows / size),

@@ -47,7 +47,7 @@ class Backend(Protocol):
         """`matmul` of each pair with its own expert, to the same bits.
 
         `weight` and `b` hold the experts' rows one expert after the other. `out` and `h` have a row per pair, and `x`
-        a row per pair or one that all of a token's pairs share.
+        a row per pair or one that all of a token's pairs share. Rows of pairs that `routes` leaves out hold anything.
         """
 
     def route(self, logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:

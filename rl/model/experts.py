@@ -1,5 +1,6 @@
 """One projection of all of a layer's routed experts, each with a LoRA pair of its own."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from rl.kernels.backend import for_device
 from rl.kernels.records import Routes, Weight
 from rl.model.adapter import AdapterSpec
 from rl.model.projection import Adapted
+from rl.sync.layout import Cut
 from rl.sync.names import Entry, factor_name
 
 RANK_ALIGNMENT = 8
@@ -17,8 +19,10 @@ RANK_ALIGNMENT = 8
 class ExpertStack(Adapted):
     """`a` is [experts, rank, inputs] and `b` [experts, outputs, rank]. The output has one row per routed pair."""
 
-    def __init__(self, entry: Entry, weight: Weight, adapter: AdapterSpec, device: torch.device) -> None:
-        super().__init__(entry, adapter)
+    def __init__(
+        self, entry: Entry, weight: Weight, adapter: AdapterSpec, cuts: Mapping[str, Cut], device: torch.device
+    ) -> None:
+        super().__init__(entry, adapter, cuts)
         ((self.name, (num_experts, num_outputs, num_inputs)),) = entry.parts.items()
         lora = self.loras.get(self.name)
         self.weight, self.rank = weight, lora.rank if lora else 0

@@ -1,7 +1,8 @@
 """The blocks of Qwen3.5 and Llama. Every rounding step between the embedding and the logits is here or in a kernel.
 
 Activations are [rows, hidden] in bf16. `key` is a module's place in Megatron's tree, and attributes have Megatron's
-names. `pools` is the sampler's cache for the layer; the trainer has none.
+names. `pools` is the sampler's cache for the layer; the trainer has none. A block has one rank's share of the heads,
+channels or experts.
 """
 
 import torch
@@ -35,11 +36,12 @@ class Norm(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, weights: Weights, key: str) -> None:
         super().__init__()
+        self.ranks = weights.ranks
         self.linear_fc1 = weights.projection(f"{key}.linear_fc1")
         self.linear_fc2 = weights.projection(f"{key}.linear_fc2")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear_fc2(ops.swiglu(self.linear_fc1(x)))
+        return self.linear_fc2(ops.swiglu(self.linear_fc1(self.ranks.all_rows(x))))
 
 
 class SharedExpert(Mlp):
@@ -62,21 +64,21 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, weights: Weights, key: str) -> None:
         super().__init__()
         assert weights.geometry.experts is not None
-        self.top_k = weights.geometry.experts.top_k
+        self.top_k, self.ranks = weights.geometry.experts.top_k, weights.ranks
         self.router = weights.tensor(f"{key}.router.weight", torch.bfloat16)
         self.shared_experts = SharedExpert(weights, f"{key}.shared_experts")
         self.experts = RoutedExperts(weights, f"{key}.experts")
 
     def forward(self, x: Tensor) -> Tensor:
         choices, shares = ops.route(x, self.router, self.top_k)
-        routed = self.experts(x, Routes.of(choices, len(self.router)))
+        routed = self.ranks.route(x, choices, len(self.router), self.experts)
         return ops.combine(routed, shares, self.shared_experts(x), self.shared_experts.gate(x))
 
 
 class Attention(nn.Module):
     def __init__(self, weights: Weights, key: str) -> None:
         super().__init__()
-        g = weights.geometry
+        g, self.ranks = weights.own_geometry, weights.ranks
         query_gain, key_gain = (_gain(weights, f"{key}.{x}_layernorm") if g.family.hybrid else None for x in "qk")
         frequencies = torch.tensor(g.rope_frequencies, dtype=torch.float32, device=weights.device)
         self.heads, self.rotation = g.heads, Rotation(frequencies, query_gain, key_gain, g.norm_eps)
@@ -84,14 +86,15 @@ class Attention(nn.Module):
         self.linear_proj = weights.projection(f"{key}.linear_proj")
 
     def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
-        return self.linear_proj(ops.attention(self.linear_qkv(x), self.heads, self.rotation, sequences, pools))
+        qkv = self.linear_qkv(self.ranks.all_rows(x))
+        return self.linear_proj(ops.attention(qkv, self.heads, self.rotation, sequences, pools))
 
 
 class GatedDeltaNet(nn.Module):
     def __init__(self, weights: Weights, key: str) -> None:
         super().__init__()
-        assert weights.geometry.delta is not None
-        self.heads, self.eps = weights.geometry.delta, weights.geometry.norm_eps
+        assert weights.own_geometry.delta is not None
+        self.heads, self.eps, self.ranks = weights.own_geometry.delta, weights.geometry.norm_eps, weights.ranks
         self.in_proj = weights.projection(f"{key}.in_proj")
         self.taps = weights.tensor(f"{key}.conv1d.weight")[:, 0]
         self.a_log, self.dt_bias = weights.tensor(f"{key}.A_log"), weights.tensor(f"{key}.dt_bias")
@@ -100,7 +103,8 @@ class GatedDeltaNet(nn.Module):
 
     def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
         h, (conv_pool, state_pool) = self.heads, pools or (None, None)
-        qkv, z, beta_alpha = self.in_proj(x).split([h.conv_channels, h.value_width, 2 * h.num_value_heads], 1)
+        fused = self.in_proj(self.ranks.all_rows(x))
+        qkv, z, beta_alpha = fused.split([h.conv_channels, h.value_width, 2 * h.num_value_heads], 1)
         qkv = ops.causal_conv(qkv, self.taps, h.num_key_heads, h.key_dim, sequences, conv_pool)
         log_decay, beta = ops.delta_gates(beta_alpha, self.a_log, self.dt_bias)
         mixed = ops.delta_rule(qkv, log_decay, beta, h.num_key_heads, h.key_dim, sequences, state_pool)

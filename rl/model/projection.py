@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from rl.kernels.backend import for_device
 from rl.kernels.records import Int4, Weight
 from rl.model.adapter import AdapterSpec
+from rl.model.ranks import Ranks
+from rl.sync.layout import Cut, take
 from rl.sync.names import FACTORS, Entry, factor_name, leaf
 
 RANK_ALIGNMENT = 16
@@ -25,24 +28,40 @@ class Adapted(nn.Module, ABC):
     a: Tensor
     b: Tensor
 
-    def __init__(self, entry: Entry, adapter: AdapterSpec) -> None:
+    def __init__(self, entry: Entry, adapter: AdapterSpec, cuts: Mapping[str, Cut]) -> None:
+        """`entry` is this rank's share of the weight, and `cuts` say where its modules lie in the whole ones."""
         super().__init__()
-        self.loras = {module: adapter.modules[module] for module in entry.parts if module in adapter.modules}
+        self.loras = {m: replace(adapter.modules[m], weight=s) for m, s in entry.parts.items() if m in adapter.modules}
         self.shapes = AdapterSpec(self.loras).shapes()
         self.lora_A, self.lora_B = nn.ParameterDict(), nn.ParameterDict()
+        self.cuts = {  # the same for the pairs, by serving name: B has the outputs, A the inputs and both the experts
+            factor_name(module, factor): cut
+            for module, cut in cuts.items()
+            for factor in (FACTORS if entry.is_experts else [FACTORS[1 - cut.axis]])
+            if module in self.loras
+        }
+        self.master_cuts = {} if entry.is_experts else self.cuts  # only experts' masters are shared out too
 
     @abstractmethod
     def views(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
         """Where each module's pair lies, by serving name, in tensors shaped like `self.a` and `self.b`."""
 
     def unstack(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
-        return {name: view.reshape(self.shapes[name]) for name, view in self.views(a, b).items()}
+        """Tensors shaped like `self.a` and `self.b`, in the shapes of the masters."""
+        pairs = {name: view.reshape(self.shapes[name]) for name, view in self.views(a, b).items()}
+        return pairs | {name: cut.spread(pairs[name]) for name, cut in self.master_cuts.items()}
+
+    def load_adapter(self, tensors: Mapping[str, Tensor]) -> None:
+        """Copy this weight's share of a whole adapter into `a` and `b`."""
+        self._fill(tensors, self.cuts)
+
+    def round_masters(self) -> None:
+        self._fill(self.masters(), self.master_cuts)
 
     @torch.no_grad()
-    def load_adapter(self, tensors: Mapping[str, Tensor]) -> None:
-        """Copy this weight's own pairs into `a` and `b`."""
+    def _fill(self, tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> None:
         for name, view in self.views(self.a, self.b).items():
-            view.copy_(tensors[name].reshape(view.shape))
+            view.copy_(take(cuts.get(name), tensors[name]).reshape(view.shape))
 
     def add_masters(self) -> None:
         pairs = self.unstack(self.a.float(), self.b.float())
@@ -59,9 +78,11 @@ class Adapted(nn.Module, ABC):
 class Projection(Adapted):
     """`a` stacks the modules' A, and `b` holds each module's B in its own rows and columns and zeros elsewhere."""
 
-    def __init__(self, entry: Entry, blocks: list[Weight], adapter: AdapterSpec, device: torch.device) -> None:
+    def __init__(
+        self, entry: Entry, blocks: list[Weight], adapter: AdapterSpec, cuts: Mapping[str, Cut], device: torch.device
+    ) -> None:
         """`blocks` are consecutive runs of the fused weight's rows."""
-        super().__init__(entry, adapter)
+        super().__init__(entry, adapter, cuts)
         self.blocks, self.widths = blocks, [block.shape[0] for block in blocks]
         self.entry, self.ranks, scales = entry, dict[str, slice](), list[float]()
         for module, lora in self.loras.items():
@@ -87,10 +108,73 @@ class Projection(Adapted):
             views |= {factor_name(module, "lora_A"): a[ranks], factor_name(module, "lora_B"): rows[module][..., ranks]}
         return views
 
+    def gradients(self, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+        """For the input and then the masters, in fp32 as if they had not been rounded."""
+        backend, pairs = for_device(grad.device), dict[str, Tensor]()
+        products = list(zip(grad.split(self.widths, 1), map(_expanded, self.blocks), strict=True))
+        if self.loras:
+            x, h = saved
+            grad_h = (backend.mm(grad, self.b, torch.float32) * self.scale).bfloat16()
+            pairs = self.unstack(backend.mm(grad_h.T, x, torch.float32), backend.mm(grad.T, h, torch.float32))
+            products.insert(0, (grad_h, self.a))  # first, so that a large product hides the reading of the sum
+        grad_x = backend.mm(*products[0], torch.bfloat16)
+        for operands in products[1:]:
+            backend.add_mm(grad_x, *operands)
+        return grad_x, *pairs.values()
+
+
+class SplitProjection(Projection):
+    """A sum over inputs that is cut into equal parts, each a product of its own with its own low-rank term.
+
+    The parts stay in fp32 until they are added in order, so the bits depend on their number and not on which rank has
+    which. `blocks` are this rank's parts of the weight, and `a` is [parts, rank, inputs of a part].
+    """
+
+    def __init__(
+        self,
+        entry: Entry,
+        blocks: list[Weight],
+        adapter: AdapterSpec,
+        cuts: Mapping[str, Cut],
+        ranks: Ranks,
+        device: torch.device,
+    ) -> None:
+        super().__init__(entry, blocks[:1], adapter, cuts, device)
+        self.blocks, self.peers, self.a = blocks, ranks, self.a.repeat(len(blocks), 1, 1)
+
+    def multiply(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        backend, count = for_device(x.device), len(self.blocks)
+        parts, h = (
+            x.new_empty(count, len(x), len(self.b), dtype=torch.float32),
+            x.new_empty(count, len(x), len(self.scale)),
+        )
+        for index, (inputs, block) in enumerate(zip(x.chunk(count, 1), self.blocks, strict=True)):
+            inputs = inputs.contiguous()
+            if self.loras:
+                backend.matmul(inputs, self.a[index], h[index], scale=self.scale)
+            backend.matmul(inputs, block, parts[index], (h[index], self.b) if self.loras else None)
+        return self.peers.sum_parts(parts), h
+
+    def views(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+        return super().views(a.transpose(0, 1), b)
+
+    def gradients(self, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+        backend, grad, pairs = for_device(grad.device), self.peers.all_rows(grad.contiguous()), dict[str, Tensor]()
+        grad_x = torch.cat([backend.mm(grad, _expanded(block), torch.bfloat16) for block in self.blocks], 1)
+        if self.loras:
+            x, h = saved
+            grad_h = (backend.mm(grad, self.b, torch.float32) * self.scale).bfloat16()
+            grad_a = backend.mm(grad_h.T, x, torch.float32).unflatten(1, (len(h), -1)).transpose(0, 1)
+            pairs = self.unstack(grad_a, backend.mm(grad.T, h.sum(0), torch.float32))
+            backend.add_mm(grad_x, grad_h, self.a.transpose(0, 1).flatten(1))
+        return grad_x, *pairs.values()
+
+
+def _expanded(weight: Weight) -> Tensor:
+    return for_device(weight.words.device).expand(weight) if isinstance(weight, Int4) else weight
+
 
 class _Backward(torch.autograd.Function):
-    """Gives the masters fp32 gradients, as if they had not been rounded."""
-
     @staticmethod
     def forward(ctx: Any, projection: Projection, x: Tensor, *masters: Tensor) -> Tensor:
         out, h = projection.multiply(x)
@@ -100,21 +184,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        p, backend = ctx.projection, for_device(grad.device)
-        products = [
-            (columns, backend.expand(block) if isinstance(block, Int4) else block)
-            for columns, block in zip(grad.split(p.widths, 1), p.blocks, strict=True)
-        ]
-        pairs: dict[str, Tensor] = {}
-        if p.loras:
-            x, h = ctx.saved_tensors
-            grad_h = (backend.mm(grad, p.b, torch.float32) * p.scale).bfloat16()
-            pairs = p.unstack(backend.mm(grad_h.T, x, torch.float32), backend.mm(grad.T, h, torch.float32))
-            products.insert(0, (grad_h, p.a))  # first, so that a large product hides the reading of the sum
-        grad_x = backend.mm(*products[0], torch.bfloat16)
-        for operands in products[1:]:
-            backend.add_mm(grad_x, *operands)
-        return None, grad_x, *pairs.values()
+        return None, *ctx.projection.gradients(grad, *ctx.saved_tensors)
 
 
 def projections(model: nn.Module) -> list[Adapted]:

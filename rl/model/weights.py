@@ -1,5 +1,6 @@
-"""Hands the layers their weights, by Megatron key and in Megatron's layout."""
+"""Hands the layers their weights, by Megatron key and in Megatron's layout: of each, one rank's share."""
 
+import math
 from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
@@ -13,7 +14,10 @@ from rl.memory import total_memory
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.experts import ExpertStack
-from rl.model.projection import Projection
+from rl.model.projection import Projection, SplitProjection
+from rl.model.ranks import Ranks
+from rl.sync.layout import Cut, cuts_of, rank_geometry, take
+from rl.sync.names import Entry, NameTable
 
 type Storage = Literal["auto", "packed", "expanded"]
 EXPANDED_SHARE = 0.15  # of a device's memory: up to here one copy of the weights is expanded, because that is faster
@@ -27,6 +31,7 @@ class ModelSpec:
     folder: Path
     adapter: AdapterSpec
     storage: Storage = "auto"
+    split: int = 1  # the parts of each block's last sum; a multiple of every side's tensor-parallel size
 
 
 def keeps_packed(checkpoint: Checkpoint, storage: Storage, memory: int) -> bool:
@@ -37,51 +42,88 @@ def keeps_packed(checkpoint: Checkpoint, storage: Storage, memory: int) -> bool:
     return checkpoint.num_bytes(entries, packed=False) > EXPANDED_SHARE * memory
 
 
-def weight_bytes(checkpoint: Checkpoint, storage: Storage, memory: int) -> int:
-    """What one copy of the base takes on a device with this much memory."""
-    packed, entries = keeps_packed(checkpoint, storage, memory), checkpoint.names.trunk.values()
-    return sum(checkpoint.num_bytes([e], storage != "expanded" if e.is_experts else packed) for e in entries)
+def weight_bytes(checkpoint: Checkpoint, storage: Storage, memory: int, tp: int = 1, ep: int = 1) -> int:
+    """What one rank's share of every layer takes, with the embedding and head, on a device with this much memory."""
+    packed, own = keeps_packed(checkpoint, storage, memory), NameTable(rank_geometry(checkpoint.geometry, tp, ep)).trunk
+    return sum(
+        checkpoint.num_bytes([e], storage != "expanded" if e.is_experts else packed) * _size(own[key]) // _size(e)
+        for key, e in checkpoint.names.trunk.items()
+    )
+
+
+def _size(entry: Entry) -> int:
+    return sum(map(math.prod, entry.parts.values()))
 
 
 class Weights:
     """Reads one projection, or a few experts, at a time, and unpacks on the device."""
 
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+    def __init__(self, spec: ModelSpec, device: torch.device, ranks: Ranks | None = None) -> None:
         self.checkpoint, self.adapter, self.device = Checkpoint(spec.folder), spec.adapter, device
+        self.ranks, self.split = ranks or Ranks(), spec.split
+        assert self.split % self.ranks.tp_size == 0
         self.geometry, self.entries = self.checkpoint.geometry, self.checkpoint.names.trunk
+        self.own_geometry = rank_geometry(self.geometry, self.ranks.tp_size, self.ranks.ep_size)
+        self.own_entries = NameTable(self.own_geometry).trunk
         self.keep_packed = keeps_packed(self.checkpoint, spec.storage, total_memory(device))
         self.keep_experts_packed = spec.storage != "expanded"
 
     def tensor(self, key: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """Norms, gates and the convolution are small and stay exact in fp32; matrices are asked for in bf16."""
         (name,) = self.entries[key].parts
-        return self.checkpoint.tensor(name, self.device).to(dtype)
+        return take(self._cuts(key).get(name), self.checkpoint.tensor(name, self.device)).to(dtype)
 
     def projection(self, key: str) -> Projection:
         """The leading parts that can stay packed as one weight do. Expanding the others changes no bit."""
-        entry, blocks = self.entries[key], list[Weight]()
+        entry, cuts, blocks = self.own_entries[key], self._cuts(key), list[Weight]()
+        if entry.ends_block and self.split > 1:
+            return SplitProjection(entry, self._parts(key), self.adapter, cuts, self.ranks, self.device)
         modules, num_inputs = list(entry.parts), next(iter(entry.parts.values()))[1]
         # Interleaved parts cannot be split into two blocks.
         counts = [len(modules)] if entry.heads else range(len(modules), 0, -1)
         count = next((n for n in counts if self.keep_packed and self._can_pack(modules[:n], num_inputs)), 0)
-        if parts := [self.checkpoint.quantized([module], self.device) for module in modules[:count]]:
-            fields = ([q.codes[0] for q in parts], [q.scales[0] for q in parts], [q.zeros[0] for q in parts])
-            blocks.append(Int4.pack(*map(entry.fuse, fields)))
+        if stored := {module: self.checkpoint.quantized([module], self.device) for module in modules[:count]}:
+            parts = [[take(cuts.get(m), t[0]) for t in (q.codes, q.scales, q.zeros)] for m, q in stored.items()]
+            blocks.append(Int4.pack(*(entry.fuse(list(field)) for field in zip(*parts, strict=True))))
         if rest := modules[count:]:
-            blocks.append(entry.fuse([self._dense(f"{module}.weight") for module in rest]))
-        return Projection(entry, blocks, self.adapter, self.device)
+            blocks.append(entry.fuse([take(cuts.get(module), self._dense(f"{module}.weight")) for module in rest]))
+        return Projection(entry, blocks, self.adapter, cuts, self.device)
 
     def experts(self, key: str) -> ExpertStack:
-        entry = self.entries[key]
-        sources = self.checkpoint.sources(entry)
-        modules, num_inputs = [name.removesuffix(".weight") for name in sources], next(iter(sources.values()))[-1]
+        entry, cuts = self.own_entries[key], self._cuts(key)
+        sources, cut = list(self.checkpoint.sources(self.entries[key])), next(iter(cuts.values()), None)
+        if len(sources) > 1:  # stored one by one, so that the other ranks' need not be read
+            count = len(sources) // self.ranks.ep_size
+            sources, cut = sources[self.ranks.ep_rank * count :][:count], None
+        modules, num_inputs = [name.removesuffix(".weight") for name in sources], next(iter(entry.parts.values()))[-1]
         weight: Weight
         if self.keep_experts_packed and self._can_pack(modules, num_inputs):
             stacks = (self.checkpoint.quantized(some, self.device) for some in batched(modules, MODULES_PER_READ))
             weight = Int4.cat([Int4.pack(*(t.flatten(0, 1) for t in (q.codes, q.scales, q.zeros))) for q in stacks])
         else:
-            weight = entry.fuse([self._dense(name).flatten(0, -2) for name in sources])
-        return ExpertStack(entry, weight, self.adapter, self.device)
+            weight = entry.fuse([take(cut, self._dense(name)).flatten(0, -2) for name in sources])
+        return ExpertStack(entry, weight, self.adapter, cuts, self.device)
+
+    def _cuts(self, key: str) -> dict[str, Cut]:
+        whole, r = self.entries[key], self.ranks
+        if key.endswith(".router.weight"):  # every rank chooses among all experts
+            return {}
+        return cuts_of(
+            whole, self.own_entries[key], *((r.ep_rank, r.ep_size) if whole.is_experts else (r.tp_rank, r.tp_size))
+        )
+
+    def _parts(self, key: str) -> list[Weight]:
+        """This rank's parts of a split sum."""
+        ((module, (_, num_inputs)),) = self.entries[key].parts.items()
+        count = self.split // self.ranks.tp_size
+
+        def own(whole: Tensor) -> list[Tensor]:
+            return [part.contiguous() for part in whole.chunk(self.split, 1)[self.ranks.tp_rank * count :][:count]]
+
+        if self.keep_packed and Int4.fits(num_inputs // self.split, self.checkpoint.group_size([module], num_inputs)):
+            q = self.checkpoint.quantized([module], self.device)
+            return list(map(Int4.pack, own(q.codes[0]), own(q.scales[0]), own(q.zeros[0])))
+        return list(own(self._dense(f"{module}.weight")))
 
     def _dense(self, name: str) -> Tensor:
         return self.checkpoint.tensor(name, self.device).bfloat16()

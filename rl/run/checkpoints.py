@@ -1,7 +1,7 @@
 """Checkpoints: safetensors and JSON under serving names, independent of the trainer's layout."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rl.errors import UserError
 from rl.files import new_folder
-from rl.sync.bundle import Bundle
+from rl.sync.bundle import Bundle, in_buckets
 from rl.workers import TrainerState
 
 FORMAT = 1
@@ -44,6 +44,7 @@ class Saved:
     settings: Mapping[str, Any]  # as a recipe's table; the learning-rate schedule is a function of these and the step
     digests: Mapping[str, str]  # of the data, the chat template and the reward
     trainer: TrainerState
+    unlogged: Mapping[str, float] | None = None  # the step's metrics, if the run stopped before its evaluation ended
 
 
 class DamagedCheckpoint(Exception):
@@ -59,8 +60,9 @@ def write_checkpoint(path: Path, saved: Saved) -> None:
     with new_folder(path) as folder:
         bundles = (saved.trainer.masters, *(saved.trainer.moments or ()))
         for kind, bundle in zip(KINDS, bundles, strict=False):
-            for number, shard in enumerate(_shards(bundle.tensors()), 1):
-                save_file(shard, folder / f"{kind}-{number:05}.safetensors")
+            tensors = bundle.tensors()
+            for number, names in enumerate(in_buckets(bundle.shapes, 4, SHARD_BYTES), 1):
+                save_file({name: tensors[name].clone() for name in names}, folder / f"{kind}-{number:05}.safetensors")
         state = {
             "format": FORMAT,
             "step": saved.position.step,
@@ -68,6 +70,7 @@ def write_checkpoint(path: Path, saved: Saved) -> None:
             "num_updates": saved.trainer.num_updates,
             "settings": saved.settings,
             "digests": saved.digests,
+            "unlogged": saved.unlogged,
             "identity": asdict(saved.identity),
             "checksums": {file.name: _checksum(file) for file in sorted(folder.iterdir())},
         }
@@ -86,23 +89,13 @@ def read_checkpoint(path: Path) -> Saved:
         masters, *moments = (Bundle.of(part, torch.float32) for part in tensors.values() if part)
         trainer = TrainerState(masters, (moments[0], moments[1]) if moments else None, state["num_updates"])
         position = Position(state["step"], state["data_position"])
-        return Saved(Identity(**state["identity"]), position, state["settings"], state["digests"], trainer)
+        return Saved(
+            Identity(**state["identity"]), position, state["settings"], state["digests"], trainer, state.get("unlogged")
+        )
     except FileNotFoundError as error:
         raise DamagedCheckpoint(f"{Path(error.filename).name} is missing") from None
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError):
         raise DamagedCheckpoint(f"{STATE} is incomplete") from None
-
-
-def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors.items():
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor.clone()
-        size += tensor.nbytes
-    yield shard
 
 
 def _checksum(path: Path) -> str:

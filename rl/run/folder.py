@@ -16,9 +16,12 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from rl.config import Config, flag, flatten, to_table, to_toml
 from rl.errors import UserError
 from rl.files import PARTIAL, flush, new_folder, write_file
+from rl.layouts import split_of
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.geometry import read_json
@@ -65,6 +68,9 @@ class RunFolder:
         self.path, self.config, self.model, self.adapter = Path(config.out), config, model, adapter
         self.digests, self.damaged = digests, list[Path]()
         self.saved = self._latest_checkpoint()
+        self.config = replace(
+            config, split=split_of(config, self.saved.settings.get("split", 1) if self.saved else None)
+        )
         shape = {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in adapter.modules.items()}
         self.identity = self._agree_on(Identity(secrets.token_hex(4), model.fingerprint(), shape))
 
@@ -72,10 +78,18 @@ class RunFolder:
     def position(self) -> Position:
         return self.saved.position if self.saved else Position()
 
+    @property
+    def unlogged(self) -> Metrics | None:
+        """The metrics of the checkpoint's step, if they still wait for its evaluation."""
+        if self.saved and self.saved.unlogged and all(row["step"] != self.position.step for row in self.history()):
+            return dict(self.saved.unlogged)
+        return None
+
     def rewind(self) -> list[Metrics]:
         """Make the folder what it was right after its last checkpoint. Returns the metrics up to there."""
         write_file(self.path / RUN, json.dumps({"format": checkpoints.FORMAT} | asdict(self.identity), indent=1) + "\n")
-        for path in self.damaged:
+        while self.damaged:
+            path = self.damaged.pop()
             path.rename(path.with_name(f"damaged-{secrets.token_hex(2)}-{path.name}"))
         for name in (SAMPLES, EVALUATIONS, CHECKPOINTS):
             for path in (self.path / name).glob(f".*{PARTIAL}"):
@@ -90,7 +104,8 @@ class RunFolder:
             write_file(self.path / CONFIG, to_toml(self.config))
         if self.saved:
             self._write_adapter(self.saved.trainer)
-            before, now = flatten(self.saved.settings), flatten(to_table(self.config))
+            before = flatten(to_table(Config(split=1))) | flatten(self.saved.settings)  # it may predate a setting
+            now = flatten(to_table(self.config))
             for key in sorted(key for key in {*before, *now} - {"steps", "out"} if before.get(key) != now.get(key)):
                 log.warning("%s was %s at the checkpoint and is now %s.", flag(key), before.get(key), now.get(key))
             for name, digest in self.digests.items():
@@ -112,11 +127,16 @@ class RunFolder:
             file.write(json.dumps(metrics) + "\n")
         flush(self.path / METRICS)
 
-    def save(self, position: Position, state: TrainerState) -> None:
+    def save(self, position: Position, state: TrainerState, unlogged: Metrics | None = None) -> None:
         """`state` goes by serving names."""
-        saved = Saved(self.identity, position, to_table(self.config), self.digests, state)
-        checkpoints.write_checkpoint(self.path / CHECKPOINTS / f"step-{position.step:06}", saved)
-        self._write_adapter(state)
+        saved = Saved(self.identity, position, to_table(self.config), self.digests, state, unlogged)
+        try:
+            checkpoints.write_checkpoint(self.path / CHECKPOINTS / f"step-{position.step:06}", saved)
+            self.saved = saved
+            self._write_adapter(state)
+        except (OSError, SafetensorError) as error:
+            kept = f"The checkpoint of step {self.position.step} is whole" if self.saved else "There is no checkpoint"
+            raise OSError(f"Step {position.step} could not be saved in {self.path}: {error}. {kept}.") from None
         self.write_report()
 
     def write_report(self) -> None:

@@ -42,6 +42,7 @@ def rollout_metrics(step: int, groups: Sequence[Group], num_trained: int, num_sk
         "rollout/entropy": -math.fsum(math.fsum(s.logprobs) for s in samples) / sum(map(_num_sampled, samples)),
         "rollout/truncated_ratio": fmean(sample.truncated for sample in samples),
         "rollout/zero_std_ratio": fmean(not has_variance(group) for group in groups),
+        "rollout/staleness": step - 1 - samples[0].weight_version,
         "rollout/dropped_groups": len(groups) - num_trained,
         "rollout/skipped_prompts": num_skipped,
     }

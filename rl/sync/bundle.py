@@ -1,7 +1,7 @@
 """Named tensors in one buffer, the form in which they cross processes. Renaming them copies nothing."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor
 
 PIECE_BYTES, MAX_THREADS = 8 << 20, 8
+BUCKET_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,34 @@ class Bundle:
     def copy_to(self, buffer: np.ndarray) -> None:
         assert buffer.shape == self.data.shape
         _by_piece(lambda piece: np.copyto(buffer[piece], self.data[piece]), len(buffer))
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """One version of the whole adapter, in bf16 and by serving name."""
+
+    version: int
+    buckets: Sequence[Bundle]
+    checksums: Sequence[str]
+
+    @classmethod
+    def of(cls, version: int, *buckets: Bundle) -> "Shipment":
+        return cls(version, buckets, [bucket.checksum() for bucket in buckets])
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for bucket in self.buckets for name, shape in bucket.shapes.items()}
+
+
+def in_buckets(shapes: Mapping[str, tuple[int, ...]], value_bytes: int, limit: int = BUCKET_BYTES) -> list[list[str]]:
+    """The names in order, in runs of at most `limit` bytes. A larger tensor is alone in its bucket."""
+    buckets, size = list[list[str]](), math.inf
+    for name, shape in shapes.items():
+        if (size := size + math.prod(shape) * value_bytes) > limit:
+            buckets.append([])
+            size = math.prod(shape) * value_bytes
+        buckets[-1].append(name)
+    return buckets
 
 
 def _by_piece[T](work: Callable[[slice], T], num_bytes: int) -> list[T]:

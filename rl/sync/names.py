@@ -10,7 +10,7 @@ and the rows of its B are in the serving module's order. A layer's routed expert
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -31,6 +31,10 @@ class Entry:
     parts: Mapping[str, Shape]
     is_projection: bool = False
     heads: Heads | None = None  # set where Megatron interleaves the parts by key-value group
+    sections: Mapping[str, Shape] = field(
+        default_factory=dict
+    )  # of the parts that hold queries, keys and values in turn
+    ends_block: bool = False  # it sums over the heads or channels that tensor parallelism shares out
 
     @property
     def is_experts(self) -> bool:
@@ -142,6 +146,12 @@ def _layer(g: Geometry, megatron: str, serving: str, is_attention: bool) -> Iter
     def projection(key: str, inputs: int, outputs: dict[str, int], heads: Heads | None = None) -> Entry:
         return Entry(megatron + key, {serving + name: (n, inputs) for name, n in outputs.items()}, True, heads)
 
+    def last(key: str, inputs: int, name: str) -> Entry:
+        return replace(projection(key, inputs, {name: hidden}), ends_block=True)
+
+    def in_sections(entry: Entry, sizes: Shape) -> Entry:
+        return replace(entry, sections={next(iter(entry.parts)): sizes})
+
     yield tensor("input_layernorm.weight", "input_layernorm.weight", hidden)
     if is_attention:
         q, gate, k, v = (g.heads.num_groups * n * g.heads.dim for n in g.heads.sections)
@@ -150,21 +160,23 @@ def _layer(g: Geometry, megatron: str, serving: str, is_attention: bool) -> Iter
         if g.family.hybrid:
             yield tensor("self_attention.q_layernorm.weight", "self_attn.q_norm.weight", g.heads.dim)
             yield tensor("self_attention.k_layernorm.weight", "self_attn.k_norm.weight", g.heads.dim)
-        yield projection("self_attention.linear_proj", q, {"self_attn.o_proj": hidden})
+        yield last("self_attention.linear_proj", q, "self_attn.o_proj")
     else:
         d = g.delta
         assert d is not None
         widths = {"qkv": d.conv_channels, "z": d.value_width, "b": d.num_value_heads, "a": d.num_value_heads}
-        yield projection("self_attention.in_proj", hidden, {f"linear_attn.in_proj_{x}": n for x, n in widths.items()})
-        yield tensor("self_attention.conv1d.weight", "linear_attn.conv1d.weight", d.conv_channels, 1, d.conv_width)
+        fused = projection("self_attention.in_proj", hidden, {f"linear_attn.in_proj_{x}": n for x, n in widths.items()})
+        taps = tensor("self_attention.conv1d.weight", "linear_attn.conv1d.weight", d.conv_channels, 1, d.conv_width)
+        for entry in (fused, taps):
+            yield in_sections(entry, (d.num_key_heads * d.key_dim,) * 2 + (d.value_width,))
         yield tensor("self_attention.A_log", "linear_attn.A_log", d.num_value_heads)
         yield tensor("self_attention.dt_bias", "linear_attn.dt_bias", d.num_value_heads)
         yield tensor("self_attention.out_norm.weight", "linear_attn.norm.weight", d.value_dim)
-        yield projection("self_attention.out_proj", d.value_width, {"linear_attn.out_proj": hidden})
+        yield last("self_attention.out_proj", d.value_width, "linear_attn.out_proj")
     yield tensor("pre_mlp_layernorm.weight", "post_attention_layernorm.weight", hidden)
     key, name = ("mlp.shared_experts.", "mlp.shared_expert.") if g.experts else ("mlp.", "mlp.")
     yield projection(key + "linear_fc1", hidden, {name + "gate_proj": g.mlp_size, name + "up_proj": g.mlp_size})
-    yield projection(key + "linear_fc2", g.mlp_size, {name + "down_proj": hidden})
+    yield last(key + "linear_fc2", g.mlp_size, name + "down_proj")
     if e := g.experts:
         yield projection(key + "gate", hidden, {"mlp.shared_expert_gate": 1})
         yield tensor("mlp.router.weight", "mlp.gate.weight", e.count, hidden)

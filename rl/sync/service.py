@@ -1,23 +1,21 @@
-"""Carries the adapter from the trainer to the sampler, all or nothing."""
-
-from dataclasses import dataclass
+"""Gathers the adapter from the trainer, whatever its layout, into what any sampler can load."""
 
 from rl.errors import SyncError
 from rl.model.adapter import AdapterSpec
+from rl.sync.bundle import BUCKET_BYTES, Shipment, in_buckets
 from rl.sync.names import NameTable
-from rl.workers import Sampler, Trainer
+from rl.workers import Trainer
 
 
-@dataclass(frozen=True)
-class WeightSync:
-    names: NameTable
-    adapter: AdapterSpec
-    trainer: Trainer
-    sampler: Sampler
-
-    def publish(self, version: int) -> None:
-        """Once this returns, every new sample comes from the trainer's present adapter and carries `version`."""
-        bundle = self.trainer.export_adapter().renamed(self.names.to_serving)
-        if problem := self.adapter.mismatch(bundle.shapes):
-            raise SyncError(f"The trainer's adapter is not the one that the sampler serves: {problem}.")
-        self.sampler.load_adapter(bundle, bundle.checksum(), version)
+def gather_adapter(
+    trainer: Trainer, names: NameTable, adapter: AdapterSpec, version: int, bucket_bytes: int = BUCKET_BYTES
+) -> Shipment:
+    """Bucket by bucket, so that no rank and no transfer has to hold more than one."""
+    buckets = [
+        trainer.export_adapter([names.to_megatron(name) for name in bucket]).renamed(names.to_serving)
+        for bucket in in_buckets(adapter.shapes(), 2, bucket_bytes)
+    ]
+    shipment = Shipment.of(version, *buckets)
+    if problem := adapter.mismatch(shipment.shapes):
+        raise SyncError(f"The trainer's adapter is not the one that the sampler serves: {problem}.")
+    return shipment

@@ -42,16 +42,26 @@ def test_it_says_what_the_run_would_do_and_starts_nothing(flags):
 
 def test_a_reward_that_fails_is_shown_with_its_traceback(flags, capsys):
     Path("r.py").write_text("def reward(sample):\n    return sample.metadata['level']")
-    assert main([*flags, "--reward", "r.py:reward", "--thinking", "False"]) == 2
+    assert main([*flags, "--reward", "r.py:reward", "--thinking", "false"]) == 2
     said = capsys.readouterr()
     assert "Thinking     off" in said.out and "failed for '42'" in said.out
     assert 'r.py", line 2' in said.err and "KeyError: 'level'" in said.err
 
 
+def test_an_environment_that_fails_and_a_reward_that_tells_nothing_apart_are_shown(flags, capsys):
+    class Broken(lockstep.Environment):
+        def step(self, sample):
+            return sample.metadata["board"]
+
+    (problem,) = lockstep.check(model="model", data="d.csv", reward="exact", environment=Broken).problems
+    assert "KeyError: 'board'" in problem
+    assert main([*flags, "--reward", "regex:zzz"]) == 0 and "as it does a wrong answer" in capsys.readouterr().out
+
+
 def test_a_run_that_does_not_fit_is_refused_with_both_numbers(flags, capsys):
     assert main([*flags, "--reward", "exact", "--gpu-memory", "80"]) == 0
     assert main([*flags, "--reward", "exact", "--gpu-memory", "2"]) == 2
-    assert "GiB on one shared GPU, which has 2.0" in capsys.readouterr().err
+    assert "GiB on 1 shared GPU, which has 2.0" in capsys.readouterr().err
 
 
 def test_a_hub_model_is_checked_from_its_headers_alone(flags, monkeypatch):

@@ -9,7 +9,6 @@ from rich.console import Console
 
 from launch.cli import main
 from launch.miles_flags import MILES_FLAGS
-from launch.placement import Placement
 from launch.reference import pages
 from launch.settings import DEMO, parse_settings, settings_from
 from rl.config import Config, flag, flatten, to_toml
@@ -130,6 +129,13 @@ def test_evaluating_a_run_takes_its_adapter_and_leaves_its_folder_alone():
         ("train --min-lr 1e-6", "need --lr-decay"),
         ("train --model MODEL --data d.jsonl --environment nothing.py:E", "--environment"),
         ("train --model MODEL --data d.jsonl --tools nothing.json", "nothing.json cannot be read"),
+        ("train --model MODEL --data d.jsonl --trainer.tp 4", "2 Gated DeltaNet key heads. These do: 1, 2."),
+        ("train --model MODEL --data d.jsonl --rollout.tp 3", "--rollout.tp 3 does not divide"),
+        ("train --model MODEL --data d.jsonl --trainer.pp 3", "the model's 4 layers"),
+        ("train --model MODEL --data d.jsonl --trainer.pp 2 --lora.targets q_proj", "no adapted module"),
+        ("train --model MODEL --data d.jsonl --trainer.ep 2", "must divide --trainer.dp x --trainer.tp"),
+        ("train --model MODEL --data d.jsonl --trainer.ep 2 --trainer.dp 2", "the model has none"),
+        ("train --model MODEL --data d.jsonl --rollout.tp 2 --split 1", "Pass --split 2"),
         ("check", "lockstep check needs --model"),
         ("check --model MODEL --data d.jsonl --gpu-memory 0", "such as 80"),
         ("eval --model MODEL", "needs --eval-data"),
@@ -167,13 +173,6 @@ def test_synth_writes_a_checkpoint_that_opens():
     Path("config.json").write_text(json.dumps(CONFIGS["llama"]))
     assert main(["synth", ".", "made", "--quant", "awq", "--layers", "1"]) == 0
     assert Checkpoint(Path("made")).is_quantized("model.layers.0.mlp.up_proj")
-
-
-def test_one_gpu_is_shared_two_are_not_and_none_is_said():
-    assert [Placement.choose("auto", n, n).gpus_each for n in (0, 1, 2, 8)] == [0, 0.5, 1, 1]
-    assert Placement.choose("cpu", 8, 8).device == "cpu"
-    with pytest.raises(UserError, match="needs 1 GPU, and the Ray cluster has 0 free of 4"):
-        Placement.choose("auto", 4, 0)
 
 
 def test_a_terminal_gets_one_live_line():

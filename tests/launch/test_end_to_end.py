@@ -1,6 +1,7 @@
 """The commands as users type them, with Ray, on the CPU."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from launch.settings import DEMO
 from rl.errors import UserError
 from rl.model.hub import locate
 from tests import peft_reference
+from tests.launch.faults import survive
 from tests.launch.isolated import LOCKSTEP, ROOT, Isolated
 from tests.runs import contents, read_jsonl, wandb_history, wandb_records, without_timings
 
@@ -103,6 +105,18 @@ def test_killed_during_a_save_it_resumes_into_the_same_files_and_wandb_run(demo,
     assert wandb_history(records[1]) == read_jsonl(out / "metrics.jsonl")
     axes = {r.metric.glob_name: r.metric.step_metric for r in wandb_records(records[1]) if r.HasField("metric")}
     assert (axes["train/*"], axes["rollout/*"], axes["eval/*"]) == ("train/step", "rollout/step", "eval/step")
+
+
+def test_a_lost_sampler_a_lost_trainer_and_sigterm_change_nothing(demo, tmp_path):
+    out = with_demo_model(demo, tmp_path / "run")
+    arguments = [*LOCKSTEP, "train", "--out", out, "--steps", "20"]
+    output = survive(arguments, tmp_path, ["scheduler", "trainer", "sigterm"], random.Random(0))
+    assert output.count("Replacing it") == 2 and "Resuming after step" in output
+    unbroken = contents(demo.out)
+    unbroken["metrics"] = unbroken["metrics"][:21]
+    compared = ("samples/", "eval/", "metrics", "checkpoints/step-000020")
+    assert all(unbroken[name] == content for name, content in contents(out).items() if name.startswith(compared))
+    assert wandb_history(sorted(out.glob("wandb/offline-run-*/*.wandb"))[-1]) == read_jsonl(out / "metrics.jsonl")
 
 
 def test_from_a_wheel_at_learning_rate_zero_nothing_moves(demo, tmp_path):

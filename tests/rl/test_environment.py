@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import pickle
 import threading
 from dataclasses import replace
 
@@ -44,6 +45,7 @@ def xml(name, **arguments):
         (xml("buy", items='["a"]', count=3, note=7), ["(['a'], 4, '7')"]),
         ('So: <tool_call>{"name": "buy", "arguments": {"items": []}}</tool_call>' * 2, ["([], 12, '')"] * 2),
         ("No call.", []),
+        (f"<think>{xml('buy', items=[])}", []),
         (f"<think>{xml('buy', items=[])}</think>No call.", []),
         (xml("sell"), ["Error: there is no tool sell; there is buy"]),
         (xml("buy"), ["Error: missing a required argument: 'items'"]),
@@ -82,6 +84,23 @@ class Locked(Shop):
         self.lock = threading.Lock()
 
 
+class Shadowing(Shop):
+    reward = 0.0
+
+
+class Remembering(Environment):
+    seen = []  # noqa: RUF012
+
+    def step(self, sample):
+        self.seen.append(sample.response)
+        return str(self.seen)
+
+
+def test_a_list_on_the_class_does_not_outlive_its_episode():
+    start = pickle.dumps(load_environment(Remembering))
+    assert [observed(pickle.loads(start), turn) for turn in "ab"] == [["['a']"], ["['b']"]]
+
+
 class Undescribed(Environment):
     @tool
     def go(self, where): ...
@@ -89,7 +108,13 @@ class Undescribed(Environment):
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [(dict, "subclass of"), (Environment, "neither a method"), (Locked, "cannot pickle"), (Undescribed, "docstring")],
+    [
+        (dict, "subclass of"),
+        (Environment, "neither a method"),
+        (Locked, "cannot pickle"),
+        (Undescribed, "docstring"),
+        (Shadowing, "calls `reward`"),
+    ],
 )
 def test_an_environment_that_cannot_work_is_refused_at_the_start(given, message):
     with pytest.raises(UserError, match=message):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 from dataclasses import replace
 from itertools import groupby
 
@@ -37,7 +38,7 @@ def config(models, tmp_path_factory):
         **dict(model=str(models("real-heads", "awq")), reward=f"{folder}/reward.py:reward"),
         **dict(data=str(folder / "train.jsonl"), eval_data=(str(folder / "test.jsonl"),)),
         **dict(steps=4, save_every=2, eval_every=3, prompts_per_step=2, samples_per_prompt=3),
-        **dict(max_prompt_tokens=40, max_new_tokens=4, temperature=0.7, lr=1e-3),
+        **dict(max_prompt_tokens=40, max_new_tokens=4, temperature=0.7, lr=1e-3, split=1),
         lora=LoraConfig(rank=4, alpha=8.0),
     )
 
@@ -48,13 +49,13 @@ def run(config, trainer_host, device, models):
     spec, host = model_spec(models("real-heads", "awq")), Host()
     trainer = make_trainer(trainer_host, spec, device, spec.adapter.fresh(0))
 
-    def run(out, code=None, stop_tokens=None, **changes):
+    def run(out, code=None, stop_tokens=None, announce=lambda _: None, **changes):
         settings = replace(config, out=str(out), **changes)
         with open_task(settings, code) as task, locked(out):
             task.chat.stop_tokens = stop_tokens or task.chat.stop_tokens
             folder = RunFolder(settings, task.model, task.adapter, task.digests())
             folder.rewind()
-            Loop(settings, task, folder, trainer, sampler, lambda _: None, lambda _: None).run()
+            Loop(settings, task, folder, trainer, sampler, lambda _: None, announce).run()
         return out
 
     try:
@@ -97,7 +98,7 @@ def test_a_kill_at_any_moment_ends_in_the_same_files(run, unbroken, tmp_path, mo
     def copy_first(function):
         def wrapped(*args, **options):
             state = tuple(sorted((str(p), p.stat().st_size) for p in out.rglob("*") if p.is_file()))
-            if state not in kills:
+            if state not in kills and not any(out.glob(".*report*")):  # nothing is read back from the report
                 kills[state] = shutil.copytree(out, tmp_path / f"kill-{len(kills)}")
             return function(*args, **options)
 
@@ -323,3 +324,48 @@ def test_dynamic_sampling_several_updates_and_a_schedule_resume_exactly(run, tmp
         assert row["rollout/dropped_groups"] == len(samples) // 3 - 2
         assert len({sample["seed"] for sample in samples}) == len(samples)
     assert sum(row["rollout/dropped_groups"] for row in steps) > 0
+
+
+@pytest.mark.parametrize(("phase", "saved"), [("sampling", 2), ("train", 3), ("evaluating test", 3)])
+def test_ctrl_c_saves_the_last_step_taken_and_the_run_ends_as_if_unbroken(run, unbroken, tmp_path, phase, saved):
+    """In step 3, which is evaluated and not due to be saved."""
+
+    def interrupt(now):
+        if now == phase and len(read_jsonl(tmp_path / "metrics.jsonl")) == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, announce=interrupt, save_every=4)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == [f"step-{saved:06}"]
+    resumed = contents(run(tmp_path))
+    assert all(resumed[name] == content for name, content in contents(unbroken).items() if "000002/" not in name)
+
+
+def test_a_failed_evaluation_loses_no_training(run, tmp_path):
+    outage = tmp_path / "outage"
+    code = UserCode(lambda sample: 1 / (not outage.exists()) * sum(sample.response_tokens))
+    with pytest.raises(UserError, match="the evaluation test"):
+        run(tmp_path / "run", code, announce=lambda now: now == "train" and outage.touch(), steps=1)
+    assert (tmp_path / "run/checkpoints/step-000001").exists()
+    outage.unlink()
+    assert contents(run(tmp_path / "run", code, steps=1)) == contents(run(tmp_path / "unbroken", code, steps=1))
+
+
+def test_stale_samples_come_from_a_fixed_earlier_version_and_are_checked_under_it(run, tmp_path):
+    out = run(tmp_path / "first", max_staleness=2, steps=5, lr=1e-2)
+    steps = read_jsonl(out / "metrics.jsonl")[1:]
+    versions = [{s["weight_version"] for s in read_jsonl(path)} for path in sorted(out.glob("samples/*"))]
+    assert versions == [{0}, {0}, {0}, {1}, {2}] and [row["rollout/staleness"] for row in steps] == [0, 1, 2, 2, 2]
+    assert [row["train/train_rollout_logprob_max_diff"] for row in steps] == [0] * 5
+    assert abs(steps[0]["train/pg_loss"]) < 1e-6 < abs(steps[4]["train/pg_loss"]), "a stale sample's ratio is not 1"
+    assert contents(run(tmp_path / "again", max_staleness=2, steps=5, lr=1e-2)) == contents(out)
+
+
+def test_the_split_stays_with_the_run_until_the_user_changes_it(unbroken, config, tmp_path):
+    again = replace(config, out=str(shutil.copytree(unbroken, tmp_path / "run")), split=None)
+    sharded = replace(again, rollout=RolloutConfig(tp=2))
+    assert open_folder(again).config.split == 1
+    with pytest.raises(UserError, match=r"cuts its sums into 1 parts.*Pass --split 2"):
+        open_folder(sharded)
+    assert open_folder(replace(sharded, split=2)).config.split == 2
+    assert open_folder(replace(sharded, out=str(tmp_path / "new"))).config.split == 2

@@ -29,11 +29,11 @@ def test_a_sequence_ratio_clips_whole_samples_by_hand():
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
 def test_logprobs_that_agree_but_are_not_finite_fail_the_check(value):
     with pytest.raises(ExactnessError, match="not finite at sample 0, response token 1"):
-        check_exact([Example((1,), (2, 3), (-1.0, value), 0.0)], [torch.tensor([-1.0, value])])
+        check_exact([Example((1,), (2, 3), (-1.0, value), 0.0)], {0: torch.tensor([-1.0, value])})
 
 
 def test_the_check_passes_over_observations_and_names_a_tokens_place_in_the_response():
     example = Example((1,), (2, 3, 4, 5), (-1.0, 0.0, 0.0, -2.0), 0.0, loss_mask=(1, 0, 0, 1))
-    assert check_exact([example], [torch.tensor([-1.0, -2.0])]).tolist() == [0, 0]
+    assert check_exact([example], {0: torch.tensor([-1.0, -2.0])}).tolist() == [0, 0]
     with pytest.raises(ExactnessError, match=r"response token 3 \(id 5\)"):
-        check_exact([example], [torch.tensor([-1.0, -2.5])])
+        check_exact([example], {0: torch.tensor([-1.0, -2.5])})

@@ -12,7 +12,7 @@ from trainer.batching import MicroBatch
 
 
 def gradients(trainer):
-    return Bundle.of({key: master.main_grad for key, master in trainer.masters.items()}, torch.float32)
+    return Bundle.of({key: master.main_grad for key, master in trainer.state.masters.items()}, torch.float32)
 
 
 def has_mtp_block(trainer):
@@ -41,7 +41,7 @@ def float_ops(trainer, examples):
 
 
 def recompute_only(trainer, count):
-    trainer._layers_to_recompute = lambda num_tokens: count
+    trainer.passes.layers_to_recompute = lambda num_tokens: count
 
 
 def layer_calls(trainer, examples):
@@ -60,7 +60,7 @@ def waits_for_the_card(trainer, examples):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            trainer._backpropagate(batches, [None] * len(batches))
+            trainer.passes.backpropagate(batches)
             batches[0].tokens.sum().item()  # so that a count of none shows that counting is broken
         finally:
             torch.cuda.set_sync_debug_mode("default")
@@ -68,7 +68,7 @@ def waits_for_the_card(trainer, examples):
 
 
 def poison_gradient(trainer):
-    next(iter(trainer.masters.values())).register_hook(lambda gradient: gradient * torch.nan)
+    next(iter(trainer.state.masters.values())).register_hook(lambda gradient: gradient * torch.nan)
 
 
 def rows_backpropagated(trainer, examples):

@@ -83,9 +83,10 @@ def build(g):
 @torch.no_grad()
 def through_stock_model(g, tensors):
     """The model's state dict once it has loaded `tensors`, and the MTP layer's query, key, value and gate weights."""
+    from rl.config import TrainerConfig
     from trainer.runtime import initialize
 
-    initialize(torch.device("cpu"))
+    initialize(torch.device("cpu"), TrainerConfig())
     model = build(g)
     missing, unexpected = model.load_state_dict(tensors, strict=False)
     assert not unexpected and all(key.endswith("_extra_state") for key in missing), (missing, unexpected)

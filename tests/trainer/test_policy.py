@@ -12,7 +12,7 @@ from tests.hosts import make_trainer, on_policy
 from tests.models import CONFIGS, EVERYTHING, make_model, model_spec, random_adapter, random_tokens
 from tests.rl.kernels.support import relative_error
 from tests.trainer import inside
-from trainer.batching import pack
+from trainer.batching import pack, share_out
 
 PAIRS = [(random_tokens(n), random_tokens(3 + n % 7, seed=n)) for n in (1, 20, 70, 9)]
 ADVANTAGES = [1.0, -1.0, 0.5, -0.25]
@@ -44,6 +44,14 @@ def test_packing_keeps_every_sample_and_the_budget(lengths, budget):
     assert sorted(index for indices in bins for index in indices) == list(range(len(lengths)))
     assert all(len(indices) == 1 or sum(lengths[i] for i in indices) <= budget for indices in bins)
     assert sum(sum(lengths[i] for i in indices) <= budget / 2 for indices in bins) <= 1
+
+
+@given(lengths=st.lists(st.integers(1, 150), max_size=30), budget=st.integers(1, 400), num_ranks=st.integers(1, 5))
+def test_ranks_get_as_many_micro_batches_and_nearly_as_many_tokens(lengths, budget, num_ranks):
+    shares = share_out(lengths, budget, num_ranks)
+    totals = [sum(lengths[index] for indices in bins for index in indices) for bins in shares]
+    assert sorted(index for bins in shares for indices in bins for index in indices) == list(range(len(lengths)))
+    assert len(set(map(len, shares))) == 1 and max(totals) - min(totals) <= max(lengths, default=0)
 
 
 @pytest.mark.parametrize(("config", "targets"), [("vision", ("all-linear",)), ("moe", EVERYTHING)])
@@ -107,7 +115,7 @@ def test_loaded_masters_survive_a_step_at_learning_rate_zero(build, spec):
         {name: torch.full_like(t, 0.5) if "lora_B" in name else t for name, t in random_adapter(spec).items()}
     )
     assert step(trainer, 0.0).grad_norm > 0
-    for bundle in (trainer.export_state().masters, trainer.export_adapter()):
+    for bundle in (trainer.export_state().masters, trainer.export_adapter(list(trainer.export_state().masters.shapes))):
         assert all((tensor == 0.5).all() for key, tensor in bundle.tensors().items() if "lora_B" in key)
 
 
@@ -139,6 +147,20 @@ def test_samples_without_an_advantage_skip_the_backward_pass_but_not_the_check(b
         trainer.train(examples, 0.0)
 
 
+def test_a_stale_sample_is_checked_under_the_adapter_that_drew_it(build):
+    trainer = build()
+    first = on_policy(trainer, PAIRS, ADVANTAGES)
+    trainer.train(first, 1e-2, 0, 2)
+    second = on_policy(trainer, PAIRS, ADVANTAGES)
+    assert trainer.train(first, 1e-2, 1, 2).logprob_max_diff == 0
+    with pytest.raises(ExactnessError, match="sample 0"):
+        trainer.train(second, 0.0, 2, 2)
+    planted = [*second[:3], replace(second[3], logprobs=(-1.0, *second[3].logprobs[1:]))]
+    with pytest.raises(ExactnessError, match="sample 3, response token 0"):
+        trainer.train([replace(planted[0], is_checked=False), *planted[1:]], 0.0, 1, 2)
+    assert trainer.train([*planted[:3], replace(planted[3], is_checked=False)], 0.0, 1, 2).pg_clipfrac > 0
+
+
 def test_the_kl_reference_is_the_model_without_its_adapter(build, spec):
     adapted, base = (build(a, objective=Objective(kl_coef=0.5)) for a in (None, spec.adapter.fresh(0)))
     gaps = [
@@ -163,8 +185,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_adapter(build):
 def test_megatron_itself_does_no_arithmetic_on_the_way_to_a_logprob(build):
     trainer = build()
     seen = trainer.apply(inside.float_ops, on_policy(trainer, PAIRS, ADVANTAGES))
-    assert "add" in seen["other"]
-    assert seen["megatron"] and seen["megatron"] <= {"embedding", "index", "clone", "empty"}
+    assert "add" in seen["other"] and seen["megatron"] <= {"clone", "empty", "zeros"}
 
 
 def test_ids_beyond_the_tokenizer_and_vision_placeholders_train(trainer_host, device, tmp_path):

@@ -59,6 +59,7 @@ def _busy_experts(routes: Routes, width: int) -> Iterator[tuple[Tensor, slice]]:
 def grouped_matmul(
     x: Tensor, weight: Weight, out: Tensor, routes: Routes, low_rank: LowRank | None = None, scale: Tensor | None = None
 ) -> None:
+    out.zero_()  # the rows of other ranks' experts; NumPy would warn of whatever they held
     for pairs, own in _busy_experts(routes, out.shape[1]):
         result, own_low_rank = (
             out.new_empty(len(pairs), out.shape[1]),

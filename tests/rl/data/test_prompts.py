@@ -51,8 +51,8 @@ def test_long_prompts_are_skipped_and_counted_but_not_all_of_them(prompt_set):
 
 
 def test_a_rare_row_that_the_template_refuses_is_found_at_the_start(prompt_set, tmp_path):
-    write_byte_tokenizer(tmp_path, 300, "{{ raise_exception('Who?') if messages[0].role == 'human' else 'fine' }}")
-    prompts = prompt_set([MESSAGES] * 500 + [[{"role": "human", "content": "Q"}]], chat=ChatFormat(tmp_path))
+    write_byte_tokenizer(tmp_path, 300, "{{ raise_exception('Who?') if messages[0].role == 'developer' else 'fine' }}")
+    prompts = prompt_set([MESSAGES] * 500 + [[{"role": "developer", "content": "Q"}]], chat=ChatFormat(tmp_path))
     with pytest.raises(UserError, match=r"line 501: .*Who\?"):
         prompts.check_template()
 
@@ -93,7 +93,8 @@ def test_the_survey_counts_rows_copies_and_long_prompts(prompt_set, wrap):
     prompts = prompt_set([wrap("x" * length) for length in [*range(1, 100), 1]], max_tokens=TEMPLATE_TOKENS + 90)
     survey = prompts.survey()
     assert str(survey) == (
-        "f: 100 rows, 99 unique prompts; tokens: min 20, median 68, p95 113, max 118; 9 skipped as over 109"
+        "f: 100 rows, 99 unique prompts; tokens: min 20, median 68, p95 113, max 118; 9 skipped as over 109; "
+        "prompts from 'prompt', no labels"
     )
     assert len(prompts.all()) == survey.num_rows - survey.num_too_long
     assert json.loads(json.dumps(asdict(survey)))["is_estimate"] is False

@@ -4,11 +4,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rl.errors import SyncError
 from rl.model.checkpoint import Checkpoint
-from rl.sync.bundle import PIECE_BYTES, Bundle
-from rl.sync.service import WeightSync
+from rl.sync.bundle import PIECE_BYTES, Bundle, in_buckets
+from rl.sync.service import gather_adapter
 from tests.models import model_spec, random_adapter
 
 
@@ -21,13 +23,20 @@ from tests.models import model_spec, random_adapter
     ],
 )
 def test_nothing_is_sent_unless_the_trainers_adapter_is_whole(models, edit, message):
-    spec, names, sent = model_spec(models("text")), Checkpoint(models("text")).names, []
+    spec, names = model_spec(models("text")), Checkpoint(models("text")).names
     tensors = {names.to_megatron(name): tensor for name, tensor in random_adapter(spec).items()}
     edit(tensors)
-    trainer = SimpleNamespace(export_adapter=lambda: Bundle.of(tensors, torch.bfloat16))
+    trainer = SimpleNamespace(export_adapter=lambda keys: Bundle.of(tensors, torch.bfloat16))
     with pytest.raises(SyncError, match=message):
-        WeightSync(names, spec.adapter, trainer, SimpleNamespace(load_adapter=lambda *a: sent.append(a))).publish(1)
-    assert not sent
+        gather_adapter(trainer, names, spec.adapter, 1)
+
+
+@given(sizes=st.lists(st.integers(1, 40), max_size=12), limit=st.integers(1, 100))
+def test_buckets_keep_the_order_and_the_limit(sizes, limit):
+    shapes = {str(index): (size,) for index, size in enumerate(sizes)}
+    buckets = in_buckets(shapes, 2, limit)
+    assert [name for bucket in buckets for name in bucket] == list(shapes)
+    assert all(len(bucket) == 1 or sum(2 * shapes[name][0] for name in bucket) <= limit for bucket in buckets)
 
 
 def test_a_bundle_of_several_pieces_is_copied_and_checksummed_to_its_last_byte():

@@ -1,0 +1,69 @@
+"""Runs a command to its end while its processes are killed, stopped or asked to end, at seeded moments."""
+
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+from tests.launch.isolated import Isolated
+
+VICTIMS = {  # by the start of the process's title, and with the signal that it gets
+    "trainer": ("ray::Trainer", signal.SIGKILL),
+    "sampler": ("ray::Sampler", signal.SIGKILL),
+    "scheduler": ("sglang::scheduler", signal.SIGKILL),
+    "hung sampler": ("ray::Sampler", signal.SIGSTOP),
+    "hung scheduler": ("sglang::scheduler", signal.SIGSTOP),
+    "driver": (None, signal.SIGKILL),
+    "sigterm": (None, signal.SIGTERM),
+    "ctrl-c": (None, signal.SIGINT),
+}
+EARLY = ("trainer", "sampler", "driver")  # these may also strike while workers start
+
+
+def survive(arguments, folder, faults, draw, early_share=0.0):
+    """Each fault strikes a few steps after the last one, or else soon after it. Returns all the output."""
+    faults, output = list(faults), ""
+    while True:
+        with Isolated(arguments, folder) as command:
+            while faults and command.process.poll() is None:
+                _strike(command, faults.pop(0), draw, early_share)
+            status = command.process.wait(600)
+            deadline = time.monotonic() + 20
+            while command.alive() and time.monotonic() < deadline:
+                time.sleep(0.2)
+            output += command.log.read_text()
+            assert command.alive() == [] and status in (0, -signal.SIGKILL, 130, 143), output
+        if status == 0:
+            assert not faults, "the run ended before its faults"
+            return output
+
+
+def _strike(command, fault, draw, early_share):
+    def num_steps():
+        return command.log.read_text().count("logprob diff")
+
+    def victims():
+        return [p for p in command.alive() if " ".join(_title(p)).startswith(title)]
+
+    title, number = VICTIMS[fault]
+    if fault in EARLY and draw.random() < early_share:
+        time.sleep(draw.uniform(1, 25))
+    else:
+        wanted = num_steps() + draw.randint(2, 4)
+        command.wait_until(lambda: num_steps() >= wanted, 400)
+        time.sleep(draw.uniform(0, 0.6))
+    print(f"{fault} after {num_steps()} steps of this start", flush=True)
+    if title is None:
+        command.process.send_signal(number)
+        command.process.wait(120)
+    else:
+        command.wait_until(victims)
+        with suppress(psutil.NoSuchProcess):
+            draw.choice(victims()).send_signal(number)
+
+
+def _title(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
