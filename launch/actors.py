@@ -43,7 +43,8 @@ def _host_class(name: str) -> Any:
 
 def new_actor(name: str, where: PlacementGroupSchedulingStrategy, gpus: Sequence[Any], sharers: int) -> Any:
     """The placement group holds the GPUs. Ray itself cannot let two actors share several."""
-    options = _host_class(name).options(num_cpus=0, scheduling_strategy=where)
+    # Ray's head would keep a record of every call.
+    options = _host_class(name).options(num_cpus=0, scheduling_strategy=where, enable_task_events=False)
     return options.remote(str(Path(__file__).parent.parent), gpus, sharers, MAX_CPU_THREADS)
 
 

@@ -44,13 +44,11 @@ def estimate(config: Config, task: Task, memory: int, placement: Placement) -> E
     own_parameters = (num_parameters - routed + routed // t.ep) // t.pp
     fixed = weights + (TRAINER_PARAMETER_BYTES + 2 * config.max_staleness) * own_parameters
     beside = PROCESS_BYTES + (sampler + PROCESS_BYTES if placement.is_shared else 0)
-    num_tokens = min(
-        t.pp * max(t.tokens_per_batch, task.context), max(_step_tokens(config, task) // t.dp, task.context)
-    )
+    num_tokens = min(max(t.tokens_per_batch, task.context), max(_step_tokens(config, task) // t.dp, task.context))
     recomputed = fewest = 0 if t.recompute is False else g.num_layers
     if t.recompute is None and placement.device == "cuda":
-        recomputed = layers_to_recompute(g, num_tokens, (1 - SPARE_SHARE) * memory - beside - fixed)
-    trainer, smallest = (fixed + activation_bytes(g, num_tokens, count) for count in (recomputed, fewest))
+        recomputed = layers_to_recompute(g, num_tokens, (1 - SPARE_SHARE) * memory - beside - fixed, t.pp)
+    trainer, smallest = (fixed + activation_bytes(g, num_tokens, count, t.pp) for count in (recomputed, fewest))
     peak, least = (max(own + beside, sampler + PROCESS_BYTES) for own in (trainer, smallest))
     gib = [round(size / GIB, 1) for size in (trainer, sampler, peak, least, memory)]
     return Estimate(gib[0], gib[1], gib[2], gib[3], gib[4], max_batch, recomputed)

@@ -22,15 +22,16 @@ def layer_bytes(g: Geometry) -> int:
     return 2 * (4 * g.hidden_size + mixer + mlp)
 
 
-def activation_bytes(g: Geometry, num_tokens: int, num_recomputed: int) -> float:
-    """At the peak of a micro-batch. A layer that is recomputed keeps only its input."""
-    layers = FRAGMENTATION * layer_bytes(g) * (g.num_layers - num_recomputed + WORKING_LAYERS)
-    return num_tokens * (layers + g.num_layers * 2 * g.hidden_size) + 6 * min(num_tokens, LOGITS_CHUNK) * g.vocab_size
+def activation_bytes(g: Geometry, num_tokens: int, num_recomputed: int, in_flight: int = 1) -> float:
+    """At the peak, with `in_flight` micro-batches between their passes. A recomputed layer keeps only its input."""
+    layers = FRAGMENTATION * layer_bytes(g) * (in_flight * (g.num_layers - num_recomputed) + WORKING_LAYERS)
+    inputs, logits = in_flight * g.num_layers * 2 * g.hidden_size, 6 * min(num_tokens, LOGITS_CHUNK) * g.vocab_size
+    return num_tokens * (layers + inputs) + logits
 
 
-def layers_to_recompute(g: Geometry, num_tokens: int, room: float) -> int:
-    """The fewest with which a micro-batch fits in `room` bytes."""
-    return next((n for n in range(g.num_layers) if activation_bytes(g, num_tokens, n) <= room), g.num_layers)
+def layers_to_recompute(g: Geometry, num_tokens: int, room: float, in_flight: int = 1) -> int:
+    """The fewest with which the micro-batches fit in `room` bytes."""
+    return next((n for n in range(g.num_layers) if activation_bytes(g, num_tokens, n, in_flight) <= room), g.num_layers)
 
 
 def room_for_activations(device: torch.device) -> float:

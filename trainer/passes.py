@@ -63,7 +63,7 @@ class Passes:
         if self.config.recompute is not None:
             return g.num_layers if self.config.recompute else 0
         in_flight = self.config.pp - parallel_state.get_pipeline_model_parallel_rank()
-        return layers_to_recompute(g, num_tokens * in_flight, room_for_activations(self.device))
+        return layers_to_recompute(g, num_tokens, room_for_activations(self.device), in_flight)
 
     def _run(self, batches: list[MicroBatch], forward_only: bool) -> list[Result]:
         if not batches:

@@ -8,12 +8,12 @@ import psutil
 
 from tests.launch.isolated import Isolated
 
-VICTIMS = {  # by the start of the process's title, and with the signal that it gets
+VICTIMS = {  # by a part of the process's command line, and with the signal that it gets
     "trainer": ("ray::Trainer", signal.SIGKILL),
     "sampler": ("ray::Sampler", signal.SIGKILL),
-    "scheduler": ("sglang::scheduler", signal.SIGKILL),
+    "scheduler": ("import spawn_main", signal.SIGKILL),
     "hung sampler": ("ray::Sampler", signal.SIGSTOP),
-    "hung scheduler": ("sglang::scheduler", signal.SIGSTOP),
+    "hung scheduler": ("import spawn_main", signal.SIGSTOP),
     "driver": (None, signal.SIGKILL),
     "sigterm": (None, signal.SIGTERM),
     "ctrl-c": (None, signal.SIGINT),
@@ -44,9 +44,10 @@ def _strike(command, fault, draw, early_share):
         return command.log.read_text().count("logprob diff")
 
     def victims():
-        return [p for p in command.alive() if " ".join(_title(p)).startswith(title)]
+        found[:] = [process for process in command.alive() if title in " ".join(_title(process))]
+        return found
 
-    title, number = VICTIMS[fault]
+    (title, number), found = VICTIMS[fault], []
     if fault in EARLY and draw.random() < early_share:
         time.sleep(draw.uniform(1, 25))
     else:
@@ -60,7 +61,7 @@ def _strike(command, fault, draw, early_share):
     else:
         command.wait_until(victims)
         with suppress(psutil.NoSuchProcess):
-            draw.choice(victims()).send_signal(number)
+            draw.choice(found).send_signal(number)
 
 
 def _title(process):

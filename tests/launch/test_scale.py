@@ -97,16 +97,16 @@ def test_with_staleness_one_the_demo_still_learns(train, tmp_path):
 
 
 def test_no_process_keeps_growing_over_500_steps(train, tmp_path):
-    metrics, seen = tmp_path / "run/metrics.jsonl", defaultdict(dict)
+    metrics, seen, names = tmp_path / "run/metrics.jsonl", defaultdict(dict), {}
     with Isolated(train(tmp_path / "run", "--steps 500 --eval-prompts 50"), tmp_path) as command:
         for step in range(105, 500, 10):
             command.wait_until(lambda step=step: metrics.exists() and metrics.read_bytes().count(b"\n") > step)
             for process in command.alive():
-                name = process.pid, " ".join(process.cmdline())[:90]
+                name = names.setdefault(process.pid, (process.pid, " ".join(process.cmdline()).strip()[-70:]))
                 seen[name][step] = process.memory_full_info().uss / 2**20, process.num_fds()
         command.finish()
     lasting = {name: list(readings.values()) for name, readings in seen.items() if len(readings) == 40}
-    assert len(lasting) >= 6
+    assert all(any(part in name for _, name in lasting) for part in ("Trainer", "Sampler", "multiprocessing-fork"))
     growth = {}
     for name, readings in lasting.items():
         early, middle, late = (
@@ -114,7 +114,7 @@ def test_no_process_keeps_growing_over_500_steps(train, tmp_path):
         )
         print(f"{name}: MiB and open files {early} {middle} {late}")
         growth[name] = late[0] - middle[0], late[1] - middle[1]
-    assert {name: more for name, more in growth.items() if more[0] > 10 or more[1] > 1} == {}
+    assert {name: more for name, more in growth.items() if more[0] > 5 or more[1] > 1} == {}
 
 
 FULL_DISK = """set -e
