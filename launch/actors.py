@@ -62,14 +62,14 @@ def _fetch(shapes: Any, origin: Any) -> Bundle:
     return replace(ray.get(origin, timeout=FETCH_TIMEOUT), shapes=shapes)
 
 
-def results(references: Sequence[Any], role: str, activity: str, timeout: float) -> list[Any]:
+def results(references: Sequence[Any], role: str, activity: str, timeout: float, origin: str = "") -> list[Any]:
     """Fails with the first call that does, since the others may be waiting for its worker."""
     deadline, pending, found = time.monotonic() + timeout, list(references), {}
     try:
         while pending:
             ready, pending = ray.wait(pending, timeout=max(0, deadline - time.monotonic()))
             if not ready:
-                raise WorkerLost(f"The {role} did not finish {activity} in {timeout:g} s.")
+                raise WorkerLost(f"The {role} did not finish {activity} in {timeout:g} s{origin}.")
             found[ready[0]] = ray.get(ready[0], timeout=FETCH_TIMEOUT)
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, UserError | RunError):

@@ -138,7 +138,9 @@ class Crew:
         return [actor.call.remote(method, shared) for actor in self.actors]
 
     def wait(self, references: Sequence[Any], activity: str, timeout: float | None = None) -> list[Any]:
-        return results(references, self.role, activity, timeout or self.site.config.timeout)
+        if timeout is None:
+            return results(references, self.role, activity, self.site.config.timeout, ", the --timeout")
+        return results(references, self.role, activity, timeout)
 
 
 def start_side_by_side(crews: Sequence[Crew]) -> None:

@@ -10,7 +10,7 @@ import tomli_w
 from rl.errors import UserError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoraConfig:
     rank: int = 32
     """The rank of every pair."""
@@ -22,7 +22,7 @@ class LoraConfig:
     """The rank of each routed expert's pairs, if experts is a target. They are scaled like the others."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LossConfig:
     clip: float | None = None
     """How far a probability ratio may leave 1 before its gradient is cut. By default the algorithm's."""
@@ -34,7 +34,7 @@ class LossConfig:
     """The weight of a bonus for the policy's entropy over the whole vocabulary."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainerConfig:
     dp: int = 1
     """Data-parallel ranks. The trainer takes dp x tp x pp devices."""
@@ -62,7 +62,7 @@ class TrainerConfig:
         return self.dp * self.tp * self.pp
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RolloutConfig:
     replicas: int = 1
     """SGLang engines. Each takes tp devices of one machine."""
@@ -84,7 +84,7 @@ class RolloutConfig:
     """Attention is always Lockstep's own; a request for flashinfer is switched, with the reason in the log."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WandbConfig:
     project: str | None = None
     """Naming a project turns wandb online."""
@@ -94,7 +94,7 @@ class WandbConfig:
     """The wandb user or team."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """Train a LoRA adapter by RL. Flags override the recipe. Without --model and --data, the demo runs."""
 

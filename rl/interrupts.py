@@ -9,7 +9,7 @@ from types import FrameType
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """The first signal takes effect at the end of the block, and a second one at once."""
+    """The first signal takes effect at the end of the block, even one that fails, and a second one at once."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -29,5 +29,5 @@ def uninterrupted() -> Iterator[None]:
         yield
     finally:
         restore()
-    if held:
-        signal.raise_signal(held[0])
+        if held:
+            signal.raise_signal(held[0])

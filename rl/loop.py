@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -56,7 +57,8 @@ class Loop:
                     self.conclude(producer)
             except (KeyboardInterrupt, UserError, RunError) as error:
                 if not (self.is_updating or isinstance(error, WorkerLost)):  # else the trainer's state is unknown
-                    self.save()
+                    with suppress(WorkerLost):  # the run is ending, so no other trainer is wanted
+                        self.save()
                 raise
 
     def step(self, producer: Producer, step: int) -> None:
@@ -81,10 +83,10 @@ class Loop:
             self.is_updating = True
             with timed("train"):
                 metrics |= train_metrics(step, self.trainer.train(examples, lr, age, config.max_staleness), lr)
-            with timed("update_weights"):
-                self.publish(producer, step)
-            metrics |= timed.metrics(groups, self.trainer.peak_memory(), self.sampler.peak_memory())
             self.position, self.unlogged, self.is_updating = batch.position, metrics, False
+        with timed("update_weights"):
+            self.publish(producer, step)
+        self.unlogged = metrics | timed.metrics(groups, self.trainer.peak_memory(), self.sampler.peak_memory())
 
     def conclude(self, producer: Producer) -> None:
         """Evaluate, log and save the last step."""

@@ -19,6 +19,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "SGLANG_MAMBA_CONV_DTYPE": "bfloat16",  # this cache ignores the engine's dtype
     "SGLANG_TRITON_PREFILL_TRUNCATION_ALIGN_SIZE": "1",  # our prefill may be cut anywhere
+    "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the trainer may be on only some of a replica's cards
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
     "SGLANG_USE_CPU_ENGINE": "0",  # 1 asks for a build with Intel's kernels
     "TQDM_DISABLE": "1",
@@ -31,9 +32,7 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
     os.environ.update(ENVIRONMENT)
     if device == "cpu":
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin on the cores that ours need
-        os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
-            ["0"] * config.tp
-        )  # it wants a list, for Intel's kernels alone
+        os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * config.tp)  # required, but only for Intel's kernels
     warnings.filterwarnings("ignore", category=UserWarning)
     for name in ("sglang", "fla", "torch.utils.cpp_extension", "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)

@@ -1,9 +1,11 @@
 """How many layers to compute again in the backward pass. The answer changes time and memory, never a bit."""
 
+from dataclasses import dataclass
+
 import torch
 
 from rl.kernels.ops import LOGITS_CHUNK
-from rl.memory import SPARE_SHARE, total_memory
+from rl.memory import SPARE_SHARE
 from rl.model.geometry import Geometry
 
 FRAGMENTATION = 1.1
@@ -34,9 +36,17 @@ def layers_to_recompute(g: Geometry, num_tokens: int, room: float, in_flight: in
     return next((n for n in range(g.num_layers) if activation_bytes(g, num_tokens, n, in_flight) <= room), g.num_layers)
 
 
-def room_for_activations(device: torch.device) -> float:
-    """In bytes. Zero on a CPU: a container's limit may lie far below what the machine calls free."""
-    if device.type == "cpu":
-        return 0
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached - SPARE_SHARE * total_memory(device)
+@dataclass
+class Room:
+    """What a device has left for activations. A lost sampler's memory is kept free for its replacement."""
+
+    device: torch.device
+    others: int = 0  # the most bytes that were ever held outside this process's allocator
+
+    def measure(self) -> float:
+        """In bytes. Zero on a CPU: a container's limit may lie far below what the machine calls free."""
+        if self.device.type == "cpu":
+            return 0
+        free, total = torch.cuda.mem_get_info(self.device)
+        self.others = max(self.others, total - free - torch.cuda.memory_reserved(self.device))
+        return (1 - SPARE_SHARE) * total - self.others - torch.cuda.memory_allocated(self.device)

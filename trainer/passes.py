@@ -14,7 +14,7 @@ from rl.config import TrainerConfig
 from rl.losses import LossInputs, Objective, policy_loss
 from rl.model.geometry import Geometry
 from rl.samples import Example
-from trainer.activations import layers_to_recompute, room_for_activations
+from trainer.activations import Room, layers_to_recompute
 from trainer.batching import MicroBatch, share_out
 from trainer.model import score_responses
 from trainer.runtime import from_every_rank
@@ -40,6 +40,9 @@ class Passes:
     geometry: Geometry  # of this rank's share of a layer
     device: torch.device
 
+    def __post_init__(self) -> None:
+        self.room = Room(self.device)
+
     def micro_batches(self, examples: Sequence[Example], chosen: Sequence[int]) -> list[MicroBatch]:
         """This data-parallel rank's."""
         lengths, config = [len(examples[index].inputs) for index in chosen], self.config
@@ -63,7 +66,7 @@ class Passes:
         if self.config.recompute is not None:
             return g.num_layers if self.config.recompute else 0
         in_flight = self.config.pp - parallel_state.get_pipeline_model_parallel_rank()
-        return layers_to_recompute(g, num_tokens, room_for_activations(self.device), in_flight)
+        return layers_to_recompute(g, num_tokens, self.room.measure(), in_flight)
 
     def _run(self, batches: list[MicroBatch], forward_only: bool) -> list[Result]:
         if not batches:

@@ -37,7 +37,7 @@ class Sampler:
         """Eight requests may have `longest` new tokens."""
         self.model, self.storage, (adapter, tensors) = model, storage, model.adapter()
         cached = max(max_batch * (PROMPT_TOKENS + NEW_TOKENS + 8), 8 * (PROMPT_TOKENS + longest + 8))
-        config = RolloutConfig(max_batch, cache_tokens=cached, memory_fraction=0.85)
+        config = RolloutConfig(max_batch=max_batch, cache_tokens=cached, memory_fraction=0.85)
         spec, self.adapter = (
             ModelSpec(model.folder, adapter, storage),
             Shipment.of(0, Bundle.of(tensors, torch.bfloat16)),

@@ -37,8 +37,10 @@ class ProgressLine:
         if "train/step" in metrics:
             summary = (
                 f"reward {metrics['rollout/raw_reward']:.3f}  length {metrics['rollout/response_len/mean']:.0f}  "
-                f"logprob diff {metrics['train/train_rollout_logprob_max_diff']:g}  {metrics['perf/step_time']:.1f} s"
+                f"logprob diff {metrics['train/train_rollout_logprob_max_diff']:g}"
             )
+            if "perf/step_time" in metrics:  # a step that was interrupted in its sync has no timings
+                summary += f"  {metrics['perf/step_time']:.1f} s"
             self.bar.update(self.task, completed=metrics["step"], summary=summary)
             if not self.console.is_terminal:
                 self.console.print(f"{step}  {summary}")

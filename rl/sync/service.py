@@ -10,7 +10,7 @@ from rl.workers import Trainer
 def gather_adapter(
     trainer: Trainer, names: NameTable, adapter: AdapterSpec, version: int, bucket_bytes: int = BUCKET_BYTES
 ) -> Shipment:
-    """Bucket by bucket, so that no rank and no transfer has to hold more than one."""
+    """Bucket by bucket, so that no rank of the trainer and no transfer has to hold more than one."""
     buckets = [
         trainer.export_adapter([names.to_megatron(name) for name in bucket]).renamed(names.to_serving)
         for bucket in in_buckets(adapter.shapes(), 2, bucket_bytes)

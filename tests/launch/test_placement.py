@@ -15,7 +15,9 @@ SIZES = st.sampled_from([1, 2, 4])
 
 
 def layout(dp=1, tp=1, replicas=1, rollout_tp=1, **settings):
-    return Config(trainer=TrainerConfig(dp, tp), rollout=RolloutConfig(replicas, rollout_tp), **settings)
+    return Config(
+        trainer=TrainerConfig(dp=dp, tp=tp), rollout=RolloutConfig(replicas=replicas, tp=rollout_tp), **settings
+    )
 
 
 def test_one_gpu_is_shared_two_are_not_and_none_is_said():

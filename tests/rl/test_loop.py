@@ -59,7 +59,8 @@ def run(config, trainer_host, device, models):
         return out
 
     try:
-        sampler = host.create(start_sampler, spec, RolloutConfig(8, memory_fraction=0.4), CONTEXT, 200.0, device.type)
+        engine = RolloutConfig(max_batch=8, memory_fraction=0.4)
+        sampler = host.create(start_sampler, spec, engine, CONTEXT, 200.0, device.type)
         yield run
     finally:
         host.close()
@@ -162,7 +163,7 @@ def test_another_model_or_adapter_shape_is_refused_and_nothing_changes(unbroken,
         ({"model": str(make_model(tmp_path / "other", "real-heads", "awq", seed=1))}, "another model"),
         ({"lora": LoraConfig(rank=8, alpha=8.0)}, "had rank 4 and alpha 8, now rank 8"),
         ({"lora": LoraConfig(rank=4, alpha=4.0)}, "now rank 4 and alpha 4"),
-        ({"lora": LoraConfig(4, 8.0, ("q_proj",))}, "now no adapter"),
+        ({"lora": LoraConfig(rank=4, alpha=8.0, targets=("q_proj",))}, "now no adapter"),
     ]:
         with pytest.raises(UserError, match=message):
             open_folder(replace(same, **change))
@@ -326,7 +327,9 @@ def test_dynamic_sampling_several_updates_and_a_schedule_resume_exactly(run, tmp
     assert sum(row["rollout/dropped_groups"] for row in steps) > 0
 
 
-@pytest.mark.parametrize(("phase", "saved"), [("sampling", 2), ("train", 3), ("evaluating test", 3)])
+@pytest.mark.parametrize(
+    ("phase", "saved"), [("sampling", 2), ("train", 3), ("update_weights", 3), ("evaluating test", 3)]
+)
 def test_ctrl_c_saves_the_last_step_taken_and_the_run_ends_as_if_unbroken(run, unbroken, tmp_path, phase, saved):
     """In step 3, which is evaluated and not due to be saved."""
 

@@ -16,7 +16,7 @@ TOKEN_BYTES, STATE_BYTES = 2 * 2 * 32 * 2, 3 * (4 * 32 * 64 * 4 + 384 * 3 * 2)
 
 @pytest.mark.parametrize(("capability", "says_blackwell"), [((10, 0), True), ((12, 0), True), ((9, 0), False)])
 def test_flashinfer_is_switched_to_triton_with_the_reason(caplog, capability, says_blackwell):
-    config, sizes = RolloutConfig(attention_backend="flashinfer"), settings.CacheSizes(8, 1000)
+    config, sizes = RolloutConfig(attention_backend="flashinfer"), settings.CacheSizes(8, 1000, 0)
     assert settings.engine_arguments(GEOMETRY, config, sizes, capability, 1.0)["attention_backend"] == "triton"
     assert "Switching from flashinfer" in caplog.text and ("Blackwell" in caplog.text) == says_blackwell
 
@@ -27,7 +27,7 @@ def test_the_default_backend_logs_nothing(caplog):
 
 @given(budget=st.integers(4 << 20, 1 << 28), context=st.integers(10, 4000), max_batch=st.integers(1, 256))
 def test_the_caches_fit_the_budget_and_one_whole_sample(budget, context, max_batch):
-    sizes = settings.size_caches(GEOMETRY, RolloutConfig(max_batch), context, budget, weight_bytes=1 << 20)
+    sizes = settings.size_caches(GEOMETRY, RolloutConfig(max_batch=max_batch), context, budget, weight_bytes=1 << 20)
     assert 1 <= sizes.max_batch <= max_batch and sizes.num_tokens > context
     assert (1 << 20) + sizes.num_tokens * TOKEN_BYTES + sizes.max_batch * 5 * STATE_BYTES <= budget
 

@@ -9,7 +9,7 @@ from rl.model.geometry import read_geometry
 from rl.model.projection import projections
 from rl.model.weights import Weights
 from tests.models import EVERYTHING, model_spec
-from trainer.activations import layer_bytes, layers_to_recompute
+from trainer.activations import Room, layer_bytes, layers_to_recompute
 
 ROWS = 50
 
@@ -43,3 +43,11 @@ def test_the_layers_that_are_kept_fit_and_more_room_keeps_no_fewer(models, num_t
     count = layers_to_recompute(g, num_tokens, room)
     assert (g.num_layers - count) * num_tokens * layer_bytes(g) <= room
     assert 0 == layers_to_recompute(g, num_tokens, 2**40) <= layers_to_recompute(g, num_tokens, 2 * room) <= count
+
+
+def test_the_memory_of_a_lost_sampler_is_not_taken(monkeypatch):
+    room, free = Room(torch.device("cuda")), iter([500, 900, 400])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (next(free), 1000))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 100)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 80)
+    assert [round(room.measure()) for _ in range(3)] == [450, 450, 350]
