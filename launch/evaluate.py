@@ -39,7 +39,7 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
         )
         spec = ModelSpec(task.model.folder, task.adapter, config.weights, split_of(config))
         with start_workers(config, spec, task.context, with_trainer=False) as workers:
-            adapter = Bundle.of(task.start or task.adapter.fresh(config.seed), torch.bfloat16)
+            adapter = Bundle.of(task.first_adapter(), torch.bfloat16)
             workers.sampler.load_adapter(Shipment.of(0, adapter))
             (out / MARK).touch()
             shutil.rmtree(out / EVALUATIONS, ignore_errors=True)

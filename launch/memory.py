@@ -39,7 +39,7 @@ def estimate(config: Config, task: Task, memory: int, placement: Placement) -> E
         {name: lora for name, lora in task.adapter.modules.items() if len(lora.weight) == 3}
     ).num_parameters
     table = 2 * g.vocab_size * g.hidden_size  # of which a pipeline's first and last stages hold one each
-    weights = weight_bytes(task.model, config.weights, memory, t.tp, t.ep)
+    weights = weight_bytes(task.model, config.weights, memory, t.tp, t.ep, with_mtp=config.mtp.train)
     weights = weights if t.pp == 1 else table + (weights - table * (2 - g.tied)) // t.pp
     own_parameters = (num_parameters - routed + routed // t.ep) // t.pp
     fixed = weights + (TRAINER_PARAMETER_BYTES + 2 * config.max_staleness) * own_parameters
@@ -57,14 +57,12 @@ def estimate(config: Config, task: Task, memory: int, placement: Placement) -> E
 def _sampler_bytes(config: Config, task: Task, memory: int, placement: Placement) -> tuple[int, int]:
     """Of one rank, and the requests that it then decodes together."""
     r = config.rollout
-    g, weights = (
-        rank_geometry(task.model.geometry, r.tp, 1),
-        weight_bytes(task.model, config.weights, memory, r.tp, r.tp),
-    )
+    g, speculates = rank_geometry(task.model.geometry, r.tp, 1), r.speculate > 0
+    weights = weight_bytes(task.model, config.weights, memory, r.tp, r.tp, with_mtp=speculates)
     caches = size_caches(g, r, task.context, int((r.memory_fraction or placement.sampler_memory) * memory), weights)
     working = PREFILL_LAYERS * min(r.prefill_chunk, _step_tokens(config, task)) * layer_bytes(g)
     working += WORKING_BYTES if placement.device == "cuda" else 0
-    return weights + 2 * task.adapter.num_parameters + caches.num_bytes + working, caches.max_batch
+    return weights + 2 * task.adapter.served(speculates).num_parameters + caches.num_bytes + working, caches.max_batch
 
 
 def _step_tokens(config: Config, task: Task) -> int:

@@ -56,7 +56,8 @@ def _trainer_calls(crew: Crew, specs: Sequence[ModelSpec]) -> list[Any]:
 def _sampler_calls(context: int, crew: Crew, specs: Sequence[ModelSpec]) -> list[Any]:
     config, placement = crew.site.config, crew.site.placement
     rollout = replace(config.rollout, memory_fraction=config.rollout.memory_fraction or placement.sampler_memory)
-    return [(start_sampler, specs[0], rollout, context, config.timeout, placement.device)]
+    spec = replace(specs[0], adapter=specs[0].adapter.served(rollout.speculate > 0))
+    return [(start_sampler, spec, rollout, context, config.timeout, placement.device)]
 
 
 @contextmanager

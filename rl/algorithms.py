@@ -61,7 +61,8 @@ def algorithm_of(config: Config) -> Algorithm:
     low = row.objective.clip_low if loss.clip is None else loss.clip
     high = next(clip for clip in (loss.clip_high, loss.clip, row.objective.clip_high) if clip is not None)
     dynamic = row.dynamic_sampling if config.dynamic_sampling is None else config.dynamic_sampling
-    objective = Objective(row.objective.ratio, low, high, loss.kl_coef, loss.entropy_coef)
+    mtp = config.mtp.depth or config.rollout.speculate or 1, config.mtp.lr
+    objective = Objective(row.objective.ratio, low, high, loss.kl_coef, loss.entropy_coef, *mtp)
     return replace(row, objective=objective, dynamic_sampling=dynamic)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from rl.environment import Environment, take_step
 from rl.errors import SyncError
 from rl.pool import CallFailed
-from rl.samples import Completion, Group, Messages, Prompt, Request, Sample, Sampling, Scored
+from rl.samples import Completion, DraftCount, Group, Messages, Prompt, Request, Sample, Sampling, Scored
 from rl.seeds import derive_seed
 from rl.task import Task
 from rl.workers import Sampler
@@ -55,7 +55,7 @@ class Rollout:
         version: int,
         first_place: int = 0,
     ) -> None:
-        self.task, self.group_size, self.sampling = task, group_size, sampling
+        self.task, self.group_size, self.sampling, self.drafts = task, group_size, sampling, DraftCount()
         self.episodes = [
             _Episode(blank_sample(prompt, derive_seed(*stream, place, index), version), task.environment)
             for place, prompt in enumerate(prompts, first_place)
@@ -73,6 +73,7 @@ class Rollout:
                 drawn = sampler.advance(requests, self.sampling, POLL_SECONDS if stepping else 1.0)
                 num_drawing += len(requests) - len(drawn)
                 for key, completion in drawn.items():
+                    self.drafts.add(completion)
                     if step := self._add_turn(self.episodes[key], completion):
                         stepping[step] = key
             answered = wait(stepping, 0 if num_drawing else 1.0, FIRST_COMPLETED).done

@@ -35,6 +35,16 @@ class LossConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpConfig:
+    train: bool = False
+    """Train an adapter for the checkpoint's MTP head too, so that its drafts follow the policy."""
+    depth: int | None = None
+    """How many tokens in a row it learns to draft. By default --rollout.speculate, or 1."""
+    lr: float | None = None
+    """A constant learning rate for it. By default the policy's, with its schedule."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainerConfig:
     dp: int = 1
     """Data-parallel ranks. The trainer takes dp x tp x pp devices."""
@@ -74,6 +84,8 @@ class RolloutConfig:
     """The seconds that a replica with work may go without drawing anything before it is replaced."""
     max_batch: int = 64
     """The most requests that a replica decodes together. Lowered if their recurrent states do not fit in memory."""
+    speculate: int = 0
+    """The tokens that the MTP head drafts for each pass of the model. It changes the time and no sample."""
     prefill_chunk: int = 8192
     """The most prompt tokens in one forward pass."""
     cache_tokens: int | None = None
@@ -200,12 +212,14 @@ class Config:
 
     lora: LoraConfig = field(default_factory=LoraConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    mtp: MtpConfig = field(default_factory=MtpConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
 
 TINY = 1e-5  # for settings that must be above 0; SGLang takes a smaller temperature for greedy
+MAX_DRAFTS = 8  # SGLang's table of a request's cache slots has room for no more beyond the longest response
 COUNTS = (
     *("steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "max_turns", "reward_workers"),
     *("max_sampling_rounds", "updates_per_step", "lr_decay_steps", "eval_prompts", "eval_samples_per_prompt"),
@@ -221,6 +235,8 @@ LIMITS: dict[str, tuple[float, float]] = {  # every other number must be at leas
     ),
     **dict.fromkeys(["eval_top_p", "stale_check_share", "rollout.memory_fraction"], (TINY, 1)),
     "reward_max_failures": (0, 1),
+    "rollout.speculate": (0, MAX_DRAFTS),
+    "mtp.depth": (1, MAX_DRAFTS),
     "samples_per_prompt": (2, math.inf),  # an advantage compares the samples of a group
     "trainer.adam_betas": (0, 1 - TINY),
 }
@@ -254,6 +270,8 @@ def validate(config: Config) -> None:
     if (config.trainer.dp * config.trainer.tp) % config.trainer.ep:
         ranks = f"--trainer.dp x --trainer.tp, which is {config.trainer.dp * config.trainer.tp}"
         raise UserError(f"--trainer.ep {config.trainer.ep} must divide {ranks}: it shares experts out among those.")
+    if not config.mtp.train and config.mtp != MtpConfig():
+        raise UserError("--mtp.depth and --mtp.lr need --mtp.train.")
     if config.min_lr > config.lr:
         raise UserError(f"--min-lr {config.min_lr} is above --lr {config.lr}.")
 

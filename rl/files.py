@@ -46,9 +46,10 @@ def new_folder(path: Path) -> Iterator[Path]:
         for written in [*partial.rglob("*"), partial]:
             flush(written)
         if path.exists() and any(path.iterdir()):
-            for file in sorted(partial.iterdir()):
-                file.replace(path / file.name)
-            flush(path)
+            for file in sorted(file for file in partial.rglob("*") if file.is_file()):
+                (target := path / file.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
+                flush(target.parent)
         else:
             partial.replace(path)
         flush(path.parent)

@@ -16,7 +16,7 @@ from rl.producer import Producer
 from rl.rewards.failures import report_failures
 from rl.run.checkpoints import Position
 from rl.run.folder import RunFolder
-from rl.run.metrics import Metrics, Stopwatch, rollout_metrics, train_metrics
+from rl.run.metrics import Metrics, Stopwatch, rollout_metrics, speculation_metrics, train_metrics
 from rl.run.sample_files import write_samples
 from rl.sync.bundle import Bundle
 from rl.sync.service import gather_adapter
@@ -76,6 +76,7 @@ class Loop:
             examples = choose_checked(examples, config.stale_check_share, (config.seed, step))
         num_skipped = batch.position.data - self.position.data - len(groups)
         metrics = rollout_metrics(step, groups, len(groups_to_train(groups, config)), num_skipped)
+        metrics |= speculation_metrics([rollout.drafts for rollout in batch.rollouts])
         if not any(map(has_variance, groups)):
             log.warning(NO_VARIANCE, step, metrics["rollout/raw_reward"], 100 * metrics["rollout/truncated_ratio"])
 
@@ -104,12 +105,13 @@ class Loop:
         if self.folder.saved:
             state = self.folder.saved.trainer
         else:
-            state = TrainerState(Bundle.of(self.task.start or self.task.adapter.fresh(self.config.seed), torch.float32))
+            state = TrainerState(Bundle.of(self.task.first_adapter(), torch.float32))
         self.trainer.load_state(state.renamed(self.task.model.names.to_megatron))
         self.publish(producer, self.position.step)
 
     def publish(self, producer: Producer, version: int) -> None:
-        producer.publish(gather_adapter(self.trainer, self.task.model.names, self.task.adapter, version))
+        served = self.task.adapter.served(self.config.rollout.speculate > 0)
+        producer.publish(gather_adapter(self.trainer, self.task.model.names, served, version))
 
     def save(self) -> None:
         if self.position.step > self.folder.position.step:

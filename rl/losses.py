@@ -50,6 +50,8 @@ class Objective:
     clip_high: float = 0.2
     kl_coef: float = 0.0
     entropy_coef: float = 0.0
+    mtp_depth: int = 1  # these two are for an adapter that has pairs on the MTP head
+    mtp_lr: float | None = None
 
 
 def policy_loss(x: LossInputs, objective: Objective) -> LossOutputs:

@@ -54,6 +54,20 @@ class Completion:
     weight_version: int
     num_cached_tokens: int
     num_retractions: int
+    num_verifications: int = 0  # the passes that checked drafts. A prefill, also after a retraction, draws one token.
+
+
+@dataclass
+class DraftCount:
+    """The passes that checked drafts, and the tokens that they gave."""
+
+    passes: int = 0
+    tokens: int = 0
+
+    def add(self, completion: Completion) -> None:
+        if completion.num_verifications:
+            self.passes += completion.num_verifications
+            self.tokens += len(completion.tokens) - 1 - completion.num_retractions
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Everything that a run's settings point to, opened and checked before any worker starts."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -19,11 +20,13 @@ from rl.layouts import check_layout, split_of
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.hub import open_model
-from rl.model.peft_format import read_adapter, read_adapter_config
+from rl.model.peft_format import MTP_FOLDER, Adapter, read_adapter, read_adapter_config
 from rl.pool import Pool
 from rl.rewards.scoring import Scorer, score_with, source_of
 from rl.samples import Prompt, Sample, Scored
 from rl.tool_schemas import load_environment, read_tools, schemas_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Task:
     config: Config
     model: Checkpoint
     adapter: AdapterSpec
-    start: Mapping[str, Tensor] | None  # the tensors of --adapter
+    given: Mapping[str, Tensor]  # the tensors of --adapter
     chat: ChatFormat
     training: PromptSet | None  # None if the model is only evaluated
     eval_prompts: Mapping[str, list[Prompt]]
@@ -52,6 +55,9 @@ class Task:
     def prompts(self) -> PromptSet:
         assert self.training is not None
         return self.training
+
+    def first_adapter(self) -> dict[str, Tensor]:
+        return self.adapter.fresh(self.config.seed) | dict(self.given)
 
     def score(self, sample: Sample, environment: Any) -> Future[Scored]:
         return self.scorer.submit(sample) if self.scorer else score_with(environment.reward, sample, self.pool)
@@ -85,12 +91,9 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
         if config.adapter:
             read_adapter_config(Path(config.adapter))
 
-        model, lora = open_model(config.model, with_weights), config.lora
-        if given := read_adapter(Path(config.adapter), model) if config.adapter else None:
-            adapter = given.spec
-        else:
-            adapter = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank)
-        check_layout(config, model.geometry, adapter, with_trainer=rows is not None)
+        model = open_model(config.model, with_weights)
+        adapter, given = _choose_adapter(config, model, is_trained=rows is not None)
+        check_layout(config, model.geometry, adapter.policy, with_trainer=rows is not None)
         split_of(config)
         chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools)
         longest = _longest_prompt(config, model, chat)
@@ -100,8 +103,24 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
             training.check_template()
             training.take(0, config.prompts_per_step, config.seed)
         held_out = {name: PromptSet(some, chat, longest).all() for name, some in eval_rows.items()}
-        start, context = given.tensors if given else None, longest + config.max_new_tokens
-        yield Task(config, model, adapter, start, chat, training or None, held_out, environment, scorer, pool, context)
+        context = longest + config.max_new_tokens
+        yield Task(config, model, adapter, given, chat, training or None, held_out, environment, scorer, pool, context)
+
+
+def _choose_adapter(config: Config, model: Checkpoint, is_trained: bool) -> tuple[AdapterSpec, Mapping[str, Tensor]]:
+    """In a run the MTP head has pairs only if they are trained; an evaluation drafts with those that it is given."""
+    trains_mtp, speculates, lora = is_trained and config.mtp.train, config.rollout.speculate > 0, config.lora
+    if trains_mtp or speculates:
+        model.require_mtp("--mtp.train" if trains_mtp else "--rollout.speculate")
+    if config.adapter:
+        given = read_adapter(Path(config.adapter), model, with_mtp=trains_mtp if is_trained else speculates)
+        if is_trained and speculates and not trains_mtp and Path(config.adapter, MTP_FOLDER).is_dir():
+            log.warning("Without --mtp.train the drafts come from the bare MTP head, not from that of --adapter.")
+    else:
+        given = Adapter(AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank), {})
+    if trains_mtp and not given.spec.mtp.modules:
+        return given.spec | AdapterSpec.for_mtp(model.names, lora.rank, lora.alpha), given.tensors
+    return given.spec, given.tensors
 
 
 def _read_data(config: Config, needs_label: bool) -> tuple[Rows | None, dict[str, Rows]]:

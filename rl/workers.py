@@ -1,7 +1,7 @@
 """What the loop and the sync service ask of the two sides."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from rl.samples import Completion, Example, Request, Sampling
@@ -15,10 +15,11 @@ class TrainerState:
     masters: Bundle
     moments: tuple[Bundle, Bundle] | None = None
     num_updates: int = 0
+    num_mtp_updates: int = 0  # the MTP head takes one a step, however many the policy does
 
     def renamed(self, rename: Callable[[str], str]) -> "TrainerState":
         moments = self.moments and (self.moments[0].renamed(rename), self.moments[1].renamed(rename))
-        return TrainerState(self.masters.renamed(rename), moments, self.num_updates)
+        return replace(self, masters=self.masters.renamed(rename), moments=moments)
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class TrainStats:
     grad_norm: float
     logprob_abs_diff: float
     logprob_max_diff: float
+    mtp_loss: float | None = None
 
 
 class Trainer(Protocol):

@@ -42,11 +42,13 @@ class SglangSampler:
     ) -> None:
         """`context` is the length of the longest prompt and response together."""
         checkpoint, memory = Checkpoint(spec.folder), total_memory(device)
-        g, held = checkpoint.geometry, weight_bytes(checkpoint, spec.storage, memory, config.tp, config.tp)
-        assert config.memory_fraction is not None
-        sizes = settings.size_caches(
-            rank_geometry(g, config.tp, 1), config, context, int(config.memory_fraction * memory), held
-        )
+        g, speculates = checkpoint.geometry, config.speculate > 0
+        if speculates:
+            checkpoint.require_mtp("--rollout.speculate")
+        assert config.memory_fraction is not None and (speculates or not spec.adapter.mtp.modules)
+        held = weight_bytes(checkpoint, spec.storage, memory, config.tp, config.tp, with_mtp=speculates)
+        budget = int(config.memory_fraction * memory)
+        sizes = settings.size_caches(rank_geometry(g, config.tp, 1), config, context, budget, held)
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
         self.scratch = tempfile.TemporaryDirectory(prefix="lockstep-")
@@ -54,7 +56,7 @@ class SglangSampler:
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self.scratch.name}/store"  # TCP would listen
         arguments = settings.engine_arguments(g, config, sizes, capability, timeout)
         self.engine = HookedEngine(spec, schedulers, model_path=self.scratch.name, **arguments)
-        if (granted := self.engine.report["max_total_num_tokens"]) < context + settings.CONTEXT_MARGIN:
+        if (granted := self.engine.report["max_total_num_tokens"]) < settings.slots_of_a_request(config, context):
             raise RunError(f"The free memory holds only {granted} cached tokens; one sample may need {context}.")
         self.max_batch, self.adapter = sizes.max_batch, spec.adapter
         self.context, self.version, self.peak = context, -1, 0
@@ -137,7 +139,9 @@ class SglangSampler:
             outputs = await self.engine.async_generate(
                 input_ids=[prompt] * len(group), sampling_params=options, return_logprob=True
             )
-        return {key: self._completion(output["meta_info"]) for key, output in zip(group, outputs, strict=True)}
+        return {
+            key: self._completion(output["meta_info"], sampling) for key, output in zip(group, outputs, strict=True)
+        }
 
     def _wait(self, pending: Awaitable[Any], timeout: float, activity: str) -> Any:
         try:
@@ -145,8 +149,11 @@ class SglangSampler:
         except TimeoutError:
             raise WorkerLost(f"SGLang did not finish {activity} in {timeout:g} s.") from None
 
-    def _completion(self, meta: dict[str, Any]) -> Completion:
+    def _completion(self, meta: dict[str, Any], sampling: Sampling) -> Completion:
         if meta["finish_reason"]["type"] not in ("stop", "length"):
             raise RunError(f"SGLang gave up on a request: {meta['finish_reason']}")
         logprobs, tokens, _ = zip(*meta["output_token_logprobs"], strict=True)
-        return Completion(tokens, logprobs, self.version, meta["cached_tokens"], meta["num_retractions"])
+        # Where one step's tokens reach the length limit, SGLang overlooks a stop token among them.
+        end = next((place for place, token in enumerate(tokens, 1) if token in sampling.stop_tokens), len(tokens))
+        counts = meta["cached_tokens"], meta["num_retractions"], meta.get("spec_verify_ct", 0)
+        return Completion(tokens[:end], logprobs[:end], self.version, *counts)

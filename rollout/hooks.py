@@ -18,11 +18,14 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 from sglang.srt.managers.scheduler import run_scheduler_process
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from torch import Tensor
 
 from rl.errors import RunError
 from rl.memory import leave_spare_memory, peak_memory, reuse_freed_memory
 from rl.model.weights import ModelSpec
 from rl.sync.bundle import Bundle, Shipment
+from rollout import spec_worker
 from rollout.batches import BatchReader
 from rollout.model import ServedModel
 from rollout.sampler import ExactSampler
@@ -32,9 +35,9 @@ type Hooks = dict[str, Callable[..., Any]]
 LIVE_CLASSES = [ServedModel.__name__, BatchReader.__name__, ExactSampler.__name__]
 
 
-def scheduler_hooks(spec: ModelSpec, mailbox: np.ndarray) -> Hooks:
+def scheduler_hooks(spec: ModelSpec, mailbox: np.ndarray, speculates: bool) -> Hooks:
     def load_model(*, device_config: Any, **_: Any) -> ServedModel:
-        return ServedModel(spec, torch.device(device_config.device_type)).eval()
+        return ServedModel(spec, torch.device(device_config.device_type), speculates).eval()
 
     return {
         # Our model reads the checkpoint itself. This also spares importing SGLang's two hundred model files.
@@ -55,6 +58,25 @@ def scheduler_hooks(spec: ModelSpec, mailbox: np.ndarray) -> Hooks:
     }
 
 
+def speculation_hooks() -> tuple[Hooks, Hooks]:
+    """Those that come before SGLang's functions, and those that replace them."""
+
+    def setting(**values: Any) -> Callable[..., Any]:
+        return lambda *args, **options: (args, options | values)
+
+    before = {
+        # SGLang would keep, and plan memory for, a recurrent state for every draft. We go over the accepted rows again.
+        "mem_cache.memory_pool.HybridReqToTokenPool.__init__": setting(speculative_num_draft_tokens=None),
+        "mem_cache.kv_cache_configurator.KVCacheConfigurator.__init__": setting(
+            spec_algorithm=SpeculativeAlgorithm.NONE
+        ),
+        # In a chain the accepted keys and values are in place already, so the kernel that moves them is not needed.
+        "mem_cache.memory_pool.MHATokenToKVPool.__init__": setting(enable_kv_cache_copy=False),
+    }
+    # It assumes that a draft has a model runner of its own, to hand its cache to other machines.
+    return before, {"mem_cache.kv_cache_builder.get_draft_kv_pool": lambda **_: None}
+
+
 def apply(hooks: Hooks, kind: HookType = HookType.REPLACE) -> None:
     for target, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, kind)
@@ -72,10 +94,17 @@ def run_on_cpu() -> None:
 
 
 def _ignore_pinning() -> None:
-    """The snapshots' indices are put in pinned memory whatever the device, and pinning needs an NVIDIA driver."""
+    """Some indices are put in pinned memory, or tied to a stream, whatever the device. Both need an NVIDIA driver."""
     create = torch.tensor
     torch.tensor = lambda *args, pin_memory=False, **options: create(*args, **options)  # type: ignore[assignment]
     torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[assignment, method-assign]
+    torch.Tensor.record_stream = lambda *_: None  # type: ignore[assignment, method-assign]
+
+
+def _reserve_slots(requests: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, _: int) -> None:
+    """SGLang does this for a speculative step with a Triton kernel."""
+    for request, start, end, own in zip(requests, starts, ends, slots.split((ends - starts).tolist()), strict=True):
+        table[request, start:end] = own
 
 
 def _over_gloo(*args: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -97,12 +126,14 @@ def _load_adapter(mailbox: np.ndarray, worker: Any, request: Any) -> tuple[bool,
 
 
 def _report(info: dict[str, Any], scheduler: Any) -> dict[str, Any]:
-    runner = scheduler.tp_worker.model_runner
+    runner, worker = scheduler.tp_worker.model_runner, scheduler.model_worker
+    has_graphs = getattr(runner.decode_cuda_graph_runner, "max_bs", None) and runner.attn_backend.graph_tables
+    speculates = isinstance(worker, spec_worker.SpecWorker)
     return info | {
         "live_classes": [type(part).__name__ for part in (runner.model, runner.attn_backend, runner.sampler)],
         "features": {
-            "cuda_graphs": getattr(runner.decode_cuda_graph_runner, "max_bs", None) is not None
-            and runner.attn_backend.graph_tables is not None,
+            "cuda_graphs": worker.graphs.are_recorded if speculates else bool(has_graphs),
+            **({"speculation": True} if speculates else {}),
             "overlap_scheduler": bool(scheduler.enable_overlap),
             "chunked_prefill": bool(scheduler.chunked_prefill_size),
             "prefix_cache": not scheduler.tree_cache.disable,
@@ -116,7 +147,12 @@ def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *others
         _ignore_pinning()
         reuse_freed_memory()
         apply({"distributed.parallel_state.GroupCoordinator.__init__": _over_gloo}, HookType.BEFORE)
-    apply(scheduler_hooks(spec, mailbox))
+        apply({"mem_cache.allocation.assign_req_to_token_pool_func": _reserve_slots})
+    if speculates := arguments.speculative_algorithm is not None:
+        spec_worker.register()
+        for hooks, kind in zip(speculation_hooks(), (HookType.BEFORE, HookType.REPLACE), strict=True):
+            apply(hooks, kind)
+    apply(scheduler_hooks(spec, mailbox, speculates))
     # A flush would also free torch's cached memory, which is slow and which the next prefill needs again.
     apply({"managers.scheduler.Scheduler.flush_cache": lambda flush, self, **_: flush(self, False)}, HookType.AROUND)
     apply({"managers.scheduler.Scheduler.get_init_info": _report}, HookType.AFTER)
@@ -127,6 +163,7 @@ class HookedEngine(Engine):
     def __init__(self, spec: ModelSpec, schedulers: SpareProcesses, **arguments: Any) -> None:
         if arguments["device"] == "cpu":
             run_on_cpu()
+        spec_worker.register()
         self.run_scheduler_process_func, self.mailbox = partial(_run_scheduler, spec), schedulers.mailbox
         stock, engine.mp = engine.mp, schedulers
         try:

@@ -9,25 +9,27 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
 from rl.kernels import ops
-from rl.model.decoder import Decoder
+from rl.model.decoder import Decoder, MtpHead
 from rl.model.projection import projections
 from rl.model.weights import ModelSpec, Weights
 from rollout.adapter import ServedAdapter
 from rollout.ranks import SglangRanks
+from rollout.speculation import Speculator
 
 
 class ServedModel(torch.nn.Module):
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+    def __init__(self, spec: ModelSpec, device: torch.device, speculates: bool) -> None:
         super().__init__()
         self.ranks = SglangRanks.current()
         weights = Weights(spec, device, self.ranks)
         self.geometry, self.device = weights.own_geometry, device
-        self.decoder = Decoder(weights)
+        self.decoder, self.mtp = Decoder(weights), MtpHead(weights) if speculates else None
+        self.speculator: Speculator | None = None  # made once the caches exist
         if self.ranks.tp_size > 1:
             head, count = self.decoder.head, -(-self.geometry.vocab_size // self.ranks.tp_size)
             own = head[self.ranks.tp_rank * count :][:count]
             self.decoder.head = torch.cat([own, head.new_zeros(count - len(own), head.shape[1])])
-        self.adapter = ServedAdapter(projections(self.decoder), device)
+        self.adapter = ServedAdapter(projections(self), device)
         torch.cuda.empty_cache()  # what unpacking needed, which the trainer may want
 
     @torch.no_grad()
@@ -35,7 +37,11 @@ class ServedModel(torch.nn.Module):
         reader = get_attn_backend()
         sequences = reader.sequences(batch)
         hidden = self.decoder(input_ids, sequences, reader.pools)
+        if self.speculator:
+            self.speculator.remember(input_ids, hidden, sequences)
         if not batch.forward_mode.is_decode():
             hidden = hidden.index_select(0, sequences.starts[1:] - 1)
-        logits = self.ranks.gather(ops.logits(hidden, self.decoder.head), 1)[:, : self.geometry.vocab_size]
-        return LogitsProcessorOutput(next_token_logits=logits.contiguous())
+        return LogitsProcessorOutput(next_token_logits=self.logits(hidden))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.ranks.gather(ops.logits(hidden, self.decoder.head), 1)[:, : self.geometry.vocab_size].contiguous()

@@ -16,6 +16,7 @@ WORKING_BYTES = 2 << 30  # activations, logits and CUDA graphs
 # Where the prefix cache may keep a recurrent state. Our kernels can stop anywhere, not just every 64 tokens, but SGLang
 # marks a branching point by adding 1 to its length, which only a coarser grid than 1 rounds away again.
 SNAPSHOT_GRID = 2
+SPECULATION = "LOCKSTEP_MTP"
 BLACKWELL = 10
 GIB = 1 << 30
 
@@ -62,14 +63,25 @@ class CacheSizes:
     num_bytes: int
 
 
+def slots_of_a_request(config: RolloutConfig, context: int) -> int:
+    """At most. For a speculative step SGLang reserves two steps' slots, since the last may not have finished."""
+    return context + CONTEXT_MARGIN + (2 * (config.speculate + 1) if config.speculate else 0)
+
+
+def graph_sizes(max_batch: int) -> list[int]:
+    return [size for size in (1, 2, 4, 8, *range(16, max_batch, 16)) if size < max_batch] + [max_batch]
+
+
 def size_caches(g: Geometry, config: RolloutConfig, context: int, budget: int, weight_bytes: int) -> CacheSizes:
     """Fit one rank's caches in `budget` bytes. SGLang would go by what is free while the trainer is still loading."""
     token_bytes = g.num_attention_layers * 2 * g.heads.num_groups * g.heads.dim * 2
+    if config.speculate:  # the head's key and value, and the hidden state that it starts from
+        token_bytes += token_bytes // g.num_attention_layers + 2 * g.hidden_size
     request_bytes = 0
     if d := g.delta:
         layer_bytes = 4 * d.value_width * d.key_dim + 2 * d.conv_channels * (d.conv_width - 1)
         request_bytes = STATES_PER_REQUEST * (g.num_layers - g.num_attention_layers) * layer_bytes
-    length, room = context + CONTEXT_MARGIN, budget - weight_bytes - min(WORKING_BYTES, budget // 8)
+    length, room = slots_of_a_request(config, context), budget - weight_bytes - min(WORKING_BYTES, budget // 8)
     if config.cache_tokens is not None and config.cache_tokens < length:
         raise UserError(f"--rollout.cache-tokens must be at least {length}, to hold the longest prompt and response.")
     least_tokens = config.cache_tokens or length
@@ -103,7 +115,6 @@ def attention_backend(requested: str, capability: tuple[int, int] | None, hybrid
 def engine_arguments(
     g: Geometry, config: RolloutConfig, sizes: CacheSizes, capability: tuple[int, int] | None, timeout: float
 ) -> dict[str, Any]:
-    graph_batches = {size for size in (1, 2, 4, 8, *range(16, sizes.max_batch, 16)) if size < sizes.max_batch}
     arguments = {
         "device": "cuda" if capability else "cpu",
         "host": "127.0.0.1",
@@ -119,13 +130,21 @@ def engine_arguments(
         "max_total_tokens": sizes.num_tokens,
         "mem_fraction_static": 0.99,
         "chunked_prefill_size": config.prefill_chunk,
-        "cuda_graph_bs_decode": sorted(graph_batches | {sizes.max_batch}),
+        "cuda_graph_bs_decode": graph_sizes(sizes.max_batch),
         "disable_prefill_cuda_graph": True,
         "disable_flashinfer_autotune": True,
         "sleep_on_idle": True,
         "watchdog_timeout": timeout,
         "log_level": "error",
     }
+    if config.speculate:
+        arguments |= {
+            "speculative_algorithm": SPECULATION,
+            "speculative_num_steps": config.speculate,
+            "speculative_eagle_topk": 1,
+            "speculative_num_draft_tokens": config.speculate + 1,
+            "disable_decode_cuda_graph": True,  # the worker's own graphs hold the drafting and the sampling too
+        }
     if g.delta is None:
         return arguments
     return arguments | {

@@ -3,6 +3,7 @@
 Megatron's CPU patches are for a whole process, and SGLang kills the process that started it when it fails.
 """
 
+import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from itertools import count
@@ -26,6 +27,13 @@ _objects = {}
 
 def _create(key, factory, args):
     _objects[key] = factory(*args)
+
+
+def _replace(key, factory, args):
+    """Each of a trainer's process groups has a thread that polls, and hundreds of those would take up the cores."""
+    _objects.clear()
+    gc.unfreeze()
+    _create(key, factory, args)
 
 
 def _apply(key, function, args):
@@ -78,7 +86,7 @@ class Hosts:
     def create(self, factory, *args):
         key = next(self.hosts[0].keys)
         ranks = enumerate(self.hosts)
-        self._first([host.pool.submit(_create, key, factory, (*args, rank, self.meeting)) for rank, host in ranks])
+        self._first([host.pool.submit(_replace, key, factory, (*args, rank, self.meeting)) for rank, host in ranks])
         return Proxy(self, key)
 
     def close(self):

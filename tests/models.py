@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.geometry import layer_types
-from rl.model.synth import synthesize
+from rl.model.synth import RandomWeights, synthesize, write_checkpoint
 from rl.model.weights import ModelSpec
 from rl.seeds import derive_seed
 
@@ -53,6 +54,7 @@ MOE = {key: value for key, value in QWEN.items() if key != "intermediate_size"} 
 )
 # Heads for four ranks, on two key-value heads, and a vocabulary that they cannot share equally.
 WIDE = dict(linear_num_key_heads=4, linear_num_value_heads=8, linear_value_head_dim=64, vocab_size=VOCAB - 1)
+WIDE |= dict(mtp_num_hidden_layers=1)
 EVERYTHING = ("all-linear", "experts", "shared_expert_gate")
 CONFIGS = {
     "moe": dict(
@@ -101,12 +103,18 @@ def make_model(folder, config, quant=None, seed=0):
     source = folder.with_name(folder.name + "-config")
     source.mkdir(parents=True)
     (source / "config.json").write_text(json.dumps(CONFIGS[config] if isinstance(config, str) else config))
-    synthesize(source, folder, quant, None, seed)
+    synthesize(source, folder, quant and quant.removesuffix("+mtp"), None, seed)
+    if quant and quant.endswith("+mtp"):  # as in some community checkpoints, the head is quantized too
+        write_checkpoint(folder, CONFIGS[config], RandomWeights(True, seed), quant.removesuffix("+mtp"), packs_mtp=True)
     return folder
 
 
 def model_spec(folder, targets=("all-linear",), rank=4, storage="auto"):
     return ModelSpec(folder, AdapterSpec.for_targets(Checkpoint(folder).names, targets, rank, 2 * rank, 3), storage)
+
+
+def with_mtp(spec, rank=4):
+    return replace(spec, adapter=spec.adapter | AdapterSpec.for_mtp(Checkpoint(spec.folder).names, rank, 2 * rank))
 
 
 def random_adapter(spec, seed=0):

@@ -17,13 +17,13 @@ from rl.sync.bundle import Bundle, Shipment
 from rl.sync.service import gather_adapter
 from rollout.actor import start_sampler
 from tests.hosts import Host, Hosts, make_trainer
-from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens
+from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens, with_mtp
 from tests.rl.kernels.support import relative_error
 
 CPU, SPLIT = torch.device("cpu"), 4
 REQUESTS = [Request(random_tokens(length), seed) for seed, length in enumerate((1, 63, 64, 65, 130, 9, 9))]
 SAMPLING = Sampling(max_new_tokens=7, temperature=0.7, stop_tokens=tuple(range(0, 320, 8)))
-OBJECTIVE = Objective(sequence_ratio, kl_coef=0.1, entropy_coef=0.01)
+OBJECTIVE = Objective(sequence_ratio, kl_coef=0.1, entropy_coef=0.01, mtp_depth=2)
 LAYOUTS = [
     *[(kind, layout) for kind in ("dense", "moe") for layout in ("dp=2", "tp=2", "pp=2")],
     *[("moe", "dp=2 ep=2"), ("dense", "tp=4"), ("dense", "dp=2 pp=2"), ("moe", "tp=2 pp=2 ep=2")],
@@ -35,7 +35,7 @@ LAYOUTS = [
 def specs(models):
     def spec(kind):
         targets = EVERYTHING if kind == "moe" else ("all-linear",)
-        return replace(model_spec(models(f"wide-{kind}", "awq"), targets, storage="packed"), split=SPLIT)
+        return replace(with_mtp(model_spec(models(f"wide-{kind}", "awq"), targets, storage="packed")), split=SPLIT)
 
     return spec
 
@@ -59,8 +59,9 @@ def trainers(specs):
 def sampled(specs):
     @cache
     def sample(kind, tp):
-        """Cold, and again from the prefix cache."""
-        spec, config = specs(kind), RolloutConfig(tp=tp, max_batch=8, prefill_chunk=96, memory_fraction=0.1)
+        """Cold, and again from the prefix cache. Two ranks also speculate."""
+        config = RolloutConfig(tp=tp, max_batch=8, prefill_chunk=96, memory_fraction=0.1, speculate=2 * (tp == 2))
+        spec = replace(specs(kind), adapter=specs(kind).adapter.served(config.speculate > 0))
         with closing(Host()) as host:
             sampler = host.create(start_sampler, spec, config, 150, 200.0, "cpu")
             sampler.load_adapter(Shipment.of(0, Bundle.of(random_adapter(spec), torch.bfloat16)))
@@ -82,7 +83,7 @@ def examples(completions):
 
 
 def checksums(state):
-    return state.num_updates, [bundle.checksum() for bundle in (state.masters, *state.moments)]
+    return state.num_updates, state.num_mtp_updates, [bundle.checksum() for bundle in (state.masters, *state.moments)]
 
 
 @pytest.mark.parametrize(("kind", "layout"), LAYOUTS)

@@ -1,11 +1,18 @@
-"""Every patch that Megatron needs. On a GPU there is none; on a CPU its literal uses of CUDA are redirected."""
+"""Every patch that Megatron needs. One is for MTP; on a CPU its literal uses of CUDA are redirected."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from megatron.core.tensor_parallel import random
+from megatron.core.transformer import multi_token_prediction
+
+
+def without_inference_linears() -> contextlib.AbstractContextManager[Any]:
+    """While an MTP layer is built. It looks for linear layers of classes that exist only with TransformerEngine."""
+    return mock.patch.object(multi_token_prediction, "is_inference_column_parallel_linear", lambda module: False)
 
 
 def _cpu_for_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

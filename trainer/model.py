@@ -13,6 +13,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
@@ -27,6 +28,7 @@ from trainer.batching import MicroBatch
 from trainer.ranks import MegatronRanks
 
 EMBEDDING = "embedding.word_embeddings.weight"
+type Observer = Callable[[MicroBatch, Tensor], None]  # of the last hidden states
 
 # Megatron's activations are [rows, 1, hidden], and its blocks return a bias beside their output.
 
@@ -36,7 +38,7 @@ class _Packed(PackedSeqParams):
     sequences: Sequences | None = None
 
 
-class _Norm(layers.Norm):
+class Norm(layers.Norm):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.squeeze(1)).unsqueeze(1)
 
@@ -64,7 +66,7 @@ class _Attention(_Mixer, layers.Attention): ...
 class _GatedDeltaNet(_Mixer, layers.GatedDeltaNet): ...
 
 
-class _Embedding(torch.nn.Module):
+class Embedding(torch.nn.Module):
     """Whole on every rank, as the head is: each looks up, and scores, its own rows."""
 
     scatter_to_sequence_parallel = True
@@ -99,13 +101,12 @@ def _residual(training: bool, fused: bool) -> Callable[..., Tensor]:
     return lambda output, residual, dropout: layers.add_residual(output[0], residual)
 
 
-def _slot(block: Callable[[Weights, str], torch.nn.Module], weights: Weights, key: str) -> Callable[..., Any]:
+def slot(block: Callable[[Weights, str], torch.nn.Module], weights: Weights, key: str) -> Callable[..., Any]:
     return lambda *_, **__: block(weights, key)
 
 
-def _layer_spec(weights: Weights, index: int) -> ModuleSpec:
-    key = f"decoder.layers.{index}"
-    mixer = _Attention if weights.geometry.is_attention(index) else _GatedDeltaNet
+def layer_spec(weights: Weights, key: str, is_attention: bool) -> ModuleSpec:
+    mixer = _Attention if is_attention else _GatedDeltaNet
 
     class Mixer(mixer):  # type: ignore[valid-type, misc]
         """Megatron instantiates this slot only if it is a class."""
@@ -114,23 +115,20 @@ def _layer_spec(weights: Weights, index: int) -> ModuleSpec:
             super().__init__(weights, f"{key}.self_attention")
 
     submodules = TransformerLayerSubmodules(
-        input_layernorm=_slot(_Norm, weights, f"{key}.input_layernorm"),
-        self_attention=Mixer,
+        input_layernorm=slot(Norm, weights, f"{key}.input_layernorm"),
+        self_attention=ModuleSpec(Mixer, params={"attn_mask_type": AttnMaskType.causal}),
         self_attn_bda=_residual,
-        pre_mlp_layernorm=_slot(_Norm, weights, f"{key}.pre_mlp_layernorm"),
-        mlp=_slot(_MixtureOfExperts if weights.geometry.experts else _Mlp, weights, f"{key}.mlp"),
+        pre_mlp_layernorm=slot(Norm, weights, f"{key}.pre_mlp_layernorm"),
+        mlp=slot(_MixtureOfExperts if weights.geometry.experts else _Mlp, weights, f"{key}.mlp"),
         mlp_bda=_residual,
     )
     return ModuleSpec(TransformerLayer, submodules=submodules)
 
 
 def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
-    """Frozen but for the adapter's masters. It has no MTP block, whose loss Megatron would add to the policy's."""
-    g, stage, count = (
-        weights.geometry,
-        parallel_state.get_pipeline_model_parallel_rank(),
-        weights.geometry.num_layers // layout.pp,
-    )
+    """Frozen but for the adapter's masters. The MTP layer is built apart, or Megatron would add its loss."""
+    g = weights.geometry
+    stage, count = parallel_state.get_pipeline_model_parallel_rank(), g.num_layers // layout.pp
     config = TransformerConfig(
         num_layers=g.num_layers,
         hidden_size=g.hidden_size,
@@ -158,8 +156,11 @@ def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
         recompute_num_layers=count,
     )
     block = TransformerBlockSubmodules(
-        [_layer_spec(weights, index) for index in range(stage * count, (stage + 1) * count)],
-        _slot(_Norm, weights, "decoder.final_layernorm"),
+        [
+            layer_spec(weights, f"decoder.layers.{i}", g.is_attention(i))
+            for i in range(stage * count, (stage + 1) * count)
+        ],
+        slot(Norm, weights, "decoder.final_layernorm"),
     )
     model = GPTModel(
         *(config, block, layout.tp, g.max_positions),  # a token vocabulary: the embedding and the head are replaced
@@ -170,7 +171,7 @@ def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
     )
     table = cache(lambda key: weights.tensor(key, torch.bfloat16))
     if model.pre_process:
-        model.embedding = _Embedding(table(EMBEDDING))
+        model.embedding = Embedding(table(EMBEDDING))
     if model.post_process:
         model.output_layer = _Head(table(EMBEDDING if g.tied else "output_layer.weight"))
     assert not list(model.parameters())
@@ -179,15 +180,22 @@ def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
     return model
 
 
-def score_responses(model: Any, batch: MicroBatch, temperature: float, with_entropy: bool = False) -> Tensor:
+def packed(s: Sequences) -> PackedSeqParams:
+    return _Packed("thd", s.starts, s.starts, max_seqlen_q=s.max_rows, max_seqlen_kv=s.max_rows, sequences=s)
+
+
+def score_responses(
+    model: Any, batch: MicroBatch, temperature: float, with_entropy: bool = False, observe: Observer | None = None
+) -> Tensor:
     """A row with each sampled token's fp32 logprob and, if asked for, one with the entropy there.
 
     A pipeline stage before the last returns its hidden states instead.
     """
 
     def head(hidden_states: Tensor, output_layer: _Head, **_: Any) -> Tensor:
+        if observe:
+            observe(batch, hidden_states.detach())
         return output_layer(hidden_states, batch, temperature, with_entropy)
 
     s = batch.sequences
-    packed = _Packed("thd", s.starts, s.starts, max_seqlen_q=s.max_rows, max_seqlen_kv=s.max_rows, sequences=s)
-    return model(batch.tokens[None], s.positions[None], None, packed_seq_params=packed, output_processor=head)
+    return model(batch.tokens[None], s.positions[None], None, packed_seq_params=packed(s), output_processor=head)

@@ -16,7 +16,7 @@ from rl.model.geometry import Geometry
 from rl.samples import Example
 from trainer.activations import Room, layers_to_recompute
 from trainer.batching import MicroBatch, share_out
-from trainer.model import score_responses
+from trainer.model import Observer, score_responses
 from trainer.runtime import from_every_rank
 
 NUM_TERMS = 5
@@ -50,15 +50,15 @@ class Passes:
         return [MicroBatch.of(examples, [chosen[place] for place in own], self.device, config.tp) for own in bins]
 
     @torch.no_grad()
-    def forward(self, batches: list[MicroBatch]) -> list[Result]:
-        return self._run(batches, forward_only=True)
+    def forward(self, batches: list[MicroBatch], observe: Observer | None = None) -> list[Result]:
+        return self._run(batches, observe, forward_only=True)
 
     def with_base_logprobs(self, batches: list[MicroBatch]) -> list[MicroBatch]:
         """The adapter must be off."""
         return [replace(result.batch, base_logprobs=result.logprobs) for result in self.forward(batches)] or batches
 
-    def backpropagate(self, batches: list[MicroBatch]) -> list[Result]:
-        return self._run(batches, forward_only=False)
+    def backpropagate(self, batches: list[MicroBatch], observe: Observer | None = None) -> list[Result]:
+        return self._run(batches, observe, forward_only=False)
 
     def layers_to_recompute(self, num_tokens: int) -> int:
         """Of this stage's. A stage holds as many micro-batches at a time as there are stages from it on."""
@@ -68,7 +68,7 @@ class Passes:
         in_flight = self.config.pp - parallel_state.get_pipeline_model_parallel_rank()
         return layers_to_recompute(g, num_tokens, self.room.measure(), in_flight)
 
-    def _run(self, batches: list[MicroBatch], forward_only: bool) -> list[Result]:
+    def _run(self, batches: list[MicroBatch], observe: Observer | None, forward_only: bool) -> list[Result]:
         if not batches:
             return []
         agreed = None
@@ -77,7 +77,7 @@ class Passes:
         # Megatron divides the gradient by the sum of all counts. The weights have done that already.
         counts = [int(parallel_state.get_data_parallel_rank() == 0)] + [0] * (len(batches) - 1)
         return get_forward_backward_func()(
-            forward_step_func=partial(self._forward, agreed),
+            forward_step_func=partial(self._forward, agreed, observe),
             data_iterator=zip(batches, counts, strict=True),
             model=[self.model],
             num_microbatches=len(batches),
@@ -86,12 +86,15 @@ class Passes:
             forward_only=forward_only,
         )
 
-    def _forward(self, agreed: int | None, data: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+    def _forward(
+        self, agreed: int | None, observe: Observer | None, data: Iterator[Any], model: Any
+    ) -> tuple[Tensor, Callable[..., Any]]:
         batch, count = next(data)
         if is_training := torch.is_grad_enabled():
             recomputed = self.layers_to_recompute(len(batch.tokens)) if agreed is None else agreed
             self.model.config.recompute_num_layers = recomputed
-        scores = score_responses(model, batch, self.temperature, is_training and self.objective.entropy_coef > 0)
+        with_entropy = is_training and self.objective.entropy_coef > 0
+        scores = score_responses(model, batch, self.temperature, with_entropy, observe)
         return scores, partial(self._loss, batch, count)
 
     def _loss(self, batch: MicroBatch, count: int, scores: Tensor) -> tuple[Tensor, Tensor, Result]:

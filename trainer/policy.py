@@ -21,6 +21,7 @@ from rl.samples import Example
 from rl.sync.bundle import Bundle
 from rl.workers import TrainerState, TrainStats
 from trainer.model import build_model
+from trainer.mtp import MtpLearner
 from trainer.passes import Passes, Result, logprobs_of, terms_of
 from trainer.ranks import MegatronRanks
 from trainer.runtime import from_every_rank
@@ -36,10 +37,14 @@ class MegatronTrainer:
         self.objective, self.max_grad_norm, self.device = objective, config.max_grad_norm, device
         weights = Weights(spec, device, MegatronRanks.current())
         model = build_model(weights, config)
+        self.trains_mtp, self.mtp = bool(spec.adapter.mtp.modules), None
+        if self.trains_mtp and model.post_process:
+            self.mtp = MtpLearner(weights, model, config, objective.mtp_depth, temperature)
         torch.cuda.empty_cache()  # what unpacking needed, which the sampler may want
         model.config.finalize_model_grads_func = finalize_model_grads
         self.projections = projections(model)
-        self.state = AdapterState(self.projections, weights.checkpoint.names, spec.adapter.shapes())
+        adapted = self.projections + (self.mtp.projections if self.mtp else [])
+        self.state = AdapterState(adapted, weights.checkpoint.names, spec.adapter.shapes())
         self.model = DistributedDataParallel(
             model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), model
         )
@@ -53,18 +58,21 @@ class MegatronTrainer:
         )
         self.optimizer = get_megatron_optimizer(settings, [self.model], use_gloo_process_groups=False)
         self.adams = [one.optimizer for one in self.optimizer.chained_optimizers if one.optimizer is not None]
+        self.optimizers = self.adams + ([self.mtp.adam] if self.mtp else [])
         self.earlier: deque[list[Tensor]] = deque()  # the bf16 adapters of the last calls, the latest first
 
     def train(self, examples: Sequence[Example], lr: float, age: int = 0, keep: int = 0) -> TrainStats:
-        """Samples that the first update does not backpropagate get a forward pass before it, for the check alone."""
+        """Samples that the first update does not backpropagate get a forward pass before it, for the check and MTP."""
         updates = [
             [index for index, example in enumerate(examples) if example.update == update and self._teaches(example)]
             for update in range(1 + max(example.update for example in examples))
         ]
-        differences, results, grad_norms = self._check_earlier(examples, age) if age else None, list[Result](), []
+        differences = self._check_earlier(examples, age) if age else None
+        results, grad_norms = list[Result](), list[float]()
         if keep:
             self._round_masters()
             self.earlier = deque([[buffer.clone() for buffer in self._buffers()], *self.earlier][:keep])
+        observe, mtp_loss = self.mtp.begin(examples) if self.mtp else None, None
         for chosen in updates:
             batches = self.passes.micro_batches(examples, chosen)
             if self.objective.kl_coef:
@@ -74,10 +82,12 @@ class MegatronTrainer:
             self._round_masters()
             self.model.zero_grad_buffer()
             self.optimizer.zero_grad()
-            results += self.passes.backpropagate(batches)
-            if differences is None:
+            results += self.passes.backpropagate(batches, None if grad_norms else observe)
+            if not grad_norms and (differences is None or self.trains_mtp):
                 others = self.passes.micro_batches(examples, sorted(set(range(len(examples))) - set(chosen)))
-                differences = check_exact(examples, logprobs_of(results + self.passes.forward(others)))
+                scored = results + self.passes.forward(others, observe)
+                differences = check_exact(examples, logprobs_of(scored)) if differences is None else differences
+                mtp_loss = self._update_mtp(lr) if self.trains_mtp else None
             grad_norms += [self._update(lr)]
         assert differences is not None
         leave_spare_memory(self.device)
@@ -85,7 +95,7 @@ class MegatronTrainer:
         loss, pg_loss, kl, entropy = (term / len(updates) for term in terms)
         clipfrac = num_clipped / max(1, sum(len(example.sampled) for example in examples if example.weight))
         mean, largest = float(differences.mean()), float(differences.max())
-        return TrainStats(loss, pg_loss, clipfrac, kl, entropy, fmean(grad_norms), mean, largest)
+        return TrainStats(loss, pg_loss, clipfrac, kl, entropy, fmean(grad_norms), mean, largest, mtp_loss)
 
     def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
         """The logprobs of each example's sampled tokens under the present adapter."""
@@ -97,10 +107,10 @@ class MegatronTrainer:
         return self.state.export_adapter(keys)
 
     def export_state(self) -> TrainerState | None:
-        return self.state.export(self.adams)
+        return self.state.export(self.optimizers)
 
     def load_state(self, state: TrainerState) -> None:
-        self.state.load(state, self.adams)
+        self.state.load(state, self.optimizers)
         self.earlier.clear()
 
     def peak_memory(self) -> int:
@@ -120,6 +130,18 @@ class MegatronTrainer:
         torch._foreach_copy_(self._buffers(), self.earlier[age - 1])
         checked = self.passes.micro_batches(examples, [i for i, example in enumerate(examples) if example.is_checked])
         return check_exact(examples, logprobs_of(self.passes.forward(checked)))
+
+    def _update_mtp(self, lr: float) -> float:
+        """Returns the loss. Only the last stage has the head, but all must stop if its gradient is unusable."""
+        loss, grad_norm = from_every_rank(self.mtp.reduce() if self.mtp else (0.0, 0.0))[-1]
+        if not math.isfinite(grad_norm):
+            raise RunError(
+                "The MTP head's gradient is not finite, so the optimizer did not step. Try a lower --mtp.lr."
+            )
+        if self.mtp:
+            self.mtp.update(lr if self.objective.mtp_lr is None else self.objective.mtp_lr, grad_norm)
+        self.state.num_mtp_updates += 1
+        return loss
 
     def _update(self, lr: float) -> float:
         """Returns the gradient's norm before clipping."""

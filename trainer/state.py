@@ -18,7 +18,7 @@ from rl.model.experts import ExpertStack
 from rl.model.projection import Adapted
 from rl.sync.bundle import Bundle, in_buckets
 from rl.sync.layout import Cut, take
-from rl.sync.names import NameTable, Shape
+from rl.sync.names import NameTable, Shape, is_mtp
 from rl.workers import TrainerState
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -29,7 +29,7 @@ class AdapterState:
         """`shapes` are the whole adapter's, by serving name. It marks the masters for DDP, so it comes first."""
         self.shapes = {names.to_megatron(name): shape for name, shape in shapes.items()}
         self.masters, self.cuts, self.speaks_for = dict[str, torch.nn.Parameter](), dict[str, Cut](), set[str]()
-        self.num_updates, self.device = 0, projections[0].a.device
+        self.num_updates, self.num_mtp_updates, self.device = 0, 0, projections[0].a.device
         for projection in projections:
             is_experts = isinstance(projection, ExpertStack)
             for name, master in projection.masters().items():
@@ -55,7 +55,7 @@ class AdapterState:
 
         masters = everything(self.masters.__getitem__)
         moments = (moment(MOMENTS[0]), moment(MOMENTS[1])) if self.num_updates else None
-        return TrainerState(masters, moments, self.num_updates) if dist.get_rank() == 0 else None
+        return TrainerState(masters, moments, self.num_updates, self.num_mtp_updates) if dist.get_rank() == 0 else None
 
     @torch.no_grad()
     def load(self, state: TrainerState, adams: Sequence[Any]) -> None:
@@ -72,9 +72,9 @@ class AdapterState:
                 if name is None:
                     master.copy_(own)
                 else:  # Each parameter needs its own step counter: Adam increments them all, in place.
-                    step = torch.tensor(float(state.num_updates))
+                    step = torch.tensor(float(state.num_mtp_updates if is_mtp(key) else state.num_updates))
                     owners[id(master)].state[master] |= {name: own.to(master.device, copy=True), "step": step}
-        self.num_updates = state.num_updates
+        self.num_updates, self.num_mtp_updates = state.num_updates, state.num_mtp_updates
 
     @torch.no_grad()
     def _whole(self, keys: Sequence[str], read: Callable[[str], Tensor], dtype: torch.dtype) -> Bundle | None:

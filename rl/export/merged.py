@@ -13,7 +13,7 @@ from rl.model.checkpoint import Checkpoint
 from rl.model.geometry import read_json
 from rl.model.peft_format import Adapter
 from rl.model.shards import write_shards
-from rl.sync.names import FACTORS, factor_name
+from rl.sync.names import FACTORS, factor_name, is_mtp
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ COPIED = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*", "NOTICE*")
 
 
 def write_merged(folder: Path, adapter: Adapter, base: Checkpoint) -> None:
-    if any(name.startswith("mtp.") for name in base.stored):
+    if any(map(is_mtp, base.stored)):
         base.account(base.names.mtp.values())
     elif base.names.mtp:
         log.warning("%s declares an MTP head but holds none, so the merged model has none either.", base.folder)
@@ -61,7 +61,7 @@ def _tensors(adapter: Adapter, base: Checkpoint) -> Iterator[dict[str, Tensor]]:
 
 def _pairs(adapter: Adapter, base: Checkpoint) -> Iterator[tuple[str, tuple[Tensor, Tensor, float]]]:
     """The factors as the run's forward pass rounded them, by the name of the stored weight that they change."""
-    for entry in base.names.trunk.values():
+    for entry in base.names.entries.values():
         for module in entry.parts.keys() & adapter.spec.modules.keys():
             a, b = (adapter.tensors[factor_name(module, factor)].bfloat16() for factor in FACTORS)
             scale = adapter.spec.modules[module].scale

@@ -14,6 +14,7 @@ from rl.model.hub import locate
 from rl.model.peft_format import Adapter, write_adapter
 from rl.run.checkpoints import STATE, DamagedCheckpoint, Saved, read_checkpoint
 from rl.run.folder import checkpoint_paths
+from rl.sync.names import is_mtp
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ def export_run(run: Path, destination: Path, form: str, lossy: bool = False, mod
     if base.fingerprint() != saved.identity.model_fingerprint:
         raise UserError(f"{name} is not the model that {run} was trained on. Point --model at that one.")
     name = str(base.folder) if Path(name).expanduser().is_dir() else name
-    shapes, sizes = base.names.projections(), saved.identity.adapter.items()
+    shapes, sizes = base.names.projections() | base.names.projections(of_mtp=True), saved.identity.adapter.items()
+    if any(map(is_mtp, saved.identity.adapter)):
+        base.require_mtp("A run with --mtp.train")
     spec = AdapterSpec({module: Lora(shapes[module], int(size["rank"]), size["alpha"]) for module, size in sizes})
     adapter = Adapter(spec, saved.trainer.masters.tensors())
 
@@ -37,7 +40,7 @@ def export_run(run: Path, destination: Path, form: str, lossy: bool = False, mod
         if form == "merged":
             write_merged(folder, adapter, base)
         elif form == "sglang":
-            write_for_sglang(folder, adapter, name, base, lossy)
+            write_for_sglang(folder, Adapter(spec.policy, adapter.tensors), name, base, lossy)
         else:
             write_adapter(folder, adapter.tensors, spec, name, base.geometry.family)
         origin = {"base_model": name, "base_fingerprint": saved.identity.model_fingerprint, "step": saved.position.step}

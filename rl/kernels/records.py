@@ -1,6 +1,6 @@
 """What the kernels are told about a batch, and about a weight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -26,6 +26,9 @@ class Sequences:
     snapshots: Tensor  # [sequences] int32: a second state slot, for the prefix cache
     snapshot_rows: Tensor  # [sequences] int32: after how many new rows that slot is written; 0 for never
     host_starts: Tensor | None = None  # the trainer's copy of `starts`, to read without waiting for the device
+    keeps_state: bool = True  # if not, `states` are only read, and a snapshot may go to a sequence's own slot
+    # Where each recurrent layer leaves a way to go over the same rows again, once it is known how many of them count.
+    replays: list[Callable[["Sequences"], Tensor]] | None = None
 
     @classmethod
     def whole(cls, lengths: Sequence[int], device: torch.device) -> "Sequences":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl.errors import UserError
 from rl.seeds import derive_seed
-from rl.sync.names import NameTable, Shape, factor_name, leaf
+from rl.sync.names import NameTable, Shape, factor_name, is_mtp, leaf
 
 ALL_LINEAR, EXPERTS = "all-linear", "experts"
 
@@ -48,6 +48,27 @@ class AdapterSpec:
         ranks = {2: rank, 3: expert_rank or rank}
         loras = {name: Lora(s, ranks[len(s)], alpha * (ranks[len(s)] / rank)) for name, s in candidates.items()}
         return cls({name: lora for name, lora in loras.items() if name in chosen})
+
+    @classmethod
+    def for_mtp(cls, names: NameTable, rank: int, alpha: float) -> "AdapterSpec":
+        """Every projection of the MTP head, as `all-linear` has them."""
+        candidates = names.projections(of_mtp=True).items()
+        return cls({name: Lora(shape, rank, alpha) for name, shape in candidates if _matches(ALL_LINEAR, name, False)})
+
+    def __or__(self, other: "AdapterSpec") -> "AdapterSpec":
+        return AdapterSpec({**self.modules, **other.modules})
+
+    @property
+    def policy(self) -> "AdapterSpec":
+        return AdapterSpec({name: lora for name, lora in self.modules.items() if not is_mtp(name)})
+
+    @property
+    def mtp(self) -> "AdapterSpec":
+        return AdapterSpec({name: lora for name, lora in self.modules.items() if is_mtp(name)})
+
+    def served(self, speculates: bool) -> "AdapterSpec":
+        """A sampler that drafts nothing has no MTP head."""
+        return self if speculates else self.policy
 
     def shapes(self) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {}

@@ -17,7 +17,7 @@ from rl.kernels.records import Int4
 from rl.model.geometry import read_geometry
 from rl.model.quantization import Quantized, read_format
 from rl.model.shards import Stored, read, read_headers, read_stacked
-from rl.sync.names import Entry, NameTable, Shape
+from rl.sync.names import Entry, NameTable, Shape, is_mtp
 
 UNUSED = re.compile(r"(model\.)?(language_model\.)?visual\.|mtp\.|.*\.rotary_emb\.inv_freq$")
 FLOATS = ("BF16", "F16", "F32")
@@ -80,6 +80,19 @@ class Checkpoint:
             if found.dtype not in dtypes:
                 raise UserError(f"{found.file}: {found.name} is {found.dtype}, but must be one of {', '.join(dtypes)}.")
         return needed
+
+    def require_mtp(self, purpose: str) -> None:
+        """The head is accounted for only when it is wanted: many checkpoints declare one and hold none."""
+        problem = None
+        if not any(map(is_mtp, self.stored)):
+            problem = "has no mtp.* tensors"
+        elif not (self.names.mtp and self.geometry.family.hybrid):
+            problem = "has mtp.* tensors, but its config.json declares no Qwen3.5 head by mtp_num_hidden_layers"
+        if problem:
+            raise UserError(f"{purpose} needs the model's MTP head, and {self.folder} {problem}. Use one that has it.")
+        used = self.account(self.names.mtp.values())
+        if unknown := [s for name, s in self.stored.items() if is_mtp(name) and name not in used]:
+            raise UserError(f"{unknown[0].file} holds {unknown[0].name}{_and_more(unknown)}, unknown to an MTP head.")
 
     def group_size(self, modules: Sequence[str], num_inputs: int) -> int:
         """Of modules that are all quantized in the same way, so that they can be joined. Otherwise 0."""

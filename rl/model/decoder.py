@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from rl.kernels.records import Sequences
-from rl.model.layers import Norm, Pools, add_residual, mixer_class, mlp_class
+from rl.model.layers import Attention, GatedDeltaNet, Norm, Pools, add_residual, join_for_mtp, mlp_class
 from rl.model.weights import Weights
+from rl.sync.names import MTP_KEY
 
 
 class Layer(nn.Module):
-    def __init__(self, weights: Weights, index: int) -> None:
+    def __init__(self, weights: Weights, key: str, is_attention: bool) -> None:
         super().__init__()
-        key = f"decoder.layers.{index}"
         self.input_layernorm = Norm(weights, f"{key}.input_layernorm")
-        self.self_attention = mixer_class(weights, index)(weights, f"{key}.self_attention")
+        self.self_attention = (Attention if is_attention else GatedDeltaNet)(weights, f"{key}.self_attention")
         self.pre_mlp_layernorm = Norm(weights, f"{key}.pre_mlp_layernorm")
         self.mlp = mlp_class(weights)(weights, f"{key}.mlp")
 
@@ -27,10 +27,13 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, weights: Weights) -> None:
         super().__init__()
+        g = weights.geometry
         self.embedding = weights.tensor("embedding.word_embeddings.weight", torch.bfloat16)
-        self.layers = nn.ModuleList(Layer(weights, index) for index in range(weights.geometry.num_layers))
+        self.layers = nn.ModuleList(
+            Layer(weights, f"decoder.layers.{i}", g.is_attention(i)) for i in range(g.num_layers)
+        )
         self.final_layernorm = Norm(weights, "decoder.final_layernorm")
-        self.head = self.embedding if weights.geometry.tied else weights.tensor("output_layer.weight", torch.bfloat16)
+        self.head = self.embedding if g.tied else weights.tensor("output_layer.weight", torch.bfloat16)
 
     def forward(self, tokens: Tensor, sequences: Sequences, pools: Sequence[Pools] | None = None) -> Tensor:
         """The hidden states that `head` turns into logits."""
@@ -38,3 +41,23 @@ class Decoder(nn.Module):
         for index, layer in enumerate(self.layers):
             x = layer(x, sequences, pools[index] if pools else None)
         return self.final_layernorm(x)
+
+
+class MtpHead(nn.Module):
+    """Guesses the decoder's next hidden state. It shares the decoder's embedding and head."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self.enorm, self.hnorm = Norm(weights, f"{MTP_KEY}.enorm"), Norm(weights, f"{MTP_KEY}.hnorm")
+        self.eh_proj = weights.projection(f"{MTP_KEY}.eh_proj")
+        self.mtp_model_layer = Layer(weights, f"{MTP_KEY}.mtp_model_layer", is_attention=True)
+        self.final_layernorm = Norm(weights, f"{MTP_KEY}.final_layernorm")
+
+    def forward(self, embedded: Tensor, hidden: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
+        return self.final_layernorm(self.mtp_model_layer(join_for_mtp(self, embedded, hidden), sequences, pools))
+
+    def remember(self, embedded: Tensor, hidden: Tensor, sequences: Sequences, pools: Pools) -> None:
+        """What `forward` leaves in the cache. With one layer, that takes neither its attention nor its MLP."""
+        layer = self.mtp_model_layer
+        assert isinstance(layer.self_attention, Attention)
+        layer.self_attention.remember(layer.input_layernorm(join_for_mtp(self, embedded, hidden)), sequences, pools)

@@ -5,10 +5,13 @@ names. `pools` is the sampler's cache for the layer; the trainer has none. A blo
 channels or experts.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from rl.kernels import ops
+from rl.kernels.backend import for_device
 from rl.kernels.records import Rotation, Routes, Sequences
 from rl.model.weights import Weights
 
@@ -89,6 +92,10 @@ class Attention(nn.Module):
         qkv = self.linear_qkv(self.ranks.all_rows(x))
         return self.linear_proj(ops.attention(qkv, self.heads, self.rotation, sequences, pools))
 
+    def remember(self, x: Tensor, sequences: Sequences, pools: Pools) -> None:
+        """Only store the rows' keys and values."""
+        for_device(x.device).split_heads(self.linear_qkv(x), self.heads, self.rotation, sequences, *pools)
+
 
 class GatedDeltaNet(nn.Module):
     def __init__(self, weights: Weights, key: str) -> None:
@@ -102,17 +109,23 @@ class GatedDeltaNet(nn.Module):
         self.out_proj = weights.projection(f"{key}.out_proj")
 
     def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
-        h, (conv_pool, state_pool) = self.heads, pools or (None, None)
-        fused = self.in_proj(self.ranks.all_rows(x))
+        h, fused = self.heads, self.in_proj(self.ranks.all_rows(x))
         qkv, z, beta_alpha = fused.split([h.conv_channels, h.value_width, 2 * h.num_value_heads], 1)
+        mix = partial(self._mix, qkv, beta_alpha, pools)
+        if sequences.replays is not None:
+            sequences.replays.append(mix)
+        return self.out_proj(ops.rms_norm(mix(sequences), self.gain, self.eps, gate=z))
+
+    def _mix(self, qkv: Tensor, beta_alpha: Tensor, pools: Pools | None, sequences: Sequences) -> Tensor:
+        h, (conv_pool, state_pool) = self.heads, pools or (None, None)
         qkv = ops.causal_conv(qkv, self.taps, h.num_key_heads, h.key_dim, sequences, conv_pool)
         log_decay, beta = ops.delta_gates(beta_alpha, self.a_log, self.dt_bias)
-        mixed = ops.delta_rule(qkv, log_decay, beta, h.num_key_heads, h.key_dim, sequences, state_pool)
-        return self.out_proj(ops.rms_norm(mixed, self.gain, self.eps, gate=z))
+        return ops.delta_rule(qkv, log_decay, beta, h.num_key_heads, h.key_dim, sequences, state_pool)
 
 
-def mixer_class(weights: Weights, layer: int) -> type[Attention] | type[GatedDeltaNet]:
-    return Attention if weights.geometry.is_attention(layer) else GatedDeltaNet
+def join_for_mtp(head: nn.Module, embedded: Tensor, hidden: Tensor) -> Tensor:
+    """The MTP layer's input, from a token's embedding and the normed hidden state that it was drawn from."""
+    return head.eh_proj(torch.cat([head.enorm(embedded), head.hnorm(hidden)], -1))  # type: ignore[operator]
 
 
 def mlp_class(weights: Weights) -> type[Mlp] | type[MixtureOfExperts]:

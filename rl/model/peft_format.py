@@ -2,6 +2,8 @@
 
 PEFT adapts a stack of experts as a parameter of the `experts` module. It joins the experts' factors into two matrices,
 and names them by how it nests its wrappers: with both stacks adapted, `gate_up_proj` is the inner one, `base_layer`.
+
+transformers has no MTP head, so its pairs are a second adapter in the subfolder `mtp`, which PEFT passes over.
 """
 
 import json
@@ -27,7 +29,7 @@ from rl.sync.names import FACTORS, factor_name
 log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
-PREFIX = "base_model.model."
+PREFIX, MTP_FOLDER = "base_model.model.", "mtp"
 REFUSED = {
     "use_dora": "DoRA",
     "modules_to_save": "whole saved modules",
@@ -66,6 +68,13 @@ def write_files(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, T
 
 
 def write_adapter(folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec, base: str, family: Family) -> None:
+    _write_pairs(folder, tensors, spec.policy, base, family)
+    if spec.mtp.modules:
+        (folder / MTP_FOLDER).mkdir()
+        _write_pairs(folder / MTP_FOLDER, tensors, spec.mtp, base, family)
+
+
+def _write_pairs(folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec, base: str, family: Family) -> None:
     first, loras, stored = next(iter(spec.modules.values())), spec.modules.items(), dict[str, Tensor]()
     for module, lora in loras:
         a, b = (tensors[factor_name(module, factor)] for factor in FACTORS)
@@ -87,20 +96,28 @@ def write_adapter(folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec
     write_files(folder, config, stored)
 
 
-def read_adapter(folder: Path, model: Checkpoint) -> Adapter:
+def read_adapter(folder: Path, model: Checkpoint, with_mtp: bool = False) -> Adapter:
+    policy = _read_pairs(folder, model, of_mtp=False)
+    if not (with_mtp and (folder / MTP_FOLDER).is_dir()):
+        return policy
+    head = _read_pairs(folder / MTP_FOLDER, model, of_mtp=True)
+    return Adapter(policy.spec | head.spec, {**policy.tensors, **head.tensors})
+
+
+def _read_pairs(folder: Path, model: Checkpoint, of_mtp: bool) -> Adapter:
     """The file's tensors say which modules are adapted, and the config says how each is scaled."""
     config = read_adapter_config(folder)
     path, found = _read_tensors(folder)
-    family, candidates = model.geometry.family, model.names.projections()
+    family, candidates = model.geometry.family, model.names.projections(of_mtp)
     own_names = {family.serving_name(name.removeprefix(PREFIX)): name for name in found}
-    if unused := {name for name in own_names if re.search(r"(^|\.)(visual|mtp)\.", name)}:
+    if unused := {name for name in own_names if not of_mtp and re.search(r"(^|\.)(visual|mtp)\.", name)}:
         log.warning("Leaving out %d vision or MTP tensors of %s, which the policy never uses.", len(unused), path)
     left = {name: own for name, own in own_names.items() if name not in unused}
     if single := next((own for own in left.values() if re.search(r"\.experts\.\d+\.", own)), None):
         raise UserError(f"{path} holds {single}. Pairs per single expert are not supported, only target_parameters.")
     # Patterns in the config speak of the modules by the prefix that the adapter was made with.
     prefix = "model.language_model." if any(".language_model." in own for own in left.values()) else "model."
-    spelled = {module: prefix + module.removeprefix(family.prefix) for module in candidates}
+    spelled = {module: module if of_mtp else prefix + module.removeprefix(family.prefix) for module in candidates}
     stacks = [m for m, shape in candidates.items() if len(shape) == 3 and _is_stack_target(config, spelled[m])]
 
     loras, tensors = {}, dict[str, Tensor]()

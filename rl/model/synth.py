@@ -98,7 +98,9 @@ class Source(Protocol):
     def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]: ...
 
 
-def write_checkpoint(folder: Path, config: Mapping[str, Any], source: Source, quant: str | None) -> None:
+def write_checkpoint(
+    folder: Path, config: Mapping[str, Any], source: Source, quant: str | None, packs_mtp: bool = False
+) -> None:
     """Write every tensor that `config` implies, with the trunk's projections in the format `quant`.
 
     As in published checkpoints, bf16 experts are stacked and quantized ones are stored one by one.
@@ -108,8 +110,8 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any], source: Source, qu
         section.pop("quantization_config", None)
     names, packed = NameTable(parse_geometry(written)), dict[str, Shape]()
     shapes = dict(_vision_shapes(written))
-    for entry in (names.trunk | names.mtp).values():
-        if not (quant and entry.is_projection and entry.key in names.trunk):
+    for entry in names.entries.values():
+        if not (quant and entry.is_projection and (packs_mtp or entry.key in names.trunk)):
             shapes |= entry.tensors()
             continue
         for modules in entry.single_experts() if entry.is_experts else [entry.parts]:
@@ -119,7 +121,7 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any], source: Source, qu
     if quant:
         if not group_size:
             raise UserError("To be quantized, projections need a multiple of 32 inputs and of 8 outputs.")
-        dense = [*KEPT_DENSE, "visual", "mtp", "lm_head"]
+        dense = [*KEPT_DENSE, "visual", *["mtp"] * (not packs_mtp), "lm_head"]
         written["quantization_config"] = FORMATS[quant].config(group_size, dense)
     form = find_format(written)
 

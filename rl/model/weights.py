@@ -42,12 +42,15 @@ def keeps_packed(checkpoint: Checkpoint, storage: Storage, memory: int) -> bool:
     return checkpoint.num_bytes(entries, packed=False) > EXPANDED_SHARE * memory
 
 
-def weight_bytes(checkpoint: Checkpoint, storage: Storage, memory: int, tp: int = 1, ep: int = 1) -> int:
+def weight_bytes(
+    checkpoint: Checkpoint, storage: Storage, memory: int, tp: int = 1, ep: int = 1, with_mtp: bool = False
+) -> int:
     """What one rank's share of every layer takes, with the embedding and head, on a device with this much memory."""
-    packed, own = keeps_packed(checkpoint, storage, memory), NameTable(rank_geometry(checkpoint.geometry, tp, ep)).trunk
+    packed, names = keeps_packed(checkpoint, storage, memory), checkpoint.names
+    own = NameTable(rank_geometry(checkpoint.geometry, tp, ep)).entries
     return sum(
         checkpoint.num_bytes([e], storage != "expanded" if e.is_experts else packed) * _size(own[key]) // _size(e)
-        for key, e in checkpoint.names.trunk.items()
+        for key, e in (names.entries if with_mtp else names.trunk).items()
     )
 
 
@@ -62,9 +65,9 @@ class Weights:
         self.checkpoint, self.adapter, self.device = Checkpoint(spec.folder), spec.adapter, device
         self.ranks, self.split = ranks or Ranks(), spec.split
         assert self.split % self.ranks.tp_size == 0
-        self.geometry, self.entries = self.checkpoint.geometry, self.checkpoint.names.trunk
+        self.geometry, self.entries = self.checkpoint.geometry, self.checkpoint.names.entries
         self.own_geometry = rank_geometry(self.geometry, self.ranks.tp_size, self.ranks.ep_size)
-        self.own_entries = NameTable(self.own_geometry).trunk
+        self.own_entries = NameTable(self.own_geometry).entries
         self.keep_packed = keeps_packed(self.checkpoint, spec.storage, total_memory(device))
         self.keep_experts_packed = spec.storage != "expanded"
 

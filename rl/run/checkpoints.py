@@ -68,6 +68,7 @@ def write_checkpoint(path: Path, saved: Saved) -> None:
             "step": saved.position.step,
             "data_position": saved.position.data,
             "num_updates": saved.trainer.num_updates,
+            "num_mtp_updates": saved.trainer.num_mtp_updates,
             "settings": saved.settings,
             "digests": saved.digests,
             "unlogged": saved.unlogged,
@@ -87,7 +88,8 @@ def read_checkpoint(path: Path) -> Saved:
                 raise DamagedCheckpoint(f"{name} is not as it was written")
             tensors[name.rpartition("-")[0]] |= load_file(path / name)
         masters, *moments = (Bundle.of(part, torch.float32) for part in tensors.values() if part)
-        trainer = TrainerState(masters, (moments[0], moments[1]) if moments else None, state["num_updates"])
+        counts = state["num_updates"], state.get("num_mtp_updates", 0)
+        trainer = TrainerState(masters, (moments[0], moments[1]) if moments else None, *counts)
         position = Position(state["step"], state["data_position"])
         return Saved(
             Identity(**state["identity"]), position, state["settings"], state["digests"], trainer, state.get("unlogged")

@@ -31,6 +31,7 @@ from rl.run import checkpoints
 from rl.run.checkpoints import DamagedCheckpoint, Identity, Position, Saved
 from rl.run.metrics import Metrics
 from rl.run.sample_files import EVALUATIONS, SAMPLES
+from rl.sync.names import is_mtp
 from rl.workers import TrainerState
 
 log = logging.getLogger(__name__)
@@ -187,6 +188,11 @@ class RunFolder:
         if old.model_fingerprint != new.model_fingerprint:
             raise UserError(f"The run in {self.path} was trained on another model than {self.config.model}. {advice}")
         module = next(name for name in {**old.adapter, **new.adapter} if old.adapter.get(name) != new.adapter.get(name))
+        if is_mtp(module) and (had := any(map(is_mtp, old.adapter))) != any(map(is_mtp, new.adapter)):
+            raise UserError(
+                f"The run in {self.path} was started {'with' if had else 'without'} --mtp.train, and must go on so. "
+                f"Or start another from it, with --adapter {self.path / ADAPTER} and another --out."
+            )
         was, now = (_describe(identity.adapter.get(module)) for identity in (old, new))
         raise UserError(f"The run in {self.path} has another adapter shape: {module} had {was}, now {now}. {advice}")
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from statistics import fmean
 
 from rl.algorithms import has_variance
-from rl.samples import Group, Sample
+from rl.samples import DraftCount, Group, Sample
 from rl.workers import TrainStats
 
 type Metrics = dict[str, float]
@@ -48,6 +48,12 @@ def rollout_metrics(step: int, groups: Sequence[Group], num_trained: int, num_sk
     }
 
 
+def speculation_metrics(counts: Sequence[DraftCount]) -> Metrics:
+    """The accept length is the tokens that a pass of the model gives: 1 if no draft is ever right."""
+    passes = sum(count.passes for count in counts)
+    return {"rollout/spec_accept_length": sum(count.tokens for count in counts) / passes} if passes else {}
+
+
 def train_metrics(step: int, stats: TrainStats, lr: float) -> Metrics:
     return {
         "train/step": step,
@@ -60,6 +66,7 @@ def train_metrics(step: int, stats: TrainStats, lr: float) -> Metrics:
         "train/entropy_loss": stats.entropy_loss,
         "train/grad_norm": stats.grad_norm,
         "train/lr": lr,
+        **({} if stats.mtp_loss is None else {"train/mtp_loss": stats.mtp_loss}),
     }
 
 

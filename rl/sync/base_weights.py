@@ -22,7 +22,7 @@ def megatron_keys(entry: Entry) -> list[str]:
 def to_megatron(names: NameTable, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Experts may be stacked or single. Part of an entry without the rest, or an unknown name, is an error."""
     left, converted = dict(tensors), dict[str, Tensor]()
-    for entry in (names.trunk | names.mtp).values():
+    for entry in names.entries.values():
         if parts := _take(left, list(entry.tensors())):
             fused = list(parts[0]) if entry.is_experts else [entry.fuse(parts)]
         elif entry.is_experts and (parts := _take(left, [f"{m}.weight" for e in entry.single_experts() for m in e])):
@@ -38,7 +38,7 @@ def to_megatron(names: NameTable, tensors: Mapping[str, Tensor]) -> dict[str, Te
 def to_serving(names: NameTable, state_dict: Mapping[str, Tensor], single_experts: bool = False) -> dict[str, Tensor]:
     left = {canonical(key): tensor for key, tensor in state_dict.items() if not key.endswith("_extra_state")}
     converted: dict[str, Tensor] = {}
-    for entry in (names.trunk | names.mtp).values():
+    for entry in names.entries.values():
         if not (found := _take(left, megatron_keys(entry))):
             continue
         if not entry.is_experts:

@@ -21,6 +21,7 @@ from rl.model.geometry import Geometry
 
 type Shape = tuple[int, ...]
 FACTORS = ("lora_A", "lora_B")
+MTP_KEY = "mtp.layers.0"  # SGLang drafts with the first MTP layer alone, and no Qwen3.5 has another
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,11 @@ def leaf(module: str) -> str:
     return module.rpartition(".")[2]
 
 
+def is_mtp(name: str) -> bool:
+    """For serving names and Megatron's keys alike."""
+    return name.startswith("mtp.")
+
+
 def canonical(key: str) -> str:
     """Megatron's wrappers add prefixes, and it has two names for MTP's layer."""
     return re.sub(r"^(module\.|language_model\.)+", "", key).replace(".transformer_layer.", ".mtp_model_layer.")
@@ -91,18 +97,23 @@ class NameTable:
     def __init__(self, geometry: Geometry) -> None:
         self.trunk = {entry.key: entry for entry in _trunk(geometry)}
         self.mtp = {entry.key: entry for entry in _mtp(geometry)}
+        self.entries = self.trunk | self.mtp
         self._serving = {
             f"{entry.key}.{factor}.{leaf(module)}": factor_name(module, factor)
-            for entry in (self.trunk | self.mtp).values()
+            for entry in self.entries.values()
             if entry.is_projection
             for module in entry.parts
             for factor in FACTORS
         }
         self._megatron = {name: key for key, name in self._serving.items()}
 
-    def projections(self) -> dict[str, Shape]:
-        """The serving modules that can have a policy adapter, as [outputs, inputs] or [experts, outputs, inputs]."""
-        return {name: shape for e in self.trunk.values() if e.is_projection for name, shape in e.parts.items()}
+    def projections(self, of_mtp: bool = False) -> dict[str, Shape]:
+        """The serving modules that can have an adapter, as [outputs, inputs] or [experts, outputs, inputs]."""
+        if of_mtp:
+            entries = [e for key, e in self.mtp.items() if key.startswith(f"{MTP_KEY}.") and not e.is_experts]
+        else:
+            entries = list(self.trunk.values())
+        return {name: shape for e in entries if e.is_projection for name, shape in e.parts.items()}
 
     def to_serving(self, key: str) -> str:
         """An adapter tensor's serving name."""
@@ -131,8 +142,8 @@ def _mtp(g: Geometry) -> Iterator[Entry]:
     if g.num_mtp_layers:
         norms = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "final_layernorm": "norm"}
         for key, name in norms.items():
-            yield Entry(f"mtp.layers.0.{key}.weight", {f"mtp.{name}.weight": (g.hidden_size,)})
-        yield Entry("mtp.layers.0.eh_proj", {"mtp.fc": (g.hidden_size, 2 * g.hidden_size)}, is_projection=True)
+            yield Entry(f"{MTP_KEY}.{key}.weight", {f"mtp.{name}.weight": (g.hidden_size,)})
+        yield Entry(f"{MTP_KEY}.eh_proj", {"mtp.fc": (g.hidden_size, 2 * g.hidden_size)}, is_projection=True)
     for i in range(g.num_mtp_layers):
         yield from _layer(g, f"mtp.layers.{i}.mtp_model_layer.", f"mtp.layers.{i}.", is_attention=True)
 

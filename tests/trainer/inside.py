@@ -67,8 +67,8 @@ def waits_for_the_card(trainer, examples):
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def poison_gradient(trainer):
-    next(iter(trainer.state.masters.values())).register_hook(lambda gradient: gradient * torch.nan)
+def poison_gradient(trainer, index=0):
+    list(trainer.state.masters.values())[index].register_hook(lambda gradient: gradient * torch.nan)
 
 
 def rows_backpropagated(trainer, examples):

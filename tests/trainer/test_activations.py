@@ -15,7 +15,7 @@ ROWS = 50
 
 
 def saved_bytes(weights, index):
-    layer, storages = Layer(weights, index), {}
+    layer, storages = Layer(weights, f"decoder.layers.{index}", weights.geometry.is_attention(index)), {}
     for projection in projections(layer):
         projection.add_masters()
 

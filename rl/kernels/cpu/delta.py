@@ -26,12 +26,12 @@ from rl.kernels.cpu.scalar import (
 from rl.kernels.records import Sequences
 from rl.kernels.reference import UNIT_EPS
 
-type Slots = tuple[Array, Array, Array, Array]
+type Slots = tuple[Array, Array, Array, Array, bool]
 
 
 def _slots(sequences: Sequences) -> Slots:
     s = sequences
-    return s.starts.numpy(), s.states.numpy(), s.snapshots.numpy(), s.snapshot_rows.numpy()
+    return s.starts.numpy(), s.states.numpy(), s.snapshots.numpy(), s.snapshot_rows.numpy(), s.keeps_state
 
 
 @kernel
@@ -43,7 +43,7 @@ def _copy(source: Array, target: Array) -> None:
 
 @kernel
 def _causal_conv(x: Array, taps: Array, num_unit: int, key_dim: int, slots: Slots, pool: Array) -> Array:
-    starts, states, snapshots, snapshot_rows = slots
+    starts, states, snapshots, snapshot_rows, keeps_state = slots
     out, kept = np.zeros(x.shape, f32), len(taps) - 1
     for sequence in range(len(states)):
         first, count, slot = starts[sequence], starts[sequence + 1] - starts[sequence], states[sequence]
@@ -65,7 +65,7 @@ def _causal_conv(x: Array, taps: Array, num_unit: int, key_dim: int, slots: Slot
                     head[j] *= factor
         if snapshot_rows[sequence] > 0:
             _copy(window[snapshot_rows[sequence] :][:kept], pool[snapshots[sequence]].T)
-        if slot >= 0:
+        if slot >= 0 and keeps_state:
             _copy(window[count:], pool[slot].T)
     return out
 
@@ -112,7 +112,7 @@ def _advance(state: Array, q: Array, k: Array, v: Array, decay: float, beta: flo
 
 @kernel
 def _delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, slots: Slots, pool: Array) -> Array:
-    starts, states, snapshots, snapshot_rows = slots
+    starts, states, snapshots, snapshot_rows, keeps_state = slots
     out, write = np.zeros_like(v), np.empty(v.shape[2], f32)
     for sequence in range(len(states)):
         for head in range(v.shape[1]):
@@ -125,7 +125,7 @@ def _delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, slo
                 _advance(state, q[row, shared], k[row, shared], v[row, head], decay, strength, write, out[row, head])
                 if row + 1 - starts[sequence] == snapshot_rows[sequence]:
                     _copy(state, pool[snapshots[sequence], head].T)
-            if slot >= 0:
+            if slot >= 0 and keeps_state:
                 _copy(state, pool[slot, head].T)
     return out
 

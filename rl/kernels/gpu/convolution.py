@@ -108,6 +108,7 @@ def _keep_inputs(
     KEPT: tl.constexpr,
     BC: tl.constexpr,
     BK: tl.constexpr,
+    KEEPS_STATE: tl.constexpr,
 ) -> None:
     sequence = gl.program_id(0)
     start, slot = gl.load(starts + sequence).to(gl.int64), gl.load(states + sequence).to(gl.int64)
@@ -119,10 +120,13 @@ def _keep_inputs(
     if snapshot_row > 0:
         earlier = _input(new, history, snapshot_row - KEPT + kept, channel, inside, slot, STRIDE, KEPT)
         snapshot = pool + gl.load(snapshots + sequence).to(gl.int64) * CHANNELS * KEPT
+        if not KEEPS_STATE:
+            gl.thread_barrier()  # the snapshot may be the history
         gl.store(snapshot + channel * KEPT + kept, earlier, mask=inside)
-    latest = _input(new, history, count - KEPT + kept, channel, inside, slot, STRIDE, KEPT)
-    gl.thread_barrier()  # the history shifts in place
-    gl.store(history + channel * KEPT + kept, latest, mask=inside)
+    if KEEPS_STATE:
+        latest = _input(new, history, count - KEPT + kept, channel, inside, slot, STRIDE, KEPT)
+        gl.thread_barrier()  # the history shifts in place
+        gl.store(history + channel * KEPT + kept, latest, mask=inside)
 
 
 @gluon.jit
@@ -174,21 +178,18 @@ def causal_conv(
     out, s, (_, num_channels, kept) = x.new_empty(x.shape), sequences, pool.shape
     sizes, num_heads = (x.stride(0), num_channels, kept), triton.cdiv(num_channels, key_dim)
     heads = 2 * num_key_heads, key_dim, triton.next_power_of_2(key_dim)
-    if s.max_rows == 1:
+    slots, padded = (s.states, s.snapshots, s.snapshot_rows), triton.next_power_of_2(kept)
+    if s.max_rows == 1 and s.keeps_state:
         _convolve_and_keep[len(x), triton.cdiv(num_heads, 4)](
-            *(
-                x,
-                taps,
-                pool,
-                out,
-                s.states,
-                s.snapshots,
-                s.snapshot_rows,
-                *sizes,
-                *heads,
-                4,
-                triton.next_power_of_2(kept),
-            ),
+            x,
+            taps,
+            pool,
+            out,
+            *slots,
+            *sizes,
+            *heads,
+            4,
+            padded,
             enable_fp_fusion=False,
             launch_pdl=can_overlap(x.device),
         )
@@ -197,6 +198,6 @@ def causal_conv(
         x, taps, pool, out, s.starts, s.owners, s.states, len(x), *sizes, *heads, _ROWS, enable_fp_fusion=False
     )
     _keep_inputs[len(s.states), triton.cdiv(num_channels, 256)](
-        x, pool, s.starts, s.states, s.snapshots, s.snapshot_rows, *sizes, 256, triton.next_power_of_2(kept)
+        x, pool, s.starts, *slots, *sizes, 256, padded, s.keeps_state
     )
     return out

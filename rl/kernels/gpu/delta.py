@@ -107,6 +107,7 @@ def _delta_rule(
     DK: tl.constexpr,
     DV: tl.constexpr,
     BV: tl.constexpr,
+    KEEPS_STATE: tl.constexpr,
 ) -> None:
     """A warp owns BV value channels of one head. It loads the next token while it works on the current one."""
     take_turn()
@@ -141,7 +142,7 @@ def _delta_rule(
             q, k, v, g, b = _widen(next_q), _widen(next_k), next_v, next_g, next_b
             gate += HEADS
         target = gl.where(part == 0, gl.load(snapshots + sequence).to(gl.int64), slot)
-        if gl.where(part == 0, snapshot_row > 0, slot >= 0):
+        if gl.where(part == 0, snapshot_row > 0, slot >= 0 if KEEPS_STATE else False):
             for run in gl.static_range(len(state)):
                 at = run * _RUN + lane
                 gl.store(cells + target * HEADS * DV * DK + at, state[run], mask=inside & (at < DK))
@@ -155,7 +156,7 @@ def delta_rule(
     channels = delta_channels_for(len(s.states) * out.shape[1], out.device)
     _delta_rule[triton.cdiv(value_dim, channels), num_heads, len(s.states)](
         *(qkv.contiguous(), log_decay, beta, pool, out, s.starts, s.states, s.snapshots, s.snapshot_rows),
-        *(key_dim**-0.5, num_key_heads, num_heads, key_dim, value_dim, channels),
+        *(key_dim**-0.5, num_key_heads, num_heads, key_dim, value_dim, channels, s.keeps_state),
         num_warps=1,
         enable_fp_fusion=False,  # else the compiler may fuse differently for each tile
         launch_pdl=can_overlap(qkv.device),

@@ -180,6 +180,27 @@ def test_a_snapshot_taken_while_decoding_resumes_too(device):
     assert torch.equal(resumed, mixer(x, Sequences.whole([20], device))[11:])
 
 
+@pytest.mark.parametrize("name", ["qwen-delta", "odd-delta"])
+@given(width=st.integers(1, 9), counts=st.lists(st.integers(1, 9), min_size=3, max_size=3))
+@torch.no_grad()
+def test_a_trial_leaves_the_state_and_accepting_some_rows_equals_decoding_them(device, name, width, counts):
+    mixer, counts = MIXERS[name], [min(count, width) for count in counts]
+    x, pools = noise(device, 3, 5 + width, mixer.width), mixer.pools(device)
+    mixer(x[:, :5].flatten(0, 1), continuing(device, [(i, 0, 5) for i in range(3)]), pools)
+    before, decoded = ([pool.clone() for pool in pools] for _ in range(2))
+    trial = replace(continuing(device, [(i, 5, 5 + width) for i in range(3)]), keeps_state=False)
+    drafts = x[:, 5:].flatten(0, 1).contiguous()
+    tried = mixer(drafts, trial, pools).unflatten(0, (3, width))
+    assert all(map(torch.equal, pools, before))
+
+    accepted = torch.tensor(counts, dtype=torch.int32, device=device)
+    mixer(drafts, replace(trial, snapshots=trial.states, snapshot_rows=accepted), pools)
+    for i, row in ((i, row) for i, count in enumerate(counts) for row in range(count)):
+        plain = mixer(x[i, 5 + row][None].clone(), continuing(device, [(i, 5 + row, 6 + row)]), decoded)
+        assert torch.equal(plain[0], tried[i, row])
+    assert all(map(torch.equal, pools, decoded))
+
+
 def test_the_convolution_stops_at_a_sample_boundary(device):
     ones = torch.ones(6, 16, dtype=torch.bfloat16, device=device)
     got = ops.causal_conv(ones, torch.ones(16, 4, device=device), 0, 16, Sequences.whole([3, 3], device))

@@ -27,7 +27,7 @@ def listed(real, name):
 def imagined(folder, is_packed=lambda module: False, group_size=lambda module: 128):
     """The headers of a checkpoint of this config in which the chosen modules are quantized."""
     names, form, headers = NameTable(read_geometry(folder)), find_format(read_json(folder / "config.json")), {}
-    for entry in (names.trunk | names.mtp).values():
+    for entry in names.entries.values():
         modules = {m: s for e in entry.single_experts() for m, s in e.items()} if entry.is_experts else entry.parts
         for module, shape in modules.items():
             tensors = {module + ".weight" * entry.is_projection: ("BF16", shape)}

@@ -13,7 +13,7 @@ from tests.trainer import stock
 
 def random_weights(names, single_experts=False):
     shapes = {}
-    for entry in (names.trunk | names.mtp).values():
+    for entry in names.entries.values():
         singles = entry.single_experts() if entry.is_experts and single_experts else []
         shapes |= {f"{m}.weight": shape for expert in singles for m, shape in expert.items()} or entry.tensors()
     return {name: torch.randn(shape) for name, shape in shapes.items()}
@@ -48,7 +48,7 @@ def test_serving_to_megatron_and_back_is_the_identity(names, single_experts, pre
     weights = random_weights(names, single_experts)
     state_dict = {spelled(key): tensor for key, tensor in to_megatron(names, weights).items()}
     assert same(to_serving(names, state_dict, single_experts), weights)
-    modules = [module for entry in (names.trunk | names.mtp).values() if entry.is_projection for module in entry.parts]
+    modules = [module for entry in names.entries.values() if entry.is_projection for module in entry.parts]
     factors = [factor_name(module, factor) for module in modules for factor in FACTORS]
     assert [names.to_serving(spelled(names.to_megatron(name))) for name in factors] == factors
 

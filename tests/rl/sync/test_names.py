@@ -36,7 +36,7 @@ def test_fusing_and_taking_apart_is_the_identity(heads):
 
 
 def test_every_adapter_tensor_has_one_key_and_comes_back():
-    modules = [name for entry in (NAMES.trunk | NAMES.mtp).values() if entry.is_projection for name in entry.parts]
+    modules = [name for entry in NAMES.entries.values() if entry.is_projection for name in entry.parts]
     names = [factor_name(module, factor) for module in modules for factor in FACTORS]
     keys = [NAMES.to_megatron(name) for name in names]
     assert len(set(keys)) == len(names) and [NAMES.to_serving(key) for key in keys] == names
@@ -71,7 +71,7 @@ def test_the_table_is_exactly_a_real_checkpoints_tensors(real, config, listing):
     names = NameTable(read_geometry(real / "configs" / config))
     rows = [line.split("\t") for line in (real / f"rebuilt/tensors/{listing}.tsv").read_text().splitlines()]
     listed = {name: tuple(map(int, shape.split("x"))) for name, _, shape in rows if "visual" not in name}
-    entries = (names.trunk | names.mtp).values()
+    entries = names.entries.values()
     assert {n + ".weight" * e.is_projection: shape for e in entries for n, shape in e.parts.items()} == listed
 
 
