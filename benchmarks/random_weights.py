@@ -20,16 +20,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 import psutil
 import pynvml
 import triton
 from safetensors.torch import load_file
 
+from benchmarks.comparison.workload import PROMPT_TOKENS
 from launch.cli import main as lockstep
 from rl.chat import ChatFormat
 from rl.run.metrics import Metrics
-
-PROMPT_TOKENS = 256
 
 
 def write_prompts(path: Path, chat: ChatFormat) -> None:

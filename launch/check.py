@@ -17,7 +17,7 @@ from rl.environment import take_step
 from rl.errors import UserError
 from rl.memory import total_memory
 from rl.samples import Prompt, Sample
-from rl.sync.names import leaf
+from rl.sync.names import is_mtp, leaf
 from rl.task import Task, UserCode, open_task
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,8 @@ def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | Non
         if len(trials) > 1 and not problems and all(trial.reward == trials[-1].reward for trial in trials):
             log.warning("The reward scores the label as it does a wrong answer. Is that meant?")
         device, memory = _plan_memory(config, task, gpu_gib, problems)
-        modules = [module for module in task.model.modules if task.model.is_quantized(module)]
+        uses_mtp = config.mtp.train or config.rollout.speculate > 0
+        modules = [m for m in task.model.modules if ".visual." not in m and (uses_mtp or not is_mtp(m))]
         return Findings(
             model=f"{config.model}: {g.family.architecture}, {g.num_layers} layers",
             rendered_prompt=prompt.rendered,
@@ -103,7 +104,7 @@ def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | Non
             trials=trials,
             adapted=_kinds(task.adapter.modules),
             adapter_parameters=task.adapter.num_parameters,
-            quantized=_kinds(m for m in modules if not m.startswith("mtp.") and ".visual." not in m),
+            quantized=_kinds(filter(task.model.is_quantized, modules)),
             device=device,
             memory_gib=memory,
             problems=problems,
@@ -154,7 +155,7 @@ def _plan_memory(config: Config, task: Task, gpu_gib: float | None, problems: li
 
 
 def _kinds(modules: Iterable[str]) -> dict[str, int]:
-    return dict(Counter(("experts." if ".experts." in module else "") + leaf(module) for module in modules))
+    return dict(Counter("mtp." * is_mtp(m) + "experts." * (".experts." in m) + leaf(m) for m in modules))
 
 
 def _counts(counts: Mapping[str, int]) -> str:

@@ -59,6 +59,8 @@ MILES_FLAGS = {
     "--rollout-num-gpus": "`--rollout.replicas`, each of `--rollout.tp` GPUs",
     "--rollout-num-gpus-per-engine": "`--rollout.tp`",
     "--max-weight-staleness": "`--max-staleness`",
+    "--enable-mtp-training": "`--mtp.train`",
+    "--sglang-speculative-num-steps": "`--rollout.speculate`",
     "--sglang-mem-fraction-static": "`--rollout.memory-fraction`",
     "--use-wandb": "`--wandb.project`",
     "--wandb-project": "`--wandb.project`",

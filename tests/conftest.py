@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 
 
 def pytest_runtest_setup(item):

@@ -149,7 +149,6 @@ def test_sglang_keeps_its_optimizations(started, device):
 def test_speculation_changes_no_token_and_no_logprob(engines, draft, temperature):
     sampling = replace(SAMPLING, temperature=temperature)
     cold, cached = engines.sample(LESSONS, sampling), engines.sample(LESSONS + MIXED[1::2], sampling)
-    print(accept_length(cold))
     assert accept_length(cold) > 1 + 0.5 * engines.num_drafts if draft == "good" else accept_length(cold) < 1.15
     assert all(completion.num_cached_tokens >= 60 for completion in cached[1 : len(LESSONS)])
     assert [c.num_verifications for c in cached[: len(cold)]] == [c.num_verifications for c in cold]

@@ -75,13 +75,17 @@ class Model:
         """Non-zero, and the same in every process. On a MoE it leaves out the experts, shared and routed."""
         targets = MIXER_TARGETS if self.has_experts else TARGETS
         spec = AdapterSpec.for_targets(Checkpoint(self.folder).names, targets, RANK, RANK)
-        tensors, generator = spec.fresh(0), torch.Generator().manual_seed(0)
-        for name in (name for name in tensors if "lora_B" in name):
-            tensors[name].normal_(0, 0.002, generator=generator)
-        return spec, tensors
+        return spec, non_zero_adapter(spec)
 
 
-def random_tokens(count: int, length: int) -> list[Tokens]:
+def non_zero_adapter(spec: AdapterSpec) -> dict[str, Tensor]:
+    tensors, generator = spec.fresh(0), torch.Generator().manual_seed(0)
+    for name in (name for name in tensors if "lora_B" in name):
+        tensors[name].normal_(0, 0.002, generator=generator)
+    return tensors
+
+
+def random_tokens(count: int, length: int, num_ids: int = SHARED_SIZES["eos_token_id"]) -> list[Tokens]:
     """Sequences that share no prefix."""
-    generator, ids = random.Random(length), range(SHARED_SIZES["eos_token_id"])
+    generator, ids = random.Random(length), range(num_ids)
     return [(first, *generator.choices(ids, k=length - 1)) for first in generator.sample(ids, count)]

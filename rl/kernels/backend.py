@@ -138,6 +138,9 @@ class Backend(Protocol):
         """`delta_rule` over whole sequences, with [rows, heads, dim] operands, in a form that autograd can follow."""
 
 
+BACKENDS = {"cpu": "cpu", "cuda": "gpu"}
+
+
 @cache
 def for_device(device: torch.device) -> Backend:
-    return cast(Backend, import_module("rl.kernels." + {"cpu": "cpu", "cuda": "gpu"}[device.type]))
+    return cast(Backend, import_module(f"rl.kernels.{BACKENDS[device.type]}"))

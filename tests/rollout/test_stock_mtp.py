@@ -31,14 +31,14 @@ def causal_attention(layer, q, k, v, batch):
 
 
 def run_stock(folder, embedding, hidden):
-    """Its modules and its loader, in fp32 on their plain torch paths. Two GPU kernels without one are stood in for."""
+    """Its modules and its loader, in fp32 on their plain torch paths. Three GPU kernels have none and are stood in for."""
     os.environ.update(ENVIRONMENT)
     from sglang.srt import distributed
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.layers.dp_attention import initialize_dp_attention
     from sglang.srt.layers.rotary_embedding import base
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
-    from sglang.srt.models import qwen3_5, qwen3_5_mtp
+    from sglang.srt.models import qwen2_moe, qwen3_5, qwen3_5_mtp
     from sglang.srt.runtime_context import get_context
     from sglang.srt.server_args import ServerArgs
 
@@ -52,6 +52,7 @@ def run_stock(folder, embedding, hidden):
     base._is_cpu = True  # else it looks for vLLM's kernel
     qwen3_5.RadixAttention.forward = causal_attention
     qwen3_5.fused_sigmoid_mul = lambda x, gate, inplace: x * gate.sigmoid().view_as(x)
+    qwen2_moe.fused_gate_sigmoid_mul_add = lambda x, w, shared, out: out.add_(shared * (x @ w.view(-1, 1)).sigmoid())
 
     model = qwen3_5_mtp.Qwen3_5ForCausalLMMTP(config.hf_config)
     for module in model.modules():
@@ -84,7 +85,7 @@ def host():
 @torch.no_grad()
 def test_our_adapted_head_is_sglangs_on_the_merged_export(host, models, tmp_path, config, quant):
     spec, merged = with_mtp(model_spec(models(config, quant))), tmp_path / "merged"
-    adapter = random_adapter(spec)
+    adapter = {name: 4 * factor for name, factor in random_adapter(spec).items()}  # so that every pair matters
     assert main(["export", str(saved_run(tmp_path / "run", spec, adapter)), str(merged), "--merge"]) == 0
     published = json.loads((merged / "config.json").read_text())
     published["text_config"] |= {"full_attention_interval": 2, "hidden_act": "silu"}
@@ -103,5 +104,4 @@ def test_our_adapted_head_is_sglangs_on_the_merged_export(host, models, tmp_path
         error({name: tensor * (not name.startswith(f"{module}.")) for name, tensor in adapter.items()})
         for module in spec.adapter.mtp.modules
     ]
-    print(error(adapter), without_each)
-    assert error(adapter) < 0.01 and min(without_each) > 1.5 * error(adapter)
+    assert error(adapter) < 0.01 and min(without_each) > 5 * error(adapter)

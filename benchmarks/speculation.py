@@ -1,0 +1,99 @@
+"""What a speculative step costs against a plain one. That ratio is the accept length at which speculation pays.
+
+    lockstep synth Qwen/Qwen3.5-4B /tmp/4b --quant awq
+    python benchmarks/speculation.py /tmp/4b
+
+The temperature is so low that a random head is nearly always wrong, so the batch stays full to its last step. A short
+rollout's time is taken off a long one's, which leaves out the prefill.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, cast
+from zlib import crc32
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import torch
+import tyro
+
+from benchmarks.comparison.sides import Host, Measurements, Side, measure
+from benchmarks.comparison.workload import PROMPT_TOKENS, RANK, Figures, non_zero_adapter, random_tokens
+from rl.config import RolloutConfig
+from rl.model.adapter import ALL_LINEAR, AdapterSpec
+from rl.model.checkpoint import Checkpoint
+from rl.model.weights import ModelSpec
+from rl.samples import Request, Sampling
+from rl.sync.bundle import Bundle, Shipment
+from rollout.actor import start_sampler
+
+SHORT, TEMPERATURE, TIMEOUT = 4, 0.01, 900.0
+
+
+class Sampler:
+    def __init__(self, folder: Path, num_drafts: int, counts: Sequence[int], new_tokens: int) -> None:
+        model, self.new_tokens = Checkpoint(folder), new_tokens
+        adapter = AdapterSpec.for_targets(model.names, [ALL_LINEAR], RANK, RANK)
+        adapter = (adapter | AdapterSpec.for_mtp(model.names, RANK, RANK)).served(num_drafts > 0)
+        config = RolloutConfig(max_batch=max(counts), speculate=num_drafts, memory_fraction=0.85)
+        device, context = "cuda" if torch.cuda.is_available() else "cpu", PROMPT_TOKENS + new_tokens
+        self.sampler = cast(Any, start_sampler(ModelSpec(folder, adapter), config, context, TIMEOUT, device))
+        if self.sampler.max_batch < max(counts):
+            raise RuntimeError(f"The memory holds {self.sampler.max_batch} requests, not {max(counts)}.")
+        self.adapter = Shipment.of(0, Bundle.of(non_zero_adapter(adapter), torch.bfloat16))
+        self.prompts = random_tokens(max(counts), PROMPT_TOKENS, model.geometry.vocab_size)
+        for count in counts:
+            self._rollout(count, SHORT)
+
+    def step(self, count: int) -> Figures:
+        short, long = (self._rollout(count, new_tokens) for new_tokens in (SHORT, self.new_tokens))
+        return long | {"seconds": (long["seconds"] - short["seconds"]) / (long["steps"] - short["steps"])}
+
+    def _rollout(self, count: int, new_tokens: int) -> Figures:
+        self.sampler.load_adapter(self.adapter)  # which empties the prefix cache
+        requests, start = [Request(p, seed) for seed, p in enumerate(self.prompts[:count])], time.perf_counter()
+        completions = self.sampler.generate(requests, Sampling(new_tokens, TEMPERATURE, ()))
+        seconds, steps = time.perf_counter() - start, [c.num_verifications or new_tokens - 1 for c in completions]
+        checksum = crc32(repr([(c.tokens, c.logprobs) for c in completions]).encode())
+        return {"seconds": seconds, "steps": max(steps), "checksum": checksum}
+
+
+def table(found: Measurements, drafts: Sequence[int], counts: Sequence[int]) -> str:
+    """Raises unless every side drew the same tokens with the same logprobs."""
+    rows = [
+        ["Requests", "Plain step, ms", *(f"N = {n}, ms | Pays above" for n in drafts)],
+        ["---"] * (2 + 2 * len(drafts)),
+    ]
+    for count in counts:
+        runs = [found.runs[f"{n} drafts/{count}"] for n in (0, *drafts)]
+        if len({run["checksum"] for side in runs for run in side}) > 1:
+            raise RuntimeError(f"Speculation changed a token or a logprob at {count} requests.")
+        plain, *others = (1000 * statistics.median(run["seconds"] for run in side) for side in runs)
+        rows.append([str(count), f"{plain:.2f}", *(f"{own:.2f} | {own / plain:.2f}" for own in others)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main(
+    model: Path,
+    /,
+    drafts: tuple[int, ...] = (1, 3),
+    requests: tuple[int, ...] = (1, 8, 64),
+    new_tokens: int = 512,
+    rounds: int = 3,
+) -> int:
+    Checkpoint(model).require_mtp("This benchmark")
+    works, found = {str(count): methodcaller("step", count) for count in requests}, Measurements()
+    for n in (0, *drafts):
+        side = Side(f"{n} drafts", partial(Sampler, model, n, requests, new_tokens), 0, works)
+        measure([Host(side)], rounds, 0, TIMEOUT, found)
+    print(found.failures or table(found, drafts, requests))
+    return int(bool(found.failures))
+
+
+if __name__ == "__main__":
+    sys.exit(tyro.cli(main, description=__doc__))

@@ -1,0 +1,47 @@
+"""A speculative step must be one CUDA graph. This much of that can be checked without a GPU."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from rl.kernels import ops
+from rl.model.decoder import Decoder, MtpHead
+from rl.model.weights import Weights
+from rollout.speculation import Requests, Speculator
+from tests.dry_card import DRY, dry_card
+from tests.models import EVERYTHING, model_spec, with_mtp
+
+
+def empty_pools(g, layer):
+    if g.is_attention(layer):
+        return [torch.empty(900, g.heads.num_groups, g.heads.dim, dtype=torch.bfloat16, device=DRY) for _ in "kv"]
+    d = g.delta
+    history = torch.empty(9, d.conv_channels, d.conv_width - 1, dtype=torch.bfloat16, device=DRY)
+    return history, torch.empty(9, d.num_value_heads, d.value_dim, d.key_dim, device=DRY)
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("config", "num_drafts", "split"), [("vision", 3, 1), ("moe", 1, 2)])
+@torch.no_grad()
+def test_a_step_never_waits_for_the_card_and_leaves_states_to_the_replay(models, config, num_drafts, split, compiles):
+    spec = model_spec(models(config, "awq+mtp"), EVERYTHING if config == "moe" else ("all-linear",), storage="packed")
+    whole, real = torch.empty(5, dtype=torch.int32, device=DRY), torch.empty(5, device=DRY)
+    requests = Requests(
+        whole.long(), whole.long(), whole.new_empty(5, 700), whole, whole, real, whole.long(), whole, real
+    )
+    with dry_card(compiles) as launches:
+        weights = Weights(replace(with_mtp(spec), split=split), DRY)
+        g, decoder, head = weights.geometry, Decoder(weights), MtpHead(weights)
+        pools = [empty_pools(g, layer) for layer in range(g.num_layers)]
+        speculator = Speculator(
+            decoder, head, partial(ops.logits, head=decoder.head), pools, pools[-1], num_drafts, 256
+        )
+        tokens, logprobs, counts = speculator.step(requests)
+    assert (tokens.shape, logprobs.shape, counts.shape) == ((5, num_drafts + 1), (5, num_drafts + 1), (5,))
+    names = Counter(name for name, _ in launches)
+    assert names["_delta_rule"] == 2 * (g.num_layers - g.num_attention_layers)
+    assert names["_attention"] == g.num_attention_layers + num_drafts
+    assert not any(arguments.get("KEEPS_STATE") for _, arguments in launches) and not names["_convolve_and_keep"]
