@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from launch.placement import Placement
+from rl.algorithms import algorithm_of
 from rl.config import Config
 from rl.memory import SPARE_SHARE
 from rl.model.adapter import AdapterSpec
@@ -10,7 +11,7 @@ from rl.model.weights import weight_bytes
 from rl.sync.layout import rank_geometry
 from rl.task import Task
 from rollout.settings import WORKING_BYTES, size_caches
-from trainer.activations import activation_bytes, layer_bytes, layers_to_recompute
+from trainer.activations import activation_bytes, layer_bytes, layers_to_recompute, mtp_bytes
 
 GIB = 1 << 30
 PROCESS_BYTES = 3 * GIB // 2  # beside its tensors: CUDA's context and kernels, or on a CPU the imports
@@ -45,6 +46,8 @@ def estimate(config: Config, task: Task, memory: int, placement: Placement) -> E
     fixed = weights + (TRAINER_PARAMETER_BYTES + 2 * config.max_staleness) * own_parameters
     beside = PROCESS_BYTES + (sampler + PROCESS_BYTES if placement.is_shared else 0)
     num_tokens = min(max(t.tokens_per_batch, task.context), max(_step_tokens(config, task) // t.dp, task.context))
+    if config.mtp.train:
+        fixed += int(mtp_bytes(g, num_tokens, algorithm_of(config).objective.mtp_depth))
     recomputed = fewest = 0 if t.recompute is False else g.num_layers
     if t.recompute is None and placement.device == "cuda":
         recomputed = layers_to_recompute(g, num_tokens, (1 - SPARE_SHARE) * memory - beside - fixed, t.pp)

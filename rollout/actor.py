@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "SGLANG_MAMBA_CONV_DTYPE": "bfloat16",  # this cache ignores the engine's dtype
     "SGLANG_TRITON_PREFILL_TRUNCATION_ALIGN_SIZE": "1",  # our prefill may be cut anywhere
     "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the trainer may be on only some of a replica's cards
+    "SGLANG_FORCE_STREAM_INTERVAL": "47",  # a request reports at its multiples; steps of any one width reach a prime's
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
     "SGLANG_USE_CPU_ENGINE": "0",  # 1 asks for a build with Intel's kernels
     "TQDM_DISABLE": "1",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from sglang.srt.distributed.parallel_state import graph_capture
@@ -18,10 +19,15 @@ class Graphs:
         self.padding, self.replays = padding, dict[int, Callable[[], Tensors]]()
         self.inputs = [row.expand(max(sizes), *row.shape[1:]).clone() for row in padding]
         self.are_recorded = padding[0].is_cuda
-        pool = torch.cuda.graph_pool_handle() if self.are_recorded else None
-        for size in sorted(sizes, reverse=True):  # the smaller ones reuse the largest's memory
-            call = partial(function, [buffer[:size] for buffer in self.inputs])
-            self.replays[size] = _record(call, pool) if pool else call
+        calls = {size: partial(function, [buffer[:size] for buffer in self.inputs]) for size in sizes}
+        if not self.are_recorded:
+            self.replays.update(calls)
+            return
+        # The smaller graphs reuse the largest's memory, which takes one pool and one stream.
+        pool = torch.cuda.graph_pool_handle()
+        with graph_capture() as context:  # which makes SGLang's collectives ones that can be recorded
+            for size in sorted(sizes, reverse=True):
+                self.replays[size] = _record(calls[size], pool, context.stream)
 
     def __call__(self, inputs: Tensors) -> list[Tensor]:
         """The outputs are copies, since the next replay may begin before they have reached the host."""
@@ -33,12 +39,11 @@ class Graphs:
         return [output[:count].clone() for output in self.replays[size]()]
 
 
-def _record(call: Callable[[], Tensors], pool: tuple[int, int]) -> Callable[[], Tensors]:
+def _record(call: Callable[[], Tensors], pool: Any, stream: torch.cuda.Stream) -> Callable[[], Tensors]:
+    call()  # compiles the kernels
     graph = torch.cuda.CUDAGraph()
-    with graph_capture() as context:  # which makes SGLang's collectives ones that can be recorded
-        call()  # compiles the kernels
-        with torch.cuda.graph(graph, pool, context.stream):  # type: ignore[arg-type]
-            outputs = call()
+    with torch.cuda.graph(graph, pool, stream):
+        outputs = call()
 
     def replay() -> Tensors:
         graph.replay()

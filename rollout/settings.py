@@ -77,10 +77,11 @@ def size_caches(g: Geometry, config: RolloutConfig, context: int, budget: int, w
     token_bytes = g.num_attention_layers * 2 * g.heads.num_groups * g.heads.dim * 2
     if config.speculate:  # the head's key and value, and the hidden state that it starts from
         token_bytes += token_bytes // g.num_attention_layers + 2 * g.hidden_size
-    request_bytes = 0
+    request_bytes = config.speculate * 6 * g.vocab_size  # the drafts' logits
     if d := g.delta:
-        layer_bytes = 4 * d.value_width * d.key_dim + 2 * d.conv_channels * (d.conv_width - 1)
-        request_bytes = STATES_PER_REQUEST * (g.num_layers - g.num_attention_layers) * layer_bytes
+        state_bytes = 4 * d.value_width * d.key_dim + 2 * d.conv_channels * (d.conv_width - 1)
+        replay_bytes = config.speculate * 4 * d.conv_channels  # what advances the states once the drafts are judged
+        request_bytes += (g.num_layers - g.num_attention_layers) * (STATES_PER_REQUEST * state_bytes + replay_bytes)
     length, room = slots_of_a_request(config, context), budget - weight_bytes - min(WORKING_BYTES, budget // 8)
     if config.cache_tokens is not None and config.cache_tokens < length:
         raise UserError(f"--rollout.cache-tokens must be at least {length}, to hold the longest prompt and response.")

@@ -130,6 +130,9 @@ def _for_head(rows: Sequences) -> Sequences:
 def _draw(logits: Tensor, requests: Requests, rows: Sequences, is_narrowed: bool) -> Tensor:
     """As `ExactSampler` does. A greedy request has a top-k of 1, which needs no sorting."""
     temperatures, top_ks = requests.temperatures[rows.owners], requests.top_ks[rows.owners]
-    allowed = narrow(logits, temperatures, top_ks, requests.top_ps[rows.owners]) if is_narrowed else logits
+    allowed = logits
+    if is_narrowed:  # as many rows at a time as a plain step sorts
+        columns = logits, temperatures, top_ks, requests.top_ps[rows.owners]
+        allowed = torch.cat(list(map(narrow, *(column.split(len(requests.tokens)) for column in columns))))
     drawn = for_device(logits.device).draw(allowed, temperatures, requests.seeds[rows.owners], rows.positions)
     return drawn.where(top_ks > 1, logits.argmax(1))

@@ -31,6 +31,11 @@ def activation_bytes(g: Geometry, num_tokens: int, num_recomputed: int, in_fligh
     return num_tokens * (layers + inputs) + logits
 
 
+def mtp_bytes(g: Geometry, num_tokens: int, depth: int) -> float:
+    """What the MTP head keeps while it learns: a layer and its joined inputs for each depth. It never recomputes."""
+    return FRAGMENTATION * num_tokens * depth * (layer_bytes(g) + 2 * 5 * g.hidden_size)
+
+
 def layers_to_recompute(g: Geometry, num_tokens: int, room: float, in_flight: int = 1) -> int:
     """The fewest with which the micro-batches fit in `room` bytes."""
     return next((n for n in range(g.num_layers) if activation_bytes(g, num_tokens, n, in_flight) <= room), g.num_layers)

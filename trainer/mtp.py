@@ -52,7 +52,11 @@ def _build_layer(weights: Weights, config: Any) -> _Layer:
 
 
 class MtpLearner:
-    """On the last pipeline stage. To draft further, the one layer is given its own output, as in the sampler."""
+    """On the last pipeline stage. To draft further, the one layer is given its own output.
+
+    At depth d it attends to the whole history at depth d, where the sampler has depth 1 before the drafts. That can
+    cost accepted drafts, and never a token.
+    """
 
     def __init__(self, weights: Weights, model: Any, config: TrainerConfig, depth: int, temperature: float) -> None:
         self.depth, self.temperature, self.max_grad_norm = depth, temperature, config.max_grad_norm

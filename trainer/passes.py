@@ -14,7 +14,7 @@ from rl.config import TrainerConfig
 from rl.losses import LossInputs, Objective, policy_loss
 from rl.model.geometry import Geometry
 from rl.samples import Example
-from trainer.activations import Room, layers_to_recompute
+from trainer.activations import Room, layers_to_recompute, mtp_bytes
 from trainer.batching import MicroBatch, share_out
 from trainer.model import Observer, score_responses
 from trainer.runtime import from_every_rank
@@ -39,6 +39,7 @@ class Passes:
     temperature: float
     geometry: Geometry  # of this rank's share of a layer
     device: torch.device
+    mtp_depth: int  # 0 unless this stage trains the MTP head
 
     def __post_init__(self) -> None:
         self.room = Room(self.device)
@@ -66,7 +67,8 @@ class Passes:
         if self.config.recompute is not None:
             return g.num_layers if self.config.recompute else 0
         in_flight = self.config.pp - parallel_state.get_pipeline_model_parallel_rank()
-        return layers_to_recompute(g, num_tokens, self.room.measure(), in_flight)
+        room = self.room.measure() - mtp_bytes(g, num_tokens, self.mtp_depth)
+        return layers_to_recompute(g, num_tokens, room, in_flight)
 
     def _run(self, batches: list[MicroBatch], observe: Observer | None, forward_only: bool) -> list[Result]:
         if not batches:

@@ -48,7 +48,8 @@ class MegatronTrainer:
         self.model = DistributedDataParallel(
             model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), model
         )
-        self.passes = Passes(self.model, config, objective, temperature, weights.own_geometry, device)
+        mtp_depth = self.mtp.depth if self.mtp else 0
+        self.passes = Passes(self.model, config, objective, temperature, weights.own_geometry, device, mtp_depth)
         settings = OptimizerConfig(
             lr=0.0,
             weight_decay=config.weight_decay,

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.comparison.workload import TARGETS, Model
 from launch.memory import GIB, estimate
 from launch.placement import Placement
-from rl.config import Config, RolloutConfig, TrainerConfig
+from rl.config import Config, MtpConfig, RolloutConfig, TrainerConfig
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.quantization import FORMATS
@@ -52,3 +52,8 @@ def test_every_kind_of_sharding_lowers_a_devices_share(tmp_path):
             estimated(tmp_path, False, replace(base, trainer=replace(base.trainer, **layout)), 80, 8).trainer
             < whole.trainer
         )
+
+
+def test_training_the_mtp_head_deeper_takes_more(tmp_path):
+    shallow, deep = (estimated(tmp_path, False, Config(mtp=MtpConfig(True, depth)), 139.8) for depth in (1, 8))
+    assert deep.least > shallow.least + 5

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rl.kernels import ops
+from rl.kernels.gpu.tiles import attention_tile_for
 from rl.model.decoder import Decoder, MtpHead
 from rl.model.weights import Weights
 from rollout.speculation import Requests, Speculator
@@ -45,3 +46,12 @@ def test_a_step_never_waits_for_the_card_and_leaves_states_to_the_replay(models,
     assert names["_delta_rule"] == 2 * (g.num_layers - g.num_attention_layers)
     assert names["_attention"] == g.num_attention_layers + num_drafts
     assert not any(arguments.get("KEEPS_STATE") for _, arguments in launches) and not names["_convolve_and_keep"]
+
+
+@pytest.mark.parametrize(
+    ("num_pairs", "num_requests", "pairs"), [(32, 1, 16), (72, 4, 16), (32, 64, 128), (99, 1, 128)]
+)
+def test_the_drafts_of_few_requests_share_out_their_keys_as_a_plain_step_does(num_pairs, num_requests, pairs):
+    with dry_card():
+        tile = attention_tile_for(num_pairs, 4 * num_requests, 16, 256, DRY)
+    assert (tile.pairs, tile.splits > 1) == (pairs, pairs == 16)

@@ -31,7 +31,7 @@ def causal_attention(layer, q, k, v, batch):
 
 
 def run_stock(folder, embedding, hidden):
-    """Its modules and its loader, in fp32 on their plain torch paths. Three GPU kernels have none and are stood in for."""
+    """Its modules and loader, in fp32 on their plain torch paths. Three GPU kernels have none and get stand-ins."""
     os.environ.update(ENVIRONMENT)
     from sglang.srt import distributed
     from sglang.srt.configs.model_config import ModelConfig

@@ -65,6 +65,9 @@ def expert_tile_for(rows_each: int, num_outputs: int, num_experts: int, packed: 
     return product_tile_for(rows_each, num_outputs * (num_experts if num_outputs > 256 else 1), packed, device)
 
 
+DRAFT_PAIRS = 72  # of the longest chain of drafts, which for few requests fills the card no better than one row does
+
+
 class AttentionTile(NamedTuple):
     pairs: int
     warps: int
@@ -77,8 +80,8 @@ def attention_tile_for(
 ) -> AttentionTile:
     """A sequence has up to `num_pairs` (row, query head) pairs in each of the batch's `num_groups` key-value heads."""
     large_memory, small_stages = has_large_shared_memory(device), 2 if dim <= 128 else 1
-    if num_pairs <= 16:
-        splits = min(num_segments, max(1, 3 * num_processors(device) // num_groups))
+    splits = min(num_segments, max(1, 3 * num_processors(device) // (num_groups * math.ceil(num_pairs / 16))))
+    if num_pairs <= 16 or (num_pairs <= DRAFT_PAIRS and splits > 1):
         return AttentionTile(16, 4, 3 if large_memory else small_stages, splits)
     return AttentionTile(128, 8, 2) if large_memory else AttentionTile(32, 4, small_stages)
 
