@@ -55,5 +55,5 @@ def test_every_kind_of_sharding_lowers_a_devices_share(tmp_path):
 
 
 def test_training_the_mtp_head_deeper_takes_more(tmp_path):
-    shallow, deep = (estimated(tmp_path, False, Config(mtp=MtpConfig(True, depth)), 139.8) for depth in (1, 8))
+    shallow, deep = (estimated(tmp_path, False, Config(mtp=MtpConfig(train=True, depth=d)), 139.8) for d in (1, 8))
     assert deep.least > shallow.least + 5

@@ -4,15 +4,13 @@ import random
 import shutil
 import statistics
 from collections import defaultdict
-from dataclasses import replace
 
 import pytest
 
-from launch import demo
-from launch.settings import DEMO
 from rl.run.checkpoints import read_checkpoint
 from tests.launch.faults import EARLY, VICTIMS, survive
-from tests.launch.isolated import LOCKSTEP, Isolated
+from tests.launch.isolated import Isolated
+from tests.launch.taught import demo_command
 from tests.runs import outcome, read_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
@@ -20,15 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
-    """`train(out, flags)` is the demo's command, with its model taught already."""
-    taught = tmp_path_factory.mktemp("taught")
-    demo.prepare(replace(DEMO, out=str(taught)))
-
-    def command(out, flags=""):
-        shutil.copytree(taught / "demo", out / "demo")
-        return [*LOCKSTEP, "train", "--out", out, *flags.split()]
-
-    return command
+    return demo_command(tmp_path_factory.mktemp("taught"))
 
 
 @pytest.mark.parametrize(
