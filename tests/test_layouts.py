@@ -1,6 +1,5 @@
 """Real processes over gloo: every layout of the trainer against every layout of the sampler, with one split setting."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
@@ -24,10 +23,11 @@ CPU, SPLIT = torch.device("cpu"), 4
 REQUESTS = [Request(random_tokens(length), seed) for seed, length in enumerate((1, 63, 64, 65, 130, 9, 9))]
 SAMPLING = Sampling(max_new_tokens=7, temperature=0.7, stop_tokens=tuple(range(0, 320, 8)))
 OBJECTIVE = Objective(sequence_ratio, kl_coef=0.1, entropy_coef=0.01, mtp_depth=2)
+OF_FOUR = [("dense", "tp=4"), ("dense", "dp=2 pp=2"), ("moe", "tp=2 pp=2 ep=2"), ("moe", "dp=2 tp=2 ep=4")]
 LAYOUTS = [
     *[(kind, layout) for kind in ("dense", "moe") for layout in ("dp=2", "tp=2", "pp=2")],
-    *[("moe", "dp=2 ep=2"), ("dense", "tp=4"), ("dense", "dp=2 pp=2"), ("moe", "tp=2 pp=2 ep=2")],
-    ("moe", "dp=2 tp=2 ep=4"),
+    ("moe", "dp=2 ep=2"),
+    *[pytest.param(*layout, marks=pytest.mark.slow) for layout in OF_FOUR],
 ]
 
 
@@ -62,16 +62,14 @@ def sampled(specs):
         """Cold, and again from the prefix cache. Two ranks also speculate."""
         config = RolloutConfig(tp=tp, max_batch=8, prefill_chunk=96, memory_fraction=0.1, speculate=2 * (tp == 2))
         spec = replace(specs(kind), adapter=specs(kind).adapter.served(config.speculate > 0))
-        with closing(Host()) as host:
-            sampler = host.create(start_sampler, spec, config, 150, 200.0, "cpu")
+        with closing(host.create(start_sampler, spec, config, 150, 200.0, "cpu")) as sampler:
             sampler.load_adapter(Shipment.of(0, Bundle.of(random_adapter(spec), torch.bfloat16)))
             cold, cached = (examples(sampler.generate(REQUESTS, SAMPLING)) for _ in range(2))
         assert cold == cached
         return cold
 
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(sample, ("dense", "moe"), (1, 1)))
-    return sample
+    with closing(Host()) as host:
+        yield sample
 
 
 def examples(completions):
@@ -120,7 +118,7 @@ def test_a_trainers_layout_is_exact_learns_as_one_rank_does_and_resumes_in_anoth
 
 @pytest.mark.parametrize(
     ("kind", "tp"),
-    [("dense", 2), ("moe", 4), *(pytest.param(*rest, marks=pytest.mark.slow) for rest in [("dense", 4), ("moe", 2)])],
+    [("moe", 2), *(pytest.param(*rest, marks=pytest.mark.slow) for rest in [("dense", 2), ("dense", 4), ("moe", 4)])],
 )
 def test_a_sharded_sampler_draws_the_same_samples_to_the_bit(trainers, sampled, kind, tp):
     assert sampled(kind, tp) == sampled(kind, 1)

@@ -111,8 +111,7 @@ def start(trainer_host, device, models, tmp_path_factory):
     scope="module",
     params=[
         "vision 3 1",
-        "moe 1 1",
-        *(pytest.param(p, marks=pytest.mark.slow) for p in ("vision 1 1", "moe 3 1", "moe 3 2")),
+        *(pytest.param(p, marks=pytest.mark.slow) for p in ("vision 1 1", "moe 1 1", "moe 3 1", "moe 3 2")),
     ],
 )
 def started(request, start, device):

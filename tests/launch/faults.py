@@ -27,7 +27,7 @@ def survive(arguments, folder, faults, draw, early_share=0.0):
     while True:
         with Isolated(arguments, folder) as command:
             while faults and command.process.poll() is None:
-                _strike(command, faults.pop(0), draw, early_share)
+                strike(command, faults.pop(0), draw, early_share)
             status = command.process.wait(600)
             deadline = time.monotonic() + 20
             while command.alive() and time.monotonic() < deadline:
@@ -39,7 +39,7 @@ def survive(arguments, folder, faults, draw, early_share=0.0):
             return output
 
 
-def _strike(command, fault, draw, early_share):
+def strike(command, fault, draw, early_share=0.0):
     def num_steps():
         return command.log.read_text().count("logprob diff")
 

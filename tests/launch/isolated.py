@@ -67,11 +67,11 @@ class Isolated:
         found = psutil.process_iter(["environ"])
         return [process for process in found if (process.info["environ"] or {}).get("LOCKSTEP_TEST_MARK") == self.mark]
 
-    def wait_until(self, condition, timeout=300):
+    def wait_until(self, condition, timeout=300, every=0.05):
         deadline = time.monotonic() + timeout
         while not condition():
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.002)
+            time.sleep(every)
 
     def finish(self, timeout=500):
         assert self.process.wait(timeout) == 0, self.log.read_text()

@@ -16,8 +16,9 @@ from safetensors.torch import load_file
 from launch.settings import DEMO
 from rl.errors import UserError
 from rl.model.hub import locate
+from rl.run.checkpoints import read_checkpoint
 from tests import peft_reference
-from tests.launch.faults import survive
+from tests.launch.faults import strike
 from tests.launch.isolated import LOCKSTEP, ROOT, Isolated
 from tests.runs import contents, read_jsonl, wandb_history, wandb_records, without_timings
 
@@ -87,11 +88,16 @@ def test_peft_reproduces_the_runs_logprobs_from_its_adapter(demo, tmp_path):
         assert (ours - score(fp32)).abs().mean() > 50 * error
 
 
-def test_killed_during_a_save_it_resumes_into_the_same_files_and_wandb_run(demo, tmp_path):
-    out = with_demo_model(demo, tmp_path / "run")
+@pytest.mark.timeout(900)
+def test_lost_workers_and_a_kill_during_a_save_end_in_the_same_files_and_wandb_run(demo, tmp_path):
+    out, draw = with_demo_model(demo, tmp_path / "run"), random.Random(0)
     with Isolated([*LOCKSTEP, "train", "--out", out], tmp_path) as command:
-        command.wait_until(lambda: any(out.glob("checkpoints/*step-000040*")))
+        for fault in ("scheduler", "trainer"):
+            strike(command, fault, draw)
+        command.wait_until(lambda: "step 39/" in command.log.read_text())
+        command.wait_until(lambda: any(out.glob("checkpoints/*step-000040*")), every=0.002)
         command.process.kill()
+        assert command.log.read_text().count("Replacing it") == 2
         deadline = time.monotonic() + 20
         while command.alive() and time.monotonic() < deadline:
             time.sleep(0.5)
@@ -101,34 +107,26 @@ def test_killed_during_a_save_it_resumes_into_the_same_files_and_wandb_run(demo,
     assert contents(out) == contents(demo.out)
 
     records = sorted(out.glob("wandb/offline-run-*/*.wandb"))
-    assert len(records) == 2 and records[0].name == records[1].name
-    assert wandb_history(records[1]) == read_jsonl(out / "metrics.jsonl")
-    axes = {r.metric.glob_name: r.metric.step_metric for r in wandb_records(records[1]) if r.HasField("metric")}
+    assert len(records) >= 2 and len({record.name for record in records}) == 1
+    assert wandb_history(records[-1]) == read_jsonl(out / "metrics.jsonl")
+    axes = {r.metric.glob_name: r.metric.step_metric for r in wandb_records(records[-1]) if r.HasField("metric")}
     assert (axes["train/*"], axes["rollout/*"], axes["eval/*"]) == ("train/step", "rollout/step", "eval/step")
 
 
-def test_a_lost_sampler_a_lost_trainer_and_sigterm_change_nothing(demo, tmp_path):
-    out = with_demo_model(demo, tmp_path / "run")
-    arguments = [*LOCKSTEP, "train", "--out", out, "--steps", "20"]
-    output = survive(arguments, tmp_path, ["scheduler", "trainer", "sigterm"], random.Random(0))
-    assert output.count("Replacing it") == 2 and "Resuming after step" in output
-    unbroken = contents(demo.out)
-    unbroken["metrics"] = unbroken["metrics"][:21]
-    compared = ("samples/", "eval/", "metrics", "checkpoints/step-000020")
-    assert all(unbroken[name] == content for name, content in contents(out).items() if name.startswith(compared))
-    assert wandb_history(sorted(out.glob("wandb/offline-run-*/*.wandb"))[-1]) == read_jsonl(out / "metrics.jsonl")
-
-
-def test_from_a_wheel_at_learning_rate_zero_nothing_moves(demo, tmp_path):
+def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_saves(demo, tmp_path):
     source, site = copy_of_checkout(tmp_path / "source"), tmp_path / "site"
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=source, check=True, timeout=120)
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
     out = with_demo_model(demo, tmp_path / "run")
     script = f"import sys, launch.cli as cli; assert cli.__file__.startswith('{site}'); sys.exit(cli.main())"
-    flags = ["train", "--out", out, "--lr", "0", "--steps", "5"]
+    flags = ["train", "--out", out, "--lr", "0", "--eval-every", "3", "--save-every", "0"]
     with Isolated([sys.executable, "-c", script, *flags], tmp_path, PYTHONPATH=str(site)) as command:
-        command.finish()
-    assert held_out(out) == [held_out(demo.out)[0]] * 2
+        command.wait_until(lambda: "step 4/" in command.log.read_text())
+        command.process.terminate()
+        assert command.process.wait(120) == 143 and command.alive() == [], command.log.read_text()
+    assert held_out(out)[:2] == [held_out(demo.out)[0]] * 2
+    (saved,) = (out / "checkpoints").iterdir()
+    assert 4 <= read_checkpoint(saved).position.step < DEMO.steps
 
 
 SUBMIT = """set -e

@@ -328,7 +328,7 @@ def test_dynamic_sampling_several_updates_and_a_schedule_resume_exactly(run, tmp
 
 
 @pytest.mark.parametrize(
-    ("phase", "saved"), [("sampling", 2), ("train", 3), ("update_weights", 3), ("evaluating test", 3)]
+    ("phase", "saved"), [("sampling", 2), ("train", 3), ("update weights", 3), ("evaluating test", 3)]
 )
 def test_ctrl_c_saves_the_last_step_taken_and_the_run_ends_as_if_unbroken(run, unbroken, tmp_path, phase, saved):
     """In step 3, which is evaluated and not due to be saved."""

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from rl.config import Config, read_recipe
+from rl.config import Config
 from rl.model.checkpoint import Checkpoint
 from rl.model.peft_format import read_adapter
+from rl.recipes import read_recipe
 from rl.run.checkpoints import Position, read_checkpoint
 
 RUN = Path(__file__).with_name("format-1")
