@@ -64,23 +64,33 @@ def to_fp16(tensors):
     tensors.update({name: t.half() for name, t in tensors.items() if t.is_floating_point()})
 
 
-@contextmanager
-def start_pair(folder, targets, trainer_host, device):
-    spec, host = model_spec(folder, targets, storage="expanded"), Host()
-    try:
+@pytest.fixture(scope="module")
+def start_pair(trainer_host, device):
+    """A host whose engine has ended is used again, which spares importing SGLang."""
+    hosts, idle = [], []
+
+    @contextmanager
+    def start(folder, targets):
+        if not idle:
+            hosts.append(Host())
+        spec, host = model_spec(folder, targets, storage="expanded"), idle.pop() if idle else hosts[-1]
         with ThreadPoolExecutor() as pool:
             trainer = pool.submit(make_trainer, trainer_host, spec, device, random_adapter(spec), tokens_per_batch=500)
             sampler = host.create(start_sampler, replace(spec, storage="packed"), ENGINE, CONTEXT, 200.0, device.type)
         yield Pair(spec, trainer.result(), sampler)
-    finally:
+        sampler.close()
+        idle.append(host)
+
+    yield start
+    for host in hosts:
         host.close()
 
 
 @pytest.fixture(scope="module", params=["vision_awq", "moe_awq", "llama_bf16"])
-def engines(request, trainer_host, device, models):
+def engines(request, start_pair, models):
     config, quant = request.param.split("_")
     folder = models(config, None if quant == "bf16" else quant)
-    with start_pair(folder, EVERYTHING if config == "moe" else ("all-linear",), trainer_host, device) as pair:
+    with start_pair(folder, EVERYTHING if config == "moe" else ("all-linear",)) as pair:
         yield pair
 
 
@@ -227,12 +237,12 @@ def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(pair, fault):
 
 
 @pytest.mark.parametrize("form", ["fp16", "compressed-tensors", "gptq"])
-def test_a_mixture_of_experts_trains_exactly_from_every_other_format(trainer_host, device, models, tmp_path, form):
+def test_a_mixture_of_experts_trains_exactly_from_every_other_format(start_pair, models, tmp_path, form):
     if form == "fp16":
         folder = edited_copy(models("moe-text"), tmp_path / "m", to_fp16, dtype="float16")
     else:
         folder = models("moe-text", form)
-    with start_pair(folder, EVERYTHING, trainer_host, device) as pair:
+    with start_pair(folder, EVERYTHING) as pair:
         adapter, names = random_adapter(pair.spec), Checkpoint(folder).names
         for version in range(2):
             pair.publish(adapter, version)

@@ -44,6 +44,7 @@ class Isolated:
             "HOME": str(folder / "home"),
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_WAIT_POLICY": "passive",  # other tests share the cores
+            "RAY_worker_niceness": "0",  # and would otherwise starve Ray's workers
             "no_proxy": "127.0.0.1,localhost",
             "SPT_NOENV": "1",  # else a process that renames itself overwrites the mark
             "LOCKSTEP_TEST_MARK": self.mark,
