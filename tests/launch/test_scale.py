@@ -40,6 +40,7 @@ def test_twenty_faults_at_random_moments_change_nothing(train, tmp_path, layout,
 
 
 TWO_NODES = """set -e
+unset GLOO_SOCKET_IFNAME NCCL_SOCKET_IFNAME  # the run must find the link between the two namespaces itself
 echo '{}' > ~/ray_bootstrap_config.yaml  # else the dashboard asks cloud metadata addresses where it is
 ray get-auth-token --generate > /dev/null
 options='--block --disable-usage-stats --object-store-memory 200000000'
@@ -96,7 +97,9 @@ def test_no_process_keeps_growing_over_500_steps(train, tmp_path):
                 seen[name][step] = process.memory_full_info().uss / 2**20, process.num_fds()
         command.finish()
     lasting = {name: list(readings.values()) for name, readings in seen.items() if len(readings) == 40}
-    assert all(any(part in name for _, name in lasting) for part in ("Trainer", "Sampler", "multiprocessing-fork"))
+    titles = [title for _, title in lasting]  # during a call, Ray titles either actor as a Worker
+    assert sum(title.startswith(("ray::Trainer", "ray::Sampler", "ray::Worker")) for title in titles) == 2, titles
+    assert any("multiprocessing-fork" in title for title in titles), titles
     growth = {}
     for name, readings in lasting.items():
         early, middle, late = (
