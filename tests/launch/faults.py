@@ -21,11 +21,11 @@ VICTIMS = {  # by a part of the process's command line, and with the signal that
 EARLY = ("trainer", "sampler", "driver")  # these may also strike while workers start
 
 
-def survive(arguments, folder, faults, draw, early_share=0.0):
+def survive(arguments, folder, faults, draw, early_share=0.0, **variables):
     """Each fault strikes a few steps after the last one, or else soon after it. Returns all the output."""
     faults, output = list(faults), ""
     while True:
-        with Isolated(arguments, folder) as command:
+        with Isolated(arguments, folder, **variables) as command:
             while faults and command.process.poll() is None:
                 strike(command, faults.pop(0), draw, early_share)
             status = command.process.wait(600)

@@ -1,0 +1,66 @@
+"""The demo with Ray on a GPU, unbroken and through twenty faults. Its runs share the card."""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from itertools import batched
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+
+from tests.launch.faults import EARLY, VICTIMS, survive
+from tests.launch.taught import demo_command
+from tests.runs import outcome, read_jsonl
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]
+FLAGS = "--device cuda --save-every 3 --max-restarts 6 --rollout.stall-timeout 30"
+CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+
+def holders_of_gpu_memory():
+    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return {process.pid for card in cards for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
+
+
+def runs_in(folder, pid):
+    with suppress(psutil.Error):
+        return psutil.Process(pid).environ().get("HOME") == str(folder / "home")
+    return False
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    train, folder = demo_command(tmp_path_factory.mktemp("taught")), tmp_path_factory.mktemp("runs")
+    faults, holders = random.Random(0).sample([*VICTIMS, *EARLY * 4], 20), set()
+    plans = {folder / f"run-{index}": own for index, own in enumerate([(), *batched(faults, 4)])}
+    pynvml.nvmlInit()
+    with ThreadPoolExecutor(len(plans)) as pool:
+        calls = [
+            pool.submit(survive, train(out, FLAGS), folder, own, random.Random(seed), 0.3, CUDA_VISIBLE_DEVICES=CARD)
+            for seed, (out, own) in enumerate(plans.items())
+        ]
+        while wait(calls, 1).not_done:
+            holders |= {pid for pid in holders_of_gpu_memory() if runs_in(folder, pid)}
+    unbroken, *broken = plans
+    return SimpleNamespace(unbroken=unbroken, broken=broken, holders=holders, outputs=[call.result() for call in calls])
+
+
+def test_the_demo_learns_exactly(runs):
+    rows = read_jsonl(runs.unbroken / "metrics.jsonl")
+    assert "1 shared GPU" in runs.outputs[0] and "cuda graphs" in runs.outputs[0]
+    assert rows[-1]["eval/heldout"] > rows[0]["eval/heldout"] + 0.4
+    assert {row["train/train_rollout_logprob_max_diff"] for row in rows[1:]} == {0}
+
+
+def test_faults_change_nothing(runs):
+    assert [outcome(out) for out in runs.broken] == [outcome(runs.unbroken)] * 5
+
+
+def test_no_gpu_memory_is_left(runs):
+    if not runs.holders:
+        pytest.skip("in a container the driver may name processes by the host's ids")
+    print(f"{len(runs.holders)} processes have held GPU memory")
+    assert len(runs.holders) > 2 * len(runs.outputs) and runs.holders & holders_of_gpu_memory() == set()
