@@ -4,7 +4,8 @@
     python benchmarks/speculation.py /tmp/4b
 
 The temperature is so low that a random head is nearly always wrong, so the batch stays full to its last step. A short
-rollout's time is taken off a long one's, which leaves out the prefill.
+rollout's time is taken off a long one's, which leaves out the prefill. `--together` is how many samplers the card holds
+at once, at about 32 GiB each for 4B. They then take turns, so that a drift in speed falls on all of them alike.
 """
 
 import statistics
@@ -12,6 +13,7 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial
+from itertools import batched
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, cast
@@ -85,12 +87,13 @@ def main(
     requests: tuple[int, ...] = (1, 8, 64),
     new_tokens: int = 512,
     rounds: int = 3,
+    together: int = 1,
 ) -> int:
     Checkpoint(model).require_mtp("This benchmark")
     works, found = {str(count): methodcaller("step", count) for count in requests}, Measurements()
-    for n in (0, *drafts):
-        side = Side(f"{n} drafts", partial(Sampler, model, n, requests, new_tokens), 0, works)
-        measure([Host(side)], rounds, 0, TIMEOUT, found)
+    sides = [Side(f"{n} drafts", partial(Sampler, model, n, requests, new_tokens), 0, works) for n in (0, *drafts)]
+    for wave in batched(sides, together):
+        measure(list(map(Host, wave)), rounds, 0, TIMEOUT, found)
     print(found.failures or table(found, drafts, requests))
     return int(bool(found.failures))
 
