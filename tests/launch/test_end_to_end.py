@@ -20,6 +20,7 @@ from rl.run.checkpoints import read_checkpoint
 from tests import peft_reference
 from tests.launch.faults import strike
 from tests.launch.isolated import LOCKSTEP, ROOT, Isolated
+from tests.launch.taught import with_model_of
 from tests.runs import contents, read_jsonl, wandb_history, wandb_records, without_timings
 
 LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
@@ -47,12 +48,6 @@ def demo(tmp_path_factory):
         network = command.listening_addresses(), command.packets_for_elsewhere()
         output = command.finish()
         return SimpleNamespace(out=folder / "runs/demo", output=output, network=network, left=command.alive())
-
-
-def with_demo_model(demo, out):
-    """Spares teaching the model again."""
-    shutil.copytree(demo.out / "demo", out / "demo")
-    return out
 
 
 def test_the_demo_learns_exactly_and_says_what_it_is(demo):
@@ -90,7 +85,7 @@ def test_peft_reproduces_the_runs_logprobs_from_its_adapter(demo, tmp_path):
 
 @pytest.mark.timeout(900)
 def test_lost_workers_and_a_kill_during_a_save_end_in_the_same_files_and_wandb_run(demo, tmp_path):
-    out, draw = with_demo_model(demo, tmp_path / "run"), random.Random(0)
+    out, draw = with_model_of(demo.out, tmp_path / "run"), random.Random(0)
     with Isolated([*LOCKSTEP, "train", "--out", out], tmp_path) as command:
         for fault in ("scheduler", "trainer"):
             strike(command, fault, draw)
@@ -107,7 +102,7 @@ def test_lost_workers_and_a_kill_during_a_save_end_in_the_same_files_and_wandb_r
     assert contents(out) == contents(demo.out)
 
     records = sorted(out.glob("wandb/offline-run-*/*.wandb"))
-    assert len(records) >= 2 and len({record.name for record in records}) == 1
+    assert len(records) == 2 and len({record.name for record in records}) == 1
     assert wandb_history(records[-1]) == read_jsonl(out / "metrics.jsonl")
     axes = {r.metric.glob_name: r.metric.step_metric for r in wandb_records(records[-1]) if r.HasField("metric")}
     assert (axes["train/*"], axes["rollout/*"], axes["eval/*"]) == ("train/step", "rollout/step", "eval/step")
@@ -117,16 +112,16 @@ def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_saves(demo
     source, site = copy_of_checkout(tmp_path / "source"), tmp_path / "site"
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=source, check=True, timeout=120)
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
-    out = with_demo_model(demo, tmp_path / "run")
+    out = with_model_of(demo.out, tmp_path / "run")
     script = f"import sys, launch.cli as cli; assert cli.__file__.startswith('{site}'); sys.exit(cli.main())"
     flags = ["train", "--out", out, "--lr", "0", "--eval-every", "3", "--save-every", "0"]
     with Isolated([sys.executable, "-c", script, *flags], tmp_path, PYTHONPATH=str(site)) as command:
         command.wait_until(lambda: "step 4/" in command.log.read_text())
         command.process.terminate()
         assert command.process.wait(120) == 143 and command.alive() == [], command.log.read_text()
-    assert held_out(out)[:2] == [held_out(demo.out)[0]] * 2
     (saved,) = (out / "checkpoints").iterdir()
-    assert 4 <= read_checkpoint(saved).position.step < DEMO.steps
+    assert 4 <= (step := read_checkpoint(saved).position.step) < DEMO.steps
+    assert held_out(out) == [held_out(demo.out)[0]] * (1 + step // 3)
 
 
 SUBMIT = """set -e
@@ -143,8 +138,8 @@ ray job submit --working-dir . -- python launch/qwen35_lora_rl.py --steps 2 --ou
 def test_ray_job_submit_as_written_and_with_a_working_directory(demo, tmp_path):
     folder = copy_of_checkout(tmp_path / "checkout")
     (folder / ".gitignore").write_text("/runs/\n/home/\n*.log\n")
-    plain = with_demo_model(demo, folder / "runs/demo")
-    uploaded = with_demo_model(demo, folder / "home/lockstep/runs/uploaded")
+    plain = with_model_of(demo.out, folder / "runs/demo")
+    uploaded = with_model_of(demo.out, folder / "home/lockstep/runs/uploaded")
     offline = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with Isolated(["bash", "-c", SUBMIT], folder, RAY_API_SERVER_ADDRESS="http://127.0.0.1:8265", **offline) as command:
         assert command.finish(800).count("succeeded") == 2
@@ -189,7 +184,7 @@ json.dump({"metrics": run.metrics, "scores": scores}, open("result.json", "w"))
 
 
 def test_python_trains_as_the_command_does_and_then_evaluates(demo, tmp_path):
-    out = with_demo_model(demo, tmp_path / "run")
+    out = with_model_of(demo.out, tmp_path / "run")
     (tmp_path / "script.py").write_text(SCRIPT)
     with Isolated([sys.executable, "script.py", demo.out / "config.toml"], tmp_path) as command:
         command.finish()

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from rl.config import MAX_DRAFTS
 from rl.kernels import ops
 from rl.kernels.gpu.tiles import attention_tile_for
 from rl.model.decoder import Decoder, MtpHead
@@ -49,7 +50,7 @@ def test_a_step_never_waits_for_the_card_and_leaves_states_to_the_replay(models,
 
 
 @pytest.mark.parametrize(
-    ("num_pairs", "num_requests", "pairs"), [(32, 1, 16), (72, 4, 16), (32, 64, 128), (99, 1, 128)]
+    ("num_pairs", "num_requests", "pairs"), [(32, 1, 16), ((MAX_DRAFTS + 1) * 8, 4, 16), (32, 64, 128), (99, 1, 128)]
 )
 def test_the_drafts_of_few_requests_share_out_their_keys_as_a_plain_step_does(num_pairs, num_requests, pairs):
     with dry_card():
