@@ -50,7 +50,7 @@ class Run:
     steps: list[Metrics]
     start_seconds: float  # from the command to the start of step 1
     kernels_compiled: int  # that were not in Triton's cache
-    gpu_gib: float  # in use on the whole card, at most
+    gpu_gib: float  # that its processes held on one card, at most
     estimate: dict[str, float]  # of the memory, by `lockstep check`
     host_gib: float  # the largest resident size of any one process
 
@@ -78,8 +78,9 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
     gpu, host, first_row, cards = 0.0, 0.0, math.inf, _cards()
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            host = max(host, *(p.memory_info().rss / 2**30 for p in (process, *process.children(recursive=True))))
-        gpu = max([gpu, *(pynvml.nvmlDeviceGetMemoryInfo(card).used / 2**30 for card in cards)])
+            family = process, *process.children(recursive=True)
+            gpu = max([gpu, *(_held(card, {p.pid for p in family}) / 2**30 for card in cards)])
+            host = max(host, *(p.memory_info().rss / 2**30 for p in family))
         time.sleep(0.5)
         if metrics.exists() and metrics.stat().st_size:
             first_row = min(first_row, time.monotonic() - started)
@@ -99,6 +100,14 @@ def _cards() -> list[Any]:
     return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
 
 
+def _held(card: Any, pids: set[int]) -> int:
+    """In a container the driver may name processes by the host's ids. Then all that is in use there counts."""
+    holders = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+    if not any(holder.usedGpuMemory and psutil.pid_exists(holder.pid) for holder in holders):
+        return pynvml.nvmlDeviceGetMemoryInfo(card).used
+    return sum(holder.usedGpuMemory or 0 for holder in holders if holder.pid in pids)
+
+
 def _cached_kernels() -> set[Path]:
     return set(Path(triton.knobs.cache.dir).glob("*/*.cubin"))
 
@@ -108,7 +117,7 @@ def main(config_dir: str, work_dir: str, *flags: str) -> int:
     if not model.exists() and (status := lockstep(["synth", config_dir, str(model), "--quant", "awq"])):
         return status
     run, size = train(model, Path(work_dir), flags), sum(p.stat().st_size for p in model.glob("*.safetensors")) / 2**30
-    print(f"GiB: checkpoint {size:.1f}, peak on the whole GPU {run.gpu_gib:.1f}, largest process {run.host_gib:.1f}")
+    print(f"GiB: checkpoint {size:.1f}, peak on the GPU {run.gpu_gib:.1f}, largest process {run.host_gib:.1f}")
     print(f"lockstep check estimates {run.estimate}")
     if run.status:
         return run.status
