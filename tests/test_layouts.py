@@ -125,6 +125,7 @@ def test_a_sharded_sampler_draws_the_same_samples_to_the_bit(trainers, sampled, 
     assert trainers(kind, "tp=2" if tp == 4 else "").train(sampled(kind, tp), 0.0).logprob_max_diff == 0
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True, scope="session")  # a GPU differs under any split
 def test_another_split_gives_other_bits(trainer_host, device, sampled, specs):
     spec = replace(specs("dense"), split=1)
     with pytest.raises(ExactnessError):
