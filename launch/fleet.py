@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from launch.actors import results
 from launch.crews import Crew
 from rl.errors import WorkerLost
 from rl.samples import Completion, Request, Sampling
@@ -59,7 +60,8 @@ class Fleet:
     def _collect(self, replica: _Replica) -> dict[int, Completion]:
         call, replica.call = replica.call, None
         try:
-            (done,) = replica.crew.wait([call], "sampling", ANSWER_MARGIN)
+            silence = f", after {self.patience:g} s without an answer; see --rollout.stall-timeout"
+            (done,) = results([call], replica.crew.role, "sampling", ANSWER_MARGIN, silence)
         except WorkerLost as error:
             self._replace(replica, error)
             return {}
