@@ -60,6 +60,7 @@ def test_faults_change_nothing(runs):
 
 
 def test_no_gpu_memory_is_left(runs):
+    """A zombie with a thread stuck in the driver counts as ended, and still holds its memory."""
     if not runs.holders:
         pytest.skip("in a container the driver may name processes by the host's ids")
     print(f"{len(runs.holders)} processes have held GPU memory")
