@@ -1,6 +1,6 @@
 """What a speculative step costs against a plain one. That ratio is the accept length at which speculation pays.
 
-    lockstep synth Qwen/Qwen3.5-4B /tmp/4b --quant awq
+    lockstep synth FOLDER_WITH_CONFIG_JSON /tmp/4b --quant awq
     python benchmarks/speculation.py /tmp/4b
 
 The temperature is so low that a random head is nearly always wrong, so the batch stays full to its last step. A short
