@@ -37,7 +37,7 @@ def _host_class(name: str) -> Any:
         def call(self, method: str, args: Sequence[Any]) -> Any:
             return getattr(self.hosted, method)(*args)
 
-    Worker.__name__ = name  # for `ps` and Ray's logs
+    Worker.__name__ = Worker.__qualname__ = name  # for `ps` and Ray's logs; a busy actor goes by the second
     return ray.remote(Worker)
 
 

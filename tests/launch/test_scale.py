@@ -97,9 +97,7 @@ def test_no_process_keeps_growing_over_500_steps(train, tmp_path):
                 seen[name][step] = process.memory_full_info().uss / 2**20, process.num_fds()
         command.finish()
     lasting = {name: list(readings.values()) for name, readings in seen.items() if len(readings) == 40}
-    titles = [title for _, title in lasting]  # during a call, Ray titles either actor as a Worker
-    assert sum(title.startswith(("ray::Trainer", "ray::Sampler", "ray::Worker")) for title in titles) == 2, titles
-    assert any("multiprocessing-fork" in title for title in titles), titles
+    assert all(any(part in name for _, name in lasting) for part in ("Trainer", "Sampler", "multiprocessing-fork"))
     growth = {}
     for name, readings in lasting.items():
         early, middle, late = (
