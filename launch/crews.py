@@ -137,10 +137,12 @@ class Crew:
         shared = ray.put(args) if len(self.actors) > 1 else args
         return [actor.call.remote(method, shared) for actor in self.actors]
 
-    def wait(self, references: Sequence[Any], activity: str, timeout: float | None = None) -> list[Any]:
+    def wait(
+        self, references: Sequence[Any], activity: str, timeout: float | None = None, origin: str = ""
+    ) -> list[Any]:
         if timeout is None:
-            return results(references, self.role, activity, self.site.config.timeout, ", the --timeout")
-        return results(references, self.role, activity, timeout)
+            timeout, origin = self.site.config.timeout, ", the --timeout"
+        return results(references, self.role, activity, timeout, origin)
 
 
 def start_side_by_side(crews: Sequence[Crew]) -> None:

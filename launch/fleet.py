@@ -7,7 +7,6 @@ from typing import Any
 
 import ray
 
-from launch.actors import results
 from launch.crews import Crew
 from rl.errors import WorkerLost
 from rl.samples import Completion, Request, Sampling
@@ -61,7 +60,7 @@ class Fleet:
         call, replica.call = replica.call, None
         try:
             silence = f", after {self.patience:g} s without an answer; see --rollout.stall-timeout"
-            (done,) = results([call], replica.crew.role, "sampling", ANSWER_MARGIN, silence)
+            (done,) = replica.crew.wait([call], "sampling", ANSWER_MARGIN, silence)
         except WorkerLost as error:
             self._replace(replica, error)
             return {}
