@@ -5,7 +5,7 @@ Always with a non-zero adapter, at temperature 0.7. The sampler keeps int4 weigh
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -67,13 +67,13 @@ def to_fp16(tensors):
 @pytest.fixture(scope="module")
 def start_pair(trainer_host, device):
     """A host whose engine has ended is used again, which spares importing SGLang."""
-    hosts, idle = [], []
+    hosts, idle = ExitStack(), []
 
     @contextmanager
     def start(folder, targets):
         if not idle:
-            hosts.append(Host())
-        spec, host = model_spec(folder, targets, storage="expanded"), idle.pop() if idle else hosts[-1]
+            idle.append(hosts.enter_context(closing(Host())))
+        spec, host = model_spec(folder, targets, storage="expanded"), idle.pop()
         with ThreadPoolExecutor() as pool:
             trainer = pool.submit(make_trainer, trainer_host, spec, device, random_adapter(spec), tokens_per_batch=500)
             sampler = host.create(start_sampler, replace(spec, storage="packed"), ENGINE, CONTEXT, 200.0, device.type)
@@ -81,9 +81,8 @@ def start_pair(trainer_host, device):
         sampler.close()
         idle.append(host)
 
-    yield start
-    for host in hosts:
-        host.close()
+    with hosts:
+        yield start
 
 
 @pytest.fixture(scope="module", params=["vision_awq", "moe_awq", "llama_bf16"])

@@ -102,9 +102,9 @@ def test_lost_workers_and_a_kill_during_a_save_end_in_the_same_files_and_wandb_r
     assert contents(out) == contents(demo.out)
 
     records = sorted(out.glob("wandb/offline-run-*/*.wandb"))
-    assert len(records) == 2 and len({record.name for record in records}) == 1
-    assert wandb_history(records[-1]) == read_jsonl(out / "metrics.jsonl")
-    axes = {r.metric.glob_name: r.metric.step_metric for r in wandb_records(records[-1]) if r.HasField("metric")}
+    assert len(records) == 2 and records[0].name == records[1].name
+    assert wandb_history(records[1]) == read_jsonl(out / "metrics.jsonl")
+    axes = {r.metric.glob_name: r.metric.step_metric for r in wandb_records(records[1]) if r.HasField("metric")}
     assert (axes["train/*"], axes["rollout/*"], axes["eval/*"]) == ("train/step", "rollout/step", "eval/step")
 
 
