@@ -18,15 +18,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import psutil
-import pynvml
 import triton
 from safetensors.torch import load_file
 
+from benchmarks.cards import PeakWatch
 from benchmarks.comparison.workload import PROMPT_TOKENS
 from launch.cli import main as lockstep
 from rl.chat import ChatFormat
@@ -75,11 +74,11 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
     metrics, cached, started = out / "metrics.jsonl", _cached_kernels(), time.monotonic()
     command, arguments = [sys.executable, "-m", "launch.cli"], [*files, *settings.split(), *flags]
     process = psutil.Popen([*command, "train", *arguments])
-    gpu, host, first_row, cards = 0.0, 0.0, math.inf, _cards()
+    gpu, host, first_row = PeakWatch(), 0.0, math.inf
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
             family = process, *process.children(recursive=True)
-            gpu = max([gpu, *(_held(card, {p.pid for p in family}) / 2**30 for card in cards)])
+            gpu.read({p.pid for p in family})
             host = max(host, *(p.memory_info().rss / 2**30 for p in family))
         time.sleep(0.5)
         if metrics.exists() and metrics.stat().st_size:
@@ -88,24 +87,7 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
     start = first_row - steps[0]["perf/step_time"] if steps else math.inf
     checked = subprocess.run([*command, "check", "--json", *arguments], stdout=subprocess.PIPE, timeout=600).stdout
     estimate = json.loads(checked or "{}").get("memory_gib") or {}
-    return Run(process.returncode, out, steps, start, len(_cached_kernels() - cached), gpu, estimate, host)
-
-
-def _cards() -> list[Any]:
-    """Starting nvidia-smi for every reading would disturb the run."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-
-
-def _held(card: Any, pids: set[int]) -> int:
-    """In a container the driver may name processes by the host's ids. Then all that is in use there counts."""
-    holders = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-    if not any(holder.usedGpuMemory and psutil.pid_exists(holder.pid) for holder in holders):
-        return pynvml.nvmlDeviceGetMemoryInfo(card).used
-    return sum(holder.usedGpuMemory or 0 for holder in holders if holder.pid in pids)
+    return Run(process.returncode, out, steps, start, len(_cached_kernels() - cached), gpu.gib, estimate, host)
 
 
 def _cached_kernels() -> set[Path]:

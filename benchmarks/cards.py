@@ -1,0 +1,38 @@
+"""Who holds how much of the cards' memory, read from the driver. Starting nvidia-smi for it would disturb a run."""
+
+from collections.abc import Collection
+from typing import Any
+
+import pynvml
+
+
+def find_cards() -> list[Any]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
+def holders_of(card: Any) -> dict[int, int]:
+    """Bytes by process id."""
+    return {holder.pid: holder.usedGpuMemory or 0 for holder in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
+
+
+class PeakWatch:
+    """The most that some processes have held of one card."""
+
+    def __init__(self) -> None:
+        self.cards, self.used, self.own, self.whole = find_cards(), dict[int, int](), 0, 0
+
+    def read(self, pids: Collection[int]) -> None:
+        """Listing a card's holders makes them wait, so that is done only when its use has changed."""
+        for index, card in enumerate(self.cards):
+            if (used := pynvml.nvmlDeviceGetMemoryInfo(card).used) != self.used.get(index):
+                self.used[index], self.whole = used, max(self.whole, used)
+                self.own = max(self.own, sum(held for pid, held in holders_of(card).items() if pid in pids))
+
+    @property
+    def gib(self) -> float:
+        """In a container the driver may name processes by the host's ids. Then all that was in use counts."""
+        return (self.own or self.whole) / 2**30
