@@ -48,12 +48,10 @@ def strike(command, fault, draw, early_share=0.0):
         return found
 
     (title, number), found = VICTIMS[fault], []
-    if fault in EARLY and draw.random() < early_share:
-        time.sleep(draw.uniform(1, 25))
-    else:
-        wanted = num_steps() + draw.randint(2, 4)
-        command.wait_until(lambda: num_steps() >= wanted, 400)
-        time.sleep(draw.uniform(0, 0.6))
+    is_early = fault in EARLY and draw.random() < early_share
+    moment, wanted = time.monotonic() + draw.uniform(1, 25), num_steps() + draw.randint(2, 4)
+    command.wait_until(lambda: num_steps() >= wanted or (is_early and time.monotonic() > moment), 400)
+    time.sleep(draw.uniform(0, 0.6))
     print(f"{fault} after {num_steps()} steps of this start", flush=True)
     if title is None:
         command.process.send_signal(number)

@@ -1,28 +1,28 @@
-"""The demo with Ray on a GPU, unbroken and with each process that holds the card lost. Its runs share the card."""
+"""The demo with Ray on a GPU, unbroken and through twenty faults. Its runs share the card."""
 
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from itertools import batched
 from types import SimpleNamespace
 
 import psutil
-import pynvml
 import pytest
 
-from tests.launch.faults import survive
+from benchmarks.cards import find_cards, holders_of
+from tests.launch.faults import EARLY, VICTIMS, survive
 from tests.launch.taught import demo_command
 from tests.runs import outcome, read_jsonl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]
-FLAGS = "--device cuda --save-every 1 --rollout.stall-timeout 20"
-FAULTS = ("trainer", "scheduler", "hung sampler", "driver")
+FLAGS = "--device cuda --save-every 3 --max-restarts 6 --rollout.stall-timeout 20"
+FAULTS = random.Random(0).sample([*VICTIMS, *EARLY * 4], 20)
 CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
 def holders_of_gpu_memory():
-    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    return {process.pid for card in cards for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
+    return {pid for card in find_cards() for pid in holders_of(card)}
 
 
 def runs_in(folder, pid):
@@ -34,11 +34,10 @@ def runs_in(folder, pid):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     train, folder = demo_command(tmp_path_factory.mktemp("taught")), tmp_path_factory.mktemp("runs")
-    plans, holders = {folder / "unbroken": []} | {folder / fault: [fault] for fault in FAULTS}, set()
-    pynvml.nvmlInit()
+    plans, holders = {folder / f"run-{index}": own for index, own in enumerate([(), *batched(FAULTS, 3)])}, set()
     with ThreadPoolExecutor(len(plans)) as pool:
         calls = [
-            pool.submit(survive, train(out, FLAGS), folder, own, random.Random(seed), CUDA_VISIBLE_DEVICES=CARD)
+            pool.submit(survive, train(out, FLAGS), folder, own, random.Random(seed), 0.2, CUDA_VISIBLE_DEVICES=CARD)
             for seed, (out, own) in enumerate(plans.items())
         ]
         while wait(calls, 1).not_done:
@@ -56,7 +55,7 @@ def test_the_demo_learns_exactly(runs):
 
 def test_faults_change_nothing(runs):
     assert all("Replacing it" in output or "Resuming after" in output for output in runs.outputs[1:])
-    assert [outcome(out) for out in runs.broken] == [outcome(runs.unbroken)] * len(FAULTS)
+    assert [outcome(out) for out in runs.broken] == [outcome(runs.unbroken)] * 7
 
 
 def test_no_gpu_memory_is_left(runs):
