@@ -1,9 +1,12 @@
 """Packs examples into micro-batches under a token budget, and shares them out to data-parallel ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from rl.kernels.records import Sequences
@@ -58,26 +61,23 @@ class MicroBatch:
         cls, examples: Sequence[Example], indices: list[int], device: torch.device, multiple: int = 1
     ) -> "MicroBatch":
         """One more sequence makes the rows a `multiple`, for the ranks that share them."""
-        chosen, tokens, rows = [examples[index] for index in indices] or [FILLER], list[int](), list[int]()
-        sampled = [example.sampled for example in chosen]
-        for example, places in zip(chosen, sampled, strict=True):
-            first = len(tokens) + len(example.prompt_tokens) - 1
-            rows += [first + place for place in places]
-            tokens += example.inputs
-        padding = [0] * (-len(tokens) % multiple)
-        each = [(example, place) for example, places in zip(chosen, sampled, strict=True) for place in places]
+        chosen = [examples[index] for index in indices] or [FILLER]
+        sampled, sizes = [np.array(e.sampled) for e in chosen], [len(e.inputs) for e in chosen]
+        padding, starts = -sum(sizes) % multiple, accumulate(sizes, initial=0)
+        each = list(zip(chosen, sampled, starts, strict=False))
 
-        def floats(values: list[float]) -> Tensor:
-            return torch.tensor(values, dtype=torch.float32, device=device)
+        def joined(pieces: Iterable[ArrayLike], dtype: DTypeLike) -> Tensor:
+            """Through NumPy, since the card waits meanwhile and torch reads Python's numbers several times slower."""
+            return torch.from_numpy(np.concatenate([np.asarray(piece, dtype) for piece in pieces])).to(device)
 
         return cls(
             indices=indices,
             lengths=list(map(len, sampled)),
-            tokens=torch.tensor(tokens + padding, device=device),
-            sequences=Sequences.whole([len(e.inputs) for e in chosen] + [len(padding)] * bool(padding), device),
-            rows=torch.tensor(rows, device=device),
-            targets=torch.tensor([e.response_tokens[place] for e, place in each], device=device),
-            sampled_logprobs=floats([e.logprobs[place] for e, place in each]),
-            advantages=floats([e.advantage for e, _ in each]),
-            weights=floats([e.weight for e, _ in each]),
+            tokens=joined([*(e.inputs for e in chosen), [0] * padding], np.int64),
+            sequences=Sequences.whole(sizes + [padding] * bool(padding), device),
+            rows=joined((start + len(e.prompt_tokens) - 1 + places for e, places, start in each), np.int64),
+            targets=joined((np.take(e.response_tokens, places) for e, places, _ in each), np.int64),
+            sampled_logprobs=joined((np.take(e.logprobs, places) for e, places, _ in each), np.float32),
+            advantages=joined((np.full(len(places), e.advantage) for e, places, _ in each), np.float32),
+            weights=joined((np.full(len(places), e.weight) for e, places, _ in each), np.float32),
         )
