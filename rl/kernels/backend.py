@@ -62,7 +62,8 @@ class Backend(Protocol):
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
         """Normalize each run of `len(gain)` channels; multiply by `silu(gate)` if there is one."""
 
-    def add(self, x: Tensor, other: Tensor) -> Tensor: ...
+    def add_and_norm(self, x: Tensor, update: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """`x + update`, correctly rounded as torch's is, and the `rms_norm` of that, to the same bits."""
 
     def swiglu(self, gate_up: Tensor) -> Tensor: ...
 

@@ -49,9 +49,11 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) ->
     )
 
 
-def add(x: Tensor, other: Tensor) -> Tensor:
-    """One correctly rounded sum, so torch's has the same bits; the back end's launches sooner in a graph."""
-    return x + other if torch.is_grad_enabled() else for_device(x.device).add(x, other)
+def add_and_norm(x: Tensor, update: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """`x + update` and its `rms_norm`, which take one launch where no gradient is wanted."""
+    if torch.is_grad_enabled():
+        return (total := x + update), rms_norm(total, gain, eps)
+    return for_device(x.device).add_and_norm(x, update, gain, eps)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:

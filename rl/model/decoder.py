@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.kernels.records import Sequences
-from rl.model.layers import Attention, GatedDeltaNet, Norm, Pools, add_residual, join_for_mtp, mlp_class
+from rl.model.layers import Attention, GatedDeltaNet, Norm, Pools, join_for_mtp, mlp_class
 from rl.model.weights import Weights
 from rl.sync.names import MTP_KEY
 
@@ -19,9 +19,13 @@ class Layer(nn.Module):
         self.pre_mlp_layernorm = Norm(weights, f"{key}.pre_mlp_layernorm")
         self.mlp = mlp_class(weights)(weights, f"{key}.mlp")
 
-    def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None) -> Tensor:
-        x = add_residual(self.self_attention(self.input_layernorm(x), sequences, pools), x)
-        return add_residual(self.mlp(self.pre_mlp_layernorm(x)), x)
+    def forward(
+        self, x: Tensor, update: Tensor | None, sequences: Sequences, pools: Pools | None
+    ) -> tuple[Tensor, Tensor]:
+        """Its input and its output are each `x + update`: the norm that follows a sum does it in passing."""
+        x, normed = self.input_layernorm.of_sum(x, update)
+        x, normed = self.pre_mlp_layernorm.of_sum(x, self.self_attention(normed, sequences, pools))
+        return x, self.mlp(normed)
 
 
 class Decoder(nn.Module):
@@ -37,10 +41,10 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, sequences: Sequences, pools: Sequence[Pools] | None = None) -> Tensor:
         """The hidden states that `head` turns into logits."""
-        x = self.embedding[tokens]
+        x, update = self.embedding[tokens], None
         for index, layer in enumerate(self.layers):
-            x = layer(x, sequences, pools[index] if pools else None)
-        return self.final_layernorm(x)
+            x, update = layer(x, update, sequences, pools[index] if pools else None)
+        return self.final_layernorm.of_sum(x, update)[1]
 
 
 class MtpHead(nn.Module):
@@ -54,7 +58,8 @@ class MtpHead(nn.Module):
         self.final_layernorm = Norm(weights, f"{MTP_KEY}.final_layernorm")
 
     def forward(self, embedded: Tensor, hidden: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
-        return self.final_layernorm(self.mtp_model_layer(join_for_mtp(self, embedded, hidden), sequences, pools))
+        x, update = self.mtp_model_layer(join_for_mtp(self, embedded, hidden), None, sequences, pools)
+        return self.final_layernorm.of_sum(x, update)[1]
 
     def remember(self, embedded: Tensor, hidden: Tensor, sequences: Sequences, pools: Pools) -> None:
         """What `forward` leaves in the cache. With one layer, that takes neither its attention nor its MLP."""

@@ -24,7 +24,7 @@ def _gain(weights: Weights, key: str) -> Tensor:
 
 
 def add_residual(update: Tensor, residual: Tensor) -> Tensor:
-    return ops.add(residual, update)
+    return residual + update
 
 
 class Norm(nn.Module):
@@ -34,6 +34,10 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.gain, self.eps)
+
+    def of_sum(self, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        """What `add_residual` gives, if there is an update, and the norm of that."""
+        return (x, self(x)) if update is None else ops.add_and_norm(x, update, self.gain, self.eps)
 
 
 class Mlp(nn.Module):

@@ -13,13 +13,13 @@ from rl.kernels.cpu.gradients import (
 )
 from rl.kernels.cpu.heads import attention, split_heads
 from rl.kernels.cpu.products import add_mm, matmul, mm, project
-from rl.kernels.cpu.rowwise import add, rms_norm, sigmoid_gate, swiglu
+from rl.kernels.cpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu
 from rl.kernels.cpu.sampling import draw, token_logprobs
 from rl.kernels.reference import attention as differentiable_attention
 from rl.kernels.reference import expand
 
 __all__ = [
-    "add",
+    "add_and_norm",
     "add_mm",
     "attention",
     "causal_conv",

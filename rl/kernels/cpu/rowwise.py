@@ -40,8 +40,8 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) ->
     return rounded(normed if gate is None else normed * _silu(gate))
 
 
-def add(x: Tensor, other: Tensor) -> Tensor:
-    return x + other
+def add_and_norm(x: Tensor, update: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return (total := x + update), rms_norm(total, gain, eps)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -18,11 +18,11 @@ from rl.kernels.gpu.gradients import (
 )
 from rl.kernels.gpu.heads import split_heads, split_heads_gradient
 from rl.kernels.gpu.products import expand, matmul, project
-from rl.kernels.gpu.rowwise import add, rms_norm, sigmoid_gate, swiglu
+from rl.kernels.gpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu
 from rl.kernels.gpu.sampling import draw, token_logprobs
 
 __all__ = [
-    "add",
+    "add_and_norm",
     "add_mm",
     "attention",
     "causal_conv",

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rl.kernels.gpu.device import can_overlap, prefetch, release_next, take_turn, wait_for_previous
 from rl.kernels.gpu.tiles import Tile, product_tile_for
@@ -112,12 +113,14 @@ def _matmul(
     BN: tl.constexpr,
     BK: tl.constexpr,
     X_IS_READY: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
     # Programs sweep the outputs for eight tiles of rows at a time, which keeps both operands in L2.
     per_band = 8 * tl.cdiv(N, BN)
     band, within = tl.program_id(0) // per_band * 8, tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(M, BM) - band, 8)
-    m, n = (band + within % height) * BM + tl.arange(0, BM), within // height * BN + tl.arange(0, BN)
+    first_row, first_output = (band + within % height) * BM, within // height * BN
+    m, n = first_row + tl.arange(0, BM), first_output + tl.arange(0, BN)
     row, output = tl.minimum(m, M - 1).to(tl.int64), tl.minimum(n, N - 1).to(tl.int64)
 
     if X_IS_READY:
@@ -125,7 +128,12 @@ def _matmul(
         prefetch(b + output[:, None] * RANK + tl.arange(0, 2)[None, :] * (RANK - 1))
     else:
         take_turn()
-    total = base_product(x, w, scales, zeros, row, output, K, GROUP, SPAN, BK)
+    if TMA:  # `x` and `w` are tensor descriptors
+        total = tl.zeros((BN, BM), tl.float32)
+        for first in range(0, K, BK):
+            total = tl.dot(w.load([first_output, first]), x.load([first_row, first]).T, total)
+    else:
+        total = base_product(x, w, scales, zeros, row, output, K, GROUP, SPAN, BK)
     if X_IS_READY:
         wait_for_previous()
     if h is not None:
@@ -143,6 +151,16 @@ def stored(weight: Weight) -> tuple[tuple[Tensor, Tensor | None, Tensor | None],
     return (weight, None, None), (0, 0)
 
 
+def _descriptors(x: Tensor, weight: Weight, tile: Tile) -> list[TensorDescriptor] | None:
+    """For a tile that asks for them, and operands that are dense, aligned and a whole number of its steps long."""
+    if not (tile.tma and isinstance(weight, Tensor) and len(x)):
+        return None
+    if x.shape[1] % tile.inputs or x.data_ptr() % 16 or weight.data_ptr() % 16:
+        return None
+    operands = (x, tile.rows), (weight, tile.outputs)
+    return [TensorDescriptor(t, list(t.shape), [t.shape[1], 1], [rows, tile.inputs]) for t, rows in operands]
+
+
 def matmul(
     x: Tensor,
     weight: Weight,
@@ -156,12 +174,15 @@ def matmul(
     (num_rows, num_inputs), num_outputs = x.shape, weight.shape[0]
     if isinstance(weight, Int4) and num_rows > EXPAND_ABOVE_ROWS and tile is None:
         weight, x_is_ready = expand(weight), False
-    tensors, groups = stored(weight)
+    x, ((w, scales, zeros), groups) = x.contiguous(), stored(weight)
     tile = tile or product_tile_for(num_rows, num_outputs, isinstance(weight, Int4), x.device)
+    described = _descriptors(x, weight, tile)
     _matmul[(-(-num_rows // tile.rows) * -(-num_outputs // tile.outputs),)](
-        *(x.contiguous(), *tensors, *(low_rank or (None, None)), scale, out, num_rows, num_outputs, out.stride(0)),
+        *(described or (x, w)),
+        *(scales, zeros, *(low_rank or (None, None)), scale, out, num_rows, num_outputs, out.stride(0)),
         *(num_inputs, low_rank[0].shape[1] if low_rank else 0, *groups, tile.rows, tile.outputs, tile.inputs),
         X_IS_READY=x_is_ready,
+        TMA=bool(described),
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=can_overlap(x.device),

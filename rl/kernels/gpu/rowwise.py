@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl.kernels.gpu.device import can_overlap, take_turn
+from rl.kernels.gpu.device import can_overlap, prefetch, take_turn
 
 WIDE = 1024
 
@@ -19,28 +19,36 @@ def silu(x: tl.tensor) -> tl.tensor:
     return x * tl.sigmoid(x)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["adds"])
 def _rms_norm(
     x: tl.tensor,
+    update: tl.tensor,
+    total: tl.tensor,
     gain: tl.tensor,
     gate: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    adds: tl.tensor,
     GATE_STRIDE: tl.constexpr,
     RUNS: tl.constexpr,
     WIDTH: tl.constexpr,
     BR: tl.constexpr,
     BW: tl.constexpr,
 ) -> None:
-    take_turn()
+    """`adds` is not a constant, so that a norm is the same compiled code with and without the sum before it."""
     row, run, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BR + tl.arange(0, BR), tl.arange(0, BW)
     inside, column = (run[:, None] < RUNS) & (channel[None, :] < WIDTH), run[:, None] * WIDTH + channel[None, :]
-    values = load_fp32(x + row * RUNS * WIDTH + column, inside)
-    factor = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)
-    normed = values * factor[:, None] * load_fp32(gain + channel, channel < WIDTH)[None, :]
+    at = row * RUNS * WIDTH + column
+    prefetch(gain + tl.minimum(tl.arange(0, 256) * 32, WIDTH - 1))
+    take_turn()
+    gains, values = load_fp32(gain + channel, channel < WIDTH), load_fp32(x + at, inside)
+    sums = (values + load_fp32(update + at, inside & (adds != 0))).to(x.dtype.element_ty)
+    tl.store(total + at, sums, mask=inside & (adds != 0))
+    values = tl.where(adds != 0, sums.to(tl.float32), values)
+    normed = values * tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None] * gains[None, :]
     if gate is not None:
         normed *= silu(load_fp32(gate + row * GATE_STRIDE + column, inside))
-    tl.store(out + row * RUNS * WIDTH + column, normed, mask=inside)
+    tl.store(out + at, normed, mask=inside)
 
 
 def norm_launch(x: Tensor, gain: Tensor, gate: Tensor | None) -> tuple[tuple[int, int], dict[str, int]]:
@@ -51,10 +59,21 @@ def norm_launch(x: Tensor, gain: Tensor, gate: Tensor | None) -> tuple[tuple[int
     return (len(x), triton.cdiv(num_runs, sizes["BR"])), sizes | options
 
 
+def _normed(x: Tensor, update: Tensor | None, gain: Tensor, eps: float, gate: Tensor | None) -> tuple[Tensor, Tensor]:
+    x, out, (grid, options) = x.contiguous(), x.new_empty(x.shape), norm_launch(x, gain, gate)
+    summed = (out, out) if update is None else (update.contiguous(), x.new_empty(x.shape))
+    _rms_norm[grid](
+        x, *summed, gain, gate, out, eps, int(update is not None), **options, launch_pdl=can_overlap(x.device)
+    )
+    return summed[1], out
+
+
 def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
-    out, (grid, options) = x.new_empty(x.shape), norm_launch(x, gain, gate)
-    _rms_norm[grid](x.contiguous(), gain, gate, out, eps, **options, launch_pdl=can_overlap(x.device))
-    return out
+    return _normed(x, None, gain, eps, gate)[1]
+
+
+def add_and_norm(x: Tensor, update: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return _normed(x, update, gain, eps, None)
 
 
 @triton.jit
@@ -71,10 +90,7 @@ def _join(
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BW + tl.arange(0, BW)
     values = load_fp32(x + row * stride + column, column < width)
     others = load_fp32(other + row * stride + column, column < width)
-    if HOW == "add":
-        values += others
-    else:
-        values *= silu(others) if HOW == "silu" else tl.sigmoid(others)
+    values *= silu(others) if HOW == "silu" else tl.sigmoid(others)
     tl.store(out + row * width + column, values, mask=column < width)
 
 
@@ -84,10 +100,6 @@ def _joined(x: Tensor, other: Tensor, how: str) -> Tensor:
         x, other, out, x.stride(0), width, how, WIDE, launch_pdl=can_overlap(x.device)
     )
     return out
-
-
-def add(x: Tensor, other: Tensor) -> Tensor:
-    return _joined(x.contiguous(), other.contiguous(), "add")
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

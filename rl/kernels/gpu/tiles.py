@@ -17,23 +17,28 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    tma: bool = False  # load through the copy engine that cards with large shared memory have, if the operands allow
 
 
 type Table = dict[tuple[float, float], Tile]  # the first entry with enough outputs and rows applies
 ANY = math.inf
 
 DENSE: Table = {
+    (256, 8): Tile(8, 8, 512, 1, 4),
     (256, 512): Tile(16, 16, 512, 2, 4),
     (32, ANY): Tile(32, 32, 256, 4, 4),
     (256, ANY): Tile(64, 64, 128, 4, 4),
+    (4096, 8): Tile(8, 16, 512, 1, 4, tma=True),
     (4096, 16): Tile(16, 32, 512, 2, 3),
-    (4096, 64): Tile(32, 64, 256, 4, 4),
+    (4096, 64): Tile(32, 64, 256, 4, 4, tma=True),
     (4096, 128): Tile(64, 64, 128, 4, 6),
     (4096, 1024): Tile(128, 64, 64, 4, 4),
+    (ANY, 8): Tile(8, 16, 256, 1, 3, tma=True),
     (ANY, 16): Tile(16, 64, 128, 4, 3),
+    (16384, 64): Tile(64, 64, 128, 4, 3, tma=True),
     (ANY, 64): Tile(64, 64, 64, 4, 4),
     (ANY, 256): Tile(64, 128, 64, 8, 3),
-    (ANY, ANY): Tile(256, 128, 64, 8, 3),
+    (ANY, ANY): Tile(256, 128, 64, 8, 3, tma=True),
 }
 PACKED: Table = {
     (4096, 16): Tile(16, 16, 256, 1, 4),
@@ -62,7 +67,8 @@ def product_tile_for(num_rows: int, num_outputs: int, packed: bool, device: torc
 
 def expert_tile_for(rows_each: int, num_outputs: int, num_experts: int, packed: bool, device: torch.device) -> Tile:
     """Together the experts fill the card as one wide weight does, but an adapter's A is still narrower than a tile."""
-    return product_tile_for(rows_each, num_outputs * (num_experts if num_outputs > 256 else 1), packed, device)
+    width = num_outputs * (num_experts if num_outputs > 256 else 1)
+    return product_tile_for(max(rows_each, 16), width, packed, device)  # some experts get many more rows than the mean
 
 
 DRAFT_PAIRS = 72  # of the longest chain of drafts, which for few requests fills the card no better than one row does

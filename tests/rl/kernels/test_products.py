@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl.kernels.backend import for_device
+from tests.dry_card import DRY, dry_card
 from tests.rl.kernels.support import noise, product, random_int4, relative_error
 
 
@@ -75,3 +76,24 @@ def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
     low_rank = noise("cuda", 300, 96, seed=2), noise("cuda", 2560, 96, seed=3)
     wanted = product(x, dense, low_rank)
     assert [t for t in tiles if not torch.equal(product(x, int4 if packed else dense, low_rank, tile=t), wanted)] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 300), (5, 4100), (17, 300), (40, 4100), (1100, 300)])
+def test_the_copy_engine_changes_no_bit_at_a_tiles_edges_and_leaves_unaligned_rows_alone(rows, outputs):
+    from rl.kernels.gpu.tiles import product_tile_for
+
+    x, w = noise("cuda", rows, 512), noise("cuda", outputs, 512, seed=1)
+    low_rank = noise("cuda", rows, 16, seed=2), noise("cuda", outputs, 16, seed=3)
+    if not (tile := product_tile_for(rows, outputs, False, x.device)).tma:
+        pytest.skip("needs a card with large shared memory")
+    wanted, shifted = product(x, w, low_rank, tile=tile._replace(tma=False)), x.new_empty(x.numel() + 4)[4:].view_as(x)
+    assert torch.equal(product(x, w, low_rank), wanted)
+    assert torch.equal(product(shifted.copy_(x), w, low_rank), wanted)
+
+
+def test_both_ways_of_loading_compile_for_hopper():
+    with dry_card(compiles=True) as launches:
+        for inputs in (512, 576):
+            product(*(torch.empty(rows, inputs, dtype=torch.bfloat16, device=DRY) for rows in (8, 4100)))
+    assert [arguments["TMA"] for _, arguments in launches] == [True, False]

@@ -30,6 +30,16 @@ def test_values_and_gradients_match_fp64_and_rows_are_independent(device, case):
     assert torch.equal(got, torch.cat([apply(ops, row.clone()) for row in x.split(1)]))
 
 
+@pytest.mark.parametrize("width", [64, 100, 576, 2048, 2560, 5120])
+@torch.no_grad()
+def test_a_sum_and_its_norm_have_the_bits_of_one_after_the_other(device, width):
+    x, update = noise(device, 300, width), noise(device, 300, width, seed=2)
+    x[0], update[0] = -0.0, -0.0
+    wanted = x + update, ops.rms_norm(x + update, gain(x, width), 1e-6)
+    found = ops.add_and_norm(x, update, gain(x, width), 1e-6)
+    assert torch.equal(torch.cat(found).view(torch.int16), torch.cat(wanted).view(torch.int16))
+
+
 def test_the_cpu_exponential_is_accurate_over_its_range():
     points = np.linspace(-87, 88, 5001, dtype=np.float32)
     got = np.array([scalar.exp(x) for x in points])
