@@ -62,7 +62,7 @@ class MicroBatch:
     ) -> "MicroBatch":
         """One more sequence makes the rows a `multiple`, for the ranks that share them."""
         chosen = [examples[index] for index in indices] or [FILLER]
-        sampled, sizes = [np.array(e.sampled) for e in chosen], [len(e.inputs) for e in chosen]
+        sampled, sizes = [np.array(e.sampled, np.int64) for e in chosen], [len(e.inputs) for e in chosen]
         padding, starts = -sum(sizes) % multiple, accumulate(sizes, initial=0)
         each = list(zip(chosen, sampled, starts, strict=False))
 

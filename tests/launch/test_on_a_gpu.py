@@ -17,7 +17,7 @@ from tests.runs import outcome, read_jsonl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]
 FLAGS = "--device cuda --save-every 3 --max-restarts 6 --rollout.stall-timeout 20"
-FAULTS = random.Random(0).sample([*VICTIMS, *EARLY * 4], 20)
+FAULTS = list(batched(random.Random(0).sample([*VICTIMS, *EARLY * 4], 20), 3))  # of each broken run
 CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
@@ -34,7 +34,7 @@ def runs_in(folder, pid):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     train, folder = demo_command(tmp_path_factory.mktemp("taught")), tmp_path_factory.mktemp("runs")
-    plans, holders = {folder / f"run-{index}": own for index, own in enumerate([(), *batched(FAULTS, 3)])}, set()
+    plans, holders = {folder / f"run-{index}": own for index, own in enumerate([(), *FAULTS])}, set()
     with ThreadPoolExecutor(len(plans)) as pool:
         calls = [
             pool.submit(survive, train(out, FLAGS), folder, own, random.Random(seed), 0.2, CUDA_VISIBLE_DEVICES=CARD)
@@ -53,9 +53,15 @@ def test_the_demo_learns_exactly(runs):
     assert {row["train/train_rollout_logprob_max_diff"] for row in rows[1:]} == {0}
 
 
+def test_every_fault_was_felt(runs):
+    for faults, output in zip(FAULTS, runs.outputs[1:], strict=True):
+        num_workers = sum(VICTIMS[fault][0] is not None for fault in faults)
+        assert output.count("Replacing it") >= num_workers, output
+        assert output.count("Starting the Megatron trainer") == 1 + len(faults) - num_workers, output
+
+
 def test_faults_change_nothing(runs):
-    assert all("Replacing it" in output or "Resuming after" in output for output in runs.outputs[1:])
-    assert [outcome(out) for out in runs.broken] == [outcome(runs.unbroken)] * 7
+    assert [outcome(out) for out in runs.broken] == [outcome(runs.unbroken)] * len(FAULTS)
 
 
 def test_no_gpu_memory_is_left(runs):

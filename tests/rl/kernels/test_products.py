@@ -83,7 +83,7 @@ def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
 def test_the_copy_engine_changes_no_bit_at_a_tiles_edges_and_leaves_unaligned_rows_alone(rows, outputs):
     from rl.kernels.gpu.tiles import product_tile_for
 
-    x, w = noise("cuda", rows, 512), noise("cuda", outputs, 512, seed=1)
+    x, w = noise("cuda", rows, 2560), noise("cuda", outputs, 2560, seed=1)
     low_rank = noise("cuda", rows, 16, seed=2), noise("cuda", outputs, 16, seed=3)
     if not (tile := product_tile_for(rows, outputs, False, x.device)).tma:
         pytest.skip("needs a card with large shared memory")
