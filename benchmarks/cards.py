@@ -26,7 +26,7 @@ class PeakWatch:
         self.cards, self.used, self.own, self.whole = find_cards(), dict[int, int](), 0, 0
 
     def read(self, pids: Collection[int]) -> None:
-        """Listing a card's holders makes them wait, so that is done only when its use has changed."""
+        """A card's holders are listed only when its use has changed, to leave the driver alone during timed steps."""
         for index, card in enumerate(self.cards):
             if (used := pynvml.nvmlDeviceGetMemoryInfo(card).used) != self.used.get(index):
                 self.used[index], self.whole = used, max(self.whole, used)

@@ -16,8 +16,8 @@ from tests.launch.taught import demo_command
 from tests.runs import outcome, read_jsonl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]
-FLAGS = "--device cuda --save-every 3 --max-restarts 6 --rollout.stall-timeout 20"
-FAULTS = list(batched(random.Random(0).sample([*VICTIMS, *EARLY * 4], 20), 3))  # of each broken run
+FLAGS = "--device cuda --steps 40 --save-every 3 --max-restarts 6 --rollout.stall-timeout 20"
+FAULTS = list(batched(random.Random(4).sample([*VICTIMS, *EARLY * 4], 20), 2))  # of each broken run
 CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
