@@ -1,4 +1,4 @@
-"""Every patch that Megatron needs. One is for MTP; on a CPU its literal uses of CUDA are redirected."""
+"""Every patch of Megatron. One is for MTP and one for speed; on a CPU its literal uses of CUDA are redirected."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,13 +6,25 @@ from typing import Any
 from unittest import mock
 
 import torch
+from megatron.core.optimizer import clip_grads
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer import multi_token_prediction
+from megatron.core.utils import local_multi_tensor_l2_norm
 
 
 def without_inference_linears() -> contextlib.AbstractContextManager[Any]:
     """While an MTP layer is built. It looks for linear layers of classes that exist only with TransformerEngine."""
     return mock.patch.object(multi_token_prediction, "is_inference_column_parallel_linear", lambda module: False)
+
+
+def take_norms_together() -> None:
+    """For good. Without TransformerEngine, the gradient's norm would wait for the card once for every tensor."""
+
+    def norm(chunk_size: int, flag: Any, tensor_lists: list[list[torch.Tensor]], *_: Any) -> tuple[torch.Tensor, None]:
+        return torch.stack(torch._foreach_norm(tensor_lists[0])).norm()[None], None
+
+    if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
+        clip_grads.l2_norm_impl = norm
 
 
 def _cpu_for_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -61,26 +61,25 @@ class Passes:
     def backpropagate(self, batches: list[MicroBatch], observe: Observer | None = None) -> list[Result]:
         return self._run(batches, observe, forward_only=False)
 
-    def layers_to_recompute(self, num_tokens: int) -> int:
-        """Of this stage's. A stage holds as many micro-batches at a time as there are stages from it on."""
+    def layers_to_recompute(self, sizes: Sequence[int]) -> list[int]:
+        """Of this stage's, for each micro-batch. It holds as many at a time as there are stages from it on."""
         g = replace(self.geometry, num_layers=self.geometry.num_layers // self.config.pp)
         if self.config.recompute is not None:
-            return g.num_layers if self.config.recompute else 0
-        in_flight = self.config.pp - parallel_state.get_pipeline_model_parallel_rank()
-        room = self.room.measure() - mtp_bytes(g, num_tokens, self.mtp_depth)
-        return layers_to_recompute(g, num_tokens, room, in_flight)
+            return [g.num_layers if self.config.recompute else 0] * len(sizes)
+        in_flight, room = self.config.pp - parallel_state.get_pipeline_model_parallel_rank(), self.room.measure()
+        return [layers_to_recompute(g, n, room - mtp_bytes(g, n, self.mtp_depth), in_flight) for n in sizes]
 
     def _run(self, batches: list[MicroBatch], observe: Observer | None, forward_only: bool) -> list[Result]:
         if not batches:
             return []
-        agreed = None
+        recomputed = [0] * len(batches) if forward_only else self.layers_to_recompute([len(b.tokens) for b in batches])
         if self.config.num_ranks > 1 and not forward_only:  # a recomputed layer repeats its exchanges
-            agreed = max(from_every_rank(self.layers_to_recompute(max(len(batch.tokens) for batch in batches))))
+            recomputed = [max(from_every_rank(max(recomputed)))] * len(batches)
         # Megatron divides the gradient by the sum of all counts. The weights have done that already.
         counts = [int(parallel_state.get_data_parallel_rank() == 0)] + [0] * (len(batches) - 1)
         return get_forward_backward_func()(
-            forward_step_func=partial(self._forward, agreed, observe),
-            data_iterator=zip(batches, counts, strict=True),
+            forward_step_func=partial(self._forward, observe),
+            data_iterator=zip(batches, counts, recomputed, strict=True),
             model=[self.model],
             num_microbatches=len(batches),
             seq_length=self.config.tokens_per_batch,
@@ -88,14 +87,9 @@ class Passes:
             forward_only=forward_only,
         )
 
-    def _forward(
-        self, agreed: int | None, observe: Observer | None, data: Iterator[Any], model: Any
-    ) -> tuple[Tensor, Callable[..., Any]]:
-        batch, count = next(data)
-        if is_training := torch.is_grad_enabled():
-            recomputed = self.layers_to_recompute(len(batch.tokens)) if agreed is None else agreed
-            self.model.config.recompute_num_layers = recomputed
-        with_entropy = is_training and self.objective.entropy_coef > 0
+    def _forward(self, observe: Observer | None, data: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+        batch, count, self.model.config.recompute_num_layers = next(data)
+        with_entropy = torch.is_grad_enabled() and self.objective.entropy_coef > 0
         scores = score_responses(model, batch, self.temperature, with_entropy, observe)
         return scores, partial(self._loss, batch, count)
 

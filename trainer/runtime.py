@@ -8,13 +8,14 @@ from megatron.core import parallel_state, tensor_parallel
 
 from rl.config import TrainerConfig
 from rl.memory import reuse_freed_memory
-from trainer.hooks import run_on_cpu
+from trainer.hooks import run_on_cpu, take_norms_together
 from trainer.meeting import Meeting
 
 
 def initialize(device: torch.device, config: TrainerConfig, rank: int = 0, meeting: Meeting | None = None) -> None:
     """A process keeps its first rank for good."""
     if not dist.is_initialized():
+        take_norms_together()
         if device.type == "cpu":
             run_on_cpu()
             reuse_freed_memory()

@@ -107,6 +107,10 @@ class Backend(Protocol):
 
     def sigmoid_gate_gradients(self, grad: Tensor, x: Tensor, gate: Tensor) -> list[Tensor]: ...
 
+    def delta_gates_gradient(
+        self, grads: Sequence[Tensor], beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor
+    ) -> Tensor: ...
+
     def split_heads_gradient(
         self, grads: Sequence[Tensor], qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences
     ) -> Tensor:

@@ -99,9 +99,10 @@ def causal_conv(
 
 
 def delta_gates(beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
-    return _exact(
-        lambda x: for_device(x.device).delta_gates(x, a_log, dt_bias),
-        lambda x: reference.delta_gates(x, a_log, dt_bias),
+    backend = for_device(beta_alpha.device)
+    return _apply(
+        lambda x: backend.delta_gates(x, a_log, dt_bias),
+        lambda grads, x: [backend.delta_gates_gradient(grads, x, a_log, dt_bias)],
         beta_alpha,
     )
 

@@ -41,7 +41,7 @@ def float_ops(trainer, examples):
 
 
 def recompute_only(trainer, count):
-    trainer.passes.layers_to_recompute = lambda num_tokens: count
+    trainer.passes.layers_to_recompute = lambda sizes: [count] * len(sizes)
 
 
 def layer_calls(trainer, examples):

@@ -25,7 +25,7 @@ def saved_bytes(weights, index):
 
     x = torch.ones(ROWS, weights.geometry.hidden_size, dtype=torch.bfloat16, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        layer(x, Sequences.whole([ROWS], x.device), None)
+        layer(x, None, Sequences.whole([ROWS], x.device), None)
     return sum(storages.values())
 
 

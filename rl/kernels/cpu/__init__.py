@@ -5,6 +5,7 @@ from rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
 from rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
 from rl.kernels.cpu.gradients import (
     causal_conv_gradient,
+    delta_gates_gradient,
     logprob_slopes,
     rms_norm_gradients,
     sigmoid_gate_gradients,
@@ -26,6 +27,7 @@ __all__ = [
     "causal_conv_gradient",
     "combine",
     "delta_gates",
+    "delta_gates_gradient",
     "delta_rule",
     "differentiable_attention",
     "differentiable_delta_rule",

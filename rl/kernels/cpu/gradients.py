@@ -28,6 +28,10 @@ def sigmoid_gate_gradients(grad: Tensor, x: Tensor, gate: Tensor) -> list[Tensor
     return reference.gradients(reference.sigmoid_gate, [grad], x, gate)
 
 
+def delta_gates_gradient(grads: Sequence[Tensor], beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
+    return reference.gradients(lambda x: reference.delta_gates(x, a_log, dt_bias), grads, beta_alpha)[0]
+
+
 def split_heads_gradient(
     grads: Sequence[Tensor], qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences
 ) -> Tensor:

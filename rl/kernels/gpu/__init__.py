@@ -11,6 +11,7 @@ from rl.kernels.gpu.delta import delta_gates, delta_rule
 from rl.kernels.gpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
 from rl.kernels.gpu.gradients import (
     causal_conv_gradient,
+    delta_gates_gradient,
     logprob_slopes,
     rms_norm_gradients,
     sigmoid_gate_gradients,
@@ -29,6 +30,7 @@ __all__ = [
     "causal_conv_gradient",
     "combine",
     "delta_gates",
+    "delta_gates_gradient",
     "delta_rule",
     "differentiable_attention",
     "differentiable_delta_rule",

@@ -53,7 +53,7 @@ def differentiable_delta_rule(
 def _fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences) -> Tensor:
     """Squeezing, unlike indexing, has a gradient that copies nothing."""
     operands = (t.unsqueeze(0) for t in (q, k, v, log_decay, beta))
-    rule, chunks = pinned_fla(), _fla_chunks(sequences.host_starts, q.device)
+    rule, chunks = _hurried_fla(), _fla_chunks(sequences.host_starts, q.device)
     out, _ = rule(
         *operands, cu_seqlens=sequences.starts, chunk_indices=chunks, chunk_size=FLA_CHUNK, disable_recompute=True
     )
@@ -99,10 +99,21 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
     return accurate
 
 
+def _fla_tuners() -> set[Autotuner]:
+    found = set()
+    for name, module in list(sys.modules.items()):
+        for kernel in vars(module).values() if name.startswith("fla.") else ():
+            while isinstance(kernel, KernelInterface) and not isinstance(kernel, Autotuner):
+                kernel = getattr(kernel, "fn", None)
+            if isinstance(kernel, Autotuner):
+                found.add(kernel)
+    return found
+
+
 @cache
 def pinned_fla() -> Callable[..., Any]:
-    """Every hook into FLA."""
-    os.environ.update(FLA_TILELANG="0", FLA_FLASH_QLA="0")  # the kernels must not depend on what else is installed
+    """FLA's delta rule, with kernels that depend neither on timings nor on what else is installed."""
+    os.environ.update(FLA_TILELANG="0", FLA_FLASH_QLA="0")
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     # Autotuning goes by timings, so two runs could sum in different orders. Rank its candidates by a fixed rule.
@@ -110,10 +121,24 @@ def pinned_fla() -> Callable[..., Any]:
         blocks = sum(size for size in config.kwargs.values() if isinstance(size, int) and size <= 64)
         return [config.num_warps != 4, abs(config.num_stages - 2), -blocks]
 
-    for name, module in list(sys.modules.items()):
-        for kernel in vars(module).values() if name.startswith("fla.") else ():
-            while isinstance(kernel, KernelInterface) and not isinstance(kernel, Autotuner):
-                kernel = getattr(kernel, "fn", None)
-            if isinstance(kernel, Autotuner):
-                kernel._bench, kernel.cache_results = rank, False
+    for tuner in _fla_tuners():
+        tuner._bench, tuner.cache_results = rank, False
     return chunk_gated_delta_rule
+
+
+@cache
+def _hurried_fla() -> Callable[..., Any]:
+    """Looking a configuration up takes the tuners longer than the launch, and the card would wait for that."""
+
+    def run(tuner: Autotuner, chosen: dict[Any, dict[str, Any]], *args: Any, **options: Any) -> Any:
+        if (key := tuple(map(options.get, tuner.keys))) in chosen:
+            return tuner.fn.run(*args, **options, **chosen[key])
+        kernel = type(tuner).run(tuner, *args, **options)
+        if not args and tuner.best_config.pre_hook is None:
+            chosen[key] = tuner.best_config.all_kwargs()
+        return kernel
+
+    rule = pinned_fla()
+    for tuner in _fla_tuners():
+        tuner.run = partial(run, tuner, {})
+    return rule

@@ -1,5 +1,7 @@
 """Gradients of the norms, the gates, the convolution and the logprobs: one or two passes each, with no atomics."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -188,4 +190,32 @@ def causal_conv_gradient(
     _conv_taps[bands, triton.cdiv(num_channels, 128)](
         before_silu, taps, sequences.positions, out, num_rows, *taps.shape, _CONV_ROWS, 128
     )
+    return out
+
+
+@triton.jit
+def _delta_gates(
+    grad_log_decay: tl.tensor,
+    grad_beta: tl.tensor,
+    beta_alpha: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    HEADS: tl.constexpr,
+    BH: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0).to(tl.int64), tl.arange(0, BH)
+    inside, source, at = head < HEADS, beta_alpha + row * stride + head, row * HEADS + head
+    write, step = load_fp32(source, inside), load_fp32(source + HEADS, inside) + load_fp32(dt_bias + head, inside)
+    for_write = load_fp32(grad_beta + at, inside) * tl.sigmoid(write) * tl.sigmoid(-write)
+    for_step = load_fp32(grad_log_decay + at, inside) * -tl.exp(load_fp32(a_log + head, inside)) * tl.sigmoid(step)
+    tl.store(out + 2 * row * HEADS + head, for_write, mask=inside)
+    tl.store(out + (2 * row + 1) * HEADS + head, for_step, mask=inside)
+
+
+def delta_gates_gradient(grads: Sequence[Tensor], beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
+    out, sizes = beta_alpha.new_empty(beta_alpha.shape), (len(a_log), triton.next_power_of_2(len(a_log)))
+    inputs = *(grad.contiguous() for grad in grads), beta_alpha, a_log, dt_bias
+    _delta_gates[(len(out),)](*inputs, out, beta_alpha.stride(0), *sizes, num_warps=1)
     return out

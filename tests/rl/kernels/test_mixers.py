@@ -4,6 +4,7 @@ import gc
 from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import pairwise, product
+from unittest import mock
 
 import pytest
 import torch
@@ -264,3 +265,6 @@ def test_fla_passes_its_check_and_is_not_tuned_by_timing():
     tuners = [found for found in gc.get_objects() if Autotuner in type(found).__mro__]
     timings = [timing for tuner in tuners for timing in getattr(tuner, "configs_timings", {}).values()]
     assert timings and not any(isinstance(value, float) for timing in timings for value in timing)
+
+    with mock.patch.object(Autotuner, "run", side_effect=AssertionError("a configuration was looked up again")):
+        assert backward.fla_is_accurate.__wrapped__(2, 4)

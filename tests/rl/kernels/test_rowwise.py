@@ -14,6 +14,7 @@ def gain(x, width):
 CASES = {
     "norm": (2560, lambda f, x: f.rms_norm(x, gain(x, 2560), 1e-6)),
     "gated norm": (2 * 240, lambda f, x: f.rms_norm(x[:, :240], gain(x, 24), 1e-6, x[:, 240:])),
+    "gates": (60, lambda f, x: torch.cat(f.delta_gates(x[:, 12:], gain(x, 24), gain(x, 24).flip(0)), 1)),
     "swiglu": (2 * 1100, lambda f, x: f.swiglu(x)),
 }
 
