@@ -43,6 +43,9 @@ def strike(command, fault, draw, early_share=0.0):
     def num_steps():
         return command.log.read_text().count("logprob diff")
 
+    def num_replaced():
+        return command.log.read_text().count("Replacing it")
+
     def victims():
         found[:] = [process for process in command.alive() if title in " ".join(_title(process))]
         return found
@@ -58,8 +61,11 @@ def strike(command, fault, draw, early_share=0.0):
         command.process.wait(120)
     else:
         command.wait_until(victims)
+        before = num_replaced()
         with suppress(psutil.NoSuchProcess):
             draw.choice(found).send_signal(number)
+        if number == signal.SIGKILL and not is_early:
+            command.wait_until(lambda: num_replaced() > before)
 
 
 def _title(process):

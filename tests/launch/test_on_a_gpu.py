@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from benchmarks.cards import find_cards, holders_of
 from tests.launch.faults import EARLY, VICTIMS, survive
@@ -66,7 +67,8 @@ def test_faults_change_nothing(runs):
 
 def test_no_gpu_memory_is_left(runs):
     """A zombie with a thread stuck in the driver counts as ended, and still holds its memory."""
-    if not runs.holders:
+    torch.ones(1, device="cuda")
+    if os.getpid() not in holders_of_gpu_memory():
         pytest.skip("in a container the driver may name processes by the host's ids")
     print(f"{len(runs.holders)} processes have held GPU memory")
     assert len(runs.holders) > 2 * len(runs.outputs) and runs.holders & holders_of_gpu_memory() == set()
