@@ -75,12 +75,13 @@ def plan(dense: Model, moe: Model, stock: dict[str, str], tune_fla: bool) -> lis
         return Side(name, partial(ours.Sampler, model, *settings), 3.5 + gib_per_layer * model.num_layers, both)
 
     both, bf16, layers = rollouts(REQUESTS, 8), replace(dense, quant=None), dense.num_layers
+    reload = {"reload": methodcaller("reload")}
     long_responses = {f"8x{LONG_RESPONSE}": methodcaller("rollout", 8, LONG_RESPONSE)}
     long_sequences = {f"1x{n}": methodcaller("train", 1, n, recompute=True) for n in SEQUENCE_LENGTHS}
     check, kernels = {"check": methodcaller("check")}, {"kernels": methodcaller("profile", SEQUENCE_LENGTHS[-1])}
     return [
-        replace(peer("stock_lora", bf16), works=both | {"reload": methodcaller("reload")}),
-        peer("stock_lora_triton", bf16, lora_backend="triton"),
+        replace(peer("stock_lora", bf16), works=both | reload),
+        replace(peer("stock_lora_triton", bf16, lora_backend="triton"), works=both | reload),
         peer("stock_lora_awq", dense),
         peer("stock_lora_awq_triton", dense, lora_backend="triton"),
         replace(sampler("ours", dense, 0.74, "auto", REQUESTS, LONG_RESPONSE), context=long_responses),

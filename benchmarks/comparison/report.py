@@ -42,7 +42,8 @@ def _fastest(works: Mapping[str, Summary], names: Sequence[str]) -> str | None:
 def build_report(runs: Mapping[str, Sequence[Figures]], floors: Mapping[str, float]) -> Summary:
     """A ratio is the peer's median time over ours, or None if either side failed."""
     works = {name: summarize(own) for name, own in runs.items()}
-    parts = [_fastest(works, COMPARISONS["rollout_64"][1]), "peft/forward", "peft/train", "stock_lora/reload"]
+    rollout, reload = (_fastest(works, [f"{side}/{work}" for side in STOCK_LORA]) for work in ("64", "reload"))
+    parts = [rollout, "peft/forward", "peft/train", reload]
     if all(part in works for part in parts):
         totals = {key: sum(works[str(part)][key] for part in parts) for key in ("seconds", "min", "max")}
         works["baseline/step"] = totals | {"parts": parts}

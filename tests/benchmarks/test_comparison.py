@@ -24,7 +24,8 @@ def runs(*times):
 
 def test_ratios_are_of_medians_against_the_fastest_peer_and_a_short_one_says_so():
     found = {"ours/64": runs(4, 9, 3), "stock_lora/64": runs(8), "stock_lora_awq/64": runs(5), "ours/8": runs(1)}
-    found |= {"peft/forward": runs(1), "peft/train": runs(3), "stock_lora/reload": runs(1), "ours_loop/step": runs(5)}
+    found |= {"peft/forward": runs(1), "peft/train": runs(3), "ours_loop/step": runs(5)}
+    found |= {"stock_lora/reload": runs(2), "stock_lora_triton/reload": runs(1)}
     result = report.build_report(found, {"ours/64": 2.0})
     assert result["rollout_64"] == {"ratio": 1.25, "target": 1.3, "ours": "ours/64", "peer": "stock_lora_awq/64"}
     assert result["works"]["ours/64"] == {"seconds": 4, "min": 3, "max": 9, "runs": 3, "floor": 2}
