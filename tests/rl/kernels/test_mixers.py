@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from triton.runtime import Autotuner
+from triton.runtime import Autotuner, JITFunction
 
 from rl.kernels import ops, reference
 from rl.kernels.backend import for_device
@@ -257,7 +257,7 @@ def test_every_delta_rule_tile_that_can_be_chosen_leaves_the_same_state(name, mo
 
 
 @pytest.mark.gpu
-def test_fla_passes_its_check_and_is_not_tuned_by_timing():
+def test_fla_passes_its_check_and_is_not_tuned_by_timing(monkeypatch):
     from rl.kernels.gpu import backward
 
     assert for_device(torch.device("cuda")).differentiable_delta_rule is backward.differentiable_delta_rule
@@ -266,5 +266,19 @@ def test_fla_passes_its_check_and_is_not_tuned_by_timing():
     timings = [timing for tuner in tuners for timing in getattr(tuner, "configs_timings", {}).values()]
     assert timings and not any(isinstance(value, float) for timing in timings for value in timing)
 
+    def binaries():
+        launched, run = [], JITFunction.run
+
+        def launch(*args, **options):
+            launched.append(run(*args, **options))
+            return launched[-1]
+
+        with mock.patch.object(JITFunction, "run", launch):
+            assert backward.fla_is_accurate.__wrapped__(2, 4)
+        return [kernel.hash for kernel in launched]
+
     with mock.patch.object(Autotuner, "run", side_effect=AssertionError("a configuration was looked up again")):
-        assert backward.fla_is_accurate.__wrapped__(2, 4)
+        remembered = binaries()
+    for tuner in tuners:
+        monkeypatch.delitem(vars(tuner), "run", raising=False)
+    assert remembered and remembered == binaries()
