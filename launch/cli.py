@@ -15,6 +15,7 @@ import tyro
 from launch.console import log_to_stdout
 from launch.settings import parse_settings
 from rl.errors import RunError, UserError
+from rl.interrupts import Terminated, interrupt_on_sigterm
 
 USAGE = """usage: lockstep COMMAND [--help]
 
@@ -131,7 +132,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(USAGE)
         return 0
     log_to_stdout()
-    signal.signal(signal.SIGTERM, _terminate)
+    interrupt_on_sigterm()
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.\n{USAGE}")
@@ -142,16 +143,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interruption:
         resumes = " The same command resumes from the last checkpoint." if command == "train" else ""
         print(f"Interrupted.{resumes}", file=sys.stderr)
-        return 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
+        return 128 + (signal.SIGTERM if isinstance(interruption, Terminated) else signal.SIGINT)
     return 0
-
-
-class _Terminated(KeyboardInterrupt):
-    pass
-
-
-def _terminate(*_: object) -> None:
-    raise _Terminated
 
 
 if __name__ == "__main__":

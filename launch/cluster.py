@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from launch.reaper import reaping
@@ -69,7 +70,7 @@ def _joined(address: str) -> Iterator[None]:
 def _private() -> Iterator[None]:
     os.environ.update(PRIVATE)
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, services
     from ray._private.node import Node
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the variable was set
@@ -78,7 +79,12 @@ def _private() -> Iterator[None]:
     Node.start_api_server = lambda *_, **__: None
 
     with reaping() as cluster_is_up:
-        _init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False)
+        # `timeout` and a shell's `kill %1` signal a whole process group, and saving needs the cluster.
+        stock, services.ConsolePopen = services.ConsolePopen, partial(services.ConsolePopen, process_group=0)
+        try:
+            _init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False)
+        finally:
+            services.ConsolePopen = stock
         cluster_is_up()
         try:
             yield

@@ -115,7 +115,8 @@ def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_saves(demo
     out = with_model_of(demo.out, tmp_path / "run")
     script = f"import sys, launch.cli as cli; assert cli.__file__.startswith('{site}'); sys.exit(cli.main())"
     flags = ["train", "--out", out, "--lr", "0", "--eval-every", "3", "--save-every", "0"]
-    with Isolated([sys.executable, "-c", script, *flags], tmp_path, PYTHONPATH=str(site)) as command:
+    # `timeout` passes a signal on to its command, and then to the command's whole process group.
+    with Isolated(["timeout", "600", sys.executable, "-c", script, *flags], tmp_path, PYTHONPATH=str(site)) as command:
         command.wait_until(lambda: "step 4/" in command.log.read_text())
         command.process.terminate()
         assert command.process.wait(120) == 143 and command.alive() == [], command.log.read_text()
