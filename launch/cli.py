@@ -15,7 +15,7 @@ import tyro
 from launch.console import log_to_stdout
 from launch.settings import parse_settings
 from rl.errors import RunError, UserError
-from rl.interrupts import Terminated, interrupt_on_sigterm
+from rl.interrupts import Terminated, interruptible
 
 USAGE = """usage: lockstep COMMAND [--help]
 
@@ -132,11 +132,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(USAGE)
         return 0
     log_to_stdout()
-    interrupt_on_sigterm()
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.\n{USAGE}")
-        COMMANDS[command](rest)
+        with interruptible():
+            COMMANDS[command](rest)
     except (UserError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

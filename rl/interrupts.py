@@ -4,55 +4,66 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 
-ECHO_SECONDS = 2.0  # `timeout` signals its command and then the command's group, so one SIGTERM can arrive twice
+ECHO_SECONDS = 2.0  # `timeout` passes a signal on to its command and to the command's group, so it arrives again
 
 
 class Terminated(KeyboardInterrupt):
     pass
 
 
-def interrupt_on_sigterm() -> None:
-    last = -math.inf
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """SIGTERM raises `Terminated`, as Ctrl-C raises `KeyboardInterrupt`."""
 
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        nonlocal last
-        if time.monotonic() - last >= ECHO_SECONDS:
-            last = time.monotonic()
-            raise Terminated
+    def interrupt(number: int) -> None:
+        raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
-    signal.signal(signal.SIGTERM, interrupt)
+    with _handling(interrupt):
+        yield
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """The first signal takes effect at the end of the block, even one that fails, and a second one at once."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    held, held_since = None, 0.0
+    held = list[int]()
 
-    def restore() -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-    def hold(number: int, frame: FrameType | None) -> None:
-        nonlocal held, held_since
-        if held is None:
-            held, held_since = number, time.monotonic()
-        elif not (number == held == signal.SIGTERM and time.monotonic() - held_since < ECHO_SECONDS):
+    def hold(number: int) -> None:
+        held.append(number)
+        if len(held) > 1:
             restore()
             signal.raise_signal(number)
 
-    for number in handlers:
-        signal.signal(number, hold)
     try:
-        yield
+        with _handling(hold) as restore:
+            yield
+    finally:
+        if held:
+            signal.raise_signal(held[0])
+
+
+@contextmanager
+def _handling(react: Callable[[int], None]) -> Iterator[Callable[[], None]]:
+    """Echoes are dropped, and an ignored signal stays so. Yields a function that brings the old handlers back early."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    old = {number: handler for number in numbers if (handler := signal.getsignal(number)) != signal.SIG_IGN}
+    last = -math.inf
+
+    def handle(number: int, _: object) -> None:
+        nonlocal last
+        if (now := time.monotonic()) - last >= ECHO_SECONDS:
+            last = now
+            react(number)
+
+    def restore() -> None:
+        for number, handler in old.items():
+            signal.signal(number, handler)
+
+    try:
+        for number in old:
+            signal.signal(number, handle)
+        yield restore
     finally:
         restore()
-        if held:
-            signal.raise_signal(held)

@@ -1,12 +1,27 @@
 import signal
-import time
 from types import SimpleNamespace
 
 import pytest
 
 from rl import interrupts
 from rl.errors import WorkerLost
-from rl.interrupts import Terminated, interrupt_on_sigterm, uninterrupted
+from rl.interrupts import Terminated, interruptible, uninterrupted
+
+either_signal = pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(interrupts, "time", clock)
+    return clock
+
+
+def raised_by(number):
+    try:
+        signal.raise_signal(number)
+    except KeyboardInterrupt as interruption:
+        return type(interruption)
 
 
 def test_a_signal_waits_for_the_end_of_the_block_even_if_that_fails():
@@ -18,40 +33,28 @@ def test_a_signal_waits_for_the_end_of_the_block_even_if_that_fails():
     assert reached
 
 
-def test_a_second_signal_does_not_wait():
+@either_signal
+def test_a_signal_interrupts_and_its_echo_does_not(clock, number):
+    before, wanted = signal.getsignal(number), Terminated if number == signal.SIGTERM else KeyboardInterrupt
+    with interruptible():
+        assert [raised_by(number) for clock.now in (0, 0.5, 5)] == [wanted, None, wanted]
+    assert signal.getsignal(number) == before
+
+
+@either_signal
+@pytest.mark.parametrize(("delay", "finishes"), [(0.5, True), (5, False)])
+def test_a_block_outlasts_an_echo_but_not_a_second_signal(clock, number, delay, finishes):
     reached = []
-    with pytest.raises(KeyboardInterrupt), uninterrupted():
-        for count in range(2):
-            signal.raise_signal(signal.SIGINT)
-            reached.append(count)
-    assert reached == [0]
-
-
-@pytest.fixture
-def let_the_echo_pass(monkeypatch):
-    handler = signal.getsignal(signal.SIGTERM)
-    interrupt_on_sigterm()
-    later = time.monotonic() + 2 * interrupts.ECHO_SECONDS
-    yield lambda: monkeypatch.setattr(interrupts, "time", SimpleNamespace(monotonic=lambda: later))
-    signal.signal(signal.SIGTERM, handler)
-
-
-def test_a_sigterm_that_arrives_twice_interrupts_once(let_the_echo_pass):
-    with pytest.raises(Terminated):
-        signal.raise_signal(signal.SIGTERM)
-    signal.raise_signal(signal.SIGTERM)
-    let_the_echo_pass()
-    with pytest.raises(Terminated):
-        signal.raise_signal(signal.SIGTERM)
-
-
-@pytest.mark.parametrize("is_echo", [True, False])
-def test_a_block_outlasts_the_echo_of_a_sigterm_but_not_a_later_one(let_the_echo_pass, is_echo):
-    reached = []
-    with pytest.raises(Terminated), uninterrupted():
-        signal.raise_signal(signal.SIGTERM)
-        if not is_echo:
-            let_the_echo_pass()
-        signal.raise_signal(signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt), interruptible(), uninterrupted():
+        for clock.now in (0, delay):
+            signal.raise_signal(number)
         reached.append(True)
-    assert bool(reached) == is_echo
+    assert bool(reached) == finishes
+
+
+def test_a_background_job_goes_on_ignoring_ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with interruptible():
+        raised = raised_by(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+    assert raised is None
