@@ -33,6 +33,15 @@ def test_a_signal_waits_for_the_end_of_the_block_even_if_that_fails():
     assert reached
 
 
+def test_a_second_signal_does_not_wait_under_pythons_own_handler(clock):
+    reached = []
+    with pytest.raises(KeyboardInterrupt), uninterrupted():
+        for clock.now in (0, 5):
+            signal.raise_signal(signal.SIGINT)
+            reached.append(clock.now)
+    assert reached == [0]
+
+
 @either_signal
 def test_a_signal_interrupts_and_its_echo_does_not(clock, number):
     before, wanted = signal.getsignal(number), Terminated if number == signal.SIGTERM else KeyboardInterrupt
