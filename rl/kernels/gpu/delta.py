@@ -137,8 +137,9 @@ def _delta_rule(
             next_gate = gate + gl.minimum(ahead, 1) * HEADS
             next_k, next_q = _load_runs(row + k_at, lane, None, DK), _load_runs(row + q_at, lane, None, DK)
             next_v, next_g, next_b = gl.load(row + v_at), gl.load(log_decay + next_gate), gl.load(beta + next_gate)
-            state = _write(state, k, v, g, b)
-            gl.store(out + gate * DV + dv, _read(state, q) * scale, mask=dv < DV)
+            if done < count:  # always, but without a branch the assembler moves the loads down to their first use
+                state = _write(state, k, v, g, b)
+                gl.store(out + gate * DV + dv, _read(state, q) * scale, mask=dv < DV)
             q, k, v, g, b = _widen(next_q), _widen(next_k), next_v, next_g, next_b
             gate += HEADS
         target = gl.where(part == 0, gl.load(snapshots + sequence).to(gl.int64), slot)
