@@ -134,8 +134,10 @@ class Backend(Protocol):
     def grouped_outer(self, left: Tensor, right: Tensor, routes: Routes) -> Tensor:
         """`left.T @ right` over each expert's pairs, in fp32. `right` may have one row per token."""
 
-    def differentiable_attention(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
-        """`attention` over whole sequences, in a form that autograd can follow."""
+    def attention_gradients(
+        self, grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences
+    ) -> list[Tensor]:
+        """For the queries, the keys and the values of whole sequences, for which `attention` gave `out`."""
 
     def differentiable_delta_rule(
         self, queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences

@@ -66,6 +66,21 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return _apply(backend.swiglu, lambda grads, x: [backend.swiglu_gradient(grads[0], x)], gate_up)
 
 
+class _Attention(torch.autograd.Function):
+    """Its gradients need its output too, which the gate or the next product keeps anyway."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
+        out, ctx.sequences = for_device(queries.device).attention(queries, keys, values, sequences), sequences
+        ctx.save_for_backward(queries, keys, values, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, out = ctx.saved_tensors
+        return *for_device(grad.device).attention_gradients(grad, queries, keys, values, out, ctx.sequences), None
+
+
 def attention(
     qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences, pool: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
@@ -79,11 +94,7 @@ def attention(
     queries, gates, keys, values = _apply(
         split, lambda grads, qkv: [backend.split_heads_gradient(grads, qkv, heads, rotation, sequences)], qkv
     )
-    mixed = _exact(
-        lambda q, k, v: backend.attention(q, k, v, sequences),
-        lambda q, k, v: backend.differentiable_attention(q, k, v, sequences),
-        *(queries, keys, values),
-    ).flatten(1)
+    mixed = _Attention.apply(queries, keys, values, sequences).flatten(1)
     return sigmoid_gate(mixed, gates.flatten(1)) if heads.gated else mixed
 
 

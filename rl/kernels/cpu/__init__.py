@@ -4,6 +4,7 @@ from rl.kernels.chunked_delta import chunked_delta_rule as differentiable_delta_
 from rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
 from rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
 from rl.kernels.cpu.gradients import (
+    attention_gradients,
     causal_conv_gradient,
     delta_gates_gradient,
     logprob_slopes,
@@ -16,20 +17,19 @@ from rl.kernels.cpu.heads import attention, split_heads
 from rl.kernels.cpu.products import add_mm, matmul, mm, project
 from rl.kernels.cpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu
 from rl.kernels.cpu.sampling import draw, token_logprobs
-from rl.kernels.reference import attention as differentiable_attention
 from rl.kernels.reference import expand
 
 __all__ = [
     "add_and_norm",
     "add_mm",
     "attention",
+    "attention_gradients",
     "causal_conv",
     "causal_conv_gradient",
     "combine",
     "delta_gates",
     "delta_gates_gradient",
     "delta_rule",
-    "differentiable_attention",
     "differentiable_delta_rule",
     "draw",
     "expand",

@@ -32,6 +32,12 @@ def delta_gates_gradient(grads: Sequence[Tensor], beta_alpha: Tensor, a_log: Ten
     return reference.gradients(lambda x: reference.delta_gates(x, a_log, dt_bias), grads, beta_alpha)[0]
 
 
+def attention_gradients(
+    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences
+) -> list[Tensor]:
+    return reference.gradients(lambda q, k, v: reference.attention(q, k, v, sequences), [grad], queries, keys, values)
+
+
 def split_heads_gradient(
     grads: Sequence[Tensor], qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences
 ) -> Tensor:

@@ -5,7 +5,8 @@ that depend on the model alone. The others sum with `tl.dot` or in pairs, and ta
 """
 
 from rl.kernels.gpu.attention import attention
-from rl.kernels.gpu.backward import add_mm, differentiable_attention, differentiable_delta_rule, mm
+from rl.kernels.gpu.attention_gradients import attention_gradients
+from rl.kernels.gpu.backward import add_mm, differentiable_delta_rule, mm
 from rl.kernels.gpu.convolution import causal_conv
 from rl.kernels.gpu.delta import delta_gates, delta_rule
 from rl.kernels.gpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
@@ -26,13 +27,13 @@ __all__ = [
     "add_and_norm",
     "add_mm",
     "attention",
+    "attention_gradients",
     "causal_conv",
     "causal_conv_gradient",
     "combine",
     "delta_gates",
     "delta_gates_gradient",
     "delta_rule",
-    "differentiable_attention",
     "differentiable_delta_rule",
     "draw",
     "expand",

@@ -1,7 +1,4 @@
-"""What the backward pass uses on a GPU: cuBLAS, torch's FlashAttention and FLA's chunked delta rule.
-
-FlashAttention repeats its bits under `torch.use_deterministic_algorithms`, which the trainer turns on.
-"""
+"""The libraries that the backward pass uses on a GPU: cuBLAS and FLA's chunked delta rule."""
 
 import logging
 import os
@@ -13,18 +10,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from triton.runtime import Autotuner, KernelInterface, OutOfResources
 
 from rl.kernels import reference
 from rl.kernels.chunked_delta import chunked_delta_rule
+from rl.kernels.gpu.device import HOPPER
 from rl.kernels.records import Sequences
 
 log = logging.getLogger(__name__)
 
 FLA_HEAD_DIM = 128  # that of every Qwen3.5; other sizes are not worth compiling FLA for
 FLA_CHUNK = 64
-HOPPER = 9
 FLA_MAX_ERROR = 0.02  # bf16 gives 0.005, a miscompiled kernel about 1
 
 
@@ -34,13 +30,6 @@ def mm(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 
 def add_mm(total: Tensor, a: Tensor, b: Tensor) -> None:
     total.addmm_(a, b)
-
-
-def differentiable_attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
-    starts, longest = sequences.starts, sequences.max_rows
-    out = varlen_attn(queries, keys, values, starts, starts, longest, longest, window_size=(-1, 0))
-    assert isinstance(out, Tensor)
-    return out
 
 
 def differentiable_delta_rule(

@@ -13,6 +13,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+HOPPER = 9
+
 
 @cache
 def _properties(device: torch.device) -> Any:
@@ -28,8 +30,12 @@ def num_processors(device: torch.device) -> int:
     return _properties(device).multi_processor_count
 
 
+def is_hopper(device: torch.device) -> bool:
+    return _properties(device).major == HOPPER
+
+
 def can_overlap(device: torch.device) -> bool:
-    return _properties(device).major >= 9
+    return _properties(device).major >= HOPPER
 
 
 @triton.jit
