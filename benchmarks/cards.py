@@ -1,9 +1,11 @@
 """Who holds how much of the cards' memory, read from the driver. Starting nvidia-smi for it would disturb a run."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import pynvml
+import triton
 
 
 def find_cards() -> list[Any]:
@@ -36,3 +38,8 @@ class PeakWatch:
     def gib(self) -> float:
         """In a container the driver may name processes by the host's ids. Then all that was in use counts."""
         return (self.own or self.whole) / 2**30
+
+
+def cached_kernels() -> set[Path]:
+    """The binaries that Triton has compiled for any process of this user."""
+    return set(Path(triton.knobs.cache.dir).glob("*/*.cubin"))

@@ -45,7 +45,7 @@ class Options:
     rounds: int = 3
     """How often each side does each work that a ratio is made of, after its warm-up."""
     context_rounds: int = 3
-    """The same for the others: growth, and stock SGLang in deterministic mode and without LoRA."""
+    """The same for the others: sampling's growth, and stock SGLang in deterministic mode and without LoRA."""
     layers: int = DENSE_LAYERS
     """Of the 4B model. Fewer only rehearse the benchmark."""
     moe_layers: int = 12
@@ -99,8 +99,8 @@ def plan(dense: Model, moe: Model, stock: dict[str, str], tune_fla: bool) -> lis
         ),
         Side(
             *("ours_trainer", partial(ours.Trainer, dense), 4 + 0.45 * layers),
-            works={"train": methodcaller("train")},
-            context=check | long_sequences | kernels,
+            works={"train": methodcaller("train")} | long_sequences,
+            context=check | kernels,
             passing_gib=8 + layers,
             imports=["trainer.policy"],
         ),

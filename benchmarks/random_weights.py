@@ -22,10 +22,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import psutil
-import triton
 from safetensors.torch import load_file
 
-from benchmarks.cards import PeakWatch
+from benchmarks.cards import PeakWatch, cached_kernels
 from benchmarks.comparison.workload import PROMPT_TOKENS
 from launch.cli import main as lockstep
 from rl.chat import ChatFormat
@@ -71,7 +70,7 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
         "--reward",
         f"{Path(__file__).with_name('any_reward.py')}:reward",
     ]
-    metrics, cached, started = out / "metrics.jsonl", _cached_kernels(), time.monotonic()
+    metrics, cached, started = out / "metrics.jsonl", cached_kernels(), time.monotonic()
     command, arguments = [sys.executable, "-m", "launch.cli"], [*files, *settings.split(), *flags]
     process = psutil.Popen([*command, "train", *arguments])
     gpu, host, first_row = PeakWatch(), 0.0, math.inf
@@ -87,11 +86,7 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
     start = first_row - steps[0]["perf/step_time"] if steps else math.inf
     checked = subprocess.run([*command, "check", "--json", *arguments], stdout=subprocess.PIPE, timeout=600).stdout
     estimate = json.loads(checked or "{}").get("memory_gib") or {}
-    return Run(process.returncode, out, steps, start, len(_cached_kernels() - cached), gpu.gib, estimate, host)
-
-
-def _cached_kernels() -> set[Path]:
-    return set(Path(triton.knobs.cache.dir).glob("*/*.cubin"))
+    return Run(process.returncode, out, steps, start, len(cached_kernels() - cached), gpu.gib, estimate, host)
 
 
 def main(config_dir: str, work_dir: str, *flags: str) -> int:

@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 
-from benchmarks.comparison.workload import NEW_TOKENS, PROMPT_TOKENS, REQUESTS, Figures, Model, random_tokens
+from benchmarks.comparison.workload import (
+    NEW_TOKENS,
+    PROMPT_TOKENS,
+    REQUESTS,
+    WARM_UP_REQUESTS,
+    Figures,
+    Model,
+    random_tokens,
+)
 from rl.config import RolloutConfig, TrainerConfig
 from rl.exactness import check_exact
 from rl.losses import Objective
@@ -44,7 +52,7 @@ class Sampler:
         )
         self.sampler: Any = start_sampler(spec, config, PROMPT_TOKENS + longest, TIMEOUT, DEVICE)
         self._empty_prefix_cache()
-        for count in (8, max_batch):
+        for count in (*WARM_UP_REQUESTS, max_batch):
             self.rollout(count, 8)
 
     def rollout(self, count: int, new_tokens: int = NEW_TOKENS) -> Figures:
@@ -112,8 +120,10 @@ class Trainer:
         return dict(figures)
 
     def check(self) -> Figures:
-        """Raises ExactnessError unless every sampled logprob has the trainer's bits."""
-        examples = [e for path in sorted(samples_folder(self.model).iterdir()) for e in pickle.loads(path.read_bytes())]
+        """Raises ExactnessError unless every sampled logprob has the trainer's bits. No figures if no sampler ran."""
+        if not (paths := sorted(samples_folder(self.model).glob("*.pickle"))):
+            return {}
+        examples = [example for path in paths for example in pickle.loads(path.read_bytes())]
         start = time.perf_counter()
         differences = check_exact(examples, dict(enumerate(self.trainer.logprobs(examples))))
         return {

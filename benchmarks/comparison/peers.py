@@ -17,6 +17,7 @@ from benchmarks.comparison.workload import (
     RANK,
     REQUESTS,
     TARGETS,
+    WARM_UP_REQUESTS,
     Figures,
     Model,
     random_tokens,
@@ -48,7 +49,7 @@ class StockSglang:
         if lora:
             arguments |= dict(enable_lora=True, lora_paths={"policy": str(self.adapter)}, max_loras_per_batch=1)
         self.engine = sglang.Engine(**arguments | dict(settings))
-        for count in (8, REQUESTS):
+        for count in (*WARM_UP_REQUESTS, REQUESTS):
             self.rollout(count, 8)
 
     def rollout(self, count: int, new_tokens: int = NEW_TOKENS) -> Figures:

@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.cards import cached_kernels
 from benchmarks.comparison.workload import Figures
 from launch.reaper import end_with_descendants
 
@@ -100,9 +101,11 @@ def measure(wave: Sequence[Host], rounds: int, context_rounds: int, timeout: flo
 
     def run(host: Host, works: Mapping[str, methodcaller]) -> None:
         for work, call in works.items():
+            cached = cached_kernels()
             if host in alive and (figures := result(host, host.submit(_work, call), timeout)):
                 found.runs.setdefault(f"{host.side.name}/{work}", []).append(figures)
-                print(f"{host.side.name}/{work}: {figures['seconds']:.3f} s", flush=True)
+                late = "".join(f", compiled {path.stem}" for path in sorted(cached_kernels() - cached))
+                print(f"{host.side.name}/{work}: {figures['seconds']:.3f} s{late}", flush=True)
 
     print(f"Starting {', '.join(host.side.name for host in wave)}", flush=True)
     for host, pending in [(host, host.submit(_start, host.side.start)) for host in wave]:
