@@ -67,7 +67,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
-    """Its gradients need its output too, which the gate or the next product keeps anyway."""
+    """Its gradients need its output too, which a gate or an adapter after it keeps anyway."""
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:

@@ -52,7 +52,7 @@ def _segment(
     channel, ones = tl.arange(0, query.shape[1])[None, :], tl.full((_KEY_BLOCK, 16), 1.0, tl.bfloat16)
     for first in range(start, tl.minimum(start + _SEGMENT, length), _KEY_BLOCK):
         key = first + tl.arange(0, _KEY_BLOCK)
-        # Past the end the last key is read again, with a weight of 0, which is faster than a mask.
+        # Past the end the last key is read again, which is faster than a mask. It counts as a future key.
         at = tl.load(table + tl.minimum(key, length - 1)).to(tl.int64)[:, None] * STRIDE + channel
         present = channel < DIM
         scores = tl.dot(query, tl.trans(tl.load(keys + at, mask=present, other=0.0))) * scale

@@ -1,9 +1,11 @@
 """The gradients of attention over whole sequences.
 
-Hopper has kernels of its own here. One program adds up each element, in a fixed order, so the bits repeat without
-atomics. The scores are worked out again for the queries, the keys and the values, because at 256 channels a tile's
-registers hold one gradient. Other cards use torch's FlashAttention, which repeats its bits under
-`torch.use_deterministic_algorithms` but then leaves much of the card idle on one long sequence.
+Order of summation on Hopper: one program adds up each element, so the bits repeat without atomics. A query takes its
+keys upwards in steps of 32. A key or value takes its queries in such steps from the sequence's end, each step head by
+head. The scores are worked out again for each gradient, because at 256 channels a tile's registers hold only one.
+
+Other cards use torch's FlashAttention, which repeats its bits under `torch.use_deterministic_algorithms` but then
+leaves much of the card idle on one long sequence. Head sizes that neither can take use the plain formula.
 """
 
 import math
@@ -125,8 +127,10 @@ def attention_gradients(
     grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences
 ) -> list[Tensor]:
     (num_rows, num_heads, dim), num_groups = queries.shape, keys.shape[1]
-    if not is_hopper(out.device) or dim > MAX_DIM or dim % ALIGNMENT:
-        return reference.gradients(partial(_flash_attention, sequences=sequences), [grad], queries, keys, values)
+    is_usual = dim <= MAX_DIM and dim % ALIGNMENT == 0
+    if not (is_usual and is_hopper(out.device)):
+        formula = _flash_attention if is_usual else reference.attention
+        return reference.gradients(partial(formula, sequences=sequences), [grad], queries, keys, values)
     grad, queries, keys, values, out = (t.contiguous() for t in (grad, queries, keys, values, out))
     results, padded = [torch.empty_like(t) for t in (queries, keys, values)], max(16, triton.next_power_of_2(dim))
     grad_steps, query_steps, key_steps, value_steps = (

@@ -47,21 +47,20 @@ def test_scores_that_overflow_an_exponential_and_a_batch_of_one_row(device):
 
 
 @pytest.mark.gpu
-def test_a_long_sequence_matches_fp64_and_repeats():
-    given = operands(device := torch.device("cuda"), [5000], 2, 8, 256)
-    assert_close_to_fp64(given, 0.006)
+@pytest.mark.parametrize(
+    ("as_other_card", "dim"), [(False, 256), (True, 256), (False, 100)], ids=["this-card", "other-cards", "odd-size"]
+)
+def test_long_sequences_match_fp64_and_repeat(as_other_card, dim, monkeypatch):
+    if as_other_card:
+        monkeypatch.setattr(import_module("rl.kernels.gpu.attention_gradients"), "is_hopper", lambda _: False)
+    given = operands(device := torch.device("cuda"), [*LENGTHS, 4000], 2, 8, dim)
     torch.use_deterministic_algorithms(True)
     try:
+        assert_close_to_fp64(given, 0.006)
         first, *others = (for_device(device).attention_gradients(*given) for _ in range(4))
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(all(map(torch.equal, first, other)) for other in others)
-
-
-@pytest.mark.gpu
-def test_the_form_for_other_cards_matches_fp64(monkeypatch):
-    monkeypatch.setattr(import_module("rl.kernels.gpu.attention_gradients"), "is_hopper", lambda _: False)
-    assert_close_to_fp64(operands(torch.device("cuda"), LENGTHS, 4, 4, 256), 0.006)
 
 
 def test_the_widest_heads_fit_hopper():
