@@ -76,6 +76,7 @@ class SglangSampler:
         self.running |= {self.engine.loop.create_task(self._sample(g, sampling, turns)) for g in groups.values()}
         some = asyncio.wait(self.running, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
         done, self.running = self.engine.loop.run_until_complete(some)
+        self.engine.outbox.flush()  # the loop stands still until the next call
         # A working scheduler reports every few dozen tokens, however long the responses are.
         if time.time() - max(self.busy_since, self.engine.tokenizer_manager.last_receive_tstamp) > self.stall_timeout:
             raise WorkerLost(f"SGLang has drawn nothing for {self.stall_timeout:g} s, the --rollout.stall-timeout.")

@@ -28,6 +28,7 @@ from rl.sync.bundle import Bundle, Shipment
 from rollout import spec_worker
 from rollout.batches import BatchReader
 from rollout.model import ServedModel
+from rollout.outbox import Outbox
 from rollout.sampler import ExactSampler
 from rollout.spare import SpareProcesses
 
@@ -174,6 +175,8 @@ class HookedEngine(Engine):
         if stock_ones := [live for report in reports if (live := report.get("live_classes")) != LIVE_CLASSES]:
             self.shutdown()
             raise RunError(f"SGLang is running {stock_ones[0]}, not Lockstep's {LIVE_CLASSES}.")
+        self.outbox = Outbox(self.tokenizer_manager._dispatch_to_scheduler)
+        self.tokenizer_manager._dispatch_to_scheduler = self.outbox.post
 
     def post_adapter(self, adapter: Shipment) -> UpdateWeightsFromTensorReqInput:
         """The request that makes the schedulers load it."""

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -124,6 +125,18 @@ def test_cached_prefixes_are_exact(pair):
 def test_a_groups_prompt_is_prefilled_once(pair, length):
     group = pair.sample([Request(random_tokens(length), seed) for seed in range(3)])
     assert all(completion.num_cached_tokens >= length - 2 for completion in group)
+
+
+def sizes_of_messages(sampler, requests):
+    with mock.patch.object(outbox := sampler.engine.outbox, "send", wraps=outbox.send) as send:
+        sampler.generate(requests, SAMPLING)
+    return [len(call.args[0]) for call in send.call_args_list]
+
+
+@pytest.mark.parametrize(("group_size", "sizes"), [(1, [8]), (2, [4, 8])])
+def test_all_prompts_reach_the_scheduler_together_and_then_all_samples(pair, group_size, sizes):
+    requests = [Request(random_tokens(20, seed // group_size), seed) for seed in range(8)]
+    assert pair.sampler.apply(sizes_of_messages, requests) == sizes
 
 
 def test_prompts_that_branch_from_a_cached_one_are_exact(pair):
