@@ -1,9 +1,9 @@
-"""A reward for random weights. It only has to vary within a group, so that the adapter moves."""
+"""A reward for benchmarks. It never ties within a group, so the adapter moves and no sample skips the backward pass."""
 
-from statistics import fmean
+import random
 
 from rl.samples import Sample
 
 
 def reward(sample: Sample) -> float:
-    return fmean(token % 2 for token in sample.response_tokens)
+    return random.Random(sample.seed).random()

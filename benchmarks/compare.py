@@ -5,6 +5,7 @@
 It needs an idle card of 80 GB or more, and 40 GB in the work folder. docs/speed.md describes the work and the JSON.
 """
 
+import ast
 import json
 import multiprocessing
 import os
@@ -27,12 +28,13 @@ from benchmarks import random_weights
 from benchmarks.comparison import ours, peers, report, sides
 from benchmarks.comparison.floors import Card
 from benchmarks.comparison.sides import Measurements, Side
-from benchmarks.comparison.workload import NEW_TOKENS, RANK, REQUESTS, TARGETS, Model
+from benchmarks.comparison.workload import FEW_REQUESTS, NEW_TOKENS, RANK, REQUESTS, TARGETS, Model
 from rl.model.checkpoint import Checkpoint
 from rollout.actor import ENVIRONMENT
 
 MANY_REQUESTS, LONG_RESPONSE, SEQUENCE_LENGTHS = 256, 5000, (2000, 8000, 32000)
 DENSE_LAYERS = 32
+LEAST_LENGTH = 0.98  # of the peers' responses: in the real loop a random model may draw a stop token
 USABLE_SHARE = 0.93  # of the free memory, since the sides' needs are estimates
 
 
@@ -60,21 +62,34 @@ class Options:
     """The seconds that a side may take to start, or for one run. Stock SGLang compiles its int4 kernel for minutes."""
 
 
-def plan(dense: Model, moe: Model, stock: dict[str, str], tune_fla: bool) -> list[Side]:
+def parse_settings(given: tuple[str, ...]) -> dict[str, Any]:
+    """A value is a Python literal, `true`, `false`, or else a string."""
+    settings = dict[str, Any]()
+    for name, equals, text in (setting.partition("=") for setting in given):
+        if not equals:
+            sys.exit(f"--stock {name} has no value. Write it as in attention_backend=triton.")
+        try:
+            settings[name] = ast.literal_eval(text.title() if text in ("true", "false") else text)
+        except (ValueError, SyntaxError):
+            settings[name] = text
+    return settings
+
+
+def plan(dense: Model, moe: Model, stock: dict[str, Any], tune_fla: bool) -> list[Side]:
     """The samplers come before the trainers, which check what they drew."""
 
     def rollouts(*counts: int) -> dict[str, methodcaller]:
         return {str(count): methodcaller("rollout", count) for count in counts}
 
     def peer(name: str, model: Model, lora: bool = True, **settings: str | bool) -> Side:
-        gib = 4.5 + model.num_layers * (1.8 if model.has_experts else 0.22 if model.quant else 0.37)
+        gib = 6 + model.num_layers * (1.8 if model.has_experts else 0.22 if model.quant else 0.37)
         start = partial(peers.StockSglang, model, lora, stock | settings)
         return Side(name, start, gib, both, imports=["sglang.srt.entrypoints.engine"])
 
     def sampler(name: str, model: Model, gib_per_layer: float, *settings: Any) -> Side:
         return Side(name, partial(ours.Sampler, model, *settings), 3.5 + gib_per_layer * model.num_layers, both)
 
-    both, bf16, layers = rollouts(REQUESTS, 8), replace(dense, quant=None), dense.num_layers
+    both, bf16, layers = rollouts(REQUESTS, FEW_REQUESTS), replace(dense, quant=None), dense.num_layers
     reload = {"reload": methodcaller("reload")}
     long_responses = {f"8x{LONG_RESPONSE}": methodcaller("rollout", 8, LONG_RESPONSE)}
     long_sequences = {f"1x{n}": methodcaller("train", 1, n, recompute=True) for n in SEQUENCE_LENGTHS}
@@ -115,7 +130,9 @@ def floors(card: Card, dense: Model, moe: Model) -> dict[str, float]:
     model, found = Checkpoint(dense.folder), dict[str, float]()
     for side in ("ours", "ours_packed", *report.STOCK_LORA, "stock_lora_deterministic", "stock_no_lora", "ours_wide"):
         packed = side == "ours_packed" or "awq" in side
-        found |= {f"{side}/{n}": card.rollout_seconds(model, packed, n) for n in (8, REQUESTS, MANY_REQUESTS)}
+        found |= {
+            f"{side}/{n}": card.rollout_seconds(model, packed, n) for n in (FEW_REQUESTS, REQUESTS, MANY_REQUESTS)
+        }
     found[f"ours/8x{LONG_RESPONSE}"] = card.rollout_seconds(model, False, 8, LONG_RESPONSE)
     for side in ("ours_moe", "stock_lora_moe"):
         found[f"{side}/64"] = card.rollout_seconds(Checkpoint(moe.folder), side == "ours_moe", REQUESTS)
@@ -128,13 +145,18 @@ def floors(card: Card, dense: Model, moe: Model) -> dict[str, float]:
 
 
 def measure_loop(model: Model, rounds: int, found: Measurements) -> None:
-    """The real command. A group needs two samples, so its 64 requests have 32 prompts."""
+    """The second start of the real command. A group needs two samples, so its 64 requests have 32 prompts."""
     sizes = f"--steps {rounds + 1} --prompts-per-step {REQUESTS // 2} --samples-per-prompt 2 --lora.rank {RANK}"
     flags = [*f"{sizes} --max-new-tokens {NEW_TOKENS} --temperature 1".split(), "--lora.targets", *TARGETS]
-    print("Running lockstep train", flush=True)
-    run = random_weights.train(model.folder, model.work / "samples", flags)
-    if run.status:
-        found.failures["ours_loop"] = f"lockstep train ended with status {run.status}"
+    work = model.work / "samples"
+    for start in ("first", "second"):
+        print(f"Running lockstep train, {start} start", flush=True)
+        run = random_weights.train(model.folder, work, [*flags, "--out", str(work / start)])
+        if run.status:
+            found.failures["ours_loop"] = f"lockstep train ended with status {run.status}"
+            return
+    if (length := min(row["rollout/response_len/mean"] for row in run.steps)) < LEAST_LENGTH * NEW_TOKENS:
+        found.failures["ours_loop"] = f"a step's responses had {length:.0f} tokens on average, not {NEW_TOKENS}"
         return
     phases = {phase: f"perf/{phase}_time" for phase in ("step", "rollout", "train", "update_weights")}
     for phase, key in phases.items():
@@ -165,7 +187,7 @@ def save(options: Options, card: Card, found: Measurements, least: dict[str, flo
 
 def main(options: Options, work: Path) -> int:
     dense, moe = Model(work, False, options.layers, "awq"), Model(work, True, options.moe_layers, "awq")
-    everything = plan(dense, moe, dict(setting.split("=", 1) for setting in options.stock), options.tune_fla)
+    everything = plan(dense, moe, parse_settings(options.stock), options.tune_fla)
     names = [*(side.name for side in everything), "ours_loop"]
     if unknown := set(options.only) - set(names):
         sys.exit(f"--only {unknown.pop()} is none of {', '.join(names)}.")

@@ -7,7 +7,6 @@ and an Adam step. The first step of each is a warm-up.
 """
 
 import json
-import random
 import statistics
 import subprocess
 import sys
@@ -21,22 +20,17 @@ from transformers import AutoModelForCausalLM
 
 from rl.chat import ChatFormat
 from rl.model.hub import locate
-from rl.samples import Sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REWARD = f"{Path(__file__).with_name('any_reward.py')}:reward"
 STEPS, PROMPTS, GROUP, NEW_TOKENS, RANK = 4, 4, 4, 48, 32
-
-
-def reward(sample: Sample) -> float:
-    """It only has to vary within a group, so that no sample skips the backward pass."""
-    return random.Random(sample.seed).random()
 
 
 def lockstep_steps(model: Path, texts: list[str]) -> list[float]:
     with tempfile.TemporaryDirectory() as scratch:
         data, out = Path(scratch, "prompts.jsonl"), Path(scratch, "run")
         data.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
-        files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", f"{__file__}:reward"]
+        files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", REWARD]
         sizes = f"--steps {STEPS} --prompts-per-step {PROMPTS} --samples-per-prompt {GROUP} --lora.rank {RANK}"
         flags = f"{sizes} --max-new-tokens {NEW_TOKENS} --device cpu --trainer.recompute False".split()
         subprocess.run([sys.executable, "-m", "launch.cli", "train", *files, *flags], check=True, timeout=1800)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from benchmarks.comparison.workload import (
+    FEW_REQUESTS,
     NEW_TOKENS,
     PROMPT_TOKENS,
     REQUESTS,
-    WARM_UP_REQUESTS,
     Figures,
     Model,
     random_tokens,
@@ -52,7 +52,7 @@ class Sampler:
         )
         self.sampler: Any = start_sampler(spec, config, PROMPT_TOKENS + longest, TIMEOUT, DEVICE)
         self._empty_prefix_cache()
-        for count in (*WARM_UP_REQUESTS, max_batch):
+        for count in (FEW_REQUESTS, max_batch):
             self.rollout(count, 8)
 
     def rollout(self, count: int, new_tokens: int = NEW_TOKENS) -> Figures:

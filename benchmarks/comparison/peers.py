@@ -12,12 +12,12 @@ from torch import Tensor
 
 from benchmarks.comparison.ours import DEVICE, GIB, TIMEOUT
 from benchmarks.comparison.workload import (
+    FEW_REQUESTS,
     NEW_TOKENS,
     PROMPT_TOKENS,
     RANK,
     REQUESTS,
     TARGETS,
-    WARM_UP_REQUESTS,
     Figures,
     Model,
     random_tokens,
@@ -27,6 +27,27 @@ from rl.model.checkpoint import Checkpoint
 from rl.model.peft_format import Adapter
 
 MICRO_BATCH = 8  # sequences; they take 54 GiB without recompute
+PREFILL_CHUNK = 8192  # tokens; SGLang's default on Hopper, and Lockstep's
+
+
+def stock_arguments(model: Model, adapter: Path | None) -> dict[str, Any]:
+    """Graphs are recorded for the sizes that are timed.
+
+    `breakable` is SGLang's default for prefill. Unless it is named, SGLang drops those graphs when memory is short.
+    """
+    arguments: dict[str, Any] = dict(
+        **dict(model_path=str(model.folder), dtype="bfloat16", host="127.0.0.1", log_level="error"),
+        **dict(skip_tokenizer_init=True, enable_multimodal=False, mm_attention_backend="sdpa"),
+        **dict(grammar_backend="none", disable_radix_cache=True, watchdog_timeout=TIMEOUT),
+        **dict(max_running_requests=REQUESTS, max_total_tokens=REQUESTS * 1024, context_length=1024),
+        **dict(mem_fraction_static=0.99, chunked_prefill_size=PREFILL_CHUNK),
+        cuda_graph_bs_decode=[FEW_REQUESTS, REQUESTS],
+        cuda_graph_backend_prefill="breakable",
+        cuda_graph_bs_prefill=[FEW_REQUESTS * PROMPT_TOKENS, PREFILL_CHUNK],
+    )
+    if adapter:
+        arguments |= dict(enable_lora=True, lora_paths={"policy": str(adapter)}, max_loras_per_batch=1)
+    return arguments
 
 
 class StockSglang:
@@ -39,17 +60,8 @@ class StockSglang:
 
         if lora:
             write_for_sglang(self.adapter, Adapter(*model.adapter()), "base", Checkpoint(model.folder), lossy=False)
-        arguments: dict[str, Any] = dict(
-            **dict(model_path=str(model.folder), dtype="bfloat16", host="127.0.0.1", log_level="error"),
-            **dict(skip_tokenizer_init=True, enable_multimodal=False, mm_attention_backend="sdpa"),
-            **dict(grammar_backend="none", disable_radix_cache=True, watchdog_timeout=TIMEOUT),
-            **dict(max_running_requests=REQUESTS, max_total_tokens=REQUESTS * 1024, context_length=1024),
-            **dict(cuda_graph_bs_decode=[8, REQUESTS], disable_prefill_cuda_graph=True, mem_fraction_static=0.99),
-        )
-        if lora:
-            arguments |= dict(enable_lora=True, lora_paths={"policy": str(self.adapter)}, max_loras_per_batch=1)
-        self.engine = sglang.Engine(**arguments | dict(settings))
-        for count in (*WARM_UP_REQUESTS, REQUESTS):
+        self.engine = sglang.Engine(**stock_arguments(model, self.adapter if lora else None) | dict(settings))
+        for count in (FEW_REQUESTS, REQUESTS):
             self.rollout(count, 8)
 
     def rollout(self, count: int, new_tokens: int = NEW_TOKENS) -> Figures:

@@ -22,6 +22,13 @@ LIMITS: dict[str, tuple[str, str, float | str]] = {
     "train_gib": ("ours_trainer/train", "peak_gib", "peft/train"),
     "sync_seconds": ("ours_loop/update_weights", "seconds", 0.1),
     "start_seconds": ("ours_loop/start", "seconds", 60),
+    "start_kernels_compiled": ("ours_loop/start", "kernels_compiled", 0),
+}
+# Each side of ours that samples, and the work that scores its tokens again.
+CHECKS = {
+    **dict.fromkeys(("ours", "ours_packed", "ours_wide"), "ours_trainer/check"),
+    "ours_moe": "ours_moe_trainer/check",
+    "ours_loop": "ours_loop/first_step",
 }
 
 
@@ -37,6 +44,12 @@ def summarize(runs: Sequence[Figures]) -> Summary:
 
 def _fastest(works: Mapping[str, Summary], names: Sequence[str]) -> str | None:
     return min((name for name in names if name in works), key=lambda name: works[name]["seconds"], default=None)
+
+
+def _logprob_difference(works: Mapping[str, Summary]) -> float | None:
+    """None unless something was sampled, and all of it scored again."""
+    checks = {CHECKS[side] for name in works if (side := name.partition("/")[0]) in CHECKS}
+    return max(works[check]["max_diff"] for check in checks) if checks and checks <= works.keys() else None
 
 
 def build_report(runs: Mapping[str, Sequence[Figures]], floors: Mapping[str, float]) -> Summary:
@@ -57,7 +70,7 @@ def build_report(runs: Mapping[str, Sequence[Figures]], floors: Mapping[str, flo
     for key, (work, figure, bound) in LIMITS.items():
         limit = works.get(bound, {}).get(figure) if isinstance(bound, str) else bound
         report[key] = {"value": works.get(work, {}).get(figure), "limit": limit}
-    return report | {"works": works}
+    return report | {"logprob_difference": {"value": _logprob_difference(works), "limit": 0}, "works": works}
 
 
 def as_text(report: Summary) -> str:
@@ -69,13 +82,13 @@ def as_text(report: Summary) -> str:
     for key in COMPARISONS:
         ratio, target, peer = (report[key][field] for field in ("ratio", "target", "peer"))
         verdict = "not measured" if ratio is None else f"{ratio:.2f} x {peer}" + ", SHORT" * (ratio < target)
-        lines.append(f"{key:20}at least {target}: {verdict}")
-    for key in LIMITS:
+        lines.append(f"{key:24}at least {target}: {verdict}")
+    for key in (*LIMITS, "logprob_difference"):
         value, limit = report[key]["value"], report[key]["limit"]
         verdict = (
             "not measured"
             if None in (value, limit)
             else f"at most {limit:.3g}: {value:.3g}" + ", SHORT" * (value > limit)
         )
-        lines.append(f"{key:20}{verdict}")
+        lines.append(f"{key:24}{verdict}")
     return "\n".join(lines)

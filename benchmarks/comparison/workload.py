@@ -17,8 +17,7 @@ from rl.model.synth import synthesize
 from rl.samples import Tokens
 
 REQUESTS, PROMPT_TOKENS, NEW_TOKENS, RANK = 64, 256, 512, 32
-# Requests reach a scheduler one by one, so its first prefill may have any size, and each size its own kernels.
-WARM_UP_REQUESTS = (1, 2, 3, 4, 8, 16, 32)
+FEW_REQUESTS = 8
 # All that stock SGLang can serve: it has no LoRA on in_proj_a and in_proj_b.
 MIXER_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
 TARGETS = (*MIXER_TARGETS, "gate_proj", "up_proj", "down_proj")

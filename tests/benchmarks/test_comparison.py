@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
@@ -9,6 +10,7 @@ from operator import methodcaller
 import psutil
 import pytest
 
+from benchmarks import compare, random_weights
 from benchmarks.comparison import report, sides
 from benchmarks.comparison.floors import Card
 from benchmarks.comparison.workload import Model, random_tokens
@@ -37,6 +39,45 @@ def test_a_figure_over_its_limit_says_so():
     found = {"ours_trainer/train": [{"seconds": 1, "peak_gib": 50}], "peft/train": [{"seconds": 2, "peak_gib": 40}]}
     text = report.as_text(report.build_report(found | {"ours_loop/update_weights": runs(0.05)}, {}))
     assert "at most 40: 50, SHORT" in text and "at most 0.1: 0.05\n" in text and text.count("SHORT") == 1
+
+
+def test_the_difference_is_given_only_if_all_that_was_sampled_was_scored_again():
+    def difference(*names):
+        found = {name: [{"seconds": 1, "max_diff": 0.0}] for name in names}
+        return report.build_report(found, {})["logprob_difference"]["value"]
+
+    assert difference("ours/8", "ours_trainer/check") == difference("ours_loop/step", "ours_loop/first_step") == 0
+    assert difference("stock_lora/8") is difference("ours/8", "ours_loop/first_step") is None
+    assert difference("ours/8", "ours_moe/64", "ours_trainer/check") is None
+
+
+def test_stock_settings_keep_their_types():
+    given = "a=False", "b=true", "c=triton", "d=[8,64]", "e=/a path"
+    assert compare.parse_settings(given) == {"a": False, "b": True, "c": "triton", "d": [8, 64], "e": "/a path"}
+    with pytest.raises(SystemExit, match="--stock triton has no value"):
+        compare.parse_settings(("triton",))
+
+
+def loop_figures(monkeypatch, work, response_length, kernels_compiled):
+    def train(model, work, flags):
+        row = defaultdict(float, {"rollout/response_len/mean": response_length})
+        return random_weights.Run(0, work, [row, row], 40, kernels_compiled.pop(0), 1, defaultdict(float), 1)
+
+    monkeypatch.setattr(random_weights, "train", train)
+    compare.measure_loop(Model(work, False, 4, "awq"), 1, found := sides.Measurements())
+    return found
+
+
+@pytest.mark.parametrize("again", [0, 2])
+def test_the_second_start_is_measured_and_may_compile_nothing(monkeypatch, tmp_path, again):
+    result = report.build_report(loop_figures(monkeypatch, tmp_path, 510, [90, again]).runs, {})
+    assert result["start_kernels_compiled"] == {"value": again, "limit": 0}
+    assert ("SHORT" in report.as_text(result)) == bool(again)
+
+
+def test_a_loop_that_samples_less_than_the_peers_is_no_measurement(monkeypatch, tmp_path):
+    found = loop_figures(monkeypatch, tmp_path, 400, [0, 0])
+    assert "400 tokens on average, not 512" in found.failures["ours_loop"] and not found.runs
 
 
 @pytest.mark.parametrize(("name", "has_experts", "layers"), [("4B", False, 32), ("35B-A3B", True, 40)])
