@@ -68,6 +68,8 @@ def parse_settings(given: tuple[str, ...]) -> dict[str, Any]:
     for name, equals, text in (setting.partition("=") for setting in given):
         if not equals:
             sys.exit(f"--stock {name} has no value. Write it as in attention_backend=triton.")
+        if name in ("disable_cuda_graph", "disable_prefill_cuda_graph"):
+            sys.exit(f"SGLang would keep its prefill graphs despite {name}. Pass cuda_graph_backend_prefill=disabled.")
         try:
             settings[name] = ast.literal_eval(text.title() if text in ("true", "false") else text)
         except (ValueError, SyntaxError):
@@ -99,6 +101,9 @@ def plan(dense: Model, moe: Model, stock: dict[str, Any], tune_fla: bool) -> lis
         replace(peer("stock_lora_triton", bf16, lora_backend="triton"), works=both | reload),
         peer("stock_lora_awq", dense),
         peer("stock_lora_awq_triton", dense, lora_backend="triton"),
+        # In a prefill graph this LoRA backend launches blocks for the longest possible request, which may be slower.
+        peer("stock_lora_triton_eager", bf16, lora_backend="triton", cuda_graph_backend_prefill="disabled"),
+        peer("stock_lora_awq_triton_eager", dense, lora_backend="triton", cuda_graph_backend_prefill="disabled"),
         replace(sampler("ours", dense, 0.74, "auto", REQUESTS, LONG_RESPONSE), context=long_responses),
         sampler("ours_packed", dense, 0.59, "packed", REQUESTS),
         replace(peer("stock_no_lora", bf16, lora=False), works={}, context=both),

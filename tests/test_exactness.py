@@ -139,6 +139,16 @@ def test_all_prompts_reach_the_scheduler_together_and_then_all_samples(pair, gro
     assert pair.sampler.apply(sizes_of_messages, requests) == sizes
 
 
+def held_after_a_call_that_does_not_wait(sampler):
+    with mock.patch.object(outbox := sampler.engine.outbox, "_flush_when_quiet") as timer:
+        sampler.advance({0: MIXED[0]}, SAMPLING, 0)
+    return timer.call_count, outbox.held
+
+
+def test_no_request_is_held_back_between_calls(pair):
+    assert pair.sampler.apply(held_after_a_call_that_does_not_wait) == (1, [])
+
+
 def test_prompts_that_branch_from_a_cached_one_are_exact(pair):
     stem = random_tokens(101)
     completions = [pair.sample([Request(stem + random_tokens(30, seed), seed)])[0] for seed in range(3)]

@@ -8,7 +8,7 @@ from benchmarks.comparison.workload import Figures
 
 type Summary = dict[str, Any]
 
-STOCK_LORA = ("stock_lora", "stock_lora_triton", "stock_lora_awq", "stock_lora_awq_triton")
+STOCK_LORA = [f"stock_lora{weights}{way}" for weights in ("", "_awq") for way in ("", "_triton", "_triton_eager")]
 # Key: our work, the peers' works of which the fastest counts, and the ratio to reach.
 COMPARISONS = {
     **{f"rollout_{n}": (f"ours/{n}", [f"{side}/{n}" for side in STOCK_LORA], 1.3) for n in (64, 8)},

@@ -56,6 +56,15 @@ def test_stock_settings_keep_their_types():
     assert compare.parse_settings(given) == {"a": False, "b": True, "c": "triton", "d": [8, 64], "e": "/a path"}
     with pytest.raises(SystemExit, match="--stock triton has no value"):
         compare.parse_settings(("triton",))
+    with pytest.raises(SystemExit, match="cuda_graph_backend_prefill=disabled"):
+        compare.parse_settings(("disable_prefill_cuda_graph=true",))
+
+
+def test_the_report_knows_every_peer_and_every_sampler_of_the_plan(tmp_path):
+    plan = compare.plan(Model(tmp_path, False, 4, "awq"), Model(tmp_path, True, 4, "awq"), {}, True)
+    names = {side.name for side in plan if "8" in side.works}
+    assert names == {*report.STOCK_LORA, "ours", "ours_packed"}
+    assert {side.name for side in plan if side.start.func is compare.ours.Sampler} | {"ours_loop"} == set(report.CHECKS)
 
 
 def loop_figures(monkeypatch, work, response_length, kernels_compiled):
