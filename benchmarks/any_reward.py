@@ -4,6 +4,8 @@ import random
 
 from rl.samples import Sample
 
+REWARD = f"{__file__}:reward"  # as --reward takes it
+
 
 def reward(sample: Sample) -> float:
     return random.Random(sample.seed).random()

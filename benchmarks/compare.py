@@ -93,7 +93,7 @@ def plan(dense: Model, moe: Model, stock: dict[str, Any], tune_fla: bool) -> lis
 
     both, bf16, layers = rollouts(REQUESTS, FEW_REQUESTS), replace(dense, quant=None), dense.num_layers
     reload = {"reload": methodcaller("reload")}
-    long_responses = {f"8x{LONG_RESPONSE}": methodcaller("rollout", 8, LONG_RESPONSE)}
+    long_responses = {f"{FEW_REQUESTS}x{LONG_RESPONSE}": methodcaller("rollout", FEW_REQUESTS, LONG_RESPONSE)}
     long_sequences = {f"1x{n}": methodcaller("train", 1, n, recompute=True) for n in SEQUENCE_LENGTHS}
     check, kernels = {"check": methodcaller("check")}, {"kernels": methodcaller("profile", SEQUENCE_LENGTHS[-1])}
     return [
@@ -138,7 +138,7 @@ def floors(card: Card, dense: Model, moe: Model) -> dict[str, float]:
         found |= {
             f"{side}/{n}": card.rollout_seconds(model, packed, n) for n in (FEW_REQUESTS, REQUESTS, MANY_REQUESTS)
         }
-    found[f"ours/8x{LONG_RESPONSE}"] = card.rollout_seconds(model, False, 8, LONG_RESPONSE)
+    found[f"ours/{FEW_REQUESTS}x{LONG_RESPONSE}"] = card.rollout_seconds(model, False, FEW_REQUESTS, LONG_RESPONSE)
     for side in ("ours_moe", "stock_lora_moe"):
         found[f"{side}/64"] = card.rollout_seconds(Checkpoint(moe.folder), side == "ours_moe", REQUESTS)
     found |= {f"ours_trainer/1x{n}": card.train_seconds(model, 1, n) for n in SEQUENCE_LENGTHS}

@@ -14,15 +14,17 @@ import tempfile
 import time
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from benchmarks.any_reward import REWARD
 from rl.chat import ChatFormat
 from rl.model.hub import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REWARD = f"{Path(__file__).with_name('any_reward.py')}:reward"
 STEPS, PROMPTS, GROUP, NEW_TOKENS, RANK = 4, 4, 4, 48, 32
 
 

@@ -24,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import psutil
 from safetensors.torch import load_file
 
+from benchmarks.any_reward import REWARD
 from benchmarks.cards import PeakWatch, cached_kernels
 from benchmarks.comparison.workload import PROMPT_TOKENS
 from launch.cli import main as lockstep
@@ -60,16 +61,7 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
     if not data.exists():
         write_prompts(data, ChatFormat(model))
     settings = f"--steps 4 --max-prompt-tokens {PROMPT_TOKENS + 8} --max-new-tokens 512 --temperature 0.7 --lr 1e-4"
-    files = [
-        "--model",
-        str(model),
-        "--data",
-        str(data),
-        "--out",
-        str(out),
-        "--reward",
-        f"{Path(__file__).with_name('any_reward.py')}:reward",
-    ]
+    files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", REWARD]
     metrics, cached, started = out / "metrics.jsonl", cached_kernels(), time.monotonic()
     command, arguments = [sys.executable, "-m", "launch.cli"], [*files, *settings.split(), *flags]
     process = psutil.Popen([*command, "train", *arguments])

@@ -1,6 +1,7 @@
 import os
 import signal
 from collections import defaultdict
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -27,6 +28,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="module")
+def host():
+    with closing(Host()) as host:
+        yield host
 
 
 @pytest.fixture(scope="session")

@@ -42,9 +42,9 @@ def samples_folder(model: Model) -> Path:
 
 class Sampler:
     def __init__(self, model: Model, storage: Storage, max_batch: int, longest: int = NEW_TOKENS) -> None:
-        """Eight requests may have `longest` new tokens."""
+        """FEW_REQUESTS may have `longest` new tokens."""
         self.model, self.storage, (adapter, tensors) = model, storage, model.adapter()
-        cached = max(max_batch * (PROMPT_TOKENS + NEW_TOKENS + 8), 8 * (PROMPT_TOKENS + longest + 8))
+        cached = max(max_batch * (PROMPT_TOKENS + NEW_TOKENS + 8), FEW_REQUESTS * (PROMPT_TOKENS + longest + 8))
         config = RolloutConfig(max_batch=max_batch, cache_tokens=cached, memory_fraction=0.85)
         spec, self.adapter = (
             ModelSpec(model.folder, adapter, storage),

@@ -83,7 +83,7 @@ class StockSglang:
         replies = self.engine.unload_lora_adapter("policy"), self.engine.load_lora_adapter("policy", str(self.adapter))
         seconds = time.perf_counter() - start
         assert all(reply.success for reply in replies), replies
-        self.rollout(8, 1)
+        self.rollout(FEW_REQUESTS, 1)
         return {"seconds": seconds}
 
 

@@ -5,8 +5,6 @@ import asyncio
 import msgspec
 import pytest
 
-from tests.hosts import Host
-
 
 def sent_by(script):
     """Runs in a host, since importing SGLang changes a process."""
@@ -36,12 +34,6 @@ def sent_by(script):
     outbox = Outbox(sent.append)
     asyncio.run(main())
     return [message if message == "abort" else "".join(request.rid for request in message) for message in sent]
-
-
-@pytest.fixture(scope="module")
-def host():
-    yield (host := Host())
-    host.close()
 
 
 @pytest.mark.parametrize(

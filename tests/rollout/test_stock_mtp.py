@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +15,6 @@ from rl.model.decoder import MtpHead
 from rl.model.projection import projections
 from rl.model.weights import Weights
 from rollout.actor import ENVIRONMENT
-from tests.hosts import Host
 from tests.models import model_spec, random_adapter, random_tokens, with_mtp
 from tests.rl.export.support import saved_run
 from tests.rl.kernels.support import noise, relative_error
@@ -73,12 +71,6 @@ def run_stock(folder, embedding, hidden):
         input_ids=TOKENS,
     )
     return model(TOKENS, torch.arange(len(TOKENS)), batch)
-
-
-@pytest.fixture(scope="module")
-def host():
-    with closing(Host()) as host:
-        yield host
 
 
 @pytest.mark.parametrize(("config", "quant"), [("vision", None), ("moe", None), ("moe", "awq+mtp")])
