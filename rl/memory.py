@@ -1,6 +1,7 @@
 """How much memory a device has, and how much of it this process has used."""
 
 import ctypes
+import gc
 import resource
 
 import psutil
@@ -25,6 +26,12 @@ def leave_spare_memory(device: torch.device) -> None:
     """Batches of many sizes make torch's cache grow. Freeing it is slow, so it waits until the card is full."""
     if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < SPARE_SHARE / 2 * total_memory(device):
         torch.cuda.empty_cache()
+
+
+def settle_in() -> None:
+    """Once a worker has started. A garbage collection that walks all it has imported idles the card for 0.5 s."""
+    gc.collect()
+    gc.freeze()
 
 
 def reuse_freed_memory() -> None:

@@ -7,6 +7,7 @@ import warnings
 import torch
 
 from rl.config import RolloutConfig
+from rl.memory import settle_in
 from rl.model.weights import ModelSpec
 from rl.workers import Sampler
 from rollout.spare import SpareProcesses
@@ -41,7 +42,9 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
     try:
         from rollout.engine import SglangSampler
 
-        return SglangSampler(spec, config, context, timeout, torch.device(device), schedulers)
+        sampler = SglangSampler(spec, config, context, timeout, torch.device(device), schedulers)
     except BaseException:
         schedulers.kill()  # or this process would wait for them at exit
         raise
+    settle_in()
+    return sampler

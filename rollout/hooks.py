@@ -22,7 +22,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch import Tensor
 
 from rl.errors import RunError
-from rl.memory import leave_spare_memory, peak_memory, reuse_freed_memory
+from rl.memory import leave_spare_memory, peak_memory, reuse_freed_memory, settle_in
 from rl.model.weights import ModelSpec
 from rl.sync.bundle import Bundle, Shipment
 from rollout import spec_worker
@@ -157,6 +157,7 @@ def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *others
     # A flush would also free torch's cached memory, which is slow and which the next prefill needs again.
     apply({"managers.scheduler.Scheduler.flush_cache": lambda flush, self, **_: flush(self, False)}, HookType.AROUND)
     apply({"managers.scheduler.Scheduler.get_init_info": _report}, HookType.AFTER)
+    apply({"managers.scheduler.Scheduler.run_event_loop": lambda _: settle_in()}, HookType.BEFORE)
     run_scheduler_process(arguments, *others)
 
 

@@ -3,6 +3,7 @@
 Always with a non-zero adapter, at temperature 0.7. The sampler keeps int4 weights packed and the trainer expands them.
 """
 
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -103,6 +104,14 @@ def pair(engines):
 def test_sglang_keeps_its_optimizations(pair, device):
     on = {"overlap_scheduler": True, "chunked_prefill": True, "prefix_cache": True}
     assert pair.sampler.features() == on | {"cuda_graphs": device.type == "cuda"}
+
+
+def share_left_to_the_collector(_):
+    return (count := len(gc.get_objects())) / (count + gc.get_freeze_count())
+
+
+def test_garbage_collection_walks_little_of_what_the_workers_hold(pair):
+    assert max(worker.apply(share_left_to_the_collector) for worker in (pair.trainer, pair.sampler)) < 0.2
 
 
 def test_alone_and_in_a_mixed_batch_give_the_same_exact_samples(pair):

@@ -1,6 +1,5 @@
 """What the trainer's Ray actor runs. The driver can import this without importing Megatron."""
 
-import gc
 import logging
 import os
 import warnings
@@ -10,6 +9,7 @@ import torch
 
 from rl.config import TrainerConfig
 from rl.losses import Objective
+from rl.memory import settle_in
 from rl.model.weights import ModelSpec
 from trainer.meeting import Meeting
 
@@ -37,6 +37,5 @@ def start_trainer(
 
     initialize(torch.device(device), config, rank, meeting)
     trainer = MegatronTrainer(spec, config, objective, temperature, torch.device(device))
-    gc.collect()
-    gc.freeze()  # or every few steps a collection would walk all that the imports made, while the card idles
+    settle_in()
     return trainer
