@@ -150,25 +150,27 @@ def floors(card: Card, dense: Model, moe: Model) -> dict[str, float]:
 
 
 def measure_loop(model: Model, rounds: int, found: Measurements) -> None:
-    """The second start of the real command. A group needs two samples, so its 64 requests have 32 prompts."""
+    """The real command twice: for its memory, then for its times. A group needs two samples, so it has 32 prompts."""
     sizes = f"--steps {rounds + 1} --prompts-per-step {REQUESTS // 2} --samples-per-prompt 2 --lora.rank {RANK}"
     flags = [*f"{sizes} --max-new-tokens {NEW_TOKENS} --temperature 1".split(), "--lora.targets", *TARGETS]
-    work = model.work / "samples"
+    work, memory = model.work / "samples", None
     for start in ("first", "second"):
         print(f"Running lockstep train, {start} start", flush=True)
-        run = random_weights.train(model.folder, work, [*flags, "--out", str(work / start)])
+        run = random_weights.train(model.folder, work, [*flags, "--out", str(work / start)], start == "first")
+        memory = memory or run.memory
         if run.status:
             found.failures["ours_loop"] = f"lockstep train ended with status {run.status}"
             return
     if (length := min(row["rollout/response_len/mean"] for row in run.steps)) < LEAST_LENGTH * NEW_TOKENS:
         found.failures["ours_loop"] = f"a step's responses had {length:.0f} tokens on average, not {NEW_TOKENS}"
         return
+    assert memory is not None
     phases = {phase: f"perf/{phase}_time" for phase in ("step", "rollout", "train", "update_weights")}
     for phase, key in phases.items():
         found.runs[f"ours_loop/{phase}"] = [{"seconds": row[key]} for row in run.steps[1:]]
     for figures, row in zip(found.runs["ours_loop/step"], run.steps[1:], strict=True):
-        figures |= {"response_tokens": row["rollout/response_len/mean"], "card_peak_gib": run.gpu_gib}
-        figures |= {f"estimated_{part}_gib": run.estimate[part] for part in ("peak", "trainer", "sampler")}
+        figures |= {"response_tokens": row["rollout/response_len/mean"], "card_peak_gib": memory.gpu_gib}
+        figures |= {f"estimated_{part}_gib": memory.estimate[part] for part in ("peak", "trainer", "sampler")}
         figures |= {f"{side}_peak_gib": row[f"perf/{side}_peak_memory_gib"] for side in ("trainer", "rollout")}
     differences = [row["train/train_rollout_logprob_max_diff"] for row in run.steps]
     found.runs["ours_loop/start"] = [{"seconds": run.start_seconds, "kernels_compiled": run.kernels_compiled}]

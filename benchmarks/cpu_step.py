@@ -1,6 +1,6 @@
 """One GRPO step of SmolLM2-135M on the CPU: Lockstep's real loop against plain fp32 transformers + PEFT.
 
-    python benchmarks/cpu_step.py
+    python benchmarks/cpu_step.py [the model as a folder]
 
 Both sample the same number of tokens from the same prompts, then take one forward and backward pass without recompute
 and an Adam step. The first step of each is a warm-up.
@@ -61,8 +61,8 @@ def plain_steps(model: Path, texts: list[str]) -> list[float]:
     return times
 
 
-def main() -> None:
-    model = locate(MODEL)
+def main(name: str = MODEL) -> None:
+    model = locate(name)
     texts = [
         f"Write a long story, in at least {number} paragraphs, about a lighthouse." for number in range(5, 5 + PROMPTS)
     ]
@@ -74,4 +74,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

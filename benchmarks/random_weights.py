@@ -43,18 +43,24 @@ def write_prompts(path: Path, chat: ChatFormat) -> None:
 
 
 @dataclass(frozen=True)
+class Memory:
+    gpu_gib: float  # that a run's processes held on one card, at most
+    host_gib: float  # the largest resident size of any one process
+    estimate: dict[str, float]  # by `lockstep check`
+
+
+@dataclass(frozen=True)
 class Run:
     status: int
     out: Path
     steps: list[Metrics]
     start_seconds: float  # from the command to the start of step 1
     kernels_compiled: int  # that were not in Triton's cache
-    gpu_gib: float  # that its processes held on one card, at most
-    estimate: dict[str, float]  # of the memory, by `lockstep check`
-    host_gib: float  # the largest resident size of any one process
+    memory: Memory | None
 
 
-def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
+def train(model: Path, work: Path, flags: Sequence[str], with_memory: bool = True) -> Run:
+    """Watching the memory asks the driver twice a second, which may slow the steps."""
     data, out = work / "prompts.jsonl", Path(flags[flags.index("--out") + 1]) if "--out" in flags else work / "run"
     if out.exists():
         sys.exit(f"{out} exists, and a resumed run would not be a measurement. Remove it, or pass --out.")
@@ -67,18 +73,21 @@ def train(model: Path, work: Path, flags: Sequence[str]) -> Run:
     process = psutil.Popen([*command, "train", *arguments])
     gpu, host, first_row = PeakWatch(), 0.0, math.inf
     while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            family = process, *process.children(recursive=True)
-            gpu.read({p.pid for p in family})
-            host = max(host, *(p.memory_info().rss / 2**30 for p in family))
+        if with_memory:
+            with suppress(psutil.NoSuchProcess):
+                family = process, *process.children(recursive=True)
+                gpu.read({p.pid for p in family})
+                host = max(host, *(p.memory_info().rss / 2**30 for p in family))
         time.sleep(0.5)
         if metrics.exists() and metrics.stat().st_size:
             first_row = min(first_row, time.monotonic() - started)
     steps = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
     start = first_row - steps[0]["perf/step_time"] if steps else math.inf
-    checked = subprocess.run([*command, "check", "--json", *arguments], stdout=subprocess.PIPE, timeout=600).stdout
-    estimate = json.loads(checked or "{}").get("memory_gib") or {}
-    return Run(process.returncode, out, steps, start, len(cached_kernels() - cached), gpu.gib, estimate, host)
+    memory = None
+    if with_memory:
+        checked = subprocess.run([*command, "check", "--json", *arguments], stdout=subprocess.PIPE, timeout=600).stdout
+        memory = Memory(gpu.gib, host, json.loads(checked or "{}").get("memory_gib") or {})
+    return Run(process.returncode, out, steps, start, len(cached_kernels() - cached), memory)
 
 
 def main(config_dir: str, work_dir: str, *flags: str) -> int:
@@ -86,8 +95,9 @@ def main(config_dir: str, work_dir: str, *flags: str) -> int:
     if not model.exists() and (status := lockstep(["synth", config_dir, str(model), "--quant", "awq"])):
         return status
     run, size = train(model, Path(work_dir), flags), sum(p.stat().st_size for p in model.glob("*.safetensors")) / 2**30
-    print(f"GiB: checkpoint {size:.1f}, peak on the GPU {run.gpu_gib:.1f}, largest process {run.host_gib:.1f}")
-    print(f"lockstep check estimates {run.estimate}")
+    assert run.memory is not None
+    print(f"GiB: checkpoint {size:.1f}, GPU's peak {run.memory.gpu_gib:.1f}, largest process {run.memory.host_gib:.1f}")
+    print(f"lockstep check estimates {run.memory.estimate}")
     if run.status:
         return run.status
 

@@ -68,9 +68,11 @@ def test_the_report_knows_every_peer_and_every_sampler_of_the_plan(tmp_path):
 
 
 def loop_figures(monkeypatch, work, response_length, kernels_compiled):
-    def train(model, work, flags):
+    def train(model, work, flags, with_memory):
         row = defaultdict(float, {"rollout/response_len/mean": response_length})
-        return random_weights.Run(0, work, [row, row], 40, kernels_compiled.pop(0), 1, defaultdict(float), 1)
+        row["perf/step_time"] = 9 if with_memory else 6
+        memory = random_weights.Memory(80, 1, defaultdict(float)) if with_memory else None
+        return random_weights.Run(0, work, [row, row], 40, kernels_compiled.pop(0), memory)
 
     monkeypatch.setattr(random_weights, "train", train)
     compare.measure_loop(Model(work, False, 4, "awq"), 1, found := sides.Measurements())
@@ -82,6 +84,11 @@ def test_the_second_start_is_measured_and_may_compile_nothing(monkeypatch, tmp_p
     result = report.build_report(loop_figures(monkeypatch, tmp_path, 510, [90, again]).runs, {})
     assert result["start_kernels_compiled"] == {"value": again, "limit": 0}
     assert ("SHORT" in report.as_text(result)) == bool(again)
+
+
+def test_the_timed_steps_are_not_those_whose_memory_was_watched(monkeypatch, tmp_path):
+    (step,) = loop_figures(monkeypatch, tmp_path, 510, [90, 0]).runs["ours_loop/step"]
+    assert (step["seconds"], step["card_peak_gib"]) == (6, 80)
 
 
 def test_a_loop_that_samples_less_than_the_peers_is_no_measurement(monkeypatch, tmp_path):
