@@ -32,7 +32,7 @@ def estimated(folder, has_experts, config, gib, num_gpus=1):
 @pytest.mark.parametrize(
     ("has_experts", "trainer", "gib", "measured"),
     [
-        (False, TrainerConfig(), 139.8, (82.2, 50.9, 28.2)),
+        (False, TrainerConfig(), 139.8, (83.8, 50.9, 29.8)),
         (True, TrainerConfig(tokens_per_batch=8192, recompute=True), 139.8, (74.3, 26.2, 45.0)),
     ],
     ids=["4B", "35B-A3B"],
