@@ -92,7 +92,7 @@ def plan(dense: Model, moe: Model, stock: dict[str, Any], tune_fla: bool) -> lis
         return Side(name, partial(ours.Sampler, model, *settings), 3.5 + gib_per_layer * model.num_layers, both)
 
     both, bf16, layers = rollouts(REQUESTS, FEW_REQUESTS), replace(dense, quant=None), dense.num_layers
-    reload = {"reload": methodcaller("reload")}
+    reload, moe_bf16 = {"reload": methodcaller("reload")}, replace(moe, quant=None)
     long_responses = {f"{FEW_REQUESTS}x{LONG_RESPONSE}": methodcaller("rollout", FEW_REQUESTS, LONG_RESPONSE)}
     long_sequences = {f"1x{n}": methodcaller("train", 1, n, recompute=True) for n in SEQUENCE_LENGTHS}
     check, kernels = {"check": methodcaller("check")}, {"kernels": methodcaller("profile", SEQUENCE_LENGTHS[-1])}
@@ -109,7 +109,8 @@ def plan(dense: Model, moe: Model, stock: dict[str, Any], tune_fla: bool) -> lis
         replace(peer("stock_no_lora", bf16, lora=False), works={}, context=both),
         replace(peer("stock_lora_deterministic", bf16, enable_deterministic_inference=True), works={}, context=both),
         replace(sampler("ours_wide", dense, 2.33, "auto", MANY_REQUESTS), works={}, context=rollouts(MANY_REQUESTS)),
-        replace(peer("stock_lora_moe", replace(moe, quant=None)), works=rollouts(REQUESTS)),
+        replace(peer("stock_lora_moe", moe_bf16), works=rollouts(REQUESTS)),
+        replace(peer("stock_lora_moe_triton", moe_bf16, lora_backend="triton"), works=rollouts(REQUESTS)),
         replace(sampler("ours_moe", moe, 1.1, "auto", REQUESTS), works=rollouts(REQUESTS)),
         Side(
             *("peft", partial(peers.Peft, dense, tune_fla), 2.5 + 0.22 * layers),
@@ -139,7 +140,7 @@ def floors(card: Card, dense: Model, moe: Model) -> dict[str, float]:
             f"{side}/{n}": card.rollout_seconds(model, packed, n) for n in (FEW_REQUESTS, REQUESTS, MANY_REQUESTS)
         }
     found[f"ours/{FEW_REQUESTS}x{LONG_RESPONSE}"] = card.rollout_seconds(model, False, FEW_REQUESTS, LONG_RESPONSE)
-    for side in ("ours_moe", "stock_lora_moe"):
+    for side in ("ours_moe", *report.STOCK_MOE):
         found[f"{side}/64"] = card.rollout_seconds(Checkpoint(moe.folder), side == "ours_moe", REQUESTS)
     found |= {f"ours_trainer/1x{n}": card.train_seconds(model, 1, n) for n in SEQUENCE_LENGTHS}
     found["ours_trainer/train"] = found["peft/train"] = card.train_seconds(model)

@@ -63,6 +63,7 @@ class StockSglang:
         self.engine = sglang.Engine(**stock_arguments(model, self.adapter if lora else None) | dict(settings))
         for count in (FEW_REQUESTS, REQUESTS):
             self.rollout(count, 8)
+        self.engine.freeze_gc()  # as Lockstep does
 
     def rollout(self, count: int, new_tokens: int = NEW_TOKENS) -> Figures:
         prompts = list(map(list, random_tokens(count, PROMPT_TOKENS)))

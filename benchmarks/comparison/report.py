@@ -9,13 +9,14 @@ from benchmarks.comparison.workload import Figures
 type Summary = dict[str, Any]
 
 STOCK_LORA = [f"stock_lora{weights}{way}" for weights in ("", "_awq") for way in ("", "_triton", "_triton_eager")]
+STOCK_MOE = ["stock_lora_moe", "stock_lora_moe_triton"]
 # Key: our work, the peers' works of which the fastest counts, and the ratio to reach.
 COMPARISONS = {
     **{f"rollout_{n}": (f"ours/{n}", [f"{side}/{n}" for side in STOCK_LORA], 1.3) for n in (64, 8)},
     **{f"rollout_packed_{n}": (f"ours_packed/{n}", [f"{side}/{n}" for side in STOCK_LORA], 1.0) for n in (64, 8)},
     "train": ("ours_trainer/train", ["peft/train"], 1.3),
     "step": ("ours_loop/step", ["baseline/step"], 1.5),
-    "rollout_moe_64": ("ours_moe/64", ["stock_lora_moe/64"], 1.0),
+    "rollout_moe_64": ("ours_moe/64", [f"{side}/64" for side in STOCK_MOE], 1.0),
 }
 # Key: our work, its figure, and the most that it may be: a number, or a peer's.
 LIMITS: dict[str, tuple[str, str, float | str]] = {

@@ -64,6 +64,7 @@ def test_the_report_knows_every_peer_and_every_sampler_of_the_plan(tmp_path):
     plan = compare.plan(Model(tmp_path, False, 4, "awq"), Model(tmp_path, True, 4, "awq"), {}, True)
     names = {side.name for side in plan if "8" in side.works}
     assert names == {*report.STOCK_LORA, "ours", "ours_packed"}
+    assert {side.name for side in plan if list(side.works) == ["64"]} == {*report.STOCK_MOE, "ours_moe"}
     assert {side.name for side in plan if side.start.func is compare.ours.Sampler} | {"ours_loop"} == set(report.CHECKS)
 
 
