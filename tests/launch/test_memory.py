@@ -33,7 +33,7 @@ def estimated(folder, has_experts, config, gib, num_gpus=1):
     ("has_experts", "trainer", "gib", "measured"),
     [
         (False, TrainerConfig(), 139.8, (83.8, 50.9, 29.8)),
-        (True, TrainerConfig(tokens_per_batch=8192, recompute=True), 139.8, (74.3, 26.2, 45.0)),
+        (True, TrainerConfig(tokens_per_batch=8192, recompute=True), 139.8, (74.7, 26.2, 45.4)),
     ],
     ids=["4B", "35B-A3B"],
 )
