@@ -267,7 +267,9 @@ def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(pair, fault):
     assert pair.sample(MIXED[:1])[0].weight_version == 0
 
 
-@pytest.mark.parametrize("form", ["fp16", "compressed-tensors", "gptq"])
+@pytest.mark.parametrize(
+    "form", ["compressed-tensors", *(pytest.param(form, marks=pytest.mark.slow) for form in ("fp16", "gptq"))]
+)
 def test_a_mixture_of_experts_trains_exactly_from_every_other_format(start_pair, models, tmp_path, form):
     if form == "fp16":
         folder = edited_copy(models("moe-text"), tmp_path / "m", to_fp16, dtype="float16")

@@ -25,9 +25,8 @@ SAMPLING = Sampling(max_new_tokens=7, temperature=0.7, stop_tokens=tuple(range(0
 OBJECTIVE = Objective(sequence_ratio, kl_coef=0.1, entropy_coef=0.01, mtp_depth=2)
 OF_FOUR = [("dense", "tp=4"), ("dense", "dp=2 pp=2"), ("moe", "tp=2 pp=2 ep=2"), ("moe", "dp=2 tp=2 ep=4")]
 LAYOUTS = [
-    *[(kind, layout) for kind in ("dense", "moe") for layout in ("dp=2", "tp=2", "pp=2")],
-    ("moe", "dp=2 ep=2"),
-    *[pytest.param(*layout, marks=pytest.mark.slow) for layout in OF_FOUR],
+    *[("dense", "dp=2"), ("dense", "tp=2"), ("moe", "tp=2"), ("moe", "pp=2"), ("moe", "dp=2 ep=2")],
+    *[pytest.param(*layout, marks=pytest.mark.slow) for layout in [("dense", "pp=2"), ("moe", "dp=2"), *OF_FOUR]],
 ]
 
 

@@ -125,27 +125,37 @@ def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_saves(demo
     assert len(held_out(out)) >= 2 and set(held_out(out)) == {held_out(demo.out)[0]}
 
 
-SUBMIT = """set -e
+START_HEAD = """set -e
 echo '{}' > ~/ray_bootstrap_config.yaml  # else the dashboard asks cloud metadata addresses where it is
 ray get-auth-token --generate > /dev/null
 ray start --head --block --disable-usage-stats --object-store-memory 200000000 > head.log 2>&1 &
 for second in $(seq 120); do ray job list > /dev/null 2>&1 && break; sleep 1; done
-ray job submit launch/qwen35_lora_rl.py
-ray job submit --working-dir . -- python launch/qwen35_lora_rl.py --steps 2 --out runs/uploaded
 """
 
 
-@pytest.mark.timeout(900)
-def test_ray_job_submit_as_written_and_with_a_working_directory(demo, tmp_path):
-    folder = copy_of_checkout(tmp_path / "checkout")
+def submit(arguments, folder):
     (folder / ".gitignore").write_text("/runs/\n/home/\n*.log\n")
-    plain = with_model_of(demo.out, folder / "runs/demo")
-    uploaded = with_model_of(demo.out, folder / "home/lockstep/runs/uploaded")
     offline = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with Isolated(["bash", "-c", SUBMIT], folder, RAY_API_SERVER_ADDRESS="http://127.0.0.1:8265", **offline) as command:
-        assert command.finish(800).count("succeeded") == 2
-    assert contents(plain) == contents(demo.out)
-    assert read_jsonl(uploaded / "samples/step-000002.jsonl") == read_jsonl(plain / "samples/step-000002.jsonl")
+    script = f"{START_HEAD}ray job submit {arguments}"
+    with Isolated(["bash", "-c", script], folder, RAY_API_SERVER_ADDRESS="http://127.0.0.1:8265", **offline) as command:
+        assert command.finish(800).count("succeeded") == 1
+
+
+@pytest.mark.timeout(900)
+def test_ray_job_submit_as_written(demo, tmp_path):
+    folder = copy_of_checkout(tmp_path / "checkout")
+    out = with_model_of(demo.out, folder / "runs/demo")
+    submit("launch/qwen35_lora_rl.py", folder)
+    assert contents(out) == contents(demo.out)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_ray_job_submit_with_a_working_directory(demo, tmp_path):
+    folder = copy_of_checkout(tmp_path / "checkout")
+    out = with_model_of(demo.out, folder / "home/lockstep/runs/uploaded")
+    submit("--working-dir . -- python launch/qwen35_lora_rl.py --steps 2 --out runs/uploaded", folder)
+    assert read_jsonl(out / "samples/step-000002.jsonl") == read_jsonl(demo.out / "samples/step-000002.jsonl")
 
 
 def test_two_steps_of_smollm2_on_gsm8k(real, tmp_path):
