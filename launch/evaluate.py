@@ -15,9 +15,10 @@ from rl.files import write_file
 from rl.layouts import split_of
 from rl.model.weights import ModelSpec
 from rl.report import write_report
-from rl.run.folder import CONFIG, METRICS, locked
+from rl.run.folder import CONFIG, METRICS
 from rl.run.metrics import Metrics
 from rl.run.sample_files import EVALUATIONS
+from rl.run.status import locked
 from rl.sync.bundle import Bundle, Shipment
 from rl.task import UserCode, open_task
 

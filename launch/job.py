@@ -12,9 +12,10 @@ from rl.layouts import split_of
 from rl.loop import Loop
 from rl.model.weights import ModelSpec
 from rl.report import REPORT
-from rl.run.folder import ADAPTER, RunFolder, locked
+from rl.run.folder import ADAPTER, RunFolder
 from rl.run.metrics import Metrics
 from rl.run.progress import ProgressLine
+from rl.run.status import locked
 from rl.run.tracking import wandb_record
 from rl.task import Task, UserCode, open_task
 

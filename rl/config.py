@@ -112,8 +112,12 @@ class Config:
 
     model: str | None = None
     """A checkpoint folder or a hub id."""
+    revision: str | None = None
+    """A hub model's branch, tag or commit. By default the commit that the run began with, or else the latest."""
     adapter: str | None = None
     """A PEFT LoRA folder to start from. Its modules, ranks and scales replace the lora settings."""
+    other_base: bool = False
+    """Use --adapter although it was trained on another model than --model."""
     out: str | None = None
     """The run's folder; the same folder resumes. By default one under runs/, named after the other settings."""
     data: str | None = None
@@ -122,6 +126,8 @@ class Config:
     """Files of held-out prompts, each reported as eval/NAME."""
     prompt_key: str | None = None
     """The prompt's column, dotted if nested. By default the first of prompt, messages, question and problem."""
+    prompt_template: str | None = None
+    """The prompt as text over a row's columns, such as '{context} Question: {question}'."""
     label_key: str | None = None
     """The label's column, dotted if nested. By default the first of label, reward_model.ground_truth and answer."""
     reward: str = "math"
@@ -142,6 +148,8 @@ class Config:
     """Put before every conversation that has no system message."""
     thinking: bool | None = None
     """Qwen3.5's thinking mode. By default the chat template's choice."""
+    date: str = "2026-01-01"
+    """The day that a chat template takes for today. It is fixed, so that prompts do not change overnight."""
 
     steps: int = 100
     """The step to stop after. A larger value extends a finished run."""

@@ -4,14 +4,12 @@ A checkpoint appears only after its step's samples and metrics are on disk, and 
 the last one. So a run that is killed at any moment continues into the same files as one that was not.
 """
 
-import fcntl
 import json
 import logging
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -38,22 +36,6 @@ log = logging.getLogger(__name__)
 
 RUN, CONFIG, METRICS = "run.json", "config.toml", "metrics.jsonl"
 CHECKPOINTS, ADAPTER = "checkpoints", "adapter"
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Creates the folder and keeps other runs out of it. The lock dies with the process."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = (path / ".lock").open("w")
-    except OSError as error:
-        raise UserError(f"--out {path} cannot be used as a folder: {error.strerror}.") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another run is using {path}. Stop it, or choose another --out.") from None
-        yield
 
 
 def checkpoint_paths(run: Path) -> list[Path]:

@@ -15,7 +15,8 @@ from rl.environment import Environment
 from rl.errors import UserError
 from rl.loop import Loop
 from rl.recipes import read_recipe
-from rl.run.folder import RunFolder, locked
+from rl.run.folder import RunFolder
+from rl.run.status import locked
 from rl.task import UserCode, open_task
 from rollout.actor import start_sampler
 from tests.hosts import Host, make_trainer
