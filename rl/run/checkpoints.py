@@ -29,6 +29,7 @@ class Identity:
     wandb_id: str
     model_fingerprint: str
     adapter: Mapping[str, Mapping[str, float]]  # each module's rank and alpha
+    model_digest: str | None = None  # of all its weights; format 1 has none
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -152,7 +152,7 @@ class RunFolder:
             content = read_json(self.path / RUN)
             try:
                 checkpoints.check_format(content, self.path / RUN)
-                old = Identity(*(content[field.name] for field in fields(Identity)))
+                old = Identity(content["wandb_id"], content["model_fingerprint"], content["adapter"])
             except KeyError as key:
                 raise UserError(
                     f"{self.path / RUN} lacks {key}, so it is not Lockstep's. Choose another --out."
