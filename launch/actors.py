@@ -1,7 +1,9 @@
 """Objects on Ray actors, called with a deadline."""
 
 import os
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,12 +12,16 @@ from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from torch.distributed import DistError
 
-from rl.errors import RunError, UserError, WorkerLost
+from rl.errors import RunError, UserError, WorkerFailed, WorkerLost
 from rl.sync.bundle import Bundle
 
 FETCH_TIMEOUT = 600.0
 MAX_CPU_THREADS = 8
+DEATH_NOTICE_SECONDS = 5.0  # by which the news of a rank's death may trail the errors that it causes in the others
+# It leaves the worker's process tree, which SGLang kills, and removes the folder once the worker's pipe closes.
+JANITOR = 'trap "" TERM; exec 3<&0; (read -r _ <&3; rm -rf "$0") &'
 
 
 def _host_class(name: str) -> Any:
@@ -27,6 +33,17 @@ def _host_class(name: str) -> Any:
             sys.path.insert(0, root)
             os.environ["OMP_NUM_THREADS"] = str(max(1, min(len(os.sched_getaffinity(0)) // sharers, max_threads)))
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
+            # Ray ends a worker without running its exit handlers, and SGLang leaves files behind in any case.
+            scratch = tempfile.mkdtemp(prefix="lockstep-")
+            os.environ["TMPDIR"] = scratch
+            tempfile.tempdir = scratch
+            self.janitor = subprocess.Popen(
+                ["sh", "-c", JANITOR, scratch],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
 
         def run(self, function: Callable[..., Any], *args: Any) -> Any:
             return function(*args)
@@ -74,7 +91,19 @@ def results(references: Sequence[Any], role: str, activity: str, timeout: float,
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, UserError | RunError):
             raise error.cause from None
-        raise WorkerLost(f"The {role} failed in {activity}:\n{error}") from None
+        is_lost = isinstance(error.cause, DistError | TimeoutError) or _has_a_death(pending)
+        raise (WorkerLost if is_lost else WorkerFailed)(f"The {role} failed in {activity}:\n{error}") from None
     except ray.exceptions.RayError as error:
         raise WorkerLost(f"The {role} died in {activity}; its last output is above.\n{error}") from None
     return [_Stored(**vars(found[r]), origin=r) if isinstance(found[r], Bundle) else found[r] for r in references]
+
+
+def _has_a_death(references: list[Any]) -> bool:
+    for reference in ray.wait(references, num_returns=len(references), timeout=DEATH_NOTICE_SECONDS)[0]:
+        try:
+            ray.get(reference, timeout=FETCH_TIMEOUT)
+        except ray.exceptions.RayTaskError:
+            continue
+        except ray.exceptions.RayError:
+            return True
+    return False

@@ -7,24 +7,28 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal
 
 import tyro
 
-from launch.console import log_to_stdout
+from launch.console import log_to_stdout, printable
 from launch.settings import parse_settings
 from rl.errors import RunError, UserError
-from rl.interrupts import Terminated, interruptible
+from rl.interrupts import Terminated, force_exit_after_sigterm, interruptible
 
 USAGE = """usage: lockstep COMMAND [--help]
 
-  train [RECIPE.toml] [flags]   train a LoRA adapter by RL; with nothing given, the demo
-  check [RECIPE.toml] [flags]   what that run would do, in seconds; also takes --json and --gpu-memory GIB
-  eval [RECIPE.toml] [flags]    score --model, with or without --adapter, on --eval-data
+  verify [RECIPE] [flags]       does this checkpoint load as the model that it is?
+  check [RECIPE] [flags]        what a run would do, in seconds; also takes --json and --gpu-memory GIB
+  train [RECIPE] [flags]        train a LoRA adapter by RL; with nothing given, the demo
+  eval [RECIPE|RUN] [flags]     score --model, with or without --adapter, on --eval-data
   report RUN                    write the run's report.html as of now
   export RUN DEST [--merge]     write a run's adapter for PEFT or SGLang, or a merged bf16 checkpoint
   synth CONFIG_DIR DEST         write a random checkpoint of a real geometry
+
+lockstep --version prints the release.
 """
 
 
@@ -93,7 +97,7 @@ def check(arguments: Sequence[str]) -> None:
 
     with redirect_stdout(sys.stderr if own.json else sys.stdout):
         findings = run_check(config, gpu_gib=own.gpu_memory)
-    print(json.dumps(findings.as_json(), indent=1) if own.json else findings)
+    print(json.dumps(findings.as_json(), indent=1) if own.json else printable(str(findings)))
     if findings.problems:
         raise UserError("\n".join(findings.problems))
 
@@ -103,6 +107,16 @@ def evaluate(arguments: Sequence[str]) -> None:
     from launch.evaluate import run_evaluation
 
     run_evaluation(config)
+
+
+def verify(arguments: Sequence[str]) -> None:
+    config = parse_settings(arguments, "verify")
+    from launch.verify import run_verification
+
+    verdict = run_verification(config)
+    print(printable(str(verdict)))
+    if verdict.problems:
+        raise RunError("\n".join(verdict.problems))
 
 
 def report(arguments: Sequence[str]) -> None:
@@ -122,7 +136,15 @@ def synth(arguments: Sequence[str]) -> None:
     print(f"Wrote a checkpoint with random weights to {options.dest}.")
 
 
-COMMANDS = {"train": train, "check": check, "eval": evaluate, "report": report, "export": export, "synth": synth}
+COMMANDS = {
+    "verify": verify,
+    "check": check,
+    "train": train,
+    "eval": evaluate,
+    "report": report,
+    "export": export,
+    "synth": synth,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -131,14 +153,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help"):
         print(USAGE)
         return 0
+    if command == "--version":
+        print(f"lockstep {version('lockstep-rl')}")
+        return 0
     log_to_stdout()
+    if arguments is None:  # the process is the command's own
+        force_exit_after_sigterm()
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.\n{USAGE}")
         with interruptible():
             COMMANDS[command](rest)
     except (UserError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt as interruption:
         resumes = " The same command resumes from the last checkpoint." if command == "train" else ""

@@ -6,15 +6,22 @@ import secrets
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from launch.reaper import reaping
+from launch.requirements import require_usable_gpus
+from rl.config import Config
 from rl.errors import UserError
 
 CONNECT_TIMEOUT = 10.0
+MAX_CPUS = 4  # Ray starts an idle worker for each. Lockstep's own workers use the cores without reserving them.
+LONGEST_TEMPORARY_ROOT = 24  # characters; the paths of Ray's sockets below it must fit in 107
 
 # Ray reads these on import.
 ALWAYS = {
@@ -34,19 +41,34 @@ PRIVATE = {
 def ray_cluster() -> Iterator[None]:
     """The cluster that RAY_ADDRESS names, as it does in a submitted job; otherwise one on loopback, for this run."""
     os.environ.update(ALWAYS)
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():  # by the program that called us
+    if _is_connected():
         yield
         return
-    with _joined(address) if (address := os.environ.get("RAY_ADDRESS", "local")) != "local" else _private():
+    with _joined(address) if (address := _address()) else _private():
         yield
+
+
+def check_own_gpus(config: Config) -> None:
+    """Refuses at once a run that would start a cluster on unusable GPUs. Another cluster's workers check their own."""
+    if config.device != "cpu" and not _is_connected() and not _address():
+        require_usable_gpus()
+
+
+def _is_connected() -> bool:
+    """Whether the program that calls Lockstep has started Ray."""
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS")
+    return None if address == "local" else address
 
 
 def _init(**options: Any) -> None:
     import ray
 
-    handler = signal.getsignal(signal.SIGTERM)
-    ray.init(logging_level=logging.ERROR, **options)
-    signal.signal(signal.SIGTERM, handler)
+    with mock.patch("ray._private.utils.set_sigterm_handler"):  # Ray's would exit with 15, and save nothing
+        ray.init(logging_level=logging.ERROR, **options)
 
 
 @contextmanager
@@ -78,15 +100,39 @@ def _private() -> Iterator[None]:
     assert hasattr(Node, "start_api_server")
     Node.start_api_server = lambda *_, **__: None
 
-    with reaping() as cluster_is_up:
-        # `timeout` and a shell's `kill %1` signal a whole process group, and saving needs the cluster.
-        stock, services.ConsolePopen = services.ConsolePopen, partial(services.ConsolePopen, process_group=0)
-        try:
-            _init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False)
-        finally:
-            services.ConsolePopen = stock
+    scratch = _new_scratch()
+    with reaping(scratch) as cluster_is_up:
+        with _out_of_reach_of_signals(services):
+            _init(
+                address="local",
+                num_cpus=min(MAX_CPUS, len(os.sched_getaffinity(0))),
+                include_dashboard=False,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(scratch),
+            )
         cluster_is_up()
         try:
             yield
         finally:
-            ray.shutdown()
+            with mock.patch.object(services.ConsolePopen, "terminate", services.ConsolePopen.kill):
+                ray.shutdown()
+
+
+def _new_scratch() -> Path:
+    """A folder for Ray's sockets, logs and spilled objects."""
+    root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    return Path(tempfile.mkdtemp(prefix="lockstep-", dir=root if len(root) <= LONGEST_TEMPORARY_ROOT else "/tmp"))
+
+
+@contextmanager
+def _out_of_reach_of_signals(services: Any) -> Iterator[None]:
+    """The processes that Ray starts in this block, and their children, get a group of their own and block SIGTERM.
+
+    `timeout` signals a whole process group and `scancel` every process, and saving needs the cluster.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        with mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0)):
+            yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

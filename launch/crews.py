@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from launch.actors import new_actor, results
 from launch.model_copies import model_on
 from launch.placement import Placement, Seat
+from launch.requirements import require_usable_gpus
 from rl.config import Config
 from rl.errors import RunError, UserError, WorkerLost
 from rl.model.weights import ModelSpec
@@ -105,6 +106,8 @@ class Crew:
     def begin(self) -> None:
         """Returns while the members load, so that crews start side by side."""
         self.wait([actor.__ray_ready__.remote() for actor in self.actors], "finding a place", SEAT_TIMEOUT)
+        if self.site.placement.device == "cuda":
+            self.wait([actor.run.remote(require_usable_gpus) for actor in self.actors], "start-up")
         spec = self.site.spec
         specs = [
             replace(spec, folder=model_on(partial(self.run, rank), spec.folder)) for rank in range(len(self.actors))

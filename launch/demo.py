@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 
 from launch.demo_model import build_model
+from launch.requirements import gpu_problems
 from rl.config import Config
 from rl.files import new_folder
 from rl.samples import Sample
@@ -26,6 +27,15 @@ NUM_DIGITS, NUM_HELD_OUT = 4, 500
 
 def reward(sample: Sample) -> float:
     return float(sample.response == sample.label)
+
+
+def on_a_usable_device(config: Config) -> Config:
+    """The demo's model is small enough for a CPU, so an unusable GPU need not stop it."""
+    problems = gpu_problems() if config.device == "auto" else []
+    if not problems:
+        return config
+    log.warning("%s\nThe demo runs on the CPU instead.", "\n".join(problems))
+    return replace(config, device="cpu")
 
 
 def prepare(config: Config) -> Config:

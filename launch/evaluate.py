@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from launch.cluster import ray_cluster
+from launch.cluster import check_own_gpus, ray_cluster
 from rl.config import Config, to_toml
 from rl.errors import UserError
 from rl.evaluation import evaluate
@@ -32,6 +32,7 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
     out = Path(config.out)
     if out.is_dir() and not (out / MARK).exists() and any(path.name != ".lock" for path in out.iterdir()):
         raise UserError(f"{out} holds something other than an evaluation. Choose another --out.")
+    check_own_gpus(config)
     with open_task(config, code) as task, locked(out), ray_cluster():
         from launch.workers import start_workers  # Ray reads its settings on import
 

@@ -1,21 +1,25 @@
 """One `lockstep train`, from its settings to its last checkpoint."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from launch import demo
-from launch.cluster import ray_cluster
+from launch.cluster import check_own_gpus, ray_cluster
 from rl.config import Config
 from rl.errors import WorkerLost
+from rl.interrupts import before_forced_exit
 from rl.layouts import split_of
 from rl.loop import Loop
 from rl.model.weights import ModelSpec
 from rl.report import REPORT
+from rl.run.changes import read_changes
 from rl.run.folder import ADAPTER, RunFolder
 from rl.run.metrics import Metrics
 from rl.run.progress import ProgressLine
-from rl.run.status import locked
+from rl.run.resume import with_stored_settings
+from rl.run.status import Status, locked, recording_status, write_status
 from rl.run.tracking import wandb_record
 from rl.task import Task, UserCode, open_task
 
@@ -24,43 +28,70 @@ log = logging.getLogger(__name__)
 
 def run_job(config: Config, code: UserCode | None = None) -> RunFolder:
     assert config.out is not None
-    out, is_demo = Path(config.out), config.model is None
+    out = Path(config.out)
+    is_demo = config.model is None
+    config = with_stored_settings(config)
     with ExitStack() as held:
-        task = None if is_demo else held.enter_context(open_task(config, code))  # bad input leaves no folder behind
-        held.enter_context(locked(out))
-        if task is None:
+        if is_demo:
             log.info(demo.INTRODUCTION)
-            config = demo.prepare(config)
-            task = held.enter_context(open_task(config, code))
-        folder = RunFolder(config, task.model, task.adapter, task.digests())
-        log.info("Run folder: %s", out)
-        held.callback(folder.write_report)  # also when the run stops on an error, to look at the samples
-        if folder.position.step >= config.steps and folder.unlogged is None:
-            log.info("The run is already at step %d. A larger --steps extends it.", folder.position.step)
-            with wandb_record(config, folder.identity.wandb_id, folder.rewind()):
-                pass  # a kill just after the last save may have left the adapter and the record behind
+            config = demo.on_a_usable_device(config)
+            check_own_gpus(config)
+            held.enter_context(locked(out))
+            task = held.enter_context(open_task(demo.prepare(config), code))
         else:
-            _train_on_ray(folder.config, task, folder)
+            check_own_gpus(config)
+            task = held.enter_context(open_task(config, code))  # first, so that bad input leaves no folder behind
+            held.enter_context(locked(out))
+        folder = RunFolder(task.config, task.model, task.adapter, task.digests())
+        log.info("Run folder: %s", out)
+        with _reporting(folder):
+            if folder.is_finished:
+                log.info("The run is already at step %d. A larger --steps extends it.", folder.position.step)
+                with wandb_record(folder.config, folder.identity.wandb_id, folder.rewind()):
+                    pass  # a kill just after the last save may have left the adapter and the record behind
+            else:
+                _train_on_ray(task, folder, expects_english=not is_demo)
         _summarize(folder, task)
     if is_demo:
         log.info(demo.NEXT_STEP)
     return folder
 
 
-def _train_on_ray(config: Config, task: Task, folder: RunFolder) -> None:
+@contextmanager
+def _reporting(folder: RunFolder) -> Iterator[None]:
+    """However the run ends, its status and its report say so."""
+
+    def report_interruption() -> None:
+        write_status(folder.path, Status("interrupted"))
+        folder.write_report()
+
+    try:
+        with before_forced_exit(report_interruption), recording_status(folder.path):
+            yield
+    finally:
+        folder.write_report()
+
+
+def _train_on_ray(task: Task, folder: RunFolder, expects_english: bool) -> None:
+    config = folder.config
+    geometry = task.model.geometry
     log.info(
         "%s, %d layers; LoRA on %d modules, %s parameters.",
-        *(task.model.geometry.family.architecture, task.model.geometry.num_layers, len(task.adapter.modules)),
+        geometry.family.architecture,
+        geometry.num_layers,
+        len(task.adapter.modules),
         f"{task.adapter.num_parameters:,}",
     )
     log.info("%s", task.prompts.survey())
     if folder.saved:
         log.info("Resuming after step %d.", folder.position.step)
-    with wandb_record(config, folder.identity.wandb_id, folder.rewind()) as record, ray_cluster():
+    history = folder.rewind()
+    folder.write_report()  # or the last one would go on saying that the run has ended
+    with wandb_record(config, folder.identity.wandb_id, history) as record, ray_cluster():
         from launch.workers import start_workers  # Ray reads its settings on import
 
         spec = ModelSpec(task.model.folder, task.adapter, config.weights, split_of(config))
-        furthest = max((row["step"] for row in folder.history()), default=-1)
+        furthest = max((row["step"] for row in history), default=-1)
         with (
             start_workers(config, spec, task.context) as workers,
             ProgressLine(folder.position.step, config.steps) as progress,
@@ -69,24 +100,35 @@ def _train_on_ray(config: Config, task: Task, folder: RunFolder) -> None:
             def report(metrics: Metrics) -> None:
                 nonlocal furthest
                 if metrics["step"] > furthest:  # the steps since a checkpoint come again after a lost trainer
-                    furthest, workers.site.num_lost = metrics["step"], 0
+                    furthest = metrics["step"]
+                    workers.site.num_lost = 0
                     record(metrics)
                 progress.show(metrics)
 
             while True:
+                trainer = workers.trainer
+                loop = Loop(config, task, folder, trainer, workers.sampler, report, progress.announce, expects_english)
                 try:
-                    return Loop(config, task, folder, workers.trainer, workers.sampler, report, progress.announce).run()
+                    return loop.run()
                 except WorkerLost as error:
-                    workers.trainer.crew.replace(error)
+                    trainer.crew.replace(error)
                     folder.rewind()
                     log.info("Going on after step %d, the last checkpoint.", folder.position.step)
 
 
 def _summarize(folder: RunFolder, task: Task) -> None:
     history = folder.history()
+    changes = read_changes(folder.path)
+    last_change = changes[-1].step if changes else -1
     for name in (f"eval/{name}" for name in task.eval_prompts):
-        if scores := [row[name] for row in history if name in row]:
-            log.info("%s went from %.3f to %.3f.", name, scores[0], scores[-1])
+        rows = [row for row in history if name in row and row["step"] > last_change]
+        scores = [f"{row[name]:.3f} at step {row['step']}" for row in rows]
+        if len(scores) > 1:
+            log.info("%s went from %s to %s.", name, scores[0], scores[-1])
+        elif scores:
+            log.info("%s is %s.", name, scores[0])
+    for change in changes:
+        log.info("After step %d %s, so earlier scores are not compared.", change.step, change.description)
     key = "train/train_rollout_logprob_max_diff"
     if differences := [row[key] for row in history if key in row]:
         log.info("Largest trainer-sampler logprob difference in %d steps: %g.", len(differences), max(differences))

@@ -15,4 +15,5 @@ if __name__ == "__main__":
     sys.path[0] = str(root)  # the packages beside this file, also in an uploaded working directory
     from launch.cli import main
 
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.argv.insert(1, "train")
+    sys.exit(main())

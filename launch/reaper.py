@@ -1,15 +1,18 @@
-"""Ends a private Ray cluster's processes when the driver ends, also by SIGKILL. Ray's agents would live on.
+"""Ends a private Ray cluster's processes and removes its files when the driver ends, also by SIGKILL.
 
 It runs as a script beside the driver and learns of the driver's end when its standard input closes.
 """
 
 import os
 import select
+import shutil
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -18,10 +21,10 @@ EXIT_TIMEOUT = 10.0
 
 
 @contextmanager
-def reaping() -> Iterator[Callable[[], object]]:
+def reaping(scratch: Path) -> Iterator[Callable[[], object]]:
     """Watches the children that the driver starts until it calls the yielded function, and all their descendants."""
     others = [str(child.pid) for child in psutil.Process().children()]
-    command = [sys.executable, "-P", __file__, str(os.getpid()), *others]
+    command = [sys.executable, "-P", __file__, str(scratch), str(os.getpid()), *others]
     reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
     assert reaper.stdin is not None
     pipe = reaper.stdin
@@ -73,4 +76,6 @@ def _main(driver: psutil.Process, others: set[int]) -> None:
 
 
 if __name__ == "__main__":
-    _main(psutil.Process(int(sys.argv[1])), {os.getpid(), *map(int, sys.argv[2:])})
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `scancel` sends it to every process
+    _main(psutil.Process(int(sys.argv[2])), {os.getpid(), *map(int, sys.argv[3:])})
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

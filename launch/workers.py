@@ -15,7 +15,7 @@ from launch.crews import Crew, Site, reserve, start_side_by_side
 from launch.fleet import Fleet
 from rl.algorithms import algorithm_of
 from rl.config import Config
-from rl.errors import WorkerLost
+from rl.errors import RunError, WorkerFailed, WorkerLost
 from rl.model.weights import ModelSpec
 from rollout.actor import start_sampler
 from trainer.actor import start_trainer
@@ -26,14 +26,24 @@ log = logging.getLogger(__name__)
 CLOSE_TIMEOUT = 30.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     """Implements `rl.workers.Trainer`: every rank gets each call, and the first answers."""
 
     crew: Crew
+    is_stuck: bool = False  # one of several ranks has failed, and the others may wait for it in an exchange
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *args: self.crew.wait(self.crew.submit(method, *args), method)[0]
+        return partial(self._call, method)
+
+    def _call(self, method: str, *args: Any) -> Any:
+        if self.is_stuck:
+            raise RunError("The trainer's other ranks are waiting for the one that failed.")
+        try:
+            return self.crew.wait(self.crew.submit(method, *args), method)[0]
+        except WorkerFailed:
+            self.is_stuck = len(self.crew.actors) > 1
+            raise
 
 
 @dataclass(frozen=True)

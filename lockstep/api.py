@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from launch.check import Findings
-    from launch.settings import Command
+    from launch.usage import Command
     from rl.config import Config
     from rl.task import UserCode
 

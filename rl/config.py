@@ -29,7 +29,7 @@ class LossConfig:
     clip_high: float | None = None
     """The same for ratios above 1 alone."""
     kl_coef: float = 0.0
-    """The weight of a KL penalty towards the model without its adapter. Above 0 it costs one more forward pass."""
+    """The weight of a KL penalty towards the policy that the run starts from. It costs one more forward pass."""
     entropy_coef: float = 0.0
     """The weight of a bonus for the policy's entropy over the whole vocabulary."""
 
@@ -185,7 +185,9 @@ class Config:
     """Where the decay ends."""
 
     save_every: int = 20
-    """Steps between checkpoints. The last step is always saved; 0 saves only that."""
+    """Steps between the checkpoints that are kept. The last step's always is; 0 keeps only that."""
+    keep_checkpoints: int | None = None
+    """Keep only the last so many of those. By default all."""
     eval_every: int = 20
     """Steps between evaluations. There is always one before the first step and one after the last."""
     eval_prompts: int | None = None
@@ -231,6 +233,7 @@ MAX_DRAFTS = 8  # SGLang's table of a request's cache slots has room for no more
 COUNTS = (
     *("steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "max_turns", "reward_workers"),
     *("max_sampling_rounds", "updates_per_step", "lr_decay_steps", "eval_prompts", "eval_samples_per_prompt"),
+    "keep_checkpoints",
     *("trainer.dp", "trainer.tp", "trainer.pp", "trainer.ep", "rollout.replicas", "rollout.tp", "split"),
     *("lora.rank", "lora.expert_rank", "trainer.tokens_per_batch"),
     *("rollout.max_batch", "rollout.prefill_chunk", "rollout.cache_tokens"),
@@ -248,6 +251,36 @@ LIMITS: dict[str, tuple[float, float]] = {  # every other number must be at leas
     "samples_per_prompt": (2, math.inf),  # an advantage compares the samples of a group
     "trainer.adam_betas": (0, 1 - TINY),
 }
+
+# Settings, or their prefixes, that say how a run is carried out and watched. They change neither what it learns nor
+# how that is scored.
+OPERATIONAL = (
+    "out",
+    "steps",
+    "save_every",
+    "keep_checkpoints",
+    "eval_every",
+    "other_base",
+    "timeout",
+    "reward_timeout",
+    "reward_workers",
+    "reward_max_failures",
+    "device",
+    "weights",
+    "split",
+    "placement",
+    "max_restarts",
+    "stale_check_share",
+    "trainer.tokens_per_batch",
+    "trainer.recompute",
+    "trainer.dp",
+    "trainer.tp",
+    "trainer.pp",
+    "trainer.ep",
+    "trainer.resource",
+    "rollout.",
+    "wandb.",
+)
 
 
 def flag(key: str) -> str:

@@ -10,7 +10,11 @@ class RunError(RuntimeError):
 
 
 class WorkerLost(RunError):
-    """A worker died, hung or failed in a way that another in its place may not."""
+    """A worker died or hung, which another in its place may not."""
+
+
+class WorkerFailed(RunError):
+    """A worker raised an exception, such as for lack of memory, which another in its place would raise too."""
 
 
 class ExactnessError(RunError):

@@ -1,26 +1,30 @@
-"""The algorithm: prompts -> sample -> reward -> advantages -> train -> sync -> log, evaluate, save."""
+"""The algorithm: prompts -> sample -> reward -> advantages -> train -> sync -> save, evaluate, log."""
 
 import logging
+import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from rl.algorithms import groups_to_train, has_variance, learning_rate, to_examples
 from rl.config import Config
-from rl.errors import RunError, UserError, WorkerLost
+from rl.errors import RunError, WorkerLost
 from rl.exactness import choose_checked
 from rl.interrupts import uninterrupted
+from rl.model.adapter import AdapterSpec
 from rl.producer import Producer
 from rl.rewards.failures import report_failures
 from rl.run.checkpoints import Position
 from rl.run.folder import RunFolder
 from rl.run.metrics import Metrics, Stopwatch, rollout_metrics, speculation_metrics, train_metrics
 from rl.run.sample_files import write_samples
-from rl.sync.bundle import Bundle
+from rl.run.saver import Saver
+from rl.samples import Example
+from rl.sync.bundle import Bundle, Shipment
 from rl.sync.service import gather_adapter
 from rl.task import Task
+from rl.verify.perplexity import measure_perplexity, text_tokens
 from rl.workers import Sampler, Trainer, TrainerState
 
 log = logging.getLogger(__name__)
@@ -40,38 +44,46 @@ class Loop:
     sampler: Sampler
     report: Callable[[Metrics], None]  # to wandb and the terminal
     announce: Callable[[str], None]  # what is going on now
+    expects_english: bool = True  # the demo's model knows only digits
 
     def __post_init__(self) -> None:
         self.position: Position = self.folder.position  # of the last step that the trainer has taken
         self.unlogged: Metrics | None = self.folder.unlogged  # that step's metrics, until its evaluation is done
+        self.first_metrics: Metrics = {}  # for the run's first row
         self.is_updating = False
+        self.producer = Producer(self.config, self.task, self.sampler, self.position)
+        self.saver = Saver(self.folder, self.export_state)
 
     def run(self) -> None:
-        with Producer(self.config, self.task, self.sampler, self.position) as producer:
-            self.restore(producer)
+        with self.producer, self.saver:
+            self.restore()
             try:
                 if self.unlogged is not None or (self.position.step == 0 and self.task.eval_prompts):
-                    self.conclude(producer)
+                    self.conclude()
                 while self.position.step < self.config.steps:
-                    self.step(producer, self.position.step + 1)
-                    self.conclude(producer)
-            except (KeyboardInterrupt, UserError, RunError) as error:
-                if not (self.is_updating or isinstance(error, WorkerLost)):  # else the trainer's state is unknown
-                    with suppress(WorkerLost):  # the run is ending, so no other trainer is wanted
-                        self.save()
+                    started = time.monotonic()
+                    self.step(self.position.step + 1)
+                    self.save_if_due(time.monotonic() - started)
+                    self.conclude()
+            except WorkerLost:
+                raise
+            except (KeyboardInterrupt, Exception):
+                self.save_before_stopping()
                 raise
 
-    def step(self, producer: Producer, step: int) -> None:
+    def step(self, step: int) -> None:
         """Step N samples under weight version N - 1, less its staleness, and publishes version N."""
-        config, timed = self.config, Stopwatch(self.announce)
+        config = self.config
+        timed = Stopwatch(self.announce)
         self.announce("sampling")
-        batch = producer.take(step)
+        batch = self.producer.take(step)
         timed.times |= batch.times
         with timed("reward"):
             groups = batch.groups()
-        examples, lr, age = to_examples(groups, config), learning_rate(config, step), step - 1 - batch.version
+        examples = to_examples(groups, config)
         write_samples(self.folder.path, step, groups, examples)  # before anything fails, so that errors can point there
         report_failures([one for group in groups for one in group], config.reward_max_failures, f"step {step}")
+        age = step - 1 - batch.version
         if age:
             examples = choose_checked(examples, config.stale_check_share, (config.seed, step))
         num_skipped = batch.position.data - self.position.data - len(groups)
@@ -80,45 +92,96 @@ class Loop:
         if not any(map(has_variance, groups)):
             log.warning(NO_VARIANCE, step, metrics["rollout/raw_reward"], 100 * metrics["rollout/truncated_ratio"])
 
-        with uninterrupted():
+        lr = learning_rate(config, step)
+        with uninterrupted(), timed("train"):
             self.is_updating = True
-            with timed("train"):
-                metrics |= train_metrics(step, self.trainer.train(examples, lr, age, config.max_staleness), lr)
-            self.position, self.unlogged, self.is_updating = batch.position, metrics, False
+            try:
+                stats = self.trainer.train(examples, lr, age, config.max_staleness)
+            except Exception:  # the trainer has undone the step; only an interrupt leaves that unknown
+                self.is_updating = False
+                raise
+            self.position = batch.position
+            self.unlogged = self.first_metrics | metrics | train_metrics(step, stats, lr, examples)
+            self.is_updating = False
         with timed("update_weights"):
-            self.publish(producer, step)
-        self.unlogged = metrics | timed.metrics(groups, self.trainer.peak_memory(), self.sampler.peak_memory())
+            self.publish(step)
+        num_gpus = config.rollout.replicas * config.rollout.tp
+        self.unlogged |= timed.metrics(groups, num_gpus, self.trainer.peak_memory(), self.sampler.peak_memory())
 
-    def conclude(self, producer: Producer) -> None:
-        """Evaluate, log and save the last step."""
-        step = self.position.step
-        scores = producer.evaluate(self.announce) if step == 0 or self.is_due(self.config.eval_every) else {}
-        with uninterrupted():
-            row, self.unlogged = {"step": step, **(self.unlogged or {}), **scores}, None
-            self.folder.write_metrics(row)
-            self.report(row)
-        if self.is_due(self.config.save_every):
-            self.save()
-
-    def restore(self, producer: Producer) -> None:
-        """Give both sides the last checkpoint's adapter, or the one to start from."""
-        if self.folder.saved:
-            state = self.folder.saved.trainer
-        else:
-            state = TrainerState(Bundle.of(self.task.first_adapter(), torch.float32))
-        self.trainer.load_state(state.renamed(self.task.model.names.to_megatron))
-        self.publish(producer, self.position.step)
-
-    def publish(self, producer: Producer, version: int) -> None:
-        served = self.task.adapter.served(self.config.rollout.speculate > 0)
-        producer.publish(gather_adapter(self.trainer, self.task.model.names, served, version))
-
-    def save(self) -> None:
-        if self.position.step > self.folder.position.step:
+    def save_if_due(self, step_seconds: float) -> None:
+        """An evaluation may take any time, so the step is saved before one."""
+        is_kept = self.is_due(self.config.save_every)
+        will_evaluate = bool(self.task.eval_prompts) and self.is_due(self.config.eval_every)
+        if is_kept or will_evaluate or self.saver.is_overdue(step_seconds):
             self.announce("saving")
-            with uninterrupted():
-                state = self.trainer.export_state().renamed(self.task.model.names.to_serving)
-                self.folder.save(self.position, state, self.unlogged)
+            self.saver.save(self.position, self.unlogged, is_temporary=not is_kept)
+
+    def conclude(self) -> None:
+        """Evaluate and log the last step."""
+        step = self.position.step
+        scores = self.producer.evaluate(self.announce) if step == 0 or self.is_due(self.config.eval_every) else {}
+        with uninterrupted():
+            row = {"step": step, **self.first_metrics, **(self.unlogged or {}), **scores}
+            self.folder.write_metrics(row)
+            self.unlogged = None
+            self.first_metrics = {}
+            self.report(row)
+        if step == 0 or self.is_due(self.config.save_every):
+            self.folder.write_report()
+
+    def save_before_stopping(self) -> None:
+        """A failure here must not hide what stopped the run."""
+        if self.is_updating:
+            return
+        self.announce("saving")
+        try:
+            self.saver.save(self.position, self.unlogged)
+        except (RunError, OSError) as error:
+            log.warning("Step %d was not saved: %s", self.position.step, error)
+
+    def restore(self) -> None:
+        """Give both sides the last checkpoint's adapter, or the one to start from."""
+        saved = self.folder.saved
+        state = saved.trainer if saved else TrainerState(Bundle.of(self.task.first_adapter(), torch.float32))
+        state = replace(state, earlier=state.earlier[: self.config.max_staleness])
+        to_megatron = self.task.model.names.to_megatron
+        if self.config.loss.kl_coef and self.task.given:
+            self.trainer.load_reference(Bundle.of(self.task.first_adapter(), torch.bfloat16).renamed(to_megatron))
+        self.trainer.load_state(state.renamed(to_megatron))
+        self.log_perplexity()
+        for age in range(len(state.earlier), 0, -1):
+            self.producer.publish(self.earlier_adapter(state, age))
+            self.producer.order_steps()
+        self.publish(self.position.step)
+
+    def earlier_adapter(self, state: TrainerState, age: int) -> Shipment:
+        """The MTP head's pairs are the present ones if the run did not draft with them then."""
+        tensors = state.masters.tensors() | state.earlier[age - 1].tensors()
+        served = {name: tensors[name].bfloat16() for name in self.served_adapter().shapes()}
+        return Shipment.of(self.position.step - age, Bundle.of(served, torch.bfloat16))
+
+    def log_perplexity(self) -> None:
+        """The bitwise check shows that the two sides agree. This shows that the model they agree on can read."""
+        chat = self.task.chat
+        tokens = text_tokens(chat, self.task.model.geometry.max_positions)
+        text = Example(tokens[:1], tokens[1:], logprobs=(0.0,) * len(tokens[1:]), advantage=0.0)
+        (logprobs,) = self.trainer.logprobs([text], 1.0)
+        perplexity = measure_perplexity(chat, tokens, logprobs.tolist())
+        log.info("Perplexity on the built-in text: %s.", perplexity)
+        if perplexity.problem and self.expects_english:
+            log.warning("%s Unless its weights are random, run `lockstep verify`.", perplexity.problem)
+        if self.position.step == 0:
+            self.first_metrics = {"base/perplexity": perplexity.per_token}
+
+    def publish(self, version: int) -> None:
+        self.producer.publish(gather_adapter(self.trainer, self.task.model.names, self.served_adapter(), version))
+
+    def served_adapter(self) -> AdapterSpec:
+        return self.task.adapter.served(self.config.rollout.speculate > 0)
+
+    def export_state(self) -> TrainerState:
+        state = self.trainer.export_state().renamed(self.task.model.names.to_serving)
+        return replace(state, earlier=self.producer.adapters_before(self.position.step))
 
     def is_due(self, every: int) -> bool:
         return self.position.step == self.config.steps or (every > 0 and self.position.step % every == 0)

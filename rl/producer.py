@@ -18,7 +18,7 @@ from rl.evaluation import evaluate
 from rl.run.checkpoints import Position
 from rl.run.metrics import Metrics, Stopwatch
 from rl.samples import Group, Sampling
-from rl.sync.bundle import Shipment
+from rl.sync.bundle import Bundle, Shipment
 from rl.task import Task
 from rl.workers import Sampler
 
@@ -40,6 +40,7 @@ class Producer:
         self.thread = ThreadPoolExecutor(1, "sampling") if config.max_staleness else None
         self.stop, self.loads, self.batches = threading.Event(), deque[Future[None]](), deque[Future[Batch]]()
         self.version, self.last_ordered, self.data_position = -1, start.step, start.data
+        self.published = deque[Shipment](maxlen=config.max_staleness + 1)  # the latest last
 
     def __enter__(self) -> Self:
         return self
@@ -52,14 +53,25 @@ class Producer:
     def publish(self, adapter: Shipment) -> None:
         """Whatever is asked for from now on is sampled under this adapter."""
         self.version = adapter.version
+        self.published.append(adapter)
         self.loads.append(self._in_turn(self.sampler.load_adapter, adapter))
 
     def take(self, step: int) -> Batch:
         """Also starts on the steps that may be sampled under the present adapter."""
-        while self.last_ordered < min(step + self.config.max_staleness, self.config.steps):
+        assert step == self.version + 1
+        self.order_steps()
+        return self._result(self.batches.popleft())
+
+    def order_steps(self) -> None:
+        """Start on the steps that are sampled under the present adapter."""
+        while self.last_ordered < min(self.version + 1 + self.config.max_staleness, self.config.steps):
             self.last_ordered += 1
             self.batches.append(self._in_turn(self._sample, self.last_ordered, self.version))
-        return self._result(self.batches.popleft())
+
+    def adapters_before(self, version: int) -> tuple[Bundle, ...]:
+        """Those that the steps after this version are still sampled under, the latest first."""
+        earlier = [adapter for adapter in reversed(self.published) if adapter.version < version]
+        return tuple(Bundle.joined(adapter.buckets) for adapter in earlier[: self.config.max_staleness])
 
     def evaluate(self, announce: Callable[[str], None]) -> Metrics:
         return self._result(

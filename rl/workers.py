@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from torch import Tensor
+
 from rl.samples import Completion, Example, Request, Sampling
 from rl.sync.bundle import Bundle, Shipment
 
@@ -16,10 +18,12 @@ class TrainerState:
     moments: tuple[Bundle, Bundle] | None = None
     num_updates: int = 0
     num_mtp_updates: int = 0  # the MTP head takes one a step, however many the policy does
+    earlier: tuple[Bundle, ...] = ()  # in bf16, the latest first: the adapters that stale samples still come from
 
     def renamed(self, rename: Callable[[str], str]) -> "TrainerState":
         moments = self.moments and (self.moments[0].renamed(rename), self.moments[1].renamed(rename))
-        return replace(self, masters=self.masters.renamed(rename), moments=moments)
+        earlier = tuple(bundle.renamed(rename) for bundle in self.earlier)
+        return replace(self, masters=self.masters.renamed(rename), moments=moments, earlier=earlier)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class TrainStats:
     grad_norm: float
     logprob_abs_diff: float
     logprob_max_diff: float
+    num_checked_tokens: int
     mtp_loss: float | None = None
 
 
@@ -42,12 +47,20 @@ class Trainer(Protocol):
         """An optimizer step for each `update`. Raises ExactnessError before the first if any logprob differs.
 
         The examples are from the adapter of `age` calls ago, and those of the last `keep` calls are kept for that.
+        A call that raises leaves the adapter and the optimizer as they were, or else `export_state` refuses.
         """
+
+    def logprobs(self, examples: Sequence[Example], temperature: float | None = None) -> list[Tensor]:
+        """Those of each example's sampled tokens under the present adapter, by default at the run's temperature."""
+
+    def load_reference(self, adapter: Bundle) -> None:
+        """Have the KL term pull towards this adapter instead of towards the bare model."""
 
     def export_adapter(self, keys: Sequence[str]) -> Bundle:
         """The bf16 values that the next forward pass uses."""
 
-    def export_state(self) -> TrainerState: ...
+    def export_state(self) -> TrainerState:
+        """Without `earlier`, which the caller has published and so holds already."""
 
     def load_state(self, state: TrainerState) -> None: ...
 

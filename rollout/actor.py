@@ -7,6 +7,7 @@ import warnings
 import torch
 
 from rl.config import RolloutConfig
+from rl.errors import WorkerLost
 from rl.memory import settle_in
 from rl.model.weights import ModelSpec
 from rl.workers import Sampler
@@ -43,8 +44,11 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
         from rollout.engine import SglangSampler
 
         sampler = SglangSampler(spec, config, context, timeout, torch.device(device), schedulers)
-    except BaseException:
+    except BaseException as error:
+        was_killed = schedulers.any_was_killed()
         schedulers.kill()  # or this process would wait for them at exit
+        if was_killed:
+            raise WorkerLost(f"A scheduler of SGLang's was killed while it started: {error!r}") from None
         raise
     settle_in()
     return sampler

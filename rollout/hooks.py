@@ -54,6 +54,8 @@ def scheduler_hooks(spec: ModelSpec, mailbox: np.ndarray, speculates: bool) -> H
         "model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode": lambda self: None,
         # After a retraction SGLang would score the decoded tokens again by prefill, only to throw the scores away.
         "managers.schedule_batch.compute_extend_logprob_start_len": lambda *, extend_len, **_: extend_len,
+        # On a GPU SGLang builds this one with nvcc at the first decode, and Lockstep needs no CUDA toolkit.
+        "model_executor.forward_batch_info.clamp_position": lambda lengths: (lengths - 1).clamp(min=0).long(),
         # The stock update unpickles its tensors, dies on a bad one, and cannot confirm what arrived.
         "managers.tp_worker.TpModelWorker.update_weights_from_tensor": partial(_load_adapter, mailbox),
     }

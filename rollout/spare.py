@@ -39,6 +39,9 @@ class SpareProcesses:
             process.start()
             self._spares.append((process, orders, readiness))
 
+    def any_was_killed(self) -> bool:
+        return any((process.exitcode or 0) < 0 for process, _, _ in self._spares)
+
     def kill(self) -> None:
         for process, _, _ in self._spares:
             process.kill()

@@ -26,6 +26,7 @@ def start_trainer(
     """One rank of an `rl.workers.Trainer`. Ranks on one machine need nothing to listen beyond loopback."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ[name] = os.environ.get(name) or (meeting.interface() if meeting else "lo")
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # else a larger message takes more buffers, after the plan
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # Megatron announces every optional package that is missing, and Lockstep needs none of them.
     warnings.filterwarnings("ignore", module=r"megatron\.")

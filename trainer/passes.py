@@ -55,7 +55,7 @@ class Passes:
         return self._run(batches, observe, forward_only=True)
 
     def with_base_logprobs(self, batches: list[MicroBatch]) -> list[MicroBatch]:
-        """The adapter must be off."""
+        """The projections must hold the reference policy's adapter."""
         return [replace(result.batch, base_logprobs=result.logprobs) for result in self.forward(batches)] or batches
 
     def backpropagate(self, batches: list[MicroBatch], observe: Observer | None = None) -> list[Result]:

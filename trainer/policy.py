@@ -3,6 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from statistics import fmean
 
 import torch
@@ -20,7 +22,8 @@ from rl.model.weights import ModelSpec, Weights
 from rl.samples import Example
 from rl.sync.bundle import Bundle
 from rl.workers import TrainerState, TrainStats
-from trainer.model import build_model
+from trainer.batching import FILLER
+from trainer.model import Observer, build_model
 from trainer.mtp import MtpLearner
 from trainer.passes import Passes, Result, logprobs_of, terms_of
 from trainer.ranks import MegatronRanks
@@ -60,68 +63,129 @@ class MegatronTrainer:
         self.optimizer = get_megatron_optimizer(settings, [self.model], use_gloo_process_groups=False)
         self.adams = [one.optimizer for one in self.optimizer.chained_optimizers if one.optimizer is not None]
         self.optimizers = self.adams + ([self.mtp.adam] if self.mtp else [])
+        self.names = weights.checkpoint.names
         self.earlier: deque[list[Tensor]] = deque()  # the bf16 adapters of the last calls, the latest first
+        self.reference: list[Tensor] | None = None  # the KL term's adapter, if it is not the bare model
+        self.is_stepping = False  # it stays so if an optimizer fails between two tensors
+        if config.num_ranks > 1:
+            self._rehearse()
 
     def train(self, examples: Sequence[Example], lr: float, age: int = 0, keep: int = 0) -> TrainStats:
-        """Samples that the first update does not backpropagate get a forward pass before it, for the check and MTP."""
-        updates = [
-            [index for index, example in enumerate(examples) if example.update == update and self._teaches(example)]
-            for update in range(1 + max(example.update for example in examples))
-        ]
-        differences = self._check_earlier(examples, age) if age else None
-        results, grad_norms = list[Result](), list[float]()
-        if keep:
-            self._round_masters()
-            self.earlier = deque([[buffer.clone() for buffer in self._buffers()], *self.earlier][:keep])
-        observe, mtp_loss = self.mtp.begin(examples) if self.mtp else None, None
-        for chosen in updates:
-            batches = self.passes.micro_batches(examples, chosen)
-            if self.objective.kl_coef:
-                for projection in self.projections:
-                    projection.b.zero_()
-                batches = self.passes.with_base_logprobs(batches)
-            self._round_masters()
-            self.model.zero_grad_buffer()
-            self.optimizer.zero_grad()
-            results += self.passes.backpropagate(batches, None if grad_norms else observe)
-            if not grad_norms and (differences is None or self.trains_mtp):
-                others = self.passes.micro_batches(examples, sorted(set(range(len(examples))) - set(chosen)))
-                scored = results + self.passes.forward(others, observe)
-                differences = check_exact(examples, logprobs_of(scored)) if differences is None else differences
-                mtp_loss = self._update_mtp(lr) if self.trains_mtp else None
-            grad_norms += [self._update(lr)]
-        assert differences is not None
+        num_updates = 1 + max(example.update for example in examples)
+        with self.state.undone_on_error(self.optimizers) if num_updates > 1 else nullcontext():
+            stats = self._train(examples, num_updates, lr, age, keep)
         leave_spare_memory(self.device)
-        *terms, num_clipped = terms_of(results)
-        loss, pg_loss, kl, entropy = (term / len(updates) for term in terms)
-        clipfrac = num_clipped / max(1, sum(len(example.sampled) for example in examples if example.weight))
-        mean, largest = float(differences.mean()), float(differences.max())
-        return TrainStats(loss, pg_loss, clipfrac, kl, entropy, fmean(grad_norms), mean, largest, mtp_loss)
+        return stats
 
-    def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
-        """The logprobs of each example's sampled tokens under the present adapter."""
+    def logprobs(self, examples: Sequence[Example], temperature: float | None = None) -> list[Tensor]:
+        passes = self.passes if temperature is None else replace(self.passes, temperature=temperature)
         self._round_masters()
-        found = logprobs_of(self.passes.forward(self.passes.micro_batches(examples, range(len(examples)))))
+        found = logprobs_of(passes.forward(passes.micro_batches(examples, range(len(examples)))))
         return [found[index] for index in range(len(examples))]
 
     def export_adapter(self, keys: Sequence[str]) -> Bundle | None:
         return self.state.export_adapter(keys)
 
     def export_state(self) -> TrainerState | None:
+        if self.is_stepping:
+            raise RunError("The optimizer failed in the middle of a step, so its state cannot be saved.")
         return self.state.export(self.optimizers)
 
     def load_state(self, state: TrainerState) -> None:
         self.state.load(state, self.optimizers)
-        self.earlier.clear()
+        self.earlier = deque(map(self._as_buffers, state.earlier))
+        self.is_stepping = False
+
+    def load_reference(self, adapter: Bundle) -> None:
+        self.reference = self._as_buffers(adapter)
 
     def peak_memory(self) -> int:
         return max(from_every_rank(peak_memory(self.device)))
+
+    def _train(self, examples: Sequence[Example], num_updates: int, lr: float, age: int, keep: int) -> TrainStats:
+        """Samples that the first update does not backpropagate get a forward pass before it, for the check and MTP."""
+        differences = self._check_earlier(examples, age) if age else None
+        if keep:
+            self._round_masters()
+            self.earlier = deque([self._copy_of_buffers(), *self.earlier][:keep])
+        observe = self.mtp.begin(examples) if self.mtp else None
+        results: list[Result] = []
+        grad_norms: list[float] = []
+        mtp_loss = None
+        mtp_grad_norm = 0.0
+        for update in range(num_updates):
+            chosen = [i for i, example in enumerate(examples) if example.update == update and self._teaches(example)]
+            results += self._backpropagate(examples, chosen, observe if update == 0 else None)
+            if update == 0 and (differences is None or self.trains_mtp):
+                others = self.passes.micro_batches(examples, sorted(set(range(len(examples))) - set(chosen)))
+                scored = results + self.passes.forward(others, observe)
+                if differences is None:
+                    differences = check_exact(examples, logprobs_of(scored))
+                if self.trains_mtp:
+                    mtp_loss, mtp_grad_norm = self._reduce_mtp()
+            grad_norms.append(self._update(lr))
+        if self.trains_mtp:
+            self._update_mtp(lr, mtp_grad_norm)
+        assert differences is not None
+        loss, pg_loss, kl, entropy, num_clipped = terms_of(results)
+        num_weighted = sum(len(example.sampled) for example in examples if example.weight)
+        return TrainStats(
+            loss=loss / num_updates,
+            pg_loss=pg_loss / num_updates,
+            pg_clipfrac=num_clipped / max(1, num_weighted),
+            kl_loss=kl / num_updates,
+            entropy_loss=entropy / num_updates,
+            grad_norm=fmean(grad_norms),
+            logprob_abs_diff=float(differences.mean()),
+            logprob_max_diff=float(differences.max()),
+            num_checked_tokens=len(differences),
+            mtp_loss=mtp_loss,
+        )
+
+    def _backpropagate(
+        self, examples: Sequence[Example], chosen: Sequence[int], observe: Observer | None
+    ) -> list[Result]:
+        batches = self.passes.micro_batches(examples, chosen)
+        if self.objective.kl_coef:
+            self._use_reference()
+            batches = self.passes.with_base_logprobs(batches)
+        self._round_masters()
+        self.model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        return self.passes.backpropagate(batches, observe)
+
+    def _rehearse(self) -> None:
+        """Make every exchange of a step once. NCCL takes its buffers at first use, which the memory plan must see."""
+        examples = [FILLER] * self.passes.config.dp
+        observe = self.mtp.begin(examples) if self.mtp else None
+        self._backpropagate(examples, range(len(examples)), observe)
+        self.optimizer.prepare_grads()
+        self.optimizer.get_grad_norm()
+        if self.mtp:
+            self.mtp.reduce()
 
     def _teaches(self, example: Example) -> bool:
         return bool(example.weight and (example.advantage or self.objective.kl_coef or self.objective.entropy_coef))
 
     def _buffers(self) -> list[Tensor]:
         return [buffer for projection in self.projections for buffer in (projection.a, projection.b)]
+
+    def _copy_of_buffers(self) -> list[Tensor]:
+        return [buffer.clone() for buffer in self._buffers()]
+
+    def _as_buffers(self, adapter: Bundle) -> list[Tensor]:
+        """This rank's share of a whole adapter. Every pass fills the projections' own buffers anew."""
+        tensors = adapter.renamed(self.names.to_serving).tensors(self.device)
+        for projection in self.projections:
+            projection.load_adapter(tensors)
+        return self._copy_of_buffers()
+
+    def _use_reference(self) -> None:
+        if self.reference is not None:
+            torch._foreach_copy_(self._buffers(), self.reference)
+            return
+        for projection in self.projections:
+            projection.b.zero_()
 
     def _round_masters(self) -> None:
         for projection in self.projections:
@@ -132,17 +196,21 @@ class MegatronTrainer:
         checked = self.passes.micro_batches(examples, [i for i, example in enumerate(examples) if example.is_checked])
         return check_exact(examples, logprobs_of(self.passes.forward(checked)))
 
-    def _update_mtp(self, lr: float) -> float:
-        """Returns the loss. Only the last stage has the head, but all must stop if its gradient is unusable."""
+    def _reduce_mtp(self) -> tuple[float, float]:
+        """The loss and the gradient's norm. Only the last stage has the head, but all must stop if that is unusable."""
         loss, grad_norm = from_every_rank(self.mtp.reduce() if self.mtp else (0.0, 0.0))[-1]
         if not math.isfinite(grad_norm):
             raise RunError(
                 "The MTP head's gradient is not finite, so the optimizer did not step. Try a lower --mtp.lr."
             )
+        return loss, grad_norm
+
+    def _update_mtp(self, lr: float, grad_norm: float) -> None:
+        self.is_stepping = True
         if self.mtp:
             self.mtp.update(lr if self.objective.mtp_lr is None else self.objective.mtp_lr, grad_norm)
         self.state.num_mtp_updates += 1
-        return loss
+        self.is_stepping = False
 
     def _update(self, lr: float) -> float:
         """Returns the gradient's norm before clipping."""
@@ -154,6 +222,8 @@ class MegatronTrainer:
             self.model.scale_gradients(torch.tensor(self.max_grad_norm / grad_norm, device=self.device))
         for group in (group for adam in self.adams for group in adam.param_groups):
             group["lr"] = lr
+        self.is_stepping = True
         self.optimizer.step_with_ready_grads()
         self.state.num_updates += 1
+        self.is_stepping = False
         return grad_norm

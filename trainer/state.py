@@ -5,7 +5,8 @@ stage has those of its layers, and an expert-parallel rank those of its experts.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,29 @@ class AdapterState:
                     owners[id(master)].state[master] |= {name: own.to(master.device, copy=True), "step": step}
         self.num_updates, self.num_mtp_updates = state.num_updates, state.num_mtp_updates
 
+    @contextmanager
+    def undone_on_error(self, adams: Sequence[Any]) -> Iterator[None]:
+        """Takes back the block's optimizer steps if it raises. The copy is on the host, and each rank has its own."""
+        masters = {key: _on_host(master) for key, master in self.masters.items()}
+        moments = [
+            {master: {name: _on_host(value) for name, value in state.items()} for master, state in adam.state.items()}
+            for adam in adams
+        ]
+        counts = self.num_updates, self.num_mtp_updates
+        try:
+            yield
+        except Exception:
+            for key, master in self.masters.items():
+                master.detach().copy_(masters[key])
+            for adam, before in zip(adams, moments, strict=True):
+                for master in adam.state.keys() - before.keys():
+                    del adam.state[master]
+                for master, state in before.items():
+                    for name, value in state.items():
+                        adam.state[master][name].copy_(value)
+            self.num_updates, self.num_mtp_updates = counts
+            raise
+
     @torch.no_grad()
     def _whole(self, keys: Sequence[str], read: Callable[[str], Tensor], dtype: torch.dtype) -> Bundle | None:
         """On rank 0. One rank fills in each value, so a sum of the bytes gathers them from any layout."""
@@ -88,6 +112,10 @@ class AdapterState:
                 piece.view(shapes[key]).copy_(self.cuts[key].spread(read(key)) if key in self.cuts else read(key))
         dist.reduce(octets := flat.view(torch.uint8), 0)
         return Bundle(shapes, dtype, octets.cpu().numpy()) if dist.get_rank() == 0 else None
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def _is_first_copy(is_experts: bool) -> bool:

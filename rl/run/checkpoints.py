@@ -1,25 +1,30 @@
 """Checkpoints: safetensors and JSON under serving names, independent of the trainer's layout."""
 
 import json
+import re
+import shutil
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
+from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rl.errors import UserError
-from rl.files import new_folder
+from rl.files import PARTIAL, new_folder, write_file
 from rl.sync.bundle import Bundle, in_buckets
 from rl.workers import TrainerState
 
-FORMAT = 1
+FORMAT = 2
+CHECKPOINTS = "checkpoints"
 STATE = "state.json"
 SHARD_BYTES = 1 << 30
-KINDS = ("masters", "exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Identity:
 
     wandb_id: str
     model_fingerprint: str
-    adapter: Mapping[str, Mapping[str, float]]  # each module's rank and alpha
+    adapter: Mapping[str, Mapping[str, int | float]]  # each module's rank and alpha
     model_digest: str | None = None  # of all its weights; format 1 has none
 
 
@@ -43,62 +48,147 @@ class Saved:
     identity: Identity
     position: Position
     settings: Mapping[str, Any]  # as a recipe's table; the learning-rate schedule is a function of these and the step
-    digests: Mapping[str, str]  # of the data, the chat template and the reward
+    digests: Mapping[str, str]  # of the inputs that can change under an unchanged setting
     trainer: TrainerState
-    unlogged: Mapping[str, float] | None = None  # the step's metrics, if the run stopped before its evaluation ended
+    unlogged: Mapping[str, float] | None = None  # the step's metrics, which are logged after its evaluation
+    is_temporary: bool = False  # the next checkpoint replaces it
+
+
+class StateFile(BaseModel):
+    """The content of a checkpoint's state.json."""
+
+    format: int
+    step: int
+    data_position: int
+    num_updates: int
+    num_mtp_updates: int = 0
+    is_temporary: bool = False
+    settings: dict[str, Any]
+    digests: dict[str, str]
+    unlogged: dict[str, int | float] | None = None
+    identity: Identity
+    checksums: dict[str, str]
 
 
 class DamagedCheckpoint(Exception):
     pass
 
 
-def check_format(content: Mapping[str, Any], path: Path) -> None:
-    if content["format"] != FORMAT:
-        raise UserError(f"{path} has format {content['format']}, and this Lockstep reads {FORMAT}. Upgrade Lockstep.")
+def check_format(content: Any, path: Path) -> None:
+    """Refuses a file of a later release, whatever else it holds."""
+    number = content.get("format") if isinstance(content, dict) else None
+    if isinstance(number, int) and number > FORMAT:
+        raise UserError(f"{path} has format {number}, and this Lockstep reads up to {FORMAT}. Upgrade Lockstep.")
+
+
+def step_of(path: Path) -> int:
+    """The step in the name of a checkpoint or of a file of samples."""
+    match = re.match(r"step-(\d+)", path.name)
+    return int(match[1]) if match else -1
+
+
+def checkpoint_paths(run: Path) -> list[Path]:
+    """The run's checkpoints, the latest first."""
+    paths = [path for path in (run / CHECKPOINTS).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(paths, key=step_of, reverse=True)
 
 
 def write_checkpoint(path: Path, saved: Saved) -> None:
+    trainer = saved.trainer
+    bundles = {"masters": trainer.masters}
+    bundles |= dict(zip(MOMENTS, trainer.moments or (), strict=False))
+    bundles |= {f"earlier_{age}": bundle for age, bundle in enumerate(trainer.earlier, 1)}
     with new_folder(path) as folder:
-        bundles = (saved.trainer.masters, *(saved.trainer.moments or ()))
-        for kind, bundle in zip(KINDS, bundles, strict=False):
+        for kind, bundle in bundles.items():
             tensors = bundle.tensors()
             for number, names in enumerate(in_buckets(bundle.shapes, 4, SHARD_BYTES), 1):
                 save_file({name: tensors[name].clone() for name in names}, folder / f"{kind}-{number:05}.safetensors")
-        state = {
-            "format": FORMAT,
-            "step": saved.position.step,
-            "data_position": saved.position.data,
-            "num_updates": saved.trainer.num_updates,
-            "num_mtp_updates": saved.trainer.num_mtp_updates,
-            "settings": saved.settings,
-            "digests": saved.digests,
-            "unlogged": saved.unlogged,
-            "identity": asdict(saved.identity),
-            "checksums": {file.name: _checksum(file) for file in sorted(folder.iterdir())},
-        }
-        (folder / STATE).write_text(json.dumps(state, indent=1) + "\n")
+        state = StateFile(
+            format=FORMAT,
+            step=saved.position.step,
+            data_position=saved.position.data,
+            num_updates=trainer.num_updates,
+            num_mtp_updates=trainer.num_mtp_updates,
+            is_temporary=saved.is_temporary,
+            settings=dict(saved.settings),
+            digests=dict(saved.digests),
+            unlogged=None if saved.unlogged is None else dict(saved.unlogged),
+            identity=saved.identity,
+            checksums={file.name: _checksum(file) for file in sorted(folder.iterdir())},
+        )
+        _write_state(folder, state)
+
+
+def update_settings(path: Path, saved: Saved) -> None:
+    """Replaces the settings and the digests of a checkpoint that exists."""
+    state = read_state(path)
+    state.settings = dict(saved.settings)
+    state.digests = dict(saved.digests)
+    _write_state(path, state)
+
+
+def read_state(path: Path) -> StateFile:
+    """Reads a checkpoint's state.json and none of its tensors."""
+    try:
+        content = json.loads((path / STATE).read_bytes())
+        check_format(content, path)
+        return StateFile.model_validate(content)
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{STATE} is missing") from None
+    except UserError:
+        raise
+    except ValueError:
+        raise DamagedCheckpoint(f"{STATE} is incomplete") from None
 
 
 def read_checkpoint(path: Path) -> Saved:
-    try:
-        state = json.loads((path / STATE).read_bytes())
-        check_format(state, path)
-        tensors: dict[str, dict[str, Tensor]] = {kind: {} for kind in KINDS}
-        for name, checksum in state["checksums"].items():
-            if _checksum(path / name) != checksum:
-                raise DamagedCheckpoint(f"{name} is not as it was written")
-            tensors[name.rpartition("-")[0]] |= load_file(path / name)
-        masters, *moments = (Bundle.of(part, torch.float32) for part in tensors.values() if part)
-        counts = state["num_updates"], state.get("num_mtp_updates", 0)
-        trainer = TrainerState(masters, (moments[0], moments[1]) if moments else None, *counts)
-        position = Position(state["step"], state["data_position"])
-        return Saved(
-            Identity(**state["identity"]), position, state["settings"], state["digests"], trainer, state.get("unlogged")
-        )
-    except FileNotFoundError as error:
-        raise DamagedCheckpoint(f"{Path(error.filename).name} is missing") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError):
-        raise DamagedCheckpoint(f"{STATE} is incomplete") from None
+    state = read_state(path)
+    tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, checksum in state.checksums.items():
+        if not (path / name).is_file():
+            raise DamagedCheckpoint(f"{name} is missing")
+        if _checksum(path / name) != checksum:
+            raise DamagedCheckpoint(f"{name} is not as it was written")
+        tensors[name.rpartition("-")[0]] |= load_file(path / name)
+    trainer = _trainer_state(state, tensors)
+    position = Position(state.step, state.data_position)
+    return Saved(state.identity, position, state.settings, state.digests, trainer, state.unlogged, state.is_temporary)
+
+
+def prune_checkpoints(run: Path, keep: int | None) -> None:
+    """Deletes the temporary checkpoints but the latest, and the others beyond the last `keep`."""
+    num_kept = 0
+    for index, path in enumerate(checkpoint_paths(run)):
+        try:
+            is_temporary = read_state(path).is_temporary
+        except DamagedCheckpoint:
+            continue
+        num_kept += not is_temporary
+        is_surplus = is_temporary or (keep is not None and num_kept > keep)
+        if is_surplus and index > 0:
+            hidden = path.rename(path.with_name(f".{path.name}{PARTIAL}"))  # a kill leaves no half of a checkpoint
+            shutil.rmtree(hidden)
+
+
+def _write_state(path: Path, state: StateFile) -> None:
+    write_file(path / STATE, json.dumps(state.model_dump(), indent=1) + "\n")
+
+
+def _trainer_state(state: StateFile, tensors: Mapping[str, Mapping[str, Tensor]]) -> TrainerState:
+    needed = ["masters", *MOMENTS] if state.num_updates else ["masters"]
+    if missing := [kind for kind in needed if kind not in tensors]:
+        raise DamagedCheckpoint(f"{STATE} lists no {missing[0]}")
+    masters, *moments = (Bundle.of(tensors[kind], torch.float32) for kind in needed)
+    earlier: list[Bundle] = []
+    while (kind := f"earlier_{len(earlier) + 1}") in tensors:
+        earlier.append(Bundle.of(tensors[kind], torch.bfloat16))
+    return TrainerState(
+        masters=masters,
+        moments=(moments[0], moments[1]) if moments else None,
+        num_updates=state.num_updates,
+        num_mtp_updates=state.num_mtp_updates,
+        earlier=tuple(earlier),
+    )
 
 
 def _checksum(path: Path) -> str:

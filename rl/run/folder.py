@@ -1,61 +1,62 @@
 """A run's folder.
 
-A checkpoint appears only after its step's samples and metrics are on disk, and resuming drops whatever came after
-the last one. So a run that is killed at any moment continues into the same files as one that was not.
+A checkpoint appears only after its step's samples are on disk, and it holds the step's metrics. Resuming drops whatever
+came after the last one. So a run that is killed at any moment continues into the same files as one that was not.
 """
 
 import json
 import logging
-import re
 import secrets
 import shutil
+import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
-from rl.config import Config, flag, flatten, to_table, to_toml
+from rl.config import Config, to_table, to_toml
 from rl.errors import UserError
 from rl.files import PARTIAL, flush, new_folder, write_file
 from rl.layouts import split_of
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
-from rl.model.geometry import read_json
 from rl.model.peft_format import write_adapter
 from rl.report import write_report
 from rl.run import checkpoints
-from rl.run.checkpoints import DamagedCheckpoint, Identity, Position, Saved
+from rl.run.changes import Change, read_changes, write_changes
+from rl.run.checkpoints import CHECKPOINTS, DamagedCheckpoint, Identity, Position, Saved, checkpoint_paths, step_of
+from rl.run.identity import RUN, RunFile, describe_mismatch, read_run_file, write_run_file
 from rl.run.metrics import Metrics
+from rl.run.resume import describe_changes
 from rl.run.sample_files import EVALUATIONS, SAMPLES
-from rl.sync.names import is_mtp
 from rl.workers import TrainerState
 
 log = logging.getLogger(__name__)
 
-RUN, CONFIG, METRICS = "run.json", "config.toml", "metrics.jsonl"
-CHECKPOINTS, ADAPTER = "checkpoints", "adapter"
-
-
-def checkpoint_paths(run: Path) -> list[Path]:
-    """The latest first."""
-    paths = [path for path in (run / CHECKPOINTS).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(paths, key=_step_of, reverse=True)
+CONFIG = "config.toml"
+METRICS = "metrics.jsonl"
+ADAPTER = "adapter"
 
 
 class RunFolder:
     def __init__(self, config: Config, model: Checkpoint, adapter: AdapterSpec, digests: Mapping[str, str]) -> None:
-        """Reads the folder and refuses one that belongs to another run. Nothing is changed before `rewind`."""
+        """Reads the folder, and refuses to go on where that would lose or misreport work. Only `rewind` changes it."""
         assert config.out is not None
-        self.path, self.config, self.model, self.adapter = Path(config.out), config, model, adapter
-        self.digests, self.damaged = digests, list[Path]()
+        self.path = Path(config.out)
+        self.model = model
+        self.adapter = adapter
+        self.digests = digests
+        self.damaged: list[Path] = []
         self.saved = self._latest_checkpoint()
-        self.config = replace(
-            config, split=split_of(config, self.saved.settings.get("split", 1) if self.saved else None)
-        )
-        shape = {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in adapter.modules.items()}
-        self.identity = self._agree_on(Identity(secrets.token_hex(4), model.fingerprint(), shape))
+        stored_split = self.saved.settings.get("split", 1) if self.saved else None
+        self.config = replace(config, split=split_of(config, stored_split))
+        run_file = read_run_file(self.path)
+        self.identity = self._agree_on_identity(run_file)
+        if run_file:
+            self._refuse_to_drop_saved_steps(run_file)
+        self._refuse_another_end()
 
     @property
     def position(self) -> Position:
@@ -68,9 +69,13 @@ class RunFolder:
             return dict(self.saved.unlogged)
         return None
 
+    @property
+    def is_finished(self) -> bool:
+        return self.position.step >= self.config.steps and self.unlogged is None
+
     def rewind(self) -> list[Metrics]:
         """Make the folder what it was right after its last checkpoint. Returns the metrics up to there."""
-        write_file(self.path / RUN, json.dumps({"format": checkpoints.FORMAT} | asdict(self.identity), indent=1) + "\n")
+        write_run_file(self.path, self.identity, self.position.step)
         while self.damaged:
             path = self.damaged.pop()
             path.rename(path.with_name(f"damaged-{secrets.token_hex(2)}-{path.name}"))
@@ -79,48 +84,49 @@ class RunFolder:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         last = self.position.step if self.saved else -1
         for path in [*(self.path / SAMPLES).glob("step-*.jsonl"), *(self.path / EVALUATIONS).glob("step-*.jsonl")]:
-            if _step_of(path) > last:
+            if step_of(path) > last:
                 path.unlink()
         history = [row for row in self.history() if row["step"] <= last]
         write_file(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in history))
-        if self.position.step < self.config.steps:  # else nothing will run under these settings
+        if not self.is_finished:  # else nothing will run under these settings
             write_file(self.path / CONFIG, to_toml(self.config))
         if self.saved:
-            self._write_adapter(self.saved.trainer)
-            before = flatten(to_table(Config(split=1))) | flatten(self.saved.settings)  # it may predate a setting
-            now = flatten(to_table(self.config))
-            for key in sorted(key for key in {*before, *now} - {"steps", "out"} if before.get(key) != now.get(key)):
-                log.warning("%s was %s at the checkpoint and is now %s.", flag(key), before.get(key), now.get(key))
-            for name, digest in self.digests.items():
-                if self.saved.digests.get(name, digest) != digest:
-                    log.warning("The %s has changed since the checkpoint, so this is no longer the same run.", name)
+            self._record_changes(self.saved)
+            self._follow_checkpoint(self.saved)
         return history
 
     def history(self) -> list[Metrics]:
         """The recorded metrics, without a last line that a kill cut short."""
         path = self.path / METRICS
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise UserError(f"{path} has a line that is not JSON ({error}). Repair or delete that line.") from None
+        rows = []
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+                rows.append(row | {"step": int(row["step"])})
+            except (ValueError, TypeError, KeyError):
+                raise UserError(f"Line {number} of {path} is not a step's metrics. Repair or delete it.") from None
+        return rows
 
     def write_metrics(self, metrics: Metrics) -> None:
         with (self.path / METRICS).open("a") as file:
             file.write(json.dumps(metrics) + "\n")
         flush(self.path / METRICS)
 
-    def save(self, position: Position, state: TrainerState, unlogged: Metrics | None = None) -> None:
-        """`state` goes by serving names."""
-        saved = Saved(self.identity, position, to_table(self.config), self.digests, state, unlogged)
+    def save(
+        self, position: Position, state: TrainerState, unlogged: Metrics | None = None, is_temporary: bool = False
+    ) -> None:
+        """Writes a checkpoint and the adapter. `state` goes by serving names."""
+        saved = Saved(self.identity, position, to_table(self.config), self.digests, state, unlogged, is_temporary)
         try:
-            checkpoints.write_checkpoint(self.path / CHECKPOINTS / f"step-{position.step:06}", saved)
+            checkpoints.write_checkpoint(self._checkpoint_path(position.step), saved)
             self.saved = saved
-            self._write_adapter(state)
+            self._follow_checkpoint(saved)
         except (OSError, SafetensorError) as error:
             kept = f"The checkpoint of step {self.position.step} is whole" if self.saved else "There is no checkpoint"
             raise OSError(f"Step {position.step} could not be saved in {self.path}: {error}. {kept}.") from None
-        self.write_report()
 
     def write_report(self) -> None:
         """It can be made again from the other files, so failing to write it stops nothing and hides no other error."""
@@ -129,13 +135,21 @@ class RunFolder:
         except (OSError, UserError) as error:
             log.warning("The report was not written: %s", error)
 
-    def _write_adapter(self, state: TrainerState) -> None:
+    def _checkpoint_path(self, step: int) -> Path:
+        return self.path / CHECKPOINTS / f"step-{step:06}"
+
+    def _follow_checkpoint(self, saved: Saved) -> None:
+        """Brings run.json, the adapter and the older checkpoints in line with the latest one."""
         assert self.config.model is not None
+        write_run_file(self.path, self.identity, saved.position.step)
         with new_folder(self.path / ADAPTER) as folder:
-            write_adapter(folder, state.masters.tensors(), self.adapter, self.config.model, self.model.geometry.family)
+            tensors = saved.trainer.masters.tensors()
+            write_adapter(folder, tensors, self.adapter, self.config.model, self.model.geometry.family)
+        checkpoints.prune_checkpoints(self.path, self.config.keep_checkpoints)
 
     def _latest_checkpoint(self) -> Saved | None:
-        for path in (paths := checkpoint_paths(self.path)):
+        paths = checkpoint_paths(self.path)
+        for path in paths:
             try:
                 return checkpoints.read_checkpoint(path)
             except DamagedCheckpoint as reason:
@@ -145,44 +159,81 @@ class RunFolder:
             raise UserError(f"No checkpoint in {self.path} is whole. Restore one, or start again with another --out.")
         return None
 
-    def _agree_on(self, new: Identity) -> Identity:
+    def _agree_on_identity(self, run_file: RunFile | None) -> Identity:
+        shape = {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in self.adapter.modules.items()}
+        new = Identity(secrets.token_hex(4), self.model.fingerprint(), shape)
         if self.saved:
             old = self.saved.identity
-        elif (self.path / RUN).exists():
-            content = read_json(self.path / RUN)
-            try:
-                checkpoints.check_format(content, self.path / RUN)
-                old = Identity(content["wandb_id"], content["model_fingerprint"], content["adapter"])
-            except KeyError as key:
-                raise UserError(
-                    f"{self.path / RUN} lacks {key}, so it is not Lockstep's. Choose another --out."
-                ) from None
+        elif run_file:
+            old = run_file.identity
         else:
             for name in (CONFIG, METRICS, SAMPLES, EVALUATIONS, CHECKPOINTS, ADAPTER):
                 if (self.path / name).exists():
                     raise UserError(f"{self.path} is not a run, and its {name} would be lost. Choose another --out.")
             return new
-        if replace(new, wandb_id=old.wandb_id) == old:
-            return old
+        mismatch = describe_mismatch(old, new, self.path, self.config.model)
+        if mismatch is None:
+            return replace(new, wandb_id=old.wandb_id)
         if not self.saved and not any((self.path / SAMPLES).glob("step-*")):
             return new  # the earlier attempt never finished a step
-        advice = f"Use the settings in {self.path / CONFIG}, or choose another --out."
-        if old.model_fingerprint != new.model_fingerprint:
-            raise UserError(f"The run in {self.path} was trained on another model than {self.config.model}. {advice}")
-        module = next(name for name in {**old.adapter, **new.adapter} if old.adapter.get(name) != new.adapter.get(name))
-        if is_mtp(module) and (had := any(map(is_mtp, old.adapter))) != any(map(is_mtp, new.adapter)):
+        raise UserError(mismatch)
+
+    def _refuse_to_drop_saved_steps(self, run_file: RunFile) -> None:
+        """Going on from before a deleted checkpoint would wipe its steps' metrics and samples, and its adapter."""
+        saved_step = self._saved_step_of_format_1() if run_file.saved_step is None else run_file.saved_step
+        found_step = max([self.position.step, *map(step_of, self.damaged)])
+        adapter = self.path / ADAPTER
+        from_adapter = f"go on from its adapter, with --adapter {adapter} and another --out"
+        if not self.saved and (saved_step or adapter.exists()):
             raise UserError(
-                f"The run in {self.path} was started {'with' if had else 'without'} --mtp.train, and must go on so. "
-                f"Or start another from it, with --adapter {self.path / ADAPTER} and another --out."
+                f"The checkpoints of {self.path} are gone, and starting again there would overwrite its results. "
+                f"Restore the latest, or {from_adapter}. --keep-checkpoints 1 saves space and keeps a run resumable."
             )
-        was, now = (_describe(identity.adapter.get(module)) for identity in (old, new))
-        raise UserError(f"The run in {self.path} has another adapter shape: {module} had {was}, now {now}. {advice}")
+        if saved_step > found_step:
+            raise UserError(
+                f"The checkpoint of step {saved_step} in {self.path} is gone. Restore it, or {from_adapter}. "
+                f"To give up all that came after step {self.position.step} instead, delete {self.path / RUN}."
+            )
 
+    def _saved_step_of_format_1(self) -> int:
+        """Format 1 saved every so many steps and at the end, each time after the step's metrics."""
+        steps = [int(row["step"]) for row in self.history()]
+        with suppress(OSError, ValueError, KeyError):
+            settings = tomllib.loads((self.path / CONFIG).read_text("utf-8"))
+            every = settings["save_every"]
+            if settings["steps"] in steps:
+                return settings["steps"]
+            return max((step for step in steps[:-1] if every and step % every == 0), default=0)
+        return 0
 
-def _describe(lora: Any) -> str:
-    return f"rank {lora['rank']} and alpha {lora['alpha']:g}" if lora else "no adapter"
+    def _refuse_another_end(self) -> None:
+        """A run that has nothing left to do would pass its old result off as that of the new settings."""
+        step = self.position.step
+        if step > self.config.steps:
+            raise UserError(
+                f"The run in {self.path} is at step {step}, beyond --steps {self.config.steps}. "
+                f"Give --steps {step} or more, or choose another --out."
+            )
+        if self.saved and self.is_finished and (changes := self._changes_since(self.saved)):
+            raise UserError(
+                f"The run in {self.path} has finished, and since then {'; '.join(changes)}. Choose another --out to "
+                f"train anew, raise --steps to go on with the change, or score it with `lockstep eval {self.path}`."
+            )
 
+    def _changes_since(self, saved: Saved) -> list[str]:
+        return describe_changes(saved.settings, saved.digests, self.config, self.digests)
 
-def _step_of(path: Path) -> int:
-    match = re.match(r"step-(\d+)", path.name)
-    return int(match[1]) if match else -1
+    def _record_changes(self, saved: Saved) -> None:
+        """Those recorded at or after the checkpoint's step were undone with the steps that they applied to."""
+        step = saved.position.step
+        is_evaluated = self.unlogged is None
+        recorded = read_changes(self.path)
+        new = [Change(step if is_evaluated else step - 1, description) for description in self._changes_since(saved)]
+        changes = list(dict.fromkeys([*(change for change in recorded if change.step < step), *new]))
+        if changes != recorded:
+            write_changes(self.path, changes)
+        for change in new:
+            log.warning("Since the checkpoint, %s. Scores from before and after are not compared.", change.description)
+        if new and not is_evaluated:  # the checkpoint's own step is about to be scored under the new settings
+            self.saved = replace(saved, settings=to_table(self.config), digests=self.digests)
+            checkpoints.update_settings(self._checkpoint_path(step), self.saved)

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from statistics import fmean
 
 from rl.algorithms import has_variance
-from rl.samples import DraftCount, Group, Sample
+from rl.samples import DraftCount, Example, Group, Sample, Scored
 from rl.workers import TrainStats
 
 type Metrics = dict[str, float]
 
 
 def _rewards(mean_key: str, parts_key: str, groups: Sequence[Group]) -> Metrics:
-    """Of the samples that have a reward."""
+    """Means over the samples that were not left out. One whose reward failed counts with its penalty and no parts."""
     scored = [one for group in groups for one in group if one.reward is not None]
     names = dict.fromkeys(name for one in scored for name in one.parts)
     parts = {f"{parts_key}/{name}": fmean(one.parts.get(name, 0) for one in scored) for name in names}
@@ -22,6 +22,10 @@ def _rewards(mean_key: str, parts_key: str, groups: Sequence[Group]) -> Metrics:
 
 
 def _num_failures(groups: Sequence[Group]) -> int:
+    return sum(one.failure is not None for group in groups for one in group)
+
+
+def _num_left_out(groups: Sequence[Group]) -> int:
     return sum(one.reward is None for group in groups for one in group)
 
 
@@ -37,6 +41,7 @@ def rollout_metrics(step: int, groups: Sequence[Group], num_trained: int, num_sk
         "rollout/step": step,
         **_rewards("rollout/raw_reward", "rollout/reward", groups),
         "rollout/reward_failures": _num_failures(groups),
+        "rollout/left_out": _num_left_out(groups),
         "rollout/response_len/mean": fmean(map(_num_sampled, samples)),
         **({"rollout/turns/mean": turns} if turns else {}),
         "rollout/entropy": -math.fsum(math.fsum(s.logprobs) for s in samples) / sum(map(_num_sampled, samples)),
@@ -54,11 +59,13 @@ def speculation_metrics(counts: Sequence[DraftCount]) -> Metrics:
     return {"rollout/spec_accept_length": sum(count.tokens for count in counts) / passes} if passes else {}
 
 
-def train_metrics(step: int, stats: TrainStats, lr: float) -> Metrics:
+def train_metrics(step: int, stats: TrainStats, lr: float, examples: Sequence[Example]) -> Metrics:
     return {
         "train/step": step,
         "train/train_rollout_logprob_abs_diff": stats.logprob_abs_diff,
         "train/train_rollout_logprob_max_diff": stats.logprob_max_diff,
+        "train/checked_tokens": stats.num_checked_tokens,
+        "train/sampled_tokens": sum(len(example.sampled) for example in examples),
         "train/loss": stats.loss,
         "train/pg_loss": stats.pg_loss,
         "train/pg_clipfrac": stats.pg_clipfrac,
@@ -78,12 +85,19 @@ def pass_at(k: int, passes: Sequence[bool]) -> float:
 
 def eval_metrics(step: int, name: str, groups: Sequence[Group], pass_reward: float) -> Metrics:
     """pass@k is for the powers of 2 below the size of a group, and for that size."""
-    key, size = f"eval/{name}", len(groups[0])
+    key = f"eval/{name}"
+    size = len(groups[0])
     metrics = {"eval/step": step, **_rewards(key, key, groups)}
-    passes = [[one.reward >= pass_reward for one in group if one.reward is not None] for group in groups]
+    passes = [[_passes(one, pass_reward) for one in group if one.reward is not None] for group in groups]
     for k in sorted({size, *(1 << power for power in range(size.bit_length()))}) if size > 1 else ():
         metrics[f"{key}/pass@{k}"] = fmean(pass_at(k, group) for group in passes if group)
-    return metrics | ({f"{key}/reward_failures": failures} if (failures := _num_failures(groups)) else {})
+    metrics[f"{key}/truncated_ratio"] = fmean(one.sample.truncated for group in groups for one in group)
+    counts = {"reward_failures": _num_failures(groups), "left_out": _num_left_out(groups)}
+    return metrics | {f"{key}/{name}": count for name, count in counts.items() if count}
+
+
+def _passes(one: Scored, pass_reward: float) -> bool:
+    return one.failure is None and one.reward is not None and one.reward >= pass_reward
 
 
 class Stopwatch:
@@ -101,11 +115,12 @@ class Stopwatch:
         key = f"perf/{phase}_time"
         self.times[key] = self.times.get(key, 0) + time.perf_counter() - start
 
-    def metrics(self, groups: Sequence[Group], trainer_peak: int, sampler_peak: int) -> Metrics:
+    def metrics(self, groups: Sequence[Group], num_gpus: int, trainer_peak: int, sampler_peak: int) -> Metrics:
+        """`num_gpus` are the sampler's."""
         num_tokens = sum(_num_sampled(one.sample) for group in groups for one in group)
         return self.times | {
             "perf/step_time": time.perf_counter() - self.start,
-            "perf/tokens_per_gpu_per_sec": num_tokens / self.times["perf/rollout_time"],
+            "perf/tokens_per_gpu_per_sec": num_tokens / self.times["perf/rollout_time"] / num_gpus,
             "perf/trainer_peak_memory_gib": trainer_peak / 2**30,
             "perf/rollout_peak_memory_gib": sampler_peak / 2**30,
         }

@@ -47,14 +47,14 @@ def locked(run: Path) -> Iterator[None]:
 @contextmanager
 def recording_status(run: Path) -> Iterator[None]:
     """Records that the run is going on, and then how the block ended. The caller holds the lock."""
-    _write(run, Status("running"))
+    write_status(run, Status("running"))
     try:
         yield
     except BaseException as error:
         with suppress(OSError):  # a full disk must not hide the error
-            _write(run, _status_after(error))
+            write_status(run, _status_after(error))
         raise
-    _write(run, Status("finished"))
+    write_status(run, Status("finished"))
 
 
 def read_status(run: Path) -> Status | None:
@@ -74,7 +74,7 @@ def _status_after(error: BaseException) -> Status:
     return Status("failed", str(error) or type(error).__name__)
 
 
-def _write(run: Path, status: Status) -> None:
+def write_status(run: Path, status: Status) -> None:
     write_file(run / STATUS, json.dumps(asdict(status), indent=1) + "\n")
 
 

@@ -29,6 +29,11 @@ class Bundle:
             flat = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
         return cls({name: tuple(t.shape) for name, t in tensors.items()}, dtype, flat.cpu().view(torch.uint8).numpy())
 
+    @staticmethod
+    def joined(bundles: Sequence["Bundle"]) -> "Bundle":
+        shapes = {name: shape for bundle in bundles for name, shape in bundle.shapes.items()}
+        return Bundle(shapes, bundles[0].dtype, np.concatenate([bundle.data for bundle in bundles]))
+
     def tensors(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
         flat = torch.tensor(self.data, device=device).view(self.dtype)
         pieces = flat.split([math.prod(shape) for shape in self.shapes.values()])

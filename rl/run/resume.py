@@ -1,0 +1,63 @@
+"""The settings of a run that goes on: those that it keeps from its start, and how the others have changed."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rl.config import OPERATIONAL, Config, LoraConfig, flag, flatten, to_table
+from rl.data import data_name
+from rl.run.checkpoints import DamagedCheckpoint, checkpoint_paths, read_state
+
+# The run's identity or a digest covers what these stand for, so their spelling is free to change.
+COMPARED_BY_CONTENT = ("model", "revision", "data", "lora.")
+
+
+def with_stored_settings(config: Config) -> Config:
+    """Where the user has not chosen them, the targets and the model's revision are those of the run in --out."""
+    assert config.out is not None
+    stored = stored_settings(Path(config.out))
+    if "lora.targets" in stored and config.lora.targets == LoraConfig.targets:
+        config = replace(config, lora=replace(config.lora, targets=tuple(stored["lora.targets"])))
+    if config.revision is None and config.model == stored.get("model"):
+        config = replace(config, revision=stored.get("revision"))
+    return config
+
+
+def stored_settings(run: Path) -> dict[str, Any]:
+    """Those of the latest checkpoint that can be read, by dotted key."""
+    for path in checkpoint_paths(run):
+        with suppress(DamagedCheckpoint):
+            return flatten(read_state(path).settings)
+    return {}
+
+
+def describe_changes(
+    old_settings: Mapping[str, Any], old_digests: Mapping[str, str], config: Config, digests: Mapping[str, str]
+) -> list[str]:
+    """What has changed that bears on what the run learns or on its scores. A file that has only moved has not."""
+    before = flatten(to_table(Config())) | flatten(old_settings)  # a checkpoint may predate a setting
+    now = flatten(to_table(config))
+    changes = []
+    for key in sorted({*before, *now}):
+        was = _portable(key, before.get(key))
+        new = _portable(key, now.get(key))
+        if was != new and not key.startswith(OPERATIONAL + COMPARED_BY_CONTENT):
+            changes.append(f"{flag(key)} changed from {was} to {new}")
+    changes += [f"the {name} changed" for name, digest in digests.items() if old_digests.get(name, digest) != digest]
+    return changes
+
+
+def _portable(key: str, value: Any) -> Any:
+    """A setting without the folders in it."""
+    if value is None or value == []:
+        return "none"
+    if key == "eval_data":
+        return ", ".join(sorted(map(data_name, value)))
+    if key in ("adapter", "tools"):
+        return "a folder" if key == "adapter" else "a file"
+    if key in ("reward", "environment"):
+        is_file = value.startswith("/") and value.rpartition(":")[0].endswith(".py")
+        return Path(value).name if is_file else value
+    return value

@@ -1,0 +1,58 @@
+"""When a run saves, and the thread that writes the checkpoints which only guard against its death."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from rl.interrupts import saving, uninterrupted
+from rl.run.checkpoints import Position
+from rl.run.folder import RunFolder
+from rl.run.metrics import Metrics
+from rl.workers import TrainerState
+
+UNSAVED_SECONDS = 45.0  # with room for a slower step and for the write, a death then loses at most a minute
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, export_state: Callable[[], TrainerState]) -> None:
+        self.folder = folder
+        self.export_state = export_state
+        self.saved_step = folder.position.step
+        self.saved_at = time.monotonic()
+        self.thread = ThreadPoolExecutor(1, "saving")
+        self.writing: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        self.thread.shutdown()
+        if error_type is None:
+            self._finish_writing()
+
+    def is_overdue(self, step_seconds: float) -> bool:
+        """Whether a death at the end of another step of this length would lose too much."""
+        return time.monotonic() - self.saved_at + step_seconds > UNSAVED_SECONDS
+
+    def save(self, position: Position, unlogged: Metrics | None, is_temporary: bool = False) -> None:
+        """Saves the step unless it is saved. A temporary checkpoint is written while the run goes on."""
+        with uninterrupted():
+            if position.step > self.saved_step:
+                self._finish_writing()
+                state = self.export_state()
+                self.writing = self.thread.submit(self._write, position, state, unlogged, is_temporary)
+                self.saved_step = position.step
+                self.saved_at = time.monotonic()
+            if not is_temporary:
+                self._finish_writing()
+
+    def _write(self, position: Position, state: TrainerState, unlogged: Metrics | None, is_temporary: bool) -> None:
+        with saving():
+            self.folder.save(position, state, unlogged, is_temporary)
+
+    def _finish_writing(self) -> None:
+        writing = self.writing
+        self.writing = None
+        if writing is not None:
+            writing.result()
