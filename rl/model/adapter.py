@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from rl.errors import UserError
+from rl.model.quantization import Format
 from rl.seeds import derive_seed
 from rl.sync.names import NameTable, Shape, factor_name, is_mtp, leaf
 
-ALL_LINEAR, EXPERTS = "all-linear", "experts"
+AUTO = "auto"
+ALL_LINEAR = "all-linear"
+EXPERTS = "experts"
+NOT_ADAPTED_BY_SGLANG = ("in_proj_a", "in_proj_b", "shared_expert_gate")
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,22 @@ class AdapterSpec:
 
     @classmethod
     def for_targets(
-        cls, names: NameTable, targets: Sequence[str], rank: int, alpha: float, expert_rank: int | None = None
+        cls,
+        names: NameTable,
+        targets: Sequence[str],
+        rank: int,
+        alpha: float,
+        expert_rank: int | None = None,
+        form: Format | None = None,
     ) -> "AdapterSpec":
-        """Vision and MTP modules are never candidates. Routed experts have the same scale at their own rank."""
-        candidates, chosen = names.projections(), set()
+        """The modules that `--lora.targets` names. `form` is the checkpoint's format, on which `auto` depends.
+
+        Vision and MTP modules are never candidates. Routed experts have the same scale at their own rank.
+        """
+        candidates = names.projections()
+        chosen = set()
         for target in targets:
-            matches = {name for name, shape in candidates.items() if _matches(target, name, is_stack=len(shape) == 3)}
+            matches = {name for name, shape in candidates.items() if _matches(target, name, shape, form)}
             if not matches:
                 known = list(dict.fromkeys(EXPERTS if len(s) == 3 else leaf(name) for name, s in candidates.items()))
                 hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(target, known, 1))
@@ -53,7 +67,7 @@ class AdapterSpec:
     def for_mtp(cls, names: NameTable, rank: int, alpha: float) -> "AdapterSpec":
         """Every projection of the MTP head, as `all-linear` has them."""
         candidates = names.projections(of_mtp=True).items()
-        return cls({name: Lora(shape, rank, alpha) for name, shape in candidates if _matches(ALL_LINEAR, name, False)})
+        return cls({name: Lora(shape, rank, alpha) for name, shape in candidates if _matches(ALL_LINEAR, name, shape)})
 
     def __or__(self, other: "AdapterSpec") -> "AdapterSpec":
         return AdapterSpec({**self.modules, **other.modules})
@@ -108,8 +122,23 @@ def ends_in(name: str, target: str) -> bool:
     return f".{name}".endswith(f".{target}")
 
 
-def _matches(target: str, module: str, is_stack: bool) -> bool:
+def unservable_kind(module: str, shape: Shape, form: Format | None) -> str | None:
+    """What kind of module this is, if stock SGLang cannot serve LoRA on it in a checkpoint of this format."""
+    if len(shape) == 3:
+        return "routed experts"
+    if leaf(module) in NOT_ADAPTED_BY_SGLANG:
+        return leaf(module)
+    # Targets with the shared expert's names make SGLang wrap the routed experts too.
+    if ".shared_expert." in module and form is not None and not form.SGLANG_ADAPTS_EXPERTS:
+        return "the shared expert"
+    return None
+
+
+def _matches(target: str, module: str, shape: Shape, form: Format | None = None) -> bool:
     """Routed experts match only a target that says `experts`."""
+    is_stack = len(shape) == 3
+    if target == AUTO:
+        return unservable_kind(module, shape, form) is None
     if target == ALL_LINEAR:
         return not is_stack and leaf(module) != "shared_expert_gate"
     if not is_stack:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from rl.errors import UserError
 from rl.kernels.records import Int4
+from rl.model.file_hashes import hash_ranges
 from rl.model.geometry import read_geometry
-from rl.model.quantization import Quantized, read_format
+from rl.model.quantization import Format, Quantized, read_format
 from rl.model.shards import Stored, read, read_headers, read_stacked
 from rl.sync.names import Entry, NameTable, Shape, is_mtp
 
@@ -25,9 +26,11 @@ FINGERPRINT_BYTES = 4096
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, headers: Mapping[str, Stored] | None = None) -> None:
+    def __init__(self, folder: Path, headers: Mapping[str, Stored] | None = None, revision: str | None = None) -> None:
         """`headers` stands in for the files', to check a listing of tensors that have not been downloaded."""
         self.folder = folder
+        self.revision = revision  # the commit of a hub model
+        self.has_weights = headers is None
         geometry = read_geometry(folder)
         self.format = read_format(folder)
         found = read_headers(folder) if headers is None else headers
@@ -49,6 +52,11 @@ class Checkpoint:
     def is_quantized(self, module: str) -> bool:
         return self.format is not None and self.format.CODES in self.modules.get(module, ())
 
+    def format_of(self, module: str) -> Format:
+        """The format of a quantized module, with the settings that the config gives that one."""
+        assert self.format is not None
+        return self.format.for_module(self.modules[module][self.format.CODES].name.rpartition(".")[0])
+
     def sources(self, entry: Entry) -> dict[str, Shape]:
         """An entry's weights as this checkpoint lays them out, by the names they would have unquantized."""
         if entry.is_experts and next(iter(entry.parts)) not in self.stored:
@@ -58,13 +66,14 @@ class Checkpoint:
     def account(self, entries: Iterable[Entry]) -> dict[str, Shape]:
         """The stored tensors that these entries are read from. Each must be there and fit."""
         needed: dict[str, Shape] = {}
-        integers = set()
+        integer_dtypes: dict[str, tuple[str, ...]] = {}
         for name, shape in (source for entry in entries for source in self.sources(entry).items()):
-            if self.format and len(shape) == 2 and self.is_quantized(module := name.removesuffix(".weight")):
+            if len(shape) == 2 and self.is_quantized(module := name.removesuffix(".weight")):
+                form = self.format_of(module)
                 shapes = {part: stored.shape for part, stored in self.modules[module].items()}
-                parts = self.format.shapes(shape, self.format.num_groups(shape[1], shapes), shapes)
+                parts = form.shapes(shape, form.num_groups(shape[1], shapes), shapes)
                 needed |= {f"{module}.{part}": part_shape for part, part_shape in parts.items()}
-                integers |= {f"{module}.{part}" for part in parts if part != self.format.SCALES}
+                integer_dtypes |= {f"{module}.{part}": form.dtypes(part) for part in parts if part != form.SCALES}
             else:
                 needed[name] = shape
 
@@ -76,7 +85,7 @@ class Checkpoint:
                 raise UserError(
                     f"{found.file}: {found.name} is {list(found.shape)}, but config.json implies {list(shape)}."
                 )
-            dtypes = FLOATS if name not in integers else ("I32",) if len(shape) == 2 else ("I32", "I64")
+            dtypes = integer_dtypes.get(name, FLOATS)
             if found.dtype not in dtypes:
                 raise UserError(f"{found.file}: {found.name} is {found.dtype}, but must be one of {', '.join(dtypes)}.")
         return needed
@@ -111,14 +120,15 @@ class Checkpoint:
 
     def quantized(self, modules: Sequence[str], device: torch.device | str) -> Quantized:
         """Modules of one shape, stacked."""
-        assert self.format is not None
-        parts = {
-            part: read_stacked([self.modules[m][part] for m in modules], device) for part in self.modules[modules[0]]
-        }
+        forms = [self.format_of(module) for module in modules]
+        if len({form.symmetric for form in forms}) > 1:
+            return Quantized.cat([self.quantized([module], device) for module in modules])
+        first = self.modules[modules[0]]
+        parts = {part: read_stacked([self.modules[module][part] for module in modules], device) for part in first}
         try:
-            return self.format.unpack(parts)
+            return forms[0].unpack(parts)
         except UserError as error:
-            raise UserError(f"{self.modules[modules[0]][self.format.CODES].file}, {modules[0]}: {error}.") from None
+            raise UserError(f"{first[forms[0].CODES].file}, {modules[0]}: {error}.") from None
 
     def num_bytes(self, entries: Iterable[Entry], packed: bool) -> int:
         """What these entries take on a device: 2 bytes a value, or 4 bits and 4 bytes a group."""
@@ -129,21 +139,54 @@ class Checkpoint:
         return int(total)
 
     def fingerprint(self) -> str:
-        """Tells models apart wherever they lie: the config's meaning, and the start of every tensor that is used."""
+        """Hashes the config's meaning and the start of every tensor of the policy. Every stored run holds this."""
+        return self._fingerprint
+
+    def digest(self) -> str:
+        """Hashes the config's meaning and every byte of the language model and its MTP head, however they are sharded.
+
+        The head counts even where it is not used, so that a run may start or stop speculating.
+        """
+        return self._digest
+
+    @cached_property
+    def _fingerprint(self) -> str:
         starts = {}
-        for path, names in groupby(
-            sorted(self.used, key=lambda n: str(self.stored[n].file)), lambda n: self.stored[n].file
-        ):
+        for path, names in self._by_file(self.used).items():
             with path.open("rb", buffering=0) as file:
                 for name in names:
                     file.seek(self.stored[name].offset)
-                    starts[name] = xxhash.xxh3_128_hexdigest(
-                        file.read(min(self.stored[name].num_bytes, FINGERPRINT_BYTES))
-                    )
-        g = self.geometry
-        meaning = [f"{number:.6e}" for number in (g.norm_eps, g.experts.top_k if g.experts else 0, *g.rope_frequencies)]
+                    start = file.read(min(self.stored[name].num_bytes, FINGERPRINT_BYTES))
+                    starts[name] = xxhash.xxh3_128_hexdigest(start)
         tensors = [f"{name} {list(self.used[name])} {starts[name]}" for name in sorted(starts)]
-        return xxhash.xxh3_128_hexdigest("\n".join(meaning + tensors).encode())
+        return xxhash.xxh3_128_hexdigest("\n".join(self._meaning() + tensors).encode())
+
+    @cached_property
+    def _digest(self) -> str:
+        lines = []
+        for path, names in self._by_file([*self.used, *filter(is_mtp, self.stored)]).items():
+            tensors = [self.stored[name] for name in names]
+            hashes = hash_ranges(path, [(stored.offset, stored.num_bytes) for stored in tensors])
+            for name, stored, content in zip(names, tensors, hashes, strict=True):
+                lines.append(f"{name} {stored.dtype} {list(stored.shape)} {content}")
+        for module in filter(self.is_quantized, self.modules):
+            if not UNUSED.match(module) or is_mtp(module):
+                lines.append(f"{module} {self.format_of(module).reading()}")
+        return xxhash.xxh3_128_hexdigest("\n".join(self._meaning() + sorted(lines)).encode())
+
+    def _meaning(self) -> list[str]:
+        """The settings that change the arithmetic and no tensor's shape."""
+        geometry = self.geometry
+        top_k = geometry.experts.top_k if geometry.experts else 0
+        return [f"{number:.6e}" for number in (geometry.norm_eps, top_k, *geometry.rope_frequencies)]
+
+    def _by_file(self, names: Iterable[str]) -> dict[Path, list[str]]:
+        """The tensors of each file, in the order in which they lie there."""
+        assert self.has_weights
+        files = defaultdict(list)
+        for name in sorted(names, key=lambda name: self.stored[name].offset):
+            files[self.stored[name].file].append(name)
+        return files
 
 
 def _and_more(items: list) -> str:

@@ -1,7 +1,6 @@
 """A model's sizes, read from its `config.json` and from nowhere else."""
 
 import json
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from rl.errors import UserError
 from rl.kernels.records import Heads
+from rl.model.rotary import rope_frequencies
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,31 @@ FAMILIES = {
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", "model.", hybrid=True, has_experts=True),
 }
 
-
 SIZES = {
-    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"),
-    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
-    *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"),
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "num_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+}
+# Keys by which transformers, SGLang or vLLM change the arithmetic, with the values that mean Lockstep's.
+SUPPORTED: dict[str, list[Any]] = {
+    "hidden_act": ["silu", "swish"],
+    "output_gate_type": ["swish", "silu", None],
+    "attention_bias": [False],
+    "mlp_bias": [False],
+    "is_causal": [True, None],
+    "rope_is_neox_style": [True],
+    "logit_scale": [1, None],
+    "final_logit_softcapping": [None, 0],
 }
 
 
@@ -120,12 +140,7 @@ def parse_geometry(config: dict[str, Any]) -> Geometry:
     # Some text-only exports keep the wrapper's model_type. The class that they name decides their modules' names.
     named = [other for other in FAMILIES.values() if [other.architecture] == config.get("architectures")]
     family = next((f for f in named if (f.hybrid, f.has_experts) == (family.hybrid, family.has_experts)), family)
-    required = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "attn_output_gate": family.hybrid}
-    required |= {"mlp_only_layers": [], "norm_topk_prob": True} if family.has_experts else {}
-    for key, value in required.items():
-        if text.get(key, value) != value:
-            raise UserError(f"{key} = {text[key]!r} is not supported, only {value!r}.")
-
+    _refuse_other_arithmetic(text, family)
     for key in SIZES & text.keys():
         if type(text[key]) is not int or text[key] < 1:
             raise UserError(f"{key} must be a positive whole number, not {text[key]!r}.")
@@ -147,12 +162,27 @@ def parse_geometry(config: dict[str, Any]) -> Geometry:
         attention_interval=_attention_interval(text) if family.hybrid else 1,
         heads=Heads(num_groups, num_heads // num_groups, head_dim, gated=family.hybrid),
         delta=DeltaHeads(*(text["linear_" + key] for key in delta_keys)) if family.hybrid else None,
-        rope_frequencies=_rope_frequencies(text, head_dim, default_share=0.25 if family.hybrid else 1.0),
+        rope_frequencies=rope_frequencies(text, head_dim, default_share=0.25 if family.hybrid else 1.0),
         norm_eps=float(text["rms_norm_eps"]),
-        max_positions=text["max_position_embeddings"],
+        max_positions=_max_positions(text),
         tied=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
         num_mtp_layers=text.get("mtp_num_hidden_layers") or 0,
     )
+
+
+def _refuse_other_arithmetic(text: dict[str, Any], family: Family) -> None:
+    supported = SUPPORTED | {"attn_output_gate": [family.hybrid]}
+    if family.has_experts:
+        supported |= {"mlp_only_layers": [[], None], "norm_topk_prob": [True]}
+    for key, values in supported.items():
+        if key in text and text[key] not in values:
+            raise UserError(f"{key} = {text[key]!r} is not supported, only {values[0]!r}.")
+
+
+def _max_positions(text: dict[str, Any]) -> int:
+    """Attention here has no sliding window, so a model with one is run only as far as the window hides nothing."""
+    window = text.get("sliding_window") if text.get("use_sliding_window", True) else None
+    return min(text["max_position_embeddings"], window or text["max_position_embeddings"])
 
 
 def _attention_interval(text: dict[str, Any]) -> int:
@@ -167,22 +197,3 @@ def _attention_interval(text: dict[str, Any]) -> int:
 
 def layer_types(num_layers: int, interval: int) -> list[str]:
     return ["linear_attention" if (layer + 1) % interval else "full_attention" for layer in range(num_layers)]
-
-
-def _rope_frequencies(text: dict[str, Any], head_dim: int, default_share: float) -> tuple[float, ...]:
-    """For text, Qwen3.5's three position axes are equal, and its multimodal rotary embedding is the plain one."""
-    rope = text | (text.get("rope_parameters") or {}) | (text.get("rope_scaling") or {})
-    width = int(head_dim * rope.get("partial_rotary_factor", default_share))
-    plain = [rope.get("rope_theta", 10000.0) ** (-i / width) for i in range(0, width, 2)]
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return tuple(plain)
-    if kind != "llama3":
-        raise UserError(f"rope_type {kind!r} is not supported, only 'default' and 'llama3'.")
-
-    def stretched(frequency: float) -> float:
-        turns = rope["original_max_position_embeddings"] * frequency / math.tau
-        kept = min(1, max(0, (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])))
-        return frequency * (kept + (1 - kept) / rope["factor"])
-
-    return tuple(map(stretched, plain))

@@ -19,13 +19,21 @@ def _pack(nibbles: Tensor) -> Tensor:
 
 
 class AutoAwq(Format):
-    CODES, SCALES, GROUP_AXIS = "qweight", "scales", 0
+    CODES = "qweight"
+    SCALES = "scales"
+    GROUP_AXIS = 0
+    SGLANG_ADAPTS_EXPERTS = False
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        found = config.get("bits", 4), str(config.get("version", "gemm")).lower(), config.get("zero_point", True)
+        """AutoAWQ, transformers and GPTQModel each have their own names for these settings."""
+        bits = config.get("w_bit", config.get("bits", 4))
+        layout = config.get("version") or config.get("format") or config.get("checkpoint_format") or "gemm"
+        if config.get("backend") == "llm-awq":
+            layout = "llm-awq"
+        found = (bits, str(layout).lower(), config.get("zero_point", True))
         if found != (4, "gemm", True):
             raise UserError(f"AWQ is supported with 4 bits, version gemm and zero points, not {found}.")
-        self.group_sizes = {config.get("group_size")}
+        self.group_sizes = {config.get("q_group_size", config.get("group_size"))}
 
     @staticmethod
     def config(group_size: int, dense_modules: list[str]) -> dict[str, Any]:

@@ -1,15 +1,20 @@
 """What every int4 format has to provide."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from rl.errors import UserError
 from rl.kernels import reference
 from rl.sync.names import Shape
+
+SYMMETRIC_ZERO = 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,14 @@ class Quantized:
         codes = (groups / scales[..., None] + zeros[..., None]).round().clamp(0, 15)
         return cls(codes.flatten(1).to(torch.uint8), scales, zeros.to(torch.uint8))
 
+    @classmethod
+    def cat(cls, stacks: Sequence["Quantized"]) -> "Quantized":
+        return cls(
+            codes=torch.cat([stack.codes for stack in stacks]),
+            scales=torch.cat([stack.scales for stack in stacks]),
+            zeros=torch.cat([stack.zeros for stack in stacks]),
+        )
+
     def expand(self) -> Tensor:
         return reference.dequantize(self.codes, self.scales, self.zeros)
 
@@ -40,7 +53,10 @@ class Format(ABC):
     CODES: ClassVar[str]  # a module is quantized if and only if it has this tensor
     SCALES: ClassVar[str]
     GROUP_AXIS: ClassVar[int]  # of the scales
+    SGLANG_ADAPTS_EXPERTS: ClassVar[bool] = True  # stock SGLang can put LoRA around routed experts in this format
     group_sizes: set[int | None]  # as declared: -1 for whole rows, None where the config does not say
+    symmetric: bool | None = False  # None where the config does not say
+    rules: Sequence[tuple[re.Pattern[str], bool | None]] = ()  # the first that matches a module gives its `symmetric`
 
     @abstractmethod
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -66,6 +82,20 @@ class Format(ABC):
     def pack_groups(self, scales: Tensor, zeros: Tensor, num_inputs: int) -> dict[str, Tensor]:
         """All tensors but the codes."""
 
+    def for_module(self, name: str) -> Self:
+        """This format with the settings that the config gives one module, by its name in the files."""
+        variant = copy(self)
+        variant.symmetric = next((symmetric for rule, symmetric in self.rules if rule.match(name)), self.symmetric)
+        return variant
+
+    def reading(self) -> str:
+        """Names the settings that decide what the stored bytes mean. Models' digests hold this text."""
+        return "symmetric" if self.symmetric else "stored zeros"
+
+    def dtypes(self, part: str) -> tuple[str, ...]:
+        """The types that one of a module's tensors may have, other than its scales."""
+        return ("I32", "I64") if part in ("g_idx", "weight_shape") else ("I32",)
+
     def pack(self, weight: Quantized) -> dict[str, Tensor]:
         others = self.pack_groups(weight.scales, weight.zeros, weight.codes.shape[1])
         return {self.CODES: self.pack_codes(weight.codes)} | others
@@ -76,6 +106,13 @@ class Format(ABC):
         count = scales[self.GROUP_AXIS] if len(scales) == 2 else 0
         is_possible = count > 0 and num_inputs % count == 0 and self.group_sizes & {None, num_inputs // count}
         return count if is_possible else 1
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise UserError(f"{pattern!r} in its quantization_config is not a regular expression ({error}).") from None
 
 
 def unpack_nibbles(words: Tensor) -> Tensor:

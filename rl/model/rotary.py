@@ -1,0 +1,58 @@
+"""The rotary embedding's frequencies, from the several places where a `config.json` may state them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rl.errors import UserError
+
+DEFAULT_THETA = 10000.0
+SECTIONS = ("rope_parameters", "rope_scaling")
+ALSO_OUTSIDE = ("partial_rotary_factor", "original_max_position_embeddings")
+
+
+def rope_frequencies(text: Mapping[str, Any], head_dim: int, default_share: float) -> tuple[float, ...]:
+    """The angle for each position of each pair of channels.
+
+    For text, Qwen3.5's three position axes are equal, and its multimodal rotary embedding is the plain one.
+    """
+    rope = _settings(text)
+    width = int(head_dim * rope.get("partial_rotary_factor", default_share))
+    plain = [rope["rope_theta"] ** (-i / width) for i in range(0, width, 2)]
+    kind = rope.get("rope_type", "default")
+    if kind == "default":
+        return tuple(plain)
+    if kind != "llama3":
+        raise UserError(f"rope_type {kind!r} is not supported, only 'default' and 'llama3'.")
+    trained_length = rope.get("original_max_position_embeddings", text["max_position_embeddings"])
+
+    def stretched(frequency: float) -> float:
+        turns = trained_length * frequency / math.tau
+        kept = min(1, max(0, (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])))
+        return frequency * (kept + (1 - kept) / rope["factor"])
+
+    return tuple(map(stretched, plain))
+
+
+def _settings(text: Mapping[str, Any]) -> dict[str, Any]:
+    """Joins the rotary settings. Engines differ in which place wins, so a setting with two values is refused."""
+    places = {"the config itself": {key: text.get(key) for key in ALSO_OUTSIDE}}
+    places |= {section: text.get(section) or {} for section in SECTIONS}
+    settings: dict[str, Any] = {}
+    found_in: dict[str, str] = {}
+    for place, section in places.items():
+        for spelled, value in section.items():
+            key = "rope_type" if spelled == "type" else spelled
+            if isinstance(value, Mapping):
+                raise UserError(f"{place} has settings of its own for {key}, which is not supported.")
+            if value is None:
+                continue
+            if settings.setdefault(key, value) != value:
+                raise UserError(
+                    f"{key} is {settings[key]!r} in {found_in[key]} and {value!r} in {place}. "
+                    "Keep the one that the model was trained with."
+                )
+            found_in[key] = place
+    # transformers 4 saves its default beside the real value in `rope_parameters`, which wins in every engine.
+    settings.setdefault("rope_theta", text.get("rope_theta", DEFAULT_THETA))
+    return settings
