@@ -1,6 +1,5 @@
 """Brings the model to a worker's machine if it does not see the driver's folder. Imports nothing heavy."""
 
-import hashlib
 import logging
 import secrets
 import shutil
@@ -8,35 +7,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
+from rl.model.file_hashes import cache_folder, hash_ranges, stamp
+
 log = logging.getLogger(__name__)
 
-PIECE_BYTES, SAMPLE_BYTES = 64 << 20, 1 << 16
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted(
-        path for pattern in ("*config.json", "*.index.json", "*.safetensors") for path in folder.glob(pattern)
-    )
-
-
-def signature(folder: Path) -> str:
-    """Of each file's name, size, start, middle and end."""
-    digest = hashlib.blake2b(digest_size=12)
-    for path in _files(folder):
-        digest.update(f"{path.name} {(size := path.stat().st_size)}".encode())
-        with path.open("rb") as file:
-            for offset in (0, size // 2, max(0, size - SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()
+PIECE_BYTES = 64 << 20
+PATTERNS = ("*config.json", "*.index.json", "*.safetensors")
 
 
 def model_on(run: Callable[..., Any], folder: Path) -> Path:
     """Where the worker finds the model. `run(function, *args)` calls on its machine."""
-    wanted, partial = signature(folder), f".{secrets.token_hex(4)}.partial"
+    if run(_stamps, folder) == _stamps(folder):  # the very same files, so nothing has to be read
+        return folder
+    wanted = signature(folder)
     if found := run(_find, folder, wanted):
         return found
     log.info("A worker's machine does not have %s, so it is copied to %s there.", folder, "~/.cache/lockstep/models")
+    partial = f".{secrets.token_hex(4)}.partial"
     for path in _files(folder):
         with path.open("rb") as file:
             while piece := file.read(PIECE_BYTES):
@@ -44,8 +33,26 @@ def model_on(run: Callable[..., Any], folder: Path) -> Path:
     return run(_finish, partial, wanted)
 
 
+def signature(folder: Path) -> str:
+    """A hash of the name and all the bytes of each file that a worker reads."""
+    digest = xxhash.xxh3_128()
+    for path in _files(folder):
+        size = path.stat().st_size
+        pieces = [(start, min(PIECE_BYTES, size - start)) for start in range(0, size, PIECE_BYTES)]
+        digest.update(repr((path.name, hash_ranges(path, pieces))).encode())
+    return digest.hexdigest()
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in PATTERNS for path in folder.glob(pattern))
+
+
+def _stamps(folder: Path) -> dict[str, list[int]]:
+    return {path.name: stamp(path) for path in _files(folder)}
+
+
 def _cache() -> Path:
-    return Path.home() / ".cache/lockstep/models"
+    return cache_folder() / "models"
 
 
 def _find(folder: Path, wanted: str) -> Path | None:
@@ -59,7 +66,8 @@ def _append(partial: str, name: str, piece: bytes) -> None:
 
 
 def _finish(partial: str, wanted: str) -> Path:
-    if signature(copy := _cache() / wanted) == wanted:  # another run was faster
+    copy = _cache() / wanted
+    if signature(copy) == wanted:  # another run was faster
         shutil.rmtree(_cache() / partial)
     else:
         shutil.rmtree(copy, ignore_errors=True)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rl.errors import UserError
@@ -28,9 +28,12 @@ def require_empty(path: Path) -> None:
 
 def write_file(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}{PARTIAL}")
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
     flush(path.parent)
 
 
@@ -43,6 +46,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        _follow_umask(partial)
         for written in [*partial.rglob("*"), partial]:
             flush(written)
         if path.exists() and any(path.iterdir()):
@@ -55,3 +59,28 @@ def new_folder(path: Path) -> Iterator[Path]:
         flush(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def new_output(path: Path) -> Iterator[Path]:
+    """A `new_folder` for a command's result. It overwrites nothing, and if it fails it leaves nothing behind."""
+    require_empty(path)
+    new_parents = [parent for parent in path.resolve().parents if not parent.exists()]
+    try:
+        with new_folder(path) as folder:
+            yield folder
+    except OSError as error:
+        raise OSError(f"{path} could not be written: {error}. Free some space, or choose another place.") from None
+    finally:
+        for parent in new_parents:
+            with suppress(OSError):  # it holds the result
+                parent.rmdir()
+
+
+def _follow_umask(folder: Path) -> None:
+    """Gives a new folder's files the mode of any new file. The safetensors library makes its own private."""
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with suppress(OSError):  # some network file systems have no modes
+                path.chmod(mode)

@@ -1,1 +1,4 @@
-"""`lockstep export`: a run's adapter for PEFT or for stock SGLang, or merged into its base."""
+"""Adapter folders, the record of their base, and `lockstep export`: for PEFT, for stock SGLang, or merged.
+
+It may import `rl.model`, and of `rl.run` the files that read a stored run. `rl.run.folder` imports it.
+"""

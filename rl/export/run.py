@@ -1,58 +1,82 @@
 """Finds a run's adapter and its base, and writes one of the exports."""
 
-import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from rl.errors import UserError
-from rl.export.merged import write_merged
-from rl.export.stock_sglang import write_for_sglang
-from rl.files import new_folder, require_empty
-from rl.model.adapter import AdapterSpec, Lora
+from rl.export.adapter_folder import RUN_ADAPTER, adapter_origin, fill_adapter_folder, load_adapter
+from rl.export.merged import merge_obstacle, write_merged
+from rl.export.origin import Origin, merged_origin, write_origin
+from rl.export.stock_sglang import sglang_obstacle, write_for_sglang
+from rl.files import new_output, require_empty
+from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
-from rl.model.hub import locate
-from rl.model.peft_format import Adapter, write_adapter
-from rl.run.checkpoints import STATE, DamagedCheckpoint, Saved, read_checkpoint
-from rl.run.folder import checkpoint_paths
-from rl.sync.names import is_mtp
+from rl.model.hub import open_model
+from rl.model.peft_format import Adapter
+from rl.model.tokenizer_files import copy_tokenizer
+from rl.run.checkpoints import checkpoint_paths, step_of
 
 log = logging.getLogger(__name__)
 
-ORIGIN = "lockstep.json"
+
+def export_obstacles(spec: AdapterSpec, base: Checkpoint) -> dict[str, str | None]:
+    """For each form of export, why it will not work for this adapter, or None. It reads no weights."""
+    return {"peft": None, "sglang": sglang_obstacle(spec, base), "merged": merge_obstacle(base)}
 
 
-def export_run(run: Path, destination: Path, form: str, lossy: bool = False, model: str | None = None) -> None:
-    """`form` is peft, sglang or merged. The destination appears whole or not at all."""
+def export_run(
+    run: Path,
+    destination: Path,
+    form: str,
+    lossy: bool = False,
+    model: str | None = None,
+    revision: str | None = None,
+) -> None:
+    """Writes the export `form`, which is peft, sglang or merged. The destination appears whole or not at all."""
     require_empty(destination)
-    saved = _read(run)
-    name = model or saved.settings["model"]
-    base = Checkpoint(locate(name))
-    if base.fingerprint() != saved.identity.model_fingerprint:
+    source = _find_adapter(run)
+    stored = adapter_origin(source)
+    if stored is None or stored.merged:
+        raise UserError(f"{run} is neither a run with a checkpoint, nor a checkpoint, nor an adapter of Lockstep's.")
+    name = model or stored.base_model
+    if revision is None and name == stored.base_model:
+        revision = stored.base_revision
+    base = open_model(name, revision=revision)
+    if not stored.has_base(base):
         raise UserError(f"{name} is not the model that {run} was trained on. Point --model at that one.")
-    name = str(base.folder) if Path(name).expanduser().is_dir() else name
-    shapes, sizes = base.names.projections() | base.names.projections(of_mtp=True), saved.identity.adapter.items()
-    if any(map(is_mtp, saved.identity.adapter)):
-        base.require_mtp("A run with --mtp.train")
-    spec = AdapterSpec({module: Lora(shapes[module], int(size["rank"]), size["alpha"]) for module, size in sizes})
-    adapter = Adapter(spec, saved.trainer.masters.tensors())
+    adapter = load_adapter(source, base, with_mtp=True)
+    origin = Origin.of(base, name, stored.wandb_id, stored.step)
 
-    with new_folder(destination) as folder:
+    with new_output(destination) as folder:
         if form == "merged":
-            write_merged(folder, adapter, base)
+            _fill_merged(folder, adapter, base, origin)
         elif form == "sglang":
-            write_for_sglang(folder, Adapter(spec.policy, adapter.tensors), name, base, lossy)
+            _fill_for_sglang(folder, adapter, base, origin, lossy)
         else:
-            write_adapter(folder, adapter.tensors, spec, name, base.geometry.family)
-        origin = {"base_model": name, "base_fingerprint": saved.identity.model_fingerprint, "step": saved.position.step}
-        (folder / ORIGIN).write_text(json.dumps(origin | {"wandb_id": saved.identity.wandb_id}, indent=2) + "\n")
-    log.info("Wrote step %d of %s to %s.", saved.position.step, run, destination)
+            fill_adapter_folder(folder, adapter, base, origin)
+    log.info("Wrote %s of %s to %s.", "the adapter" if origin.step is None else f"step {origin.step}", run, destination)
 
 
-def _read(run: Path) -> Saved:
-    paths = [run] if (run / STATE).exists() else checkpoint_paths(run)
-    if not paths:
-        raise UserError(f"{run} is neither a run with a checkpoint nor a checkpoint.")
-    try:
-        return read_checkpoint(paths[0])
-    except DamagedCheckpoint as reason:
-        raise UserError(f"{paths[0]} is damaged: {reason}. Name an earlier checkpoint's folder instead.") from None
+def _find_adapter(run: Path) -> Path:
+    """A run's latest checkpoint or, if that has been deleted, its adapter. Any other folder stands for itself."""
+    paths = checkpoint_paths(run)
+    adapter = adapter_origin(run / RUN_ADAPTER)
+    if adapter and (not paths or (adapter.step or 0) > step_of(paths[0])):
+        return run / RUN_ADAPTER
+    return paths[0] if paths else run
+
+
+def _fill_merged(folder: Path, adapter: Adapter, base: Checkpoint, origin: Origin) -> None:
+    share_kept = write_merged(folder, adapter, base)
+    earlier = merged_origin(base)
+    marks = {adapter.digest()} | (earlier.marks if earlier else set())
+    write_origin(folder, replace(origin, merged=True, merged_adapters=tuple(sorted(marks))))
+    log.info("The merged weights keep %.1f%% of the adapter's update.", 100 * share_kept)
+
+
+def _fill_for_sglang(folder: Path, adapter: Adapter, base: Checkpoint, origin: Origin, lossy: bool) -> None:
+    policy = Adapter(adapter.spec.policy, adapter.tensors)
+    write_for_sglang(folder, policy, origin.base_model, base, lossy)
+    copy_tokenizer(base.folder, folder)
+    write_origin(folder, origin)

@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+import xxhash
 from torch import Tensor
 
 from rl.errors import UserError
 from rl.model.adapter import AdapterSpec, Lora, ends_in
 from rl.model.checkpoint import Checkpoint
 from rl.model.geometry import Family, read_json
-from rl.model.shards import read, read_header
+from rl.model.shards import read, read_header, write_tensors
 from rl.sync.names import FACTORS, factor_name
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,15 @@ class Adapter:
     spec: AdapterSpec
     tensors: Mapping[str, Tensor]  # fp32, by serving name
 
+    def digest(self) -> str:
+        """Hashes the policy's factors and scales, in whatever kind of folder they were stored."""
+        digest = xxhash.xxh3_128()
+        for module, lora in sorted(self.spec.policy.modules.items()):
+            digest.update(f"{module} {lora.scale:.6e}".encode())
+            for factor in FACTORS:
+                digest.update(self.tensors[factor_name(module, factor)].contiguous().numpy().tobytes())
+        return digest.hexdigest()
+
 
 def _peft_module(module: str, adapted: Collection[str]) -> str:
     parent, _, name = module.rpartition(".")
@@ -62,20 +71,30 @@ def _peft_module(module: str, adapted: Collection[str]) -> str:
 def write_files(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     fixed = {"peft_type": "LORA", "lora_dropout": 0.0, "bias": "none", "inference_mode": True}
     (folder / CONFIG).write_text(json.dumps(fixed | dict(config), indent=2) + "\n")
-    save_file(
-        {PREFIX + name: t.contiguous().clone() for name, t in tensors.items()}, folder / WEIGHTS, {"format": "pt"}
-    )
+    write_tensors(folder / WEIGHTS, {PREFIX + name: tensor.contiguous().clone() for name, tensor in tensors.items()})
 
 
-def write_adapter(folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec, base: str, family: Family) -> None:
-    _write_pairs(folder, tensors, spec.policy, base, family)
+def write_adapter(
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    spec: AdapterSpec,
+    base: str,
+    family: Family,
+    revision: str | None = None,
+) -> None:
+    """Writes PEFT's two files. `base` and `revision` name the model that the adapter is for."""
+    _write_pairs(folder, tensors, spec.policy, base, family, revision)
     if spec.mtp.modules:
         (folder / MTP_FOLDER).mkdir()
-        _write_pairs(folder / MTP_FOLDER, tensors, spec.mtp, base, family)
+        _write_pairs(folder / MTP_FOLDER, tensors, spec.mtp, base, family, revision)
 
 
-def _write_pairs(folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec, base: str, family: Family) -> None:
-    first, loras, stored = next(iter(spec.modules.values())), spec.modules.items(), dict[str, Tensor]()
+def _write_pairs(
+    folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec, base: str, family: Family, revision: str | None
+) -> None:
+    first = next(iter(spec.modules.values()))
+    loras = spec.modules.items()
+    stored: dict[str, Tensor] = {}
     for module, lora in loras:
         a, b = (tensors[factor_name(module, factor)] for factor in FACTORS)
         pair = (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)) if len(lora.weight) == 3 else (a, b)
@@ -84,6 +103,7 @@ def _write_pairs(folder: Path, tensors: Mapping[str, Tensor], spec: AdapterSpec,
         "task_type": "CAUSAL_LM" if family.architecture.endswith("ForCausalLM") else None,
         "peft_version": "0.19.0",  # the first with this layout of the experts' factors
         "base_model_name_or_path": base,
+        "revision": revision,
         "auto_mapping": {"base_model_class": family.architecture, "parent_library": "transformers"},
         "r": first.rank,
         "lora_alpha": first.alpha,

@@ -13,19 +13,29 @@ from itertools import groupby
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from rl.errors import UserError
 from rl.model.geometry import read_json
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 MTP_FILES = "*mtp*.safetensors"  # quantizers add the MTP head afterwards, and do not always list it
 SHARD_BYTES = 1 << 30
 MAX_HEADER_BYTES = 100 << 20
 DTYPES = {
-    **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "BOOL": torch.bool},
-    **{"I8": torch.int8, "U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64},
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "BOOL": torch.bool,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
 }
 
 
@@ -115,6 +125,14 @@ def read(stored: Stored, device: torch.device | str = "cpu") -> Tensor:
     return read_stacked([stored], device)[0]
 
 
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Writes a safetensors file. A full disk is an `OSError`, as for any other file."""
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+
+
 def write_shards(folder: Path, pieces: Iterable[Mapping[str, Tensor]]) -> None:
     """Holds one shard in memory at a time."""
     weight_map: dict[str, int] = {}
@@ -122,7 +140,7 @@ def write_shards(folder: Path, pieces: Iterable[Mapping[str, Tensor]]) -> None:
     sizes = [0]
 
     def save() -> None:
-        save_file(shard, folder / f"shard-{len(sizes)}", {"format": "pt"})
+        write_tensors(folder / f"shard-{len(sizes)}", shard)
         weight_map.update(dict.fromkeys(shard, len(sizes)))
         shard.clear()
 

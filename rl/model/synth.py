@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
@@ -17,17 +16,17 @@ from torch import Tensor
 
 from rl.chat import write_byte_tokenizer
 from rl.errors import UserError
-from rl.files import new_folder, require_empty
+from rl.files import new_output
 from rl.model.geometry import layer_types, parse_geometry, read_geometry, read_json
-from rl.model.quantization import FORMATS, Format, find_format
+from rl.model.quantization import CONFIG_KEYS, FORMATS, Format, find_format
 from rl.model.shards import write_shards
+from rl.model.tokenizer_files import copy_tokenizer
 from rl.seeds import derive_seed
 from rl.sync.names import NameTable, Shape, leaf
 
 GROUP_SIZES = (128, 64, 32)
 UNIFORM_CODE_SPREAD = 4.7  # the standard deviation of code - zero
 KEPT_DENSE = ("in_proj_a", "in_proj_b", "shared_expert_gate")  # too narrow for other servers' int4 kernels
-TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "chat_template.jinja")
 
 
 def synthesize(source: Path, destination: Path, quant: str | None, num_layers: int | None, seed: int = 0) -> None:
@@ -40,11 +39,9 @@ def synthesize(source: Path, destination: Path, quant: str | None, num_layers: i
         text["num_hidden_layers"] = num_layers
         if "layer_types" in text:
             text["layer_types"] = layer_types(num_layers, geometry.attention_interval)
-    require_empty(destination)
-    with new_folder(destination) as folder:
+    with new_output(destination) as folder:
         if any((source / name).exists() for name in ("tokenizer.json", "vocab.json")):
-            for path in (path for pattern in TOKENIZER_FILES for path in source.glob(pattern)):
-                shutil.copyfile(path, folder / path.name)
+            copy_tokenizer(source, folder)
         else:
             write_byte_tokenizer(folder, geometry.vocab_size)
         write_checkpoint(folder, config, RandomWeights(geometry.family.hybrid, seed), quant)
@@ -107,7 +104,8 @@ def write_checkpoint(
     """
     written = deepcopy(dict(config))
     for section in (written, written.get("text_config", {})):
-        section.pop("quantization_config", None)
+        for key in CONFIG_KEYS:
+            section.pop(key, None)
     names, packed = NameTable(parse_geometry(written)), dict[str, Shape]()
     shapes = dict(_vision_shapes(written))
     for entry in names.entries.values():
