@@ -11,20 +11,22 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 from rl.pool.messages import Kind
 from rl.pool.process import WorkerProcess
+from rl.pool.scratch import Scratch
 from rl.pool.user_code import pickled, user_traceback
 
 IMPORT_SECONDS = 600.0
 CALLS_PER_WORKER = 64  # async calls at once
 PATIENCE = 0.5  # the seconds for which calls queue before another worker starts
-EXIT_SECONDS = 2.0  # for an idle worker to flush its files and run its exit handlers
+EXIT_SECONDS = 1.0  # for the idle workers to flush their files and run their exit handlers
 TICK = 0.05
 
 
@@ -65,10 +67,15 @@ class Pool:
     """Workers start on demand. Done-callbacks run on the pool's thread: they may submit, but must not wait."""
 
     def __init__(self, max_workers: int, timeout: float) -> None:
-        self.max_workers, self.timeout = max_workers, timeout
+        self.max_workers = max_workers
+        self.timeout = timeout
         self._queue: deque[_Call] = deque()
         self._workers: list[_Worker] = []
-        self._numbers, self._lock, self._closed = itertools.count(), threading.RLock(), False
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
+        self._closed = False
+        self._pinned: dict[Path, bytes] = {}
+        self._scratch: Scratch | None = None  # made with the first worker
         self._queued_since = time.monotonic()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._thread = threading.Thread(target=self._run, name="pool", daemon=True)
@@ -100,8 +107,12 @@ class Pool:
         """Has a worker import what `objects` need, ahead of the first call."""
         return self.submit(len, objects)
 
+    def pin(self, files: Mapping[Path, bytes]) -> None:
+        """Has workers import these files with this text, so that an edit during a run cannot reach some of them."""
+        self._pinned.update(files)
+
     def close(self) -> None:
-        """Ends the workers. Calls that have not ended fail."""
+        """Ends the workers and removes their temporary files. Calls that have not ended fail."""
         with self._lock:
             if not self._closed:
                 self._closed = True
@@ -123,13 +134,25 @@ class Pool:
             with self._lock:
                 self._closed = True
                 os.close(self._wake)
-            for worker in self._workers:
-                worker.process.channel.close()
-            for worker in self._workers:
-                worker.process.stop(0.0 if worker.calls else EXIT_SECONDS)
-                self._queue.extend(worker.calls.values())
+            self._stop_workers()
+            if self._scratch:
+                self._scratch.remove()
             while self._queue:
                 self._queue.popleft().fail("the pool was closed")
+
+    def _stop_workers(self) -> None:
+        """Ends all workers side by side. An idle one exits by itself when its channel closes."""
+        for worker in self._workers:
+            worker.process.channel.close()
+            if worker.calls:
+                worker.process.begin_stop()
+        deadline = time.monotonic() + EXIT_SECONDS
+        for worker in self._workers:
+            worker.process.wait(max(0.0, deadline - time.monotonic()))
+            worker.process.begin_stop()
+        for worker in self._workers:
+            worker.process.stop()
+            self._queue.extend(worker.calls.values())
 
     def _wait(self) -> None:
         poll = select.poll()
@@ -148,8 +171,11 @@ class Pool:
                 for call in worker.calls.values():
                     call.free_seconds += body
             elif kind is Kind.STARTED:
-                call, worker.warm = worker.calls[number], True
-                call.started, call.since, call.free_seconds = True, time.monotonic(), 0.0
+                worker.warm = True
+                call = worker.calls[number]
+                call.started = True
+                call.since = time.monotonic()
+                call.free_seconds = 0.0
             elif number in worker.calls:
                 worker.busy_with = None if worker.busy_with == number else worker.busy_with
                 if kind is not Kind.AWAITING:
@@ -201,13 +227,17 @@ class Pool:
         self._queued_since = now
 
     def _start_worker(self) -> _Worker:
-        self._workers.append(_Worker(WorkerProcess(beat=min(TICK, self.timeout / 20))))
+        self._scratch = self._scratch or Scratch()
+        beat = min(TICK, self.timeout / 20)
+        self._workers.append(_Worker(WorkerProcess(beat, self._scratch, self._pinned)))
         self._queued_since = time.monotonic()
         return self._workers[-1]
 
 
 def _assign(worker: _Worker, call: _Call) -> None:
-    worker.calls[call.number], worker.busy_with, call.since = call, call.number, time.monotonic()
+    worker.calls[call.number] = call
+    worker.busy_with = call.number
+    call.since = time.monotonic()
     for one in worker.calls.values():
         one.shared |= len(worker.calls) > 1
     worker.process.send(Kind.CALL, call.number, call.pickled)

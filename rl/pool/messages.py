@@ -11,7 +11,7 @@ KILLED_BY = 128  # a worker's exit status is this plus the signal that killed it
 
 class Kind(Enum):
     # To the worker
-    IMPORTS = auto()  # the driver's sys.path and the user's files
+    IMPORTS = auto()  # where the user's code is, and its text
     CALL = auto()
     CANCEL = auto()
     # To the driver

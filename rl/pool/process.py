@@ -5,11 +5,15 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from rl.pool.messages import KILLED_BY, Kind, Message, encode, take_messages
-from rl.pool.user_code import FILES
+from rl.pool.scratch import Scratch
+from rl.pool.signals import STOP_SIGNAL, signals_blocked
+from rl.pool.user_code import Imports
 
 STOP_SECONDS = 5.0
 STDERR = 2
@@ -18,23 +22,29 @@ DEATHS[KILLED_BY + signal.SIGKILL] += ", perhaps for lack of memory"
 
 
 class WorkerProcess:
-    def __init__(self, beat: float) -> None:
+    def __init__(self, beat: float, scratch: Scratch, pinned: Mapping[Path, bytes]) -> None:
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(False)
-        self.unsent, self._received, self._imports = bytearray(), bytearray(), (_path(), dict(FILES))
-        start = f"from rl.pool.worker import main; main({theirs.fileno()}, {os.getpid()}, {beat})"
-        with theirs:
+        self._received = bytearray()
+        self._pinned = pinned
+        self._imports = Imports.of_driver(pinned)
+        self.unsent = bytearray(encode(Kind.IMPORTS, body=self._imports))
+        program = (
+            f"import sys; sys.path[:] = {self._imports.folders!r}; from rl.pool.worker import main; "
+            f"main({theirs.fileno()}, {scratch.lifeline}, {os.getpid()}, {beat})"
+        )
+        with theirs, signals_blocked():
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", f"import sys; sys.path[:] = {_path()!r}; {start}"],
+                [sys.executable, "-u", "-c", program],
                 stdin=subprocess.DEVNULL,
                 stdout=STDERR,  # the driver's own output may be JSON
-                pass_fds=[theirs.fileno()],
+                env=os.environ | {"TMPDIR": scratch.path},
+                pass_fds=[theirs.fileno(), scratch.lifeline],
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
-        self.unsent += encode(Kind.IMPORTS, body=self._imports)
 
     def send(self, kind: Kind, number: int, body: Any = None) -> None:
-        if (imports := (_path(), dict(FILES))) != self._imports:
+        if (imports := Imports.of_driver(self._pinned)) != self._imports:
             self._imports = imports
             self.unsent += encode(Kind.IMPORTS, body=imports)
         self.unsent += encode(kind, number, body)
@@ -55,19 +65,21 @@ class WorkerProcess:
             return take_messages(self._received), True
         return take_messages(self._received), False
 
-    def stop(self, grace: float = 0.0) -> str:
-        """Ends it with all that it started, and says how it ended. It has `grace` seconds to exit by itself."""
+    def wait(self, seconds: float) -> None:
+        """Waits for it to exit, at most for that long."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
+    def begin_stop(self) -> None:
+        """Tells its guard to kill it and all that it started."""
         self.channel.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace)
-        self._process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(STOP_SECONDS)
+        self._process.send_signal(STOP_SIGNAL)
+
+    def stop(self) -> str:
+        """Ends it with all that it started, and says how it ended."""
+        self.begin_stop()
+        self.wait(STOP_SECONDS)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)  # in case its guard could not
         status = self._process.poll()
         return DEATHS.get(KILLED_BY - status if status and status < 0 else status or 0, f"exited with status {status}")
-
-
-def _path() -> list[str]:
-    return [str(folder) for folder in sys.path]

@@ -6,11 +6,12 @@ import itertools
 import marshal
 import sys
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 import xxhash
@@ -49,6 +50,30 @@ def add_files(files: dict[str, UserFile]) -> None:
 def add_folders(folders: list[str]) -> None:
     """They go last on the path, so that they shadow nothing."""
     sys.path.extend(folder for folder in folders if folder not in sys.path)
+
+
+@dataclass(frozen=True)
+class Imports:
+    """What a worker needs to import the same code as the driver."""
+
+    folders: list[str]
+    files: dict[str, UserFile]
+    pinned: dict[Path, bytes]  # the text of the user's other files, by their resolved paths
+
+    @classmethod
+    def of_driver(cls, pinned: Mapping[Path, bytes]) -> Self:
+        return cls([str(folder) for folder in sys.path], dict(FILES), dict(pinned))
+
+
+def import_from_pinned(pinned: Mapping[Path, bytes]) -> None:
+    """Makes this process import the pinned text of a file, whatever is on the disk by then."""
+    from_disk = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
+        source = pinned.get(Path(loader.path).resolve())
+        return from_disk(loader, fullname) if source is None else loader.source_to_code(source, loader.path)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
 
 
 def import_file(path: Path) -> ModuleType:

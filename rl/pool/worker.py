@@ -9,35 +9,39 @@ import signal
 import socket
 from collections.abc import Awaitable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from rl.pool.messages import KILLED_BY, Kind, encode, take_messages
-from rl.pool.user_code import add_files, add_folders, pickled, user_traceback
+from rl.pool.signals import DRIVER_SIGNALS, STOP_SIGNAL, ignore_driver_signals
+from rl.pool.user_code import add_files, add_folders, import_from_pinned, pickled, user_traceback
 
 PR_SET_CHILD_SUBREAPER = 36
-WATCHED = {signal.SIGCHLD, signal.SIGTERM}
+WATCHED = {signal.SIGCHLD, STOP_SIGNAL}
 
 
-def main(descriptor: int, driver: int, beat: float) -> None:
+def main(descriptor: int, lifeline: int, driver: int, beat: float) -> None:
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a daemon that a call starts stays a descendant
-    signal.pthread_sigmask(signal.SIG_SETMASK, WATCHED)
+    signal.pthread_sigmask(signal.SIG_SETMASK, WATCHED | DRIVER_SIGNALS)
     if child := os.fork():
         guard(child, driver)
+    os.close(lifeline)
+    ignore_driver_signals()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with suppress(ConnectionError):
         Server(channel, beat).serve()
 
 
 def guard(child: int, driver: int) -> NoReturn:
-    """Kills every descendant once the child ends, the driver ends or SIGTERM arrives. Exits as the child did."""
+    """Kills every descendant once the child ends, or the driver ends or says so. Exits as the child did."""
     import psutil  # after the fork, so that the first call does not wait for it
 
     statuses: dict[int, int] = {}
     while child not in statuses and os.getppid() == driver:
         received = signal.sigtimedwait(WATCHED, 0.2)
-        if received and received.si_signo == signal.SIGTERM:
+        if received and received.si_signo == STOP_SIGNAL:
             break
         statuses = _reap()
     while descendants := psutil.Process().children(recursive=True):
@@ -61,10 +65,14 @@ class Server:
     """Everything runs on the main thread, where signals work. The loop pauses for a plain call, which may start one."""
 
     def __init__(self, channel: socket.socket, beat: float) -> None:
-        self.channel, self.beat, self.loop = channel, beat, asyncio.new_event_loop()
+        self.channel = channel
+        self.beat = beat
+        self.loop = asyncio.new_event_loop()
+        self.pinned: dict[Path, bytes] = {}
         self.tasks: dict[int, asyncio.Task[None]] = {}
 
     def serve(self) -> None:
+        import_from_pinned(self.pinned)
         received = bytearray()
         self.loop.add_reader(self.channel, self.loop.stop)
         self.loop.call_soon(self._beat)
@@ -80,8 +88,9 @@ class Server:
             received += data
             for kind, number, body in take_messages(received):
                 if kind is Kind.IMPORTS:
-                    add_folders(body[0])
-                    add_files(body[1])
+                    add_folders(body.folders)
+                    add_files(body.files)
+                    self.pinned.update(body.pinned)
                 elif kind is Kind.CALL:
                     self._call(number, body)
                 elif number in self.tasks:

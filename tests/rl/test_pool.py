@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import Future
@@ -21,7 +22,7 @@ from rl.rewards.loading import load_object
 
 WAIT = 60
 USER_FILE = """
-import asyncio, ctypes, os, re, subprocess, sys, time
+import asyncio, ctypes, multiprocessing, os, re, subprocess, sys, tempfile, time
 from dataclasses import dataclass
 
 calls = []
@@ -43,7 +44,22 @@ def swallow():
         try: time.sleep(99)
         except BaseException: pass
 
+def leave_a_file():
+    descriptor, path = tempfile.mkstemp(dir=tempfile.mkdtemp())
+    os.write(descriptor, b"a response")
+    return path
+
+def terminate_children():
+    program = subprocess.Popen(["sleep", "99"])
+    fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=[99])
+    fork.start()
+    program.terminate()
+    fork.terminate()
+    fork.join()
+    return program.wait(), fork.exitcode
+
 def start_daemon(path, then):
+    leave_a_file()
     subprocess.run(f"setsid sleep 99 & echo $! {os.getpid()} > {path}.new; mv {path}.new {path}", shell=True)
     then()
 
@@ -84,6 +100,16 @@ def user(tmp_path):
 def pool():
     with Pool(1, WAIT) as pool:
         yield pool
+
+
+@pytest.fixture
+def temporary(tmp_path, monkeypatch):
+    """An empty folder for temporary files, in this process and in those that it starts."""
+    folder = tmp_path / "temporary"
+    folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return folder
 
 
 def failure(future):
@@ -246,6 +272,55 @@ def test_closing_ends_every_call_and_process(user, tmp_path):
     assert running(tmp_path / "pids") == []
 
 
+def test_closing_is_quick_while_calls_hang_and_idle_workers_will_not_exit(user, monkeypatch):
+    monkeypatch.setattr(dispatch, "PATIENCE", 0.0)
+    monkeypatch.setattr(dispatch, "EXIT_SECONDS", 0.5)
+    with Pool(5, WAIT) as pool:
+        pool.submit(user.swallow)
+
+        def linger():
+            threading.Thread(target=time.sleep, args=[99]).start()
+            time.sleep(0.2)
+            return os.getpid()
+
+        idle = set()
+        while len(idle) < 4:
+            idle |= {call.result(WAIT) for call in [pool.submit(linger) for _ in range(5)]}
+        start = time.monotonic()
+    assert time.monotonic() - start < 4 * dispatch.EXIT_SECONDS
+    assert not any(map(psutil.pid_exists, idle))
+
+
+def test_signals_to_every_process_fail_no_call_even_in_a_worker_that_is_starting(temporary):
+    others = set(psutil.Process().children(recursive=True))
+    with Pool(1, WAIT) as pool:
+        call = pool.submit(lambda: time.sleep(0.2) or 7)
+        signalled = set()
+        while not call.done():
+            for process in set(psutil.Process().children(recursive=True)) - others:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGTERM)
+                    process.send_signal(signal.SIGINT)
+                signalled.add(process)
+        assert call.result() == 7
+        assert len(signalled) >= 2
+        assert all(process.status() != psutil.STATUS_ZOMBIE for process in signalled)
+
+
+def test_a_call_can_still_terminate_the_processes_that_it_starts(pool, user):
+    assert pool.submit(user.terminate_children).result(WAIT) == (-signal.SIGTERM, -signal.SIGTERM)
+
+
+def test_temporary_files_outlast_a_killed_worker_but_not_the_pool(user, temporary):
+    with pytest.raises(ZeroDivisionError), Pool(1, 0.3) as pool:
+        path = Path(pool.submit(user.leave_a_file).result(WAIT))
+        assert "timed out" in failure(pool.submit(lambda: user.leave_a_file() and time.sleep(99)))
+        assert path.is_relative_to(temporary)
+        assert path.exists()
+        user.divide(0)
+    assert list(temporary.iterdir()) == []
+
+
 def test_closing_lets_an_idle_worker_flush_its_files(tmp_path):
     (tmp_path / "logs.py").write_text(f"file = open('{tmp_path}/log', 'a')\ndef note(): file.write('seen')")
     with Pool(1, WAIT) as pool:
@@ -253,14 +328,16 @@ def test_closing_lets_an_idle_worker_flush_its_files(tmp_path):
     assert (tmp_path / "log").read_text() == "seen"
 
 
-def test_workers_die_with_a_killed_driver_whose_script_they_never_run(user, tmp_path):
+def test_workers_and_their_files_go_with_a_killed_driver_whose_script_they_never_run(user, tmp_path, temporary):
     script = "import mine\nfrom rl.pool import Pool\nprint('ran', file=open('runs', 'a'), flush=True)\n"
     (tmp_path / "main.py").write_text(script + "Pool(1, 99).submit(mine.start_daemon, 'pids', mine.c_loop).result()")
     with subprocess.Popen([sys.executable, "main.py"], cwd=tmp_path) as driver:
         try:
             eventually((tmp_path / "pids").exists)
             assert len(running(tmp_path / "pids")) == 2
+            assert any(temporary.iterdir())
         finally:
             driver.kill()
     eventually(lambda: not running(tmp_path / "pids"))
+    eventually(lambda: not any(temporary.iterdir()))
     assert (tmp_path / "runs").read_text() == "ran\n"
