@@ -78,7 +78,7 @@ def groups_to_train(groups: Sequence[Group], config: Config) -> list[int]:
 
 
 def to_examples(groups: Sequence[Group], config: Config) -> list[Example]:
-    """One per sample, in order. Those without a reward or in a dropped group have no weight, but are still checked."""
+    """One per sample, in order. Those left out or in a dropped group have no weight, but are still checked."""
     algorithm, chosen = algorithm_of(config), groups_to_train(groups, config)
     examples = {
         (place, index): Example(s.prompt_tokens, s.response_tokens, s.logprobs, 0.0, s.loss_mask, weight=0.0)

@@ -10,12 +10,14 @@ from typing import Any
 from rl.environment import Environment, take_step
 from rl.errors import SyncError
 from rl.pool import CallFailed
+from rl.rewards.failures import IN_A_STEP, has_timed_out, limit_time_outs, penalize_failures
 from rl.samples import Completion, DraftCount, Group, Messages, Prompt, Request, Sample, Sampling, Scored
 from rl.seeds import derive_seed
 from rl.task import Task
 from rl.workers import Sampler
 
 POLL_SECONDS = 0.01  # how long the sampler may keep the driver from an environment's answer
+PATIENCE = 0.2  # the seconds between looks at whether to go on waiting for rewards
 
 
 def blank_sample(prompt: Prompt, seed: int, version: int) -> Sample:
@@ -55,7 +57,12 @@ class Rollout:
         version: int,
         first_place: int = 0,
     ) -> None:
-        self.task, self.group_size, self.sampling, self.drafts = task, group_size, sampling, DraftCount()
+        self.task = task
+        self.group_size = group_size
+        self.sampling = sampling
+        self.drafts = DraftCount()
+        self._stop: Event | None = None
+        self._timed_out: list[Scored] = []  # the pool's thread appends to it
         self.episodes = [
             _Episode(blank_sample(prompt, derive_seed(*stream, place, index), version), task.environment)
             for place, prompt in enumerate(prompts, first_place)
@@ -63,11 +70,13 @@ class Rollout:
         ]
 
     def sample(self, sampler: Sampler, stop: Event | None = None) -> None:
-        """Until the last turn of every episode has been drawn."""
-        ready, num_drawing, stepping = list(range(len(self.episodes))), 0, dict[Future[Any], int]()
+        """Draws every turn of every episode. Setting `stop` cancels this, and also the wait in `groups`."""
+        self._stop = stop
+        ready = list(range(len(self.episodes)))
+        num_drawing = 0
+        stepping: dict[Future[Any], int] = {}
         while ready or num_drawing or stepping:
-            if stop and stop.is_set():
-                raise CancelledError
+            self._check_worth_waiting()
             if ready or num_drawing:
                 requests = {key: self._request(key) for key in ready}
                 drawn = sampler.advance(requests, self.sampling, POLL_SECONDS if stepping else 1.0)
@@ -81,10 +90,27 @@ class Rollout:
             ready = [key for key, step in keys.items() if self._add_observation(self.episodes[key], step)]
 
     def groups(self) -> list[Group]:
-        """Waits for the rewards that are still being worked out."""
-        scored = [episode.scored.result() for episode in self.episodes if episode.scored]
-        assert len(scored) == len(self.episodes)
-        return list(batched(scored, self.group_size))
+        """Waits for the rewards, and penalizes the samples on which the reward or the environment failed."""
+        futures = [episode.scored for episode in self.episodes if episode.scored]
+        assert len(futures) == len(self.episodes)
+        while wait(futures, PATIENCE).not_done:
+            self._check_worth_waiting()
+        scored = [future.result() for future in futures]
+        return [penalize_failures(group) for group in batched(scored, self.group_size)]
+
+    def _check_worth_waiting(self) -> None:
+        """Raises if the run is ending, or is bound to end for its time-outs."""
+        if self._stop and self._stop.is_set():
+            raise CancelledError
+        limit_time_outs(list(self._timed_out), len(self.episodes), self.task.config.reward_max_failures)
+
+    def _finish(self, episode: _Episode, scored: Future[Scored]) -> None:
+        def note_time_out(_: object) -> None:
+            if has_timed_out(scored.result()):
+                self._timed_out.append(scored.result())
+
+        episode.scored = scored
+        scored.add_done_callback(note_time_out)
 
     def _request(self, key: int) -> Request:
         s = self.episodes[key].sample
@@ -95,7 +121,8 @@ class Rollout:
 
     def _add_turn(self, episode: _Episode, completion: Completion) -> Future[Any] | None:
         """Returns the environment's step, if one follows."""
-        sample, response = episode.sample, self.task.chat.decode(completion.tokens)
+        sample = episode.sample
+        response = self.task.chat.decode(completion.tokens)
         if completion.weight_version != sample.weight_version:
             raise SyncError(
                 f"A sample came from adapter version {completion.weight_version}, not {sample.weight_version}."
@@ -107,7 +134,7 @@ class Rollout:
         self._append(episode, completion.tokens, completion.logprobs, turns, is_sampled=True)
         if episode.environment and not episode.sample.truncated:
             return self.task.pool.submit(take_step, episode.environment, episode.sample)
-        episode.scored = self.task.score(episode.sample, episode.environment)
+        self._finish(episode, self.task.score(episode.sample, episode.environment))
         return None
 
     def _add_observation(self, episode: _Episode, step: Future[Any]) -> bool:
@@ -116,8 +143,9 @@ class Rollout:
         try:
             episode.environment, messages = step.result()
         except CallFailed as failure:
-            episode.scored = Future()
-            episode.scored.set_result(Scored(sample, None, {}, f"In the environment's step: {failure}"))
+            failed: Future[Scored] = Future()
+            failed.set_result(Scored(sample, None, {}, f"{IN_A_STEP}{failure}"))
+            self._finish(episode, failed)
             return False
         if messages:
             tokens = self.task.chat.observation(messages, after=sample.response_tokens[-1])
@@ -126,7 +154,7 @@ class Rollout:
                 self._append(episode, tokens, (0.0,) * len(tokens), messages, is_sampled=False)
                 return True
             episode.sample = replace(sample, truncated=True)
-        episode.scored = self.task.score(episode.sample, episode.environment)
+        self._finish(episode, self.task.score(episode.sample, episode.environment))
         return False
 
     def _append(

@@ -79,7 +79,7 @@ class Sample:
     response: str  # without the stop token; of several turns, the last
     label: Any
     metadata: Mapping[str, Any]  # the row's other columns
-    truncated: bool  # it reached the length limit without a stop token
+    truncated: bool  # it reached the length limit without a stop token, or its episode ran out of turns
     prompt_tokens: Tokens
     response_tokens: Tokens
     logprobs: tuple[float, ...]
@@ -93,10 +93,13 @@ class Sample:
 
 @dataclass(frozen=True)
 class Scored:
+    """A sample and its reward. One that failed has no reward until `penalize_failures` has seen its group."""
+
     sample: Sample
-    reward: float | None  # None if it could not be worked out
+    reward: float | None  # None leaves the sample out of the loss and of every score
     parts: Mapping[str, float]  # empty if the reward function returned a number
-    failure: str | None = None  # why there is no reward, with the traceback
+    failure: str | None = None  # why the reward or the environment failed, with the traceback
+    unreachable: bool = False  # the failure is that the service never got the sample, which so is not to blame
 
 
 type Group = Sequence[Scored]  # the samples of one prompt

@@ -1,46 +1,91 @@
-"""Shows why samples have no reward: each cause once, however many samples share it."""
+"""What it means when the reward or the environment fails: the sample is penalized, shown and counted."""
 
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rl.errors import UserError
-from rl.samples import Scored
+from rl.samples import Group, Scored
 
 log = logging.getLogger(__name__)
 
 CAUSES_SHOWN = 5
 LONGEST_CAUSE = 6000  # characters
 FRAME = re.compile(r'^ +(File ".*", line \d+).*\n(?:    .*\n)*([\w.]*)', re.MULTILINE)
+IN_A_STEP = "In the environment's step: "  # starts the failure of a step
+PERHAPS_NO_RETURN = (
+    "The reward returned None for %d of %d samples of %s, which leaves them out, and %g for all others. "
+    "Does it lack a `return` for wrong answers?"
+)
+
+
+def penalize_failures(group: Group) -> Group:
+    """Gives each failed sample the lower of 0 and the group's worst reward, so that breaking the grader never pays.
+
+    A sample that an unreachable service never got is not to blame, and stays without a reward.
+    """
+    penalty = min([0.0, *_given_rewards(group)])
+    return tuple(one if one.failure is None or one.unreachable else replace(one, reward=penalty) for one in group)
 
 
 def report_failures(scored: Sequence[Scored], max_share: float, what: str) -> None:
-    """Warns of the samples of `what`, such as "step 3", that have no reward, and stops the run if they are too many."""
+    """Warns of the failed samples of `what`, such as "step 3", and stops the run if they are too many."""
+    failed = [one for one in scored if one.failure is not None]
+    given = _given_rewards(scored)
+    num_declined = len(scored) - len(failed) - len(given)
+    lines = _describe(failed, len(scored), what) if failed else []
+    if not given:
+        if num_declined:
+            lines.append(f"The reward returned None for {num_declined} of {len(scored)} samples of {what}.")
+        raise UserError("\n".join([*lines, "No sample has a reward, so the run cannot go on."]))
+    if len(failed) / len(scored) > max_share:
+        raise _too_many(lines, max_share)
+    if failed:
+        log.warning("\n".join(lines))
+    if num_declined and len(set(given)) == 1 and given[0] > 0:
+        log.warning(PERHAPS_NO_RETURN, num_declined, len(scored), what, given[0])
+
+
+def has_timed_out(scored: Scored) -> bool:
+    return (scored.failure or "").removeprefix(IN_A_STEP).startswith("timed out")
+
+
+def limit_time_outs(timed_out: Sequence[Scored], num_samples: int, max_share: float) -> None:
+    """Stops the run once the time-outs alone are too many, since each further one would take as long again."""
+    if len(timed_out) / num_samples > max_share:
+        raise _too_many(_describe(timed_out, num_samples, "a batch, and the rest was not waited for"), max_share)
+
+
+def _given_rewards(scored: Sequence[Scored]) -> list[float]:
+    """The rewards that are no penalties."""
+    return [one.reward for one in scored if one.reward is not None and one.failure is None]
+
+
+def _too_many(lines: list[str], max_share: float) -> UserError:
+    return UserError("\n".join([*lines, f"That is more than --reward-max-failures {max_share:g} allows."]))
+
+
+def _describe(failed: Sequence[Scored], num_samples: int, what: str) -> list[str]:
+    """Lines that show each cause once, however many samples share it."""
     causes: dict[str, list[Scored]] = defaultdict(list)
-    for one in scored:
-        if one.failure is not None:
-            causes[_cause(one.failure)].append(one)
-    if not causes:
-        return
+    for one in failed:
+        causes[_cause(one.failure or "")].append(one)
     groups = sorted(causes.values(), key=len, reverse=True)
-    num_failed = sum(map(len, groups))
-    lines = [f"The reward failed on {num_failed} of {len(scored)} samples of {what}."]
+    lines = [f"The reward failed on {len(failed)} of {num_samples} samples of {what}."]
     for group in groups[:CAUSES_SHOWN]:
-        sample, text = group[0].sample, group[0].failure or ""
+        sample = group[0].sample
+        text = group[0].failure or ""
         if len(text) > LONGEST_CAUSE:
             text = f"{text[: LONGEST_CAUSE // 2]}\n...\n{text[-LONGEST_CAUSE // 2 :]}"
-        hint = " (--reward-timeout)" if text.startswith("timed out") else ""
+        hint = " (--reward-timeout)" if has_timed_out(group[0]) else ""
         lines.append(f"{len(group)} like the response {sample.response[:200]!r} to {sample.source}:\n{text}{hint}")
     if rest := groups[CAUSES_SHOWN:]:
         lines.append(f"{sum(map(len, rest))} more, of {len(rest)} other causes.")
-    if num_failed == len(scored):
-        raise UserError("\n".join([*lines, "No sample has a reward, so the run cannot go on."]))
-    if num_failed / len(scored) > max_share:
-        raise UserError("\n".join([*lines, f"That is more than --reward-max-failures {max_share:g} allows."]))
-    log.warning("\n".join(lines))
+    return lines
 
 
 def _cause(failure: str) -> str:
     """The frames and the exception's type, without its message, which often quotes the sample."""
-    return str(FRAME.findall(failure) or failure.partition(":")[0])
+    return str(FRAME.findall(failure) or failure.removeprefix(IN_A_STEP).partition(":")[0])

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rl.errors import UserError
@@ -15,8 +16,8 @@ def resolve_spec(spec: str) -> str:
     return f"{Path(location).expanduser().resolve()}:{name}" if location.endswith(".py") else spec
 
 
-def load_object(spec: str, flag: str) -> Any:
-    """What it returns, and instances of its module's classes, can be sent to a pool's workers and back."""
+def load_module(spec: str, flag: str) -> ModuleType:
+    """Imports the file or the module that a spec names."""
     location, _, name = resolve_spec(spec).rpartition(":")
     if not location or not name:
         raise UserError(f"{flag} {spec} must be file.py:name or package.module:name.")
@@ -24,14 +25,19 @@ def load_object(spec: str, flag: str) -> Any:
         raise UserError(f"{flag} {spec}: there is no file {location}.")
     try:
         if location.endswith(".py"):
-            module = import_file(Path(location))
-        else:
-            add_folders([str(Path.cwd())])
-            module = importlib.import_module(location)
+            return import_file(Path(location))
+        add_folders([str(Path.cwd())])
+        return importlib.import_module(location)
     except (Exception, SystemExit) as error:
         ported = isinstance(error, ModuleNotFoundError) and error.name in ("miles", "slime")
         hint = "\nIn place of its Sample, use `from rl.rewards.miles import Sample`." * ported
         raise UserError(f"{flag} {spec} cannot be imported:\n{user_traceback(error)}{hint}") from None
+
+
+def load_object(spec: str, flag: str) -> Any:
+    """Loads what a spec names. It, and instances of its module's classes, can be sent to a pool's workers and back."""
+    module = load_module(spec, flag)
+    location, _, name = resolve_spec(spec).rpartition(":")
     if not hasattr(module, name):
         hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, vars(module), 1))
         raise UserError(f"{flag} {spec}: {location} has no {name}.{hint}")

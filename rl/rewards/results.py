@@ -1,31 +1,58 @@
-"""Turns what a reward function returned into a reward and its parts."""
+"""Turns what a reward returned into a reward and its parts, by one rule for every form of reward."""
 
 import math
+import re
 import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 TOTALS = ("reward", "score")
-
-type Result = tuple[float, dict[str, float]]
-
-
-def summed(returned: Any) -> Result:
-    """A number, or a dict of parts that add up to the reward."""
-    parts = dict(returned) if isinstance(returned, Mapping) else {}
-    values = parts.values() or [returned]
-    if not all(map(_is_finite_number, values)):
-        raise ValueError(f"the reward returned {reprlib.repr(returned)}, not a finite number or a dict of them")
-    return math.fsum(values), {str(name): float(value) for name, value in parts.items()}
+LIKE_A_TOTAL = re.compile(r"((total|overall)[_ ]?)?(reward|score)|total|overall", re.IGNORECASE)
 
 
-def keyed(returned: Any) -> Result:
-    """In Miles one entry of a dict is the reward and the others are notes, which a sum would count twice."""
-    key = next((key for key in TOTALS if isinstance(returned, Mapping) and key in returned), None)
-    if key is None:
-        return summed(returned)
-    notes = {str(name): float(value) for name, value in returned.items() if name != key and _is_finite_number(value)}
-    return summed({key: returned[key]})[0], notes
+@dataclass(frozen=True)
+class Result:
+    """What a worker sends back. The fields are those of `Scored`."""
+
+    reward: float | None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    failure: str | None = None
+    unreachable: bool = False
+
+
+class BadResult(ValueError):
+    """What a reward returned is no reward. `problem` says why without quoting it."""
+
+    def __init__(self, returned: Any, problem: str) -> None:
+        super().__init__(f"the reward returned {reprlib.repr(returned)}, {problem}")
+        self.problem = problem
+
+
+def read_result(returned: Any) -> Result:
+    """Reads a number, a dict, or None, which leaves the sample out.
+
+    A dict's `reward` entry, or else its `score`, is the reward, and its other numbers are only reported. The entries
+    of a dict with neither are summed.
+    """
+    if returned is None:
+        return Result(None)
+    if not isinstance(returned, Mapping):
+        if not _is_finite_number(returned):
+            raise BadResult(returned, "which is not a finite number, a dict of them or None")
+        return Result(float(returned))
+
+    numbers = {str(name): float(value) for name, value in returned.items() if _is_finite_number(value)}
+    if total := next((name for name in TOTALS if name in returned), None):
+        if total not in numbers:
+            raise BadResult(returned, f"whose `{total}` is not a finite number")
+        reward = numbers.pop(total)
+        return Result(reward, numbers)
+    if not numbers or len(numbers) < len(returned):
+        raise BadResult(returned, "which has no `reward` entry, and a part that is not a finite number, or no part")
+    if len(numbers) > 1 and any(map(LIKE_A_TOTAL.fullmatch, numbers)):
+        raise BadResult(returned, "whose sum would count its total as a part. Name the total `reward`")
+    return Result(math.fsum(numbers.values()), numbers)
 
 
 def _is_finite_number(value: Any) -> bool:

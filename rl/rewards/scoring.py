@@ -1,4 +1,4 @@
-"""Finds a reward and calls it in the pool. A reward that fails is shown and counted: it is never taken for a 0."""
+"""Finds a reward and calls it in the pool."""
 
 import difflib
 import functools
@@ -10,17 +10,19 @@ import sys
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rl.errors import UserError
 from rl.pool import Pool
-from rl.pool.user_code import FILES, pickled
+from rl.pool.user_code import pickled
+from rl.rewards.forms import Form, form_of
 from rl.rewards.loading import load_object, resolve_spec
 from rl.rewards.miles import miles_args, miles_sample
-from rl.rewards.results import Result, keyed, summed
+from rl.rewards.results import Result, read_result
+from rl.rewards.secrets import hide_secrets, looks_like_url
+from rl.rewards.sources import find_sources, source_of
 from rl.samples import Sample, Scored
 
 BUILT_IN = {  # each compares with the label, and only the workers import it
@@ -28,37 +30,39 @@ BUILT_IN = {  # each compares with the label, and only the workers import it
     "exact": "rl.rewards.exact:reward",
     "f1": "rl.rewards.f1:reward",
 }
-BY_PREFIX = {  # each makes, of the whole spec, a reward that has `needs_label`
+BY_PREFIX = {  # built-in too: each makes, of the whole spec, a reward that has `needs_label`
     "regex:": "rl.rewards.regex:build",
-    "http://": "rl.rewards.service:build",
-    "https://": "rl.rewards.service:build",
 }
+SCHEMES = ("http://", "https://")
+SPECS = f"{', '.join(BUILT_IN)}, regex:PATTERN, an http:// or https:// URL, file.py:function or package.module:function"
 
 
 def resolve_reward(spec: str) -> str:
     """The same reward, named in a way that holds in any working directory."""
-    return spec if spec.startswith(tuple(BY_PREFIX)) else resolve_spec(spec)
+    if spec.startswith(tuple(BY_PREFIX)) or _is_service(spec):
+        return spec
+    return resolve_spec(spec)
 
 
 class Scorer:
+    """Scores samples with the run's reward, which is a --reward or a function."""
+
     def __init__(self, reward: str | Callable[..., Any], pool: Pool, settings: Mapping[str, Any]) -> None:
-        self._pool, self._source, self.needs_label = pool, b"", False
-        args, read = None, summed
-        if isinstance(reward, str) and reward in BUILT_IN:
-            function: Any = _Deferred(pkgutil.resolve_name, BUILT_IN[reward])
-            self.needs_label = True
-        elif isinstance(reward, str) and (prefix := next(filter(reward.startswith, BY_PREFIX), None)):
-            function = pkgutil.resolve_name(BY_PREFIX[prefix])(reward)
-            self.needs_label, read = function.needs_label, keyed
+        self.needs_label = False
+        self._pool = pool
+        self._is_built_in = False
+        self._source = b""
+        self._imported_sources = b""
+        if isinstance(reward, str) and (reward in BUILT_IN or reward.startswith(tuple(BY_PREFIX))):
+            call = self._open_built_in(reward)
+        elif isinstance(reward, str) and _is_service(reward):
+            from rl.rewards import service  # aiohttp is slow to import
+
+            call = service.build(reward, pool.timeout)
         else:
-            function, name = (
-                (_load(reward), f"--reward {reward}") if isinstance(reward, str) else (reward, "The reward")
-            )
-            if _has_miles_form(function, name):
-                args, read = miles_args(settings), keyed
-            self._source = _source(function, reward)
+            call = self._open_function(reward, settings)
         try:
-            self._call = _Deferred(_unpickle_once, pickled(functools.partial(_call, function, args, read)))
+            self._call = _Deferred(_unpickle_once, pickled(call))
         except Exception as error:
             fix = "Define it in a file, and name it as file.py:function"
             raise UserError(f"The reward cannot be sent to a worker process: {error}. {fix}.") from None
@@ -68,25 +72,61 @@ class Scorer:
         """The text that defines the user's reward, for noticing that it has changed."""
         return self._source
 
+    def imported_sources(self) -> bytes:
+        """A digest of the user's reward with the files that it imports and the values that it holds."""
+        return self._imported_sources
+
     def submit(self, sample: Sample) -> Future[Scored]:
-        """The future never fails: a failure is in its result."""
+        """Starts to score a sample. The future never fails: a failure is in its result."""
+        if self._is_built_in and sample.truncated:  # whatever it ends on is not its answer
+            scored: Future[Scored] = Future()
+            scored.set_result(Scored(sample, 0.0, {}))
+            return scored
         return _scored(sample, self._pool.submit(operator.call, self._call, sample))
+
+    def _open_built_in(self, spec: str) -> Callable[[Sample], Any]:
+        self._is_built_in = True
+        if spec in BUILT_IN:
+            function: Any = _Deferred(pkgutil.resolve_name, BUILT_IN[spec])
+            self.needs_label = True
+        else:
+            prefix = next(filter(spec.startswith, BY_PREFIX))
+            function = pkgutil.resolve_name(BY_PREFIX[prefix])(spec)
+            self.needs_label = function.needs_label
+        return functools.partial(_call, function, None)
+
+    def _open_function(self, reward: str | Callable[..., Any], settings: Mapping[str, Any]) -> Callable[[Sample], Any]:
+        if isinstance(reward, str):
+            function = _load(reward)
+            form = form_of(function, f"--reward {reward}")
+            self._source = _named_file(reward)
+        else:
+            function = reward
+            form = form_of(function, "The reward")
+            self._source = source_of(function)
+        sources = find_sources(reward, "--reward")
+        self._pool.pin(sources.files)
+        self._imported_sources = sources.digest
+        args = miles_args(settings) if form is Form.MILES else None
+        return functools.partial(_call, function, args)
+
+
+def prepare_environment(environment: Any, given: Any, pool: Pool) -> bytes:
+    """Does for an environment what `Scorer` does for a reward, and returns its `imported_sources`.
+
+    `given` is the spec, the class or the instance that `environment` was loaded from. Call this before the pool is
+    sent the environment.
+    """
+    if hasattr(environment, "reward"):
+        form_of(environment.reward, "The environment's `reward`", allowed=(Form.SAMPLE,))
+    sources = find_sources(given, "--environment")
+    pool.pin(sources.files)
+    return sources.digest
 
 
 def score_with(function: Callable[[Sample], Any], sample: Sample, pool: Pool) -> Future[Scored]:
     """As `Scorer.submit`, for a reward that differs from sample to sample, such as an environment's method."""
-    return _scored(sample, pool.submit(_call, function, None, summed, sample))
-
-
-def source_of(found: Any) -> bytes:
-    """The user's file if `found` was loaded from one. Otherwise its own lines, since a script also holds settings."""
-    while isinstance(found, functools.partial):
-        found = found.func
-    if file := FILES.get(getattr(found, "__module__", "")):
-        return file.source
-    with suppress(OSError, TypeError):
-        return inspect.getsource(found if inspect.isroutine(found) or inspect.isclass(found) else type(found)).encode()
-    return b""
+    return _scored(sample, pool.submit(_call, function, None, sample))
 
 
 def _scored(sample: Sample, call: Future[Result]) -> Future[Scored]:
@@ -95,7 +135,8 @@ def _scored(sample: Sample, call: Future[Result]) -> Future[Scored]:
 
     def finish(_: object) -> None:
         error = call.exception()
-        scored.set_result(Scored(sample, None, {}, str(error)) if error else Scored(sample, *call.result()))
+        result = Result(None, failure=str(error)) if error else call.result()
+        scored.set_result(Scored(sample, result.reward, result.parts, result.failure, result.unreachable))
 
     call.add_done_callback(finish)
     return scored
@@ -118,39 +159,34 @@ def _unpickle_once(data: bytes) -> Any:
     return pickle.loads(data)
 
 
-def _call(function: Callable[..., Any], args: Namespace | None, read: Callable[[Any], Result], sample: Sample) -> Any:
+def _call(function: Callable[..., Any], args: Namespace | None, sample: Sample) -> Result | Awaitable[Result]:
+    """Calls a reward in a worker, in Miles' form if there are `args`."""
+
     async def finish(pending: Awaitable[Any]) -> Result:
-        return read(await pending)
+        return read_result(await pending)
 
     returned = function(sample) if args is None else function(args, miles_sample(sample))
-    return finish(returned) if inspect.isawaitable(returned) else read(returned)
+    return finish(returned) if inspect.isawaitable(returned) else read_result(returned)
+
+
+def _is_service(spec: str) -> bool:
+    """Whether a spec is a service's URL. A mistyped one is refused here, since the file loader would print it whole."""
+    if spec.lower().startswith(SCHEMES):
+        return True
+    if looks_like_url(spec):
+        raise UserError(f"--reward {hide_secrets(spec)} must be {SPECS}.")
+    return False
 
 
 def _load(spec: str) -> Any:
     if ":" not in spec:
-        forms = f"{', '.join(BUILT_IN)}, regex:PATTERN, a URL, file.py:function or package.module:function"
         hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(spec.lower(), BUILT_IN, 1))
-        raise UserError(f"--reward {spec} must be {forms}.{hint}")
+        raise UserError(f"--reward {spec} must be {SPECS}.{hint}")
     return load_object(spec, "--reward")
 
 
-def _has_miles_form(function: Any, name: str) -> bool:
-    if callable(function) and not inspect.isclass(function):
-        with suppress(TypeError, ValueError):
-            signature = inspect.signature(function)
-            if list(signature.parameters)[:2] != ["args", "sample"]:
-                with suppress(TypeError):
-                    signature.bind(None)
-                    return False
-            signature.bind(None, None)
-            return True
-    raise UserError(f"{name} must be a function of (sample), or of (args, sample) as in Miles.")
-
-
-def _source(function: Any, reward: str | Callable[..., Any]) -> bytes:
-    """A spec stands for the whole file that it names."""
-    if not isinstance(reward, str):
-        return source_of(function)
-    location = resolve_spec(reward).rpartition(":")[0]
+def _named_file(spec: str) -> bytes:
+    """The text of the whole file that a spec names."""
+    location = resolve_spec(spec).rpartition(":")[0]
     path = location if location.endswith(".py") else getattr(sys.modules[location], "__file__", None)
     return Path(path).read_bytes() if path and Path(path).is_file() else b""

@@ -4,78 +4,141 @@ import asyncio
 import json
 import os
 import socket
-from dataclasses import dataclass
-from typing import Any
+import time
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 import aiohttp
 
 from rl.errors import UserError
 from rl.rewards.miles import miles_metadata
+from rl.rewards.results import BadResult, Result, read_result
+from rl.rewards.secrets import MARKER, has_hidden_secrets, hide_secrets, query_values, scrub
 from rl.samples import Sample
 
 TOKEN_VARIABLE = "LOCKSTEP_REWARD_TOKEN"
 CONNECT_SECONDS = 5.0
 PAUSES = (0.5, 1.0, 2.0)  # before each retry
 LONGEST_PAUSE = 15.0  # that a Retry-After header can ask for
+SHOWN_CHARACTERS = 300
+# With these a service says that it did not take the request. A gateway's 502 or 504 is also what a response gets that
+# crashes or stalls the grader behind it.
+TURNED_AWAY = (408, 429, 503)
 
 
-class ServiceError(Exception):
-    pass
+@dataclass(frozen=True)
+class _Attempt:
+    result: Result
+    may_retry: bool = False
+    asked_pause: float | None = None
 
 
 @dataclass(frozen=True)
 class Service:
-    url: str
+    """Its failures are results and not exceptions, so that no library's text or traceback can show the URL."""
+
+    url: str = field(repr=False)
     pauses: tuple[float, ...]
-    needs_label = False
+    timeout: float  # the pool's limit on a call, which covers all attempts
 
-    async def __call__(self, sample: Sample) -> Any:
-        """The pool's time limit covers all attempts, so only connecting has one of its own."""
-        fields = {"prompt": sample.rendered_prompt, "response": sample.response, "label": sample.label}
-        fields |= {"metadata": miles_metadata(sample.metadata)} | ({"turns": sample.turns} if sample.turns else {})
-        body, token = json.dumps(fields, default=str), os.environ.get(TOKEN_VARIABLE, "").strip()
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
-        limits = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
-        async with aiohttp.ClientSession(headers=headers, timeout=limits) as session:
-            for pause in (*self.pauses, None):
-                asked = ""
-                try:
-                    async with session.post(self.url, data=body, allow_redirects=False) as reply:
-                        status, text = reply.status, await reply.text(errors="replace")
-                        asked = reply.headers.get("Retry-After", "")
-                except aiohttp.ClientError as error:
-                    problem = f"gave no answer ({type(error).__name__}: {error})"
-                else:
-                    if status < 500 and status not in (408, 429):
-                        return self._value(status, text)
-                    problem = f"answered {status} {text[:300]!r}"
-                if pause is not None:
-                    await asyncio.sleep(min(int(asked), LONGEST_PAUSE) if asked.isdecimal() else pause)
-        raise ServiceError(f"{self.url} {problem}, on the last of {len(self.pauses) + 1} attempts")
+    async def __call__(self, sample: Sample) -> Result:
+        """Scores a sample. The service was unreachable only if no attempt got through to it."""
+        connect_seconds = min(CONNECT_SECONDS, self.timeout / 4)
+        last_start = time.monotonic() + self.timeout - 2 * connect_seconds  # a later attempt might end as a time-out
+        limits = aiohttp.ClientTimeout(total=None, connect=connect_seconds)
+        body = _body(sample)
+        async with aiohttp.ClientSession(timeout=limits) as session:
+            attempts = [await self._post(session, body)]
+            for usual_pause in self.pauses:
+                last = attempts[-1]
+                pause = usual_pause if last.asked_pause is None else last.asked_pause
+                if not last.may_retry or time.monotonic() + pause > last_start:
+                    break
+                await asyncio.sleep(pause)
+                attempts.append(await self._post(session, body))
 
-    def _value(self, status: int, text: str) -> Any:
-        if status >= 300:
-            hint = f". Put its bearer token in ${TOKEN_VARIABLE}." if status in (401, 403) else ""
-            raise ServiceError(f"{self.url} answered {status} {text[:300]!r}{hint}")
+        results = [attempt.result for attempt in attempts]
+        if results[-1].failure is None:
+            return results[-1]
+        result = next((result for result in reversed(results) if not result.unreachable), results[-1])
+        tries = f", tried {len(results)} times" if len(results) > 1 else ""
+        return replace(result, failure=f"{result.failure} ({hide_secrets(self.url)}{tries})")
+
+    async def _post(self, session: aiohttp.ClientSession, body: str) -> _Attempt:
+        headers = {"Content-Type": "application/json"}
+        if token := _token():
+            headers["Authorization"] = f"Bearer {token}"
         try:
-            return json.loads(text)
-        except ValueError:
-            raise ServiceError(f"{self.url} answered {text[:300]!r}, which is not JSON") from None
+            async with session.post(self.url, data=body, headers=headers, allow_redirects=False) as reply:
+                text = await reply.text(errors="replace")
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else "it accepts no connection"
+            failure = f"The service cannot be reached: {cause}"
+            return _Attempt(Result(None, failure=failure, unreachable=True), may_retry=True)
+        except Exception as error:  # its text may quote the URL, or a piece of a reply that echoes it
+            failure = f"The service gave no answer: {type(error).__name__}"
+            return _Attempt(Result(None, failure=failure), may_retry=True)
+
+        if reply.status < 300:
+            return _Attempt(self._read(text))
+        failure = f"The service answered {reply.status}: {self._excerpt(text)}"
+        if reply.status in (401, 403):
+            failure += f". Put its bearer token in ${TOKEN_VARIABLE}"
+        turned_away = reply.status in TURNED_AWAY
+        asked = reply.headers.get("Retry-After", "")
+        return _Attempt(
+            Result(None, failure=failure, unreachable=turned_away),
+            may_retry=turned_away or reply.status >= 500,
+            asked_pause=min(float(asked), LONGEST_PAUSE) if asked.isdecimal() else None,
+        )
+
+    def _read(self, text: str) -> Result:
+        try:
+            result = read_result(json.loads(text))
+        except (ValueError, OverflowError, RecursionError) as error:
+            problem = error.problem if isinstance(error, BadResult) else "which is not JSON of a finite reward"
+            return Result(None, failure=f"The service gave no reward: it answered {self._excerpt(text)}, {problem}")
+        credentials = [_token(), *query_values(self.url, only_credentials=True)]  # `?metric=f1` may well name a part
+        return replace(result, parts={scrub(name, credentials): value for name, value in result.parts.items()})
+
+    def _excerpt(self, text: str) -> str:
+        """The start of a reply. It is scrubbed before it is cut, since a cut could leave half of a secret."""
+        scrubbed = scrub(text, [_token(), *query_values(self.url)])
+        return repr(scrubbed[:SHOWN_CHARACTERS])
 
 
-def build(url: str) -> Service:
+def build(url: str, timeout: float) -> Service:
+    """Checks that the URL is whole and that something listens there."""
+    name = f"--reward {hide_secrets(url)}"
+    if has_hidden_secrets(url):
+        raise UserError(f"{name} has {MARKER} for the values that a run never saves. Pass --reward again, in full.")
     try:
         parts = urlsplit(url)
         port = parts.port or (443 if parts.scheme == "https" else 80)
-    except ValueError as error:
-        raise UserError(f"--reward {url} is not a URL: {error}.") from None
+    except ValueError:
+        raise UserError(f"{name} is not a URL: its host or its port is malformed.") from None
     if "@" in parts.netloc:
-        raise UserError(f"A password in --reward would be saved with the run. Put a bearer token in ${TOKEN_VARIABLE}.")
+        raise UserError(f"{name} has a user name or a password. Put a bearer token in ${TOKEN_VARIABLE} instead.")
     if not parts.hostname:
-        raise UserError(f"--reward {url} names no host.")
+        raise UserError(f"{name} names no host.")
     try:
         socket.create_connection((parts.hostname, port), CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
-        raise UserError(f"--reward {url} cannot be reached: {error}. Start the service first.") from None
-    return Service(url, PAUSES)
+        raise UserError(f"{name} cannot be reached: {error}. Start the service first.") from None
+    return Service(url, PAUSES, timeout)
+
+
+def _token() -> str:
+    return os.environ.get(TOKEN_VARIABLE, "").strip()
+
+
+def _body(sample: Sample) -> str:
+    fields = {
+        "prompt": sample.rendered_prompt,
+        "response": sample.response,
+        "label": sample.label,
+        "metadata": miles_metadata(sample.metadata),
+    }
+    if sample.turns:
+        fields["turns"] = sample.turns
+    return json.dumps(fields, default=str)

@@ -64,7 +64,7 @@ def test_equal_rewards_give_exactly_no_advantage(algorithm, reward, size):
     assert ALGORITHMS[algorithm].advantages([reward] * size) == [0.0] * size
 
 
-def test_a_failed_reward_is_left_out_of_its_group_and_the_loss_and_is_counted():
+def test_a_sample_without_a_reward_is_left_out_of_its_group_and_the_loss_and_is_counted():
     groups = groups_of([1, None, 3], [None, None, 7], [None, None, None])
     examples = to_examples(groups, Config(algorithm="dr_grpo", max_new_tokens=1))
     assert [e.advantage for e in examples] == [-1, 0, 1, 0, 0, 0, 0, 0, 0]
@@ -124,4 +124,5 @@ def test_pass_at_k_is_the_mean_over_every_choice_of_k_samples(passes, data):
 def test_an_evaluation_reports_pass_at_k_and_its_failures():
     metrics = eval_metrics(0, "t", groups_of([1.2, 0.2, 0.2], [0, None, 0]), pass_reward=1)
     wanted = {"": 0.32, "/pass@1": 1 / 6, "/pass@2": 1 / 3, "/pass@3": 1 / 2, "/reward_failures": 1}
+    wanted |= {"/left_out": 1, "/truncated_ratio": 0}
     assert metrics == pytest.approx({"eval/step": 0} | {f"eval/t{key}": value for key, value in wanted.items()})

@@ -10,7 +10,8 @@ from rl.pool import Pool
 from rl.rewards.failures import report_failures
 from rl.rewards.loading import load_object
 from rl.rewards.miles import SETTINGS, miles_metadata
-from rl.rewards.scoring import Scorer, resolve_reward, score_with, source_of
+from rl.rewards.scoring import Scorer, resolve_reward, score_with
+from rl.rewards.sources import source_of
 from rl.samples import Scored
 from tests.rl.rewards.common import WAIT, sample, score
 
@@ -38,8 +39,35 @@ def spec(tmp_path):
 
 @pytest.mark.parametrize("keyword", ["def", "async def"])
 def test_parts_are_kept_and_summed(pool, spec, keyword):
-    source = f"{keyword} reward(s, n=4): return {{'score': s.metadata['k'], 'b': len(s.response_tokens) / n}}"
-    assert score(spec(source), pool, sample()) == Scored(sample(), 2.5, {"score": 2.0, "b": 0.5})
+    source = f"{keyword} reward(s, n=4): return {{'a': s.metadata['k'], 'b': len(s.response_tokens) / n}}"
+    assert score(spec(source), pool, sample()) == Scored(sample(), 2.5, {"a": 2.0, "b": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("returned", "reward", "parts"),
+    [
+        ({"score": 1, "length": 512}, 1, {"length": 512}),
+        ({"reward": 0, "score": 7, "why": "wrong"}, 0, {"score": 7}),
+        ({"correct": True, "format_score": 0.5}, 1.5, {"correct": 1, "format_score": 0.5}),
+        ({"total": 2}, 2, {"total": 2}),
+        (None, None, {}),
+    ],
+)
+def test_what_is_returned_means_the_same_in_every_form(pool, returned, reward, parts):
+    expected = Scored(sample(), reward, parts)
+    assert score(lambda sample: returned, pool, sample()) == expected
+    assert score(lambda args, sample: returned, pool, sample()) == expected
+    assert score_with(lambda sample: returned, sample(), pool).result(WAIT) == expected
+
+
+@pytest.mark.parametrize("reward", ["math", "exact", "f1", r"regex:(\d+)", "regex:4"])
+def test_a_built_in_reward_scores_a_cut_off_response_0(pool, reward):
+    assert score(reward, pool, sample("42")).reward == 1
+    assert score(reward, pool, sample("42", truncated=True)).reward == 0
+
+
+def test_the_users_function_judges_a_cut_off_response_itself(pool):
+    assert score(lambda sample: 0.5, pool, sample(truncated=True)).reward == 0.5
 
 
 def test_a_reward_written_for_miles_gets_its_args_and_sample_and_its_score_is_not_summed(pool, spec):
@@ -103,7 +131,9 @@ def test_only_a_files_spec_depends_on_the_working_directory(tmp_path, monkeypatc
     [
         ("def reward(s): return 1 / 0", r'(?s)last\):\n  File "[^"]*mine\.py", line 1.*ZeroDivisionError'),
         ("async def reward(s): return s.nope", "AttributeError"),
-        ("def reward(s): pass", "returned None"),
+        ("def reward(s): return {'total': 3, 'a': 1, 'b': 2}", "Name the total `reward`"),
+        ("def reward(s): return {'Score': 1, 'length': 512}", "Name the total `reward`"),
+        ("def reward(s): return {'a': 1, 'b': None}", "not a finite number"),
         ("def reward(s): return float('nan')", "returned nan"),
         ("def reward(s): return {}", "returned {}"),
         ("def reward(s): return {'a': '1'}", "not a finite number"),
@@ -132,6 +162,7 @@ def test_a_reward_that_sleeps_is_cut_off_and_counted(caplog):
     [
         ("def rewards(s): pass", "has no reward. Did you mean rewards"),
         ("def reward(a, b, c): pass", "must be a function of"),
+        ("def reward(response, label): pass", r"mine\.py:reward takes \(response, label\)"),
         ("reward = 3", "must be a function of"),
         ("import nowhere", r'(?s)last\):\n  File "[^"]*mine\.py".*No module named'),
         ("def reward(s:", "SyntaxError"),

@@ -1,34 +1,46 @@
 import json
 import socket
 import threading
+import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, quote, urlsplit
 
 import pytest
 
 from rl.errors import UserError
 from rl.pool import Pool
 from rl.rewards import service
-from rl.rewards.scoring import Scorer
-from tests.rl.rewards.common import sample, score
+from rl.rewards.failures import penalize_failures
+from rl.rewards.scoring import Scorer, resolve_reward
+from rl.rewards.secrets import hide_secrets
+from tests.rl.rewards.common import WAIT, sample, score
+
+KEY = "made/up+key=0123456789"
 
 
 class Judge(BaseHTTPRequestHandler):
-    """Gives the server's `replies` in turn. A status of None drops the connection."""
+    """Gives the server's `replies` in turn. With a status of None the text is all that is sent."""
 
     def do_POST(self):
         self.server.requests.append((self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+        self.server.paths.append(self.path)
         status, text = self.server.replies.pop(0)
         if status:
             self.send_response(status)
             self.end_headers()
-            self.wfile.write(text.encode())
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
 def judge(monkeypatch):
     monkeypatch.setattr(service, "PAUSES", (0.01, 0.01, 0.01))
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
-        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/score"
+        server.requests = []
+        server.paths = []
+        server.url = f"http://127.0.0.1:{server.server_port}/score"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -50,39 +62,92 @@ def test_the_service_gets_miles_fields_and_the_token(judge, monkeypatch):
         ([(200, '{"a": 1, "b": 0.5}')], 1.5, {"a": 1, "b": 0.5}),
         ([(200, '{"reward": 1, "acc": true, "why": "fine"}')], 1, {"acc": 1}),
         ([(503, ""), (None, ""), (429, ""), (200, "1")], 1, {}),
+        ([(200, '{"score": 1, "length": 512}')], 1, {"length": 512}),
+        ([(200, "null")], None, {}),
     ],
 )
 def test_a_reply_becomes_the_reward_after_any_passing_trouble(pool, judge, replies, reward, parts):
     judge.replies = list(replies)
-    scored = score(judge.url, pool, sample())
+    scored = score(judge.url, pool, sample(truncated=True))
     assert (scored.reward, scored.parts, scored.failure) == (reward, parts, None)
 
 
 @pytest.mark.parametrize(
-    ("replies", "cause"),
+    ("replies", "cause", "reward"),
     [
-        ([(500, "oops")] * 4, "500 'oops', on the last of 4 attempts"),
-        ([(401, "")], "LOCKSTEP_REWARD_TOKEN"),
-        ([(404, "no such route")], "404 'no such route'"),
-        ([(200, "<html>")], "not JSON"),
-        ([(200, "null")], "returned None"),
+        ([(500, "oops")] * 4, "500: 'oops'", 0),
+        ([(502, ""), (504, ""), (502, ""), (504, "")], "tried 4 times", 0),
+        ([(None, "")] * 4, "gave no answer", 0),
+        ([(500, "crashed"), *[(503, "restarting")] * 3], "crashed", 0),
+        ([(401, "")], "LOCKSTEP_REWARD_TOKEN", 0),
+        ([(413, "too long")], "413: 'too long'", 0),
+        ([(200, "<html>")], "not JSON", 0),
+        ([(200, "NaN")], "not a finite number", 0),
+        ([(200, '{"score": null, "error": "bad input"}')], "bad input", 0),
+        ([(503, ""), (408, ""), (503, ""), (429, "slow down")], "slow down", None),
     ],
 )
-def test_a_bad_reply_is_a_failure_and_only_passing_trouble_is_retried(pool, judge, replies, cause):
+def test_a_bad_reply_is_penalized_unless_the_service_never_took_the_sample(pool, judge, replies, cause, reward):
     judge.replies = list(replies)
-    assert cause in score(judge.url, pool, sample()).failure
+    (scored,) = penalize_failures([score(judge.url, pool, sample())])
+    assert cause in scored.failure
+    assert scored.reward == reward
     assert len(judge.requests) == len(replies)
 
 
-def test_a_service_that_is_down_or_a_bad_url_is_refused_at_once(pool):
+def test_a_service_that_goes_down_leaves_its_samples_out_even_if_the_retries_would_outlast_the_time_limit(monkeypatch):
+    monkeypatch.setattr(service, "PAUSES", (0.01, 99.0))
+    with Pool(1, 5.0) as pool:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            scorer = Scorer(f"http://127.0.0.1:{listener.getsockname()[1]}/?key=SECRET", pool, {})
+        (scored,) = penalize_failures([scorer.submit(sample()).result(WAIT)])
+    assert scored.reward is None
+    assert "cannot be reached" in scored.failure
+    assert "SECRET" not in scored.failure
+
+
+def test_the_service_gets_its_key_and_no_reply_can_bring_a_secret_back(judge, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_REWARD_TOKEN", "bearer-9876543210")
+    url = f"{judge.url}?metric=f1&api_key={quote(KEY, safe='')}"
+    echo = f"{KEY} {quote(KEY, safe='')} bearer-9876543210"
+    with Pool(1, 60.0) as pool:
+        for replies in [
+            [(403, echo)],
+            [(500, "x" * 290 + echo)] * 4,
+            [(200, echo)],
+            [(200, json.dumps({"error": echo}))],
+            [(200, json.dumps({"reward": 1, echo: 1, "f1": 0.5}))],
+            [(None, f"{echo}\r\n\r\n")] * 4,
+        ]:
+            judge.replies = replies
+            scored = score(url, pool, sample())
+            assert scored.failure or scored.parts["f1"] == 0.5
+            assert not any(piece in repr(scored) for piece in ("made", "01234", "98765"))
+    assert {parse_qs(urlsplit(path).query)["api_key"][0] for path in judge.paths} == {KEY}
+    assert "made" not in repr(service.build(url, 60.0))
+
+
+def test_a_url_from_a_runs_saved_settings_asks_for_the_reward_again(pool, judge):
+    with pytest.raises(UserError, match="Pass --reward again"):
+        Scorer(hide_secrets(f"{judge.url}?api_key=made-up"), pool, {})
+
+
+def test_a_service_that_is_down_or_a_bad_url_is_refused_at_once_without_its_secrets(pool):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         place = f"127.0.0.1:{unheard.getsockname()[1]}"
         for url, message in [
             (f"http://{place}", "cannot be reached"),
-            (f"https://me:made-up@{place}", "would be saved"),
+            (f"HTTP://{place}", "cannot be reached"),
+            (f"https://me:SECRET@{place}", "a password"),
+            (f"https://me:SECRET/@{place}", "not a URL"),
             (f"http://{place}x", "not a URL"),
             ("http://", "names no host"),
+            (f"htp://{place}", "https:// URL"),
+            (f"http:/{place}", "https:// URL"),
+            (f" http://{place}", "https:// URL"),
+            (place, "https:// URL"),
         ]:
-            with pytest.raises(UserError, match=message):
-                Scorer(url, pool, {})
+            with pytest.raises(UserError, match=message) as refusal:
+                Scorer(resolve_reward(f"{url}/score?api_key=SECRET"), pool, {})
+            assert "SECRET" not in "".join(traceback.format_exception(refusal.value, limit=0))
