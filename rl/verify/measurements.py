@@ -1,0 +1,123 @@
+"""What `lockstep verify` measures, and how it judges that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from rl.chat import ChatFormat
+from rl.verify.comparison import Gap, compare
+from rl.verify.perplexity import Perplexity, measure_perplexity, text_tokens
+from rl.verify.policy import Policy
+from rl.verify.reference import Reference
+from rl.verify.rotary import RotaryFit, probe_distance, three_readings
+from rl.verify.synthetic import is_synthetic
+from rl.verify.updates import lockstep_updates, update_gaps
+
+MAX_TOKENS = 512  # the whole text, unless the tokenizer has a token for each byte
+MAX_LOGPROB_GAP = 0.25  # in nats, on average
+MAX_UPDATE_GAP = 1e-3
+MAX_INT4_MEAN = 0.75  # in steps of the grid; zeros that are off by one move it by 1
+REPORT_IT = "Lockstep misreads this checkpoint. Do not train on it, and please report this with its config.json."
+
+
+@dataclass(frozen=True)
+class Measurements:
+    is_synthetic: bool  # the weights are random, so the perplexity means nothing
+    perplexity: Perplexity
+    reference_perplexity: Perplexity  # transformers', in fp32
+    logprob_gap: float  # the mean absolute difference between the two
+    block_gaps: list[Gap]
+    update_gaps: Mapping[str, float]  # to PEFT, for each adapted weight
+    int4_means: Mapping[str, float]
+    rotary: RotaryFit | None  # None unless the model can read
+
+    def problems(self) -> list[str]:
+        """First those of Lockstep's reading, then those of the files."""
+        found = [
+            self._update_problem(),
+            self._gap_problem(),
+            self._int4_problem(),
+            self._perplexity_problem(),
+            self.rotary.problem if self.rotary else None,
+        ]
+        return [problem for problem in found if problem]
+
+    def rows(self) -> dict[str, str]:
+        """The figures as text, by their label."""
+        rows = {"Perplexity": str(self.perplexity)}
+        if self.is_synthetic:
+            rows["Perplexity"] += "; not judged, since these are the random weights of synth or the demo"
+        largest = max(self.block_gaps, key=lambda gap: gap.size)
+        rows["transformers"] = str(self.reference_perplexity)
+        rows["Logprob gap"] = f"{self.logprob_gap:.4f} on average"
+        rows["Block gap"] = f"at most {largest.size:.2%}, in {largest.block}"
+        if self.update_gaps:
+            update_gap = max(self.update_gaps.values())
+            rows["Adapter"] = f"its {len(self.update_gaps):,} updates are within {update_gap:.2%} of PEFT's"
+        if self.int4_means:
+            mean = max(map(abs, self.int4_means.values()))
+            rows["int4"] = f"each module's mean weight is within {mean:.2f} steps of zero"
+        if self.rotary:
+            rows["Rotary"] = str(self.rotary)
+        return rows
+
+    def _update_problem(self) -> str | None:
+        for name, gap in self.update_gaps.items():
+            if not gap <= MAX_UPDATE_GAP:
+                return f"Lockstep and PEFT read the adapter differently: their updates of {name} are {gap:.1%} apart."
+        return None
+
+    def _gap_problem(self) -> str | None:
+        for gap in self.block_gaps:
+            if gap.departs:
+                found = f"by {gap.size:.1%} where rounding explains {gap.limit:.1%}"
+                return f"{gap.block} is the first block that departs from transformers, {found}. {REPORT_IT}"
+        reads_as_noise = not self.is_synthetic and self.reference_perplexity.problem  # which magnifies any rounding
+        if not reads_as_noise and not self.logprob_gap <= MAX_LOGPROB_GAP:
+            return f"The logprobs differ from transformers' by {self.logprob_gap:.2f} on average. {REPORT_IT}"
+        return None
+
+    def _int4_problem(self) -> str | None:
+        for module, mean in self.int4_means.items():
+            if abs(mean) > MAX_INT4_MEAN:
+                found = f"The int4 weights of {module} have a mean of {mean:+.2f} steps and not 0"
+                return f"{found}, so their zeros are not stored as quantization_config says. Use another quantization."
+        return None
+
+    def _perplexity_problem(self) -> str | None:
+        problem = self.perplexity.problem
+        if self.is_synthetic or problem is None:
+            return None
+        if self.reference_perplexity.problem is None:
+            return problem
+        suspects = "the adapter, weights" if self.update_gaps else "the weights"
+        return f"{problem} transformers does no better, so {suspects}, config.json and tokenizer do not fit together."
+
+
+def measure(policy: Policy, reference: Reference, chat: ChatFormat) -> Measurements:
+    """Run the built-in text through both sides."""
+    checkpoint = policy.weights.checkpoint
+    max_positions = checkpoint.geometry.max_positions
+    tokens = text_tokens(chat, min(MAX_TOKENS, max_positions))
+    synthetic = is_synthetic(checkpoint)
+    distance = probe_distance(max_positions, len(tokens))
+    if synthetic:
+        readings = reference.rotary(torch.arange(len(tokens)))
+    else:
+        readings = three_readings(reference, len(tokens), distance)
+
+    comparison = compare(policy, reference, torch.tensor(tokens, device=reference.device), readings)
+    expected = comparison.reference_logprobs[0]
+    reference_perplexity = measure_perplexity(chat, tokens, expected.tolist())
+    can_read = not synthetic and reference_perplexity.problem is None
+    return Measurements(
+        is_synthetic=synthetic,
+        perplexity=measure_perplexity(chat, tokens, comparison.logprobs.tolist()),
+        reference_perplexity=reference_perplexity,
+        logprob_gap=(comparison.logprobs - expected).abs().mean().item(),
+        block_gaps=comparison.gaps,
+        update_gaps=update_gaps(lockstep_updates(policy.adapter), reference.updates),
+        int4_means=reference.stored.int4_means(),
+        rotary=RotaryFit.of(comparison.reference_logprobs, distance) if can_read else None,
+    )

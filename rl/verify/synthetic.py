@@ -1,0 +1,39 @@
+"""Recognizes the random checkpoints of `lockstep synth` and the demo, which have no perplexity to judge.
+
+They carry no mark, and a mark could be copied into a real model's folder. So the weights decide, and only two that no
+int4 format, rotary setting or tokenizer has a say in: the embedding and the final norm.
+"""
+
+import torch
+
+from rl.model.checkpoint import Checkpoint
+
+SAMPLED_ROWS = 4096
+SAMPLED_CHANNELS = 256
+MAX_CORRELATION = 1.5  # as a multiple of what chance gives
+MIN_SHARE_OF_A_SIGN = 0.2
+
+
+def is_synthetic(checkpoint: Checkpoint) -> bool:
+    """Whether the embedding is white noise and the final norm's gains have either sign, as `synth` draws them.
+
+    Training leaves neither, and a model that transformers has initialized anew has only the first.
+    """
+    return _has_gains_of_either_sign(checkpoint) and _has_white_embedding(checkpoint)
+
+
+def _has_gains_of_either_sign(checkpoint: Checkpoint) -> bool:
+    (name,) = checkpoint.names.trunk["decoder.final_layernorm.weight"].parts
+    gains = checkpoint.tensor(name, "cpu").float() + checkpoint.geometry.family.hybrid
+    negative_share = (gains < 0).float().mean().item()
+    return MIN_SHARE_OF_A_SIGN < negative_share < 1 - MIN_SHARE_OF_A_SIGN
+
+
+def _has_white_embedding(checkpoint: Checkpoint) -> bool:
+    """Over n rows, two independent channels have a squared cosine of 1 / n on average."""
+    (name,) = checkpoint.names.trunk["embedding.word_embeddings.weight"].parts
+    sample = checkpoint.tensor(name, "cpu")[:SAMPLED_ROWS, :SAMPLED_CHANNELS].float()
+    channels = sample / sample.norm(dim=0)
+    cosines = channels.T @ channels
+    between_channels = cosines[~torch.eye(len(cosines), dtype=torch.bool)]
+    return between_channels.square().mean().item() * len(sample) < MAX_CORRELATION
