@@ -15,14 +15,7 @@ from rl.model.weights import Weights
 from rollout.speculation import Requests, Speculator
 from tests.dry_card import DRY, dry_card
 from tests.models import EVERYTHING, model_spec, with_mtp
-
-
-def empty_pools(g, layer):
-    if g.is_attention(layer):
-        return [torch.empty(900, g.heads.num_groups, g.heads.dim, dtype=torch.bfloat16, device=DRY) for _ in "kv"]
-    d = g.delta
-    history = torch.empty(9, d.conv_channels, d.conv_width - 1, dtype=torch.bfloat16, device=DRY)
-    return history, torch.empty(9, d.num_value_heads, d.value_dim, d.key_dim, device=DRY)
+from tests.rl.kernels.dry_runs import empty_pools
 
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -43,10 +36,11 @@ def test_a_step_never_waits_for_the_card_and_leaves_states_to_the_replay(models,
         )
         tokens, logprobs, counts = speculator.step(requests)
     assert (tokens.shape, logprobs.shape, counts.shape) == ((5, num_drafts + 1), (5, num_drafts + 1), (5,))
-    names = Counter(name for name, _ in launches)
+    names = Counter(launch.name for launch in launches)
     assert names["_delta_rule"] == 2 * (g.num_layers - g.num_attention_layers)
     assert names["_attention"] == g.num_attention_layers + num_drafts
-    assert not any(arguments.get("KEEPS_STATE") for _, arguments in launches) and not names["_convolve_and_keep"]
+    assert not any(launch.arguments.get("KEEPS_STATE") for launch in launches)
+    assert not names["_convolve_and_keep"]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from triton.runtime import Autotuner, KernelInterface, OutOfResources
 
 from rl.kernels import reference
 from rl.kernels.chunked_delta import chunked_delta_rule
-from rl.kernels.gpu.device import HOPPER
+from rl.kernels.gpu.device import is_after_hopper
 from rl.kernels.records import Sequences
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,9 @@ def add_mm(total: Tensor, a: Tensor, b: Tensor) -> None:
 def differentiable_delta_rule(
     queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences
 ) -> Tensor:
-    use_fla = keys.shape[2] == values.shape[2] == FLA_HEAD_DIM and fla_is_accurate(keys.shape[1], values.shape[1])
+    # After Hopper, FLA needs a newer Triton than torch 2.11 has, or it may write out of bounds.
+    suits_fla = keys.shape[2] == values.shape[2] == FLA_HEAD_DIM and not is_after_hopper(keys.device)
+    use_fla = suits_fla and fla_is_accurate(keys.shape[1], values.shape[1])
     return (_fla_delta_rule if use_fla else chunked_delta_rule)(queries, keys, values, log_decay, beta, sequences)
 
 
@@ -60,8 +62,6 @@ def _fla_chunks(host_starts: Tensor, device: torch.device) -> Tensor:
 @cache
 def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
     """Triton 3.6 miscompiles some shapes of FLA's backward, so a shape is used only once it has matched fp64."""
-    if torch.cuda.get_device_capability()[0] > HOPPER:
-        return False  # there FLA needs a newer Triton than torch 2.11 has, or it may write out of bounds
     device, lengths = torch.device("cuda"), [200, 1, 64, 135]
     sequences, generator = Sequences.whole(lengths, device), torch.Generator(device).manual_seed(0)
 

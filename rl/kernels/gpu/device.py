@@ -26,12 +26,21 @@ def has_large_shared_memory(device: torch.device) -> bool:
     return _properties(device).shared_memory_per_block_optin >= 200 * 1024
 
 
+def has_tensor_memory(device: torch.device) -> bool:
+    """Data-centre Blackwell keeps a product's accumulators in a memory of their own, 512 columns wide."""
+    return is_after_hopper(device) and has_large_shared_memory(device)
+
+
 def num_processors(device: torch.device) -> int:
     return _properties(device).multi_processor_count
 
 
 def is_hopper(device: torch.device) -> bool:
     return _properties(device).major == HOPPER
+
+
+def is_after_hopper(device: torch.device) -> bool:
+    return _properties(device).major > HOPPER
 
 
 def can_overlap(device: torch.device) -> bool:

@@ -1,6 +1,7 @@
 """Every choice that is made for speed alone. None of them changes a bit, and tests try them all.
 
 The tables hold the fastest shapes on an H200. Nothing is tuned at run time, so a start compiles only what it uses.
+Other cards get shapes that fit their limits, which `tests/rl/kernels/test_limits.py` checks by compiling for each.
 """
 
 import math
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from rl.kernels.gpu.device import has_large_shared_memory, num_processors
+from rl.kernels.gpu.device import has_large_shared_memory, has_tensor_memory, num_processors
 
 
 class Tile(NamedTuple):
@@ -47,6 +48,8 @@ PACKED: Table = {
     (ANY, 128): Tile(64, 64, 128, 4, 3),
     (ANY, ANY): Tile(128, 128, 128, 8, 3),
 }
+# Each of a step's four planes gets its own accumulator in tensor memory, so 128 rows overrun its 512 columns.
+PACKED_IN_TENSOR_MEMORY: Table = PACKED | {(ANY, ANY): Tile(64, 64, 128, 4, 3)}
 DENSE_IN_SMALL_MEMORY: Table = {
     (256, 512): Tile(16, 16, 256, 2, 4),
     (256, ANY): Tile(64, 32, 128, 4, 3),
@@ -57,11 +60,16 @@ DENSE_IN_SMALL_MEMORY: Table = {
 PACKED_IN_SMALL_MEMORY: Table = {(ANY, 16): Tile(16, 32, 128, 2, 4), (ANY, ANY): Tile(64, 64, 128, 4, 3)}
 
 
+def product_table_for(packed: bool, device: torch.device) -> Table:
+    if not has_large_shared_memory(device):
+        return PACKED_IN_SMALL_MEMORY if packed else DENSE_IN_SMALL_MEMORY
+    if not packed:
+        return DENSE
+    return PACKED_IN_TENSOR_MEMORY if has_tensor_memory(device) else PACKED
+
+
 def product_tile_for(num_rows: int, num_outputs: int, packed: bool, device: torch.device) -> Tile:
-    if has_large_shared_memory(device):
-        table = PACKED if packed else DENSE
-    else:
-        table = PACKED_IN_SMALL_MEMORY if packed else DENSE_IN_SMALL_MEMORY
+    table = product_table_for(packed, device)
     return next(tile for (outputs, rows), tile in table.items() if num_outputs <= outputs and num_rows <= rows)
 
 

@@ -67,4 +67,4 @@ def test_the_widest_heads_fit_hopper():
     with dry_card(compiles=True) as launches:
         q, k = (torch.empty(300, count, 256, dtype=torch.bfloat16, device=DRY) for count in (16, 4))
         for_device(DRY).attention_gradients(q, q, k, k, q, Sequences.whole([200, 100], DRY))
-    assert [arguments["grid"] for _, arguments in launches] == [(16, 2, 2), (4, 2, 2), (4, 2, 2)]
+    assert [launch.grid for launch in launches] == [(16, 2, 2), (4, 2, 2), (4, 2, 2)]

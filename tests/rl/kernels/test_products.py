@@ -67,10 +67,8 @@ def test_the_cpu_sums_in_index_order_with_any_number_of_threads():
 def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
     from rl.kernels.gpu import tiles as tables
 
-    large, small = (
-        (tables.PACKED, tables.PACKED_IN_SMALL_MEMORY) if packed else (tables.DENSE, tables.DENSE_IN_SMALL_MEMORY)
-    )
-    tiles = {*small.values(), *(large.values() if tables.has_large_shared_memory(torch.device("cuda")) else ())}
+    small = tables.PACKED_IN_SMALL_MEMORY if packed else tables.DENSE_IN_SMALL_MEMORY
+    tiles = {*small.values(), *tables.product_table_for(packed, torch.device("cuda")).values()}
     int4, _ = random_int4("cuda", 2560, 9216, 128)
     dense, x = for_device(torch.device("cuda")).expand(int4), noise("cuda", 300, 9216)
     low_rank = noise("cuda", 300, 96, seed=2), noise("cuda", 2560, 96, seed=3)
@@ -96,4 +94,4 @@ def test_both_ways_of_loading_compile_for_hopper():
     with dry_card(compiles=True) as launches:
         for inputs in (512, 576):
             product(*(torch.empty(rows, inputs, dtype=torch.bfloat16, device=DRY) for rows in (8, 4100)))
-    assert [arguments["TMA"] for _, arguments in launches] == [True, False]
+    assert [launch.arguments["TMA"] for launch in launches] == [True, False]

@@ -1,0 +1,260 @@
+"""Runs the real layers at real sizes on a dry card, to learn which kernels a run launches and with what."""
+
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from rl.config import MAX_DRAFTS
+from rl.kernels import ops
+from rl.kernels.backend import for_device
+from rl.kernels.gpu import backward
+from rl.kernels.records import Sequences
+from rl.model import weights as weights_module
+from rl.model.adapter import AdapterSpec
+from rl.model.decoder import Decoder, MtpHead
+from rl.model.geometry import parse_geometry
+from rl.model.projection import projections
+from rl.model.quantization import Quantized
+from rl.model.ranks import Ranks
+from rl.model.weights import ModelSpec, Weights
+from rl.sync.names import NameTable, leaf
+from rollout.speculation import Requests, Speculator
+from tests.dry_card import DRY, dry_card, dry_driver
+
+CONTEXT = 8192
+
+
+def qwen(hidden, heads, kv_heads, value_heads, mlp, experts=0):
+    """A Qwen3.5 geometry, cut down to one layer of each kind."""
+    config = {
+        "model_type": "qwen3_5_moe_text" if experts else "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "mtp_num_hidden_layers": 1,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": CONTEXT,
+    }
+    if experts:
+        config["num_experts"] = experts
+        config["num_experts_per_tok"] = 8
+        config["moe_intermediate_size"] = mlp
+        config["shared_expert_intermediate_size"] = mlp
+    else:
+        config["intermediate_size"] = mlp
+    return parse_geometry(config)
+
+
+def llama(hidden, heads, kv_heads, mlp, vocab):
+    """A Llama geometry, cut down to one layer."""
+    config = {
+        "model_type": "llama",
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": mlp,
+        "num_hidden_layers": 1,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": CONTEXT,
+    }
+    return parse_geometry(config)
+
+
+GEOMETRIES = {
+    "Qwen3.5-0.8B": qwen(hidden=1024, heads=8, kv_heads=2, value_heads=16, mlp=3584),
+    "Qwen3.5-2B": qwen(hidden=2048, heads=8, kv_heads=2, value_heads=16, mlp=6144),
+    "Qwen3.5-4B": qwen(hidden=2560, heads=16, kv_heads=4, value_heads=32, mlp=9216),
+    "Qwen3.5-9B": qwen(hidden=4096, heads=16, kv_heads=4, value_heads=32, mlp=12288),
+    "Qwen3.5-27B": qwen(hidden=5120, heads=24, kv_heads=4, value_heads=48, mlp=17408),
+    "Qwen3.5-35B-A3B": qwen(hidden=2048, heads=16, kv_heads=2, value_heads=32, mlp=512, experts=256),
+    "Qwen3.5-122B-A10B": qwen(hidden=3072, heads=32, kv_heads=2, value_heads=64, mlp=1024, experts=256),
+    "SmolLM2-135M": llama(hidden=576, heads=9, kv_heads=3, mlp=1536, vocab=49152),
+    "SmolLM2-360M": llama(hidden=960, heads=15, kv_heads=5, mlp=2560, vocab=49152),
+    "SmolLM2-1.7B": llama(hidden=2048, heads=32, kv_heads=32, mlp=8192, vocab=49152),
+    "Llama-3.1-8B": llama(hidden=4096, heads=32, kv_heads=8, mlp=14336, vocab=128256),  # for heads of 128
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """The settings that decide which kernels a run compiles."""
+
+    model: str
+    rank: int  # of every projection's adapter, the experts' too; 0 for none
+    group_size: int = 0  # of int4 weights; 0 for bf16
+    scale_dtype: torch.dtype = torch.float16
+    tp: int = 1
+
+
+class DryCheckpoint:
+    """What `Weights` asks of a checkpoint, answered with tensors that have no values."""
+
+    def __init__(self, run):
+        self.run = run
+        self.geometry = GEOMETRIES[run.model]
+        self.names = NameTable(self.geometry)
+        self.shapes = {}
+        for entry in self.names.entries.values():
+            self.shapes |= self.sources(entry)
+
+    def sources(self, entry):
+        if not (entry.is_experts and self.run.group_size):
+            return entry.tensors()
+        return {f"{module}.weight": shape for expert in entry.single_experts() for module, shape in expert.items()}
+
+    def group_size(self, modules, num_inputs):
+        stays_dense = any(leaf(module) in ("in_proj_a", "in_proj_b", "shared_expert_gate") for module in modules)
+        return 0 if stays_dense else self.run.group_size
+
+    def tensor(self, name, device):
+        return torch.empty(self.shapes[name], dtype=torch.bfloat16, device=device)
+
+    def quantized(self, modules, device):
+        num_outputs, num_inputs = self.shapes[f"{modules[0]}.weight"]
+        groups = (len(modules), num_outputs, num_inputs // self.run.group_size)
+        return Quantized(
+            codes=torch.empty(len(modules), num_outputs, num_inputs, dtype=torch.uint8, device=device),
+            scales=torch.empty(groups, dtype=self.run.scale_dtype, device=device),
+            zeros=torch.empty(groups, dtype=torch.uint8, device=device),
+        )
+
+
+class DryRanks(Ranks):
+    """The first of several ranks, whose exchanges move nothing."""
+
+    def route(self, x, choices, num_experts, run):
+        return super().route(x, choices, num_experts // self.ep_size, run)
+
+
+class DryModel:
+    """One rank's share of a model, and the passes that the sampler and the trainer make over it."""
+
+    def __init__(self, run):
+        checkpoint = DryCheckpoint(run)
+        adapter = AdapterSpec({})
+        if run.rank:
+            targets = ["all-linear", "experts", "shared_expert_gate"] if checkpoint.geometry.experts else ["all-linear"]
+            adapter = AdapterSpec.for_targets(checkpoint.names, targets, run.rank, run.rank)
+            adapter |= AdapterSpec.for_mtp(checkpoint.names, run.rank, run.rank)
+        spec = ModelSpec(Path(), adapter, "packed", split=run.tp)
+        with mock.patch.object(weights_module, "Checkpoint", return_value=checkpoint):
+            weights = Weights(spec, DRY, DryRanks(tp_size=run.tp, ep_size=run.tp))
+
+        self.geometry = weights.own_geometry
+        self.decoder = Decoder(weights)
+        self.mtp = MtpHead(weights) if self.geometry.num_mtp_layers else None
+        self.pools = [empty_pools(self.geometry, layer) for layer in range(self.geometry.num_layers)]
+        self.decoder.embedding.requires_grad_()
+        for projection in projections(self.decoder):
+            projection.add_masters()
+
+    @torch.no_grad()
+    def sample(self, num_requests, num_new_rows):
+        """A prefill, or with one new row for each request a decode step, and the draw that follows."""
+        sequences = Sequences.whole([num_new_rows] * num_requests, DRY)
+        sequences = replace(sequences, pages=sequences.pages.new_empty(num_requests, CONTEXT))
+        hidden = self.decoder(torch.empty_like(sequences.positions), sequences, self.pools)
+
+        logits = ops.logits(hidden[:num_requests], self.decoder.head)
+        temperatures = logits.new_empty(num_requests)
+        positions = sequences.positions[:num_requests]
+        tokens = for_device(DRY).draw(logits, temperatures, torch.empty_like(positions), positions)
+        for_device(DRY).token_logprobs(logits, temperatures, tokens)
+
+    @torch.no_grad()
+    def speculate(self, num_requests, num_drafts):
+        logits = partial(ops.logits, head=self.decoder.head)
+        speculator = Speculator(self.decoder, self.mtp, logits, self.pools, self.pools[-1], num_drafts, 256)
+        integers = torch.empty(num_requests, dtype=torch.int32, device=DRY)
+        requests = Requests(
+            tokens=integers.long(),
+            lengths=integers.long(),
+            pages=integers.new_empty(num_requests, CONTEXT),
+            states=integers,
+            snapshots=integers,
+            temperatures=integers.float(),
+            seeds=integers.long(),
+            top_ks=integers,
+            top_ps=integers.float(),
+        )
+        speculator.step(requests)
+
+    def train(self, lengths):
+        sequences = Sequences.whole(lengths, DRY)
+        tokens = torch.empty_like(sequences.positions)
+        hidden = self.decoder(tokens, sequences)
+        ops.token_logprobs(hidden, self.decoder.head.detach(), tokens, 1.0).sum().backward()
+
+
+def launches_of(runs, card, with_fla):
+    """Yield every launch of these runs, in batches from one row to more than any table of tiles tells apart."""
+    with _fla_for(card, with_fla):
+        for run in runs:
+            with dry_card(card=card) as launches:
+                model = DryModel(run)
+                for num_requests in (1, 8, 16, 32, 64, 128, 256, 512):
+                    model.sample(num_requests, num_new_rows=1)
+                for num_requests in (1, 2, 4, 8, 64):
+                    model.sample(num_requests, num_new_rows=1024)
+                if model.mtp:
+                    model.speculate(num_requests=1, num_drafts=1)
+                    model.speculate(num_requests=64, num_drafts=MAX_DRAFTS)
+                model.train([3000, 1096])
+            yield from launches
+
+
+def empty_pools(geometry, layer):
+    """The sampler's cache for one layer."""
+    if geometry.is_attention(layer):
+        keys = torch.empty(900, geometry.heads.num_groups, geometry.heads.dim, dtype=torch.bfloat16, device=DRY)
+        return keys, torch.empty_like(keys)
+    delta = geometry.delta
+    history = torch.empty(9, delta.conv_channels, delta.conv_width - 1, dtype=torch.bfloat16, device=DRY)
+    states = torch.empty(9, delta.num_value_heads, delta.value_dim, delta.key_dim, device=DRY)
+    return history, states
+
+
+@contextmanager
+def _fla_for(card, is_accurate):
+    """Decide FLA's check against fp64, and have FLA imported afresh, because it reads the card's properties then."""
+    earlier = _forget_fla()
+    try:
+        with (
+            dry_driver(card),
+            mock.patch.object(torch.cuda, "get_device_capability", return_value=(card.major, card.minor)),
+            mock.patch.object(torch.cuda, "get_device_name", return_value=f"NVIDIA {card.name}"),
+            mock.patch.object(torch.cuda, "device_count", return_value=1),
+            mock.patch.object(backward, "fla_is_accurate", return_value=is_accurate),
+            mock.patch.object(backward, "chunked_delta_rule", _shape_of_delta_rule),
+        ):
+            yield
+    finally:
+        _forget_fla()
+        sys.modules.update(earlier)
+
+
+def _forget_fla():
+    backward.pinned_fla.cache_clear()
+    backward._hurried_fla.cache_clear()
+    names = [name for name in sys.modules if name.partition(".")[0] == "fla"]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def _shape_of_delta_rule(queries, keys, values, log_decay, beta, sequences):
+    """Stands in for the torch form, which launches no Triton kernel and reads the lengths from the card."""
+    return values + queries.sum() + keys.sum() + log_decay.sum() + beta.sum()
