@@ -110,7 +110,9 @@ def make_model(folder, config, quant=None, seed=0):
 
 
 def model_spec(folder, targets=("all-linear",), rank=4, storage="auto"):
-    return ModelSpec(folder, AdapterSpec.for_targets(Checkpoint(folder).names, targets, rank, 2 * rank, 3), storage)
+    checkpoint = Checkpoint(folder)
+    adapter = AdapterSpec.for_targets(checkpoint.names, targets, rank, 2 * rank, 3, checkpoint.format)
+    return ModelSpec(folder, adapter, storage)
 
 
 def with_mtp(spec, rank=4):

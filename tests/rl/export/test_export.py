@@ -1,13 +1,20 @@
 import json
+import os
+import resource
 import shutil
+import stat
+from contextlib import contextmanager
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from launch.cli import main
+from rl.export.run import export_obstacles
 from rl.model.checkpoint import Checkpoint
 from rl.model.peft_format import read_adapter
+from rl.model.shards import read_headers
 from tests import peft_reference
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
 from tests.rl.export.support import saved_run
@@ -122,3 +129,85 @@ def test_an_mtp_head_in_an_unlisted_file_is_merged_too(models, tmp_path):
     assert export(saved_run(tmp_path / "run", spec, random_adapter(spec)), tmp_path / "out", "--merge") == 0
     merged = load_file(tmp_path / "out/model.safetensors")
     assert len(head) == 15 and all(torch.equal(merged[name], tensor) for name, tensor in head.items())
+
+
+@pytest.mark.parametrize(
+    ("config", "quant", "left_out"),
+    [
+        ("llama", None, ()),
+        ("vision", "awq", ("in_proj_a", "in_proj_b")),
+        ("moe", None, ("in_proj_a", "in_proj_b")),
+        ("moe", "compressed-tensors", ("in_proj_a", "in_proj_b")),
+        ("moe", "awq", ("in_proj_a", "in_proj_b", "shared_expert")),
+        ("moe-text", "gptq", ("in_proj_a", "in_proj_b", "shared_expert")),
+    ],
+)
+def test_auto_is_all_of_all_linear_that_the_sglang_export_carries(models, tmp_path, config, quant, left_out):
+    spec = model_spec(models(config, quant), ("auto",))
+    all_linear = model_spec(spec.folder, ("all-linear",)).adapter.modules
+    assert list(spec.adapter.modules) == [name for name in all_linear if not set(left_out) & set(name.split("."))]
+    assert export(saved_run(tmp_path / "run", spec, random_adapter(spec)), tmp_path / "out", "--sglang") == 0
+
+
+def test_the_exports_that_will_fail_are_known_from_the_headers(models, tmp_path):
+    def obstacles(folder, *targets):
+        listed = Checkpoint(folder, read_headers(folder))
+        found = export_obstacles(model_spec(folder, targets).adapter, listed)
+        assert list(found) == ["peft", "sglang", "merged"]
+        return {form: reason for form, reason in found.items() if reason}
+
+    assert obstacles(models("vision"), "auto") == obstacles(models("llama"), "all-linear") == {}
+    assert "cannot carry in_proj_a (3 of" in obstacles(models("vision"), "auto", "in_proj_a")["sglang"]
+    assert "text-only Qwen3.5" in obstacles(models("text"), "auto")["sglang"]
+    headless = edited_copy(models("vision"), tmp_path / "m", lambda tensors: tensors.pop("mtp.fc.weight"))
+    assert "lacks mtp.fc.weight" in obstacles(headless, "auto")["merged"]
+
+
+@pytest.fixture
+def llama_run(models, tmp_path):
+    spec = model_spec(models("llama"))
+    return saved_run(tmp_path / "run", spec, random_adapter(spec))
+
+
+@pytest.mark.parametrize("flags", [[], ["--sglang"], ["--merge"]], ids=["peft", "sglang", "merged"])
+def test_an_export_has_the_tokenizer_and_the_modes_of_the_umask(models, tmp_path, flags):
+    spec = model_spec(models("llama"))
+    before = os.umask(0o027)
+    try:
+        run = saved_run(tmp_path / "run", spec, random_adapter(spec))
+        assert export(run, tmp_path / "out", *flags) == 0
+    finally:
+        os.umask(before)
+    files = [*(tmp_path / "out").iterdir(), *run.rglob("*.safetensors")]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o640}
+    ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "out", spec.folder))
+    assert ours.chat_template == theirs.chat_template and ours.get_vocab() == theirs.get_vocab()
+
+
+@contextmanager
+def disk_of(num_bytes):
+    """Writing past this size fails in the kernel, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (num_bytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize("command", ["export", "export --sglang", "export --merge", "synth"])
+def test_a_full_disk_is_named_and_leaves_nothing_behind(models, llama_run, tmp_path, capsys, command):
+    name, *flags = command.split()
+    source = models("llama") if name == "synth" else llama_run
+    with disk_of(30_000):
+        status = main([name, str(source), str(tmp_path / "new/out"), *flags])
+    assert status == 1 and "new/out could not be written" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [llama_run]
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_exported_from_its_adapter(llama_run, tmp_path):
+    assert export(llama_run, tmp_path / "before", "--merge") == 0
+    shutil.rmtree(llama_run / "checkpoints")
+    assert export(llama_run, tmp_path / "after", "--merge") == 0
+    before, after = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("before", "after"))
+    assert before == after

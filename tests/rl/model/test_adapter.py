@@ -10,7 +10,7 @@ from tests import peft_reference
 from tests.models import model_spec, random_adapter, random_tokens
 
 
-def test_the_default_is_every_projection_and_nothing_of_vision_or_mtp(models):
+def test_all_linear_is_every_projection_and_nothing_of_vision_or_mtp(models):
     modules = model_spec(models("vision")).adapter.modules
     assert len(modules) == 3 * 5 + 4 + 4 * 3
     assert all(name.startswith("model.language_model.layers.") for name in modules)
@@ -47,7 +47,7 @@ def test_peft_applies_the_adapter_or_stops_but_never_ignores_it(models, tmp_path
         PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path)
 
 
-def test_the_shared_expert_is_adapted_by_default_and_routed_experts_on_request(models):
+def test_the_shared_expert_is_in_all_linear_and_routed_experts_on_request(models):
     def adapted(*targets):
         modules = model_spec(models("moe-text"), targets).adapter.modules.items()
         return {name.partition(".0.mlp.")[2]: (lora.rank, lora.scale) for name, lora in modules if ".0.mlp." in name}

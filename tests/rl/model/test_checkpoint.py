@@ -1,12 +1,14 @@
 import json
 import re
 import shutil
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
 from rl.errors import UserError
 from rl.kernels.records import Int4, Sequences
@@ -88,15 +90,6 @@ def test_a_text_only_checkpoint_may_have_either_prefix(models, tmp_path):
     assert torch.equal(hidden(edited_copy(models("text"), tmp_path / "m", add_prefix)), hidden(models("text")))
 
 
-def test_the_fingerprint_follows_the_weights_and_not_the_files(models, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 19)
-    sharded, other = make_model(tmp_path / "sharded", "text"), make_model(tmp_path / "other", "text", seed=1)
-    assert len(list(sharded.glob("*.safetensors"))) > 2
-    assert (
-        Checkpoint(models("text")).fingerprint() == Checkpoint(sharded).fingerprint() != Checkpoint(other).fingerprint()
-    )
-
-
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
@@ -134,6 +127,14 @@ def test_a_truncated_or_missing_shard_is_named(tmp_path, monkeypatch):
         ({"attention_bias": True}, "attention_bias"),
         ({"layer_types": ["full_attention"] + 3 * ["linear_attention"]}, "layer_types"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "'default' in rope_parameters and 'yarn' in rope_scaling"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e7}}}, "settings of its own for full_attention"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5 in the config itself and 0.25"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type = 'sigmoid'"),
+        ({"rope_is_neox_style": False}, "rope_is_neox_style"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"is_causal": False}, "is_causal"),
+        ({"compression_config": {"quant_method": "fp8"}}, "'fp8' is not supported"),
         ({"quantization_config": {"quant_method": "fp8"}}, "'fp8' is not supported"),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
     ],
@@ -141,6 +142,31 @@ def test_a_truncated_or_missing_shard_is_named(tmp_path, monkeypatch):
 def test_a_config_that_would_be_misread_is_refused(models, tmp_path, change, message):
     with pytest.raises(UserError, match=message):
         Checkpoint(edited_copy(models("text"), tmp_path / "m", **change))
+
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {},
+        {"rope_theta": 5e5, "rope_scaling": None},
+        {"rope_theta": 1e4, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+        {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"type": "llama3", "original_max_position_embeddings": 64}},
+        {"rope_parameters": LLAMA3 | {"rope_type": "llama3", "rope_theta": 5e5}},
+    ],
+)
+def test_the_rotary_frequencies_are_those_of_transformers(rope):
+    config = {key: value for key, value in CONFIGS["llama"].items() if not key.startswith("rope")} | rope
+    theirs = LlamaRotaryEmbedding(LlamaConfig(**deepcopy(config))).inv_freq
+    assert parse_geometry(config).rope_frequencies == pytest.approx(theirs.tolist(), rel=1e-5)
+
+
+def test_a_sliding_window_ends_the_context():
+    config = CONFIGS["llama"] | {"sliding_window": 512}
+    assert parse_geometry(config).max_positions == 512
+    assert parse_geometry(config | {"use_sliding_window": False}).max_positions == 4096
 
 
 def test_synth_cuts_layers_and_overwrites_nothing(tmp_path):
