@@ -1,5 +1,6 @@
 """What `lockstep verify` measures, and how it judges that."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -70,6 +71,8 @@ class Measurements:
 
     def _gap_problem(self) -> str | None:
         for gap in self.block_gaps:
+            if not math.isfinite(gap.size):
+                return f"{gap.block} is the first block whose output is not finite. Its weights may be damaged."
             if gap.departs:
                 found = f"by {gap.size:.1%} where rounding explains {gap.limit:.1%}"
                 return f"{gap.block} is the first block that departs from transformers, {found}. {REPORT_IT}"
