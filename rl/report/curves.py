@@ -1,66 +1,65 @@
 """The metrics of a run as curves of bounded length."""
 
 import math
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import batched
-from pathlib import Path
+from itertools import batched, groupby
 
-from rl.report.lines import finite, parse_line
+from rl.report.history import FAILURES, LEFT_OUT, History
+from rl.report.lines import finite
+from rl.run.changes import Change
 
-MAX_POINTS, MAX_CURVES = 500, 200
+MAX_POINTS = 500
+MAX_CURVES = 200
 
 type Reading = tuple[int, float | None]
+type Point = list[float | None]
 
 
 @dataclass(frozen=True)
 class Curve:
-    """A point is [step, value], or [last step, mean, first step, least, greatest] if it stands for several steps.
+    """One metric over the steps.
 
-    So thinning hides no spike. A value that is not a finite number is None.
+    A point is [step, value], or [last step, mean, first step, least, greatest] if it stands for several steps, so
+    thinning hides no spike. No point stands for steps on both sides of a change. A value that is not finite is None.
     """
 
     name: str
-    points: list[list[float | None]]
-    first: Reading
-    last: Reading
-    greatest: float | None
+    points: list[Point]
+    magnitude: float  # the greatest absolute value
     num_values: int
     num_not_finite: int
 
 
-@dataclass(frozen=True)
-class History:
-    last_step: int | None
-    curves: list[Curve]
-    num_curves_left_out: int
-    num_damaged_lines: int
+def make_curves(history: History, changes: Sequence[Change]) -> list[Curve]:
+    """Returns a curve for each metric. If there are too many, the parts of rewards are the first to go."""
+    kept = set(sorted(history.names, key=lambda name: name.count("/"))[:MAX_CURVES])
+    breaks = sorted(change.step for change in changes)
+    return [_curve(name, _readings(history, name), breaks) for name in history.names if name in kept]
 
 
-def read_history(path: Path) -> History:
-    """What follows the last newline is still being written, or was cut short by a kill."""
-    lines = [line for line in path.read_bytes().split(b"\n")[:-1] if line.strip()] if path.exists() else []
-    rows = [row for row in map(parse_line, lines) if row and isinstance(row.get("step"), int)]
-    readings = defaultdict[str, list[Reading]](list)
-    for row in rows:
-        for name, value in row.items():
-            readings[name].append((row["step"], finite(value)))
-    names = [name for name in readings if name.rpartition("/")[2] != "step" or name.count("/") > 1]
-    kept = set(sorted(names, key=lambda name: name.count("/"))[:MAX_CURVES])  # reward parts are the first to go
-    curves = [_curve(name, readings[name]) for name in names if name in kept]
-    return History(rows[-1]["step"] if rows else None, curves, len(names) - len(kept), len(lines) - len(rows))
+def _readings(history: History, name: str) -> list[Reading]:
+    """An evaluation logs a count of samples only if it is above 0, so the zeros are filled in."""
+    owner, _, last_part = name.rpartition("/")
+    if owner in history.evaluations and last_part in (FAILURES, LEFT_OUT):
+        return [(row.step, row.values.get(name, 0)) for row in history.rows_with(owner)]
+    return [(row.step, row.values[name]) for row in history.rows_with(name)]
 
 
-def _curve(name: str, readings: Sequence[Reading]) -> Curve:
-    points = [_point(span) for span in batched(readings, math.ceil(len(readings) / MAX_POINTS))]
+def _curve(name: str, readings: Sequence[Reading], breaks: Sequence[int]) -> Curve:
+    width = math.ceil(len(readings) / MAX_POINTS)
+    points = []
+    for _, stretch in groupby(readings, key=lambda reading: bisect_left(breaks, reading[0])):
+        points += [_point(span) for span in batched(stretch, width)]
     values = [value for _, value in readings if value is not None]
-    greatest = max(values, default=None)
-    return Curve(name, points, readings[0], readings[-1], greatest, len(readings), len(readings) - len(values))
+    magnitude = max(map(abs, values), default=0)
+    return Curve(name, points, magnitude, len(readings), len(readings) - len(values))
 
 
-def _point(span: Sequence[Reading]) -> list[float | None]:
-    step, values = span[-1][0], [value for _, value in span if value is not None]
+def _point(span: Sequence[Reading]) -> Point:
+    step = span[-1][0]
+    values = [value for _, value in span if value is not None]
     if not values:
         return [step, None]
     if len(span) == 1:

@@ -1,15 +1,18 @@
-"""Reading the JSONL files of a run that may be going on, or may have been killed."""
+"""Values on their way from a run's JSONL files, which may be torn or damaged, into the page's JSON."""
 
 import json
-import math
+import re
+import sys
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
+SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 def parse_line(line: bytes) -> dict[str, Any] | None:
-    """None for a torn or damaged line. orjson is the faster, and refuses NaN and lone surrogates."""
+    """Parses a JSON object, or returns None for a damaged line. orjson is faster, but refuses NaN and surrogates."""
     for loads in (orjson.loads, json.loads):
         with suppress(ValueError, RecursionError):
             row = loads(line)
@@ -18,7 +21,20 @@ def parse_line(line: bytes) -> dict[str, Any] | None:
 
 
 def finite(value: object) -> float | None:
-    with suppress(OverflowError):
-        if isinstance(value, int | float) and math.isfinite(value):
-            return float(value)
+    """Returns the value as a float, or None if it is no finite number."""
+    if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+        return float(value)
     return None
+
+
+def as_text(value: object) -> str:
+    """Returns the value as valid Unicode: a text as it is, None as nothing, and anything else as JSON."""
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+
+
+def to_json(value: object) -> bytes:
+    """Writes JSON without a `<`, so that nothing in it can end the page's script element."""
+    return orjson.dumps(value).replace(b"<", b"\\u003c")

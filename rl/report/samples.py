@@ -1,18 +1,25 @@
-"""A bounded excerpt of a file of samples, for people to read: whole groups, with long texts cut in the middle."""
+"""Reads a file of samples group by group, and turns a group into what people read, with long texts cut."""
 
 import json
-import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from rl.report.lines import finite, parse_line
+import xxhash
 
-MAX_MESSAGES, MAX_PARTS, MAX_NAME = 40, 32, 200
-NUM_FAILED_GROUPS = 2  # these are kept before any other
-SURROGATE = re.compile("[\ud800-\udfff]")
+from rl.report.lines import as_text, finite, parse_line, to_json
+from rl.report.secrets import without_secrets
+
+MAX_MESSAGES = 40
+MAX_PARTS = 32
+MAX_NAME = 200  # characters
+MAX_GROUP_SIZE = 500_000  # bytes of JSON
+LOGPROBS = b'"logprobs": ['
+
+# A penalty stands in for a reward that failed, and counts like any other. A sample that is left out counts nowhere.
+type Outcome = Literal["scored", "penalized", "left out"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Message:
 @dataclass(frozen=True)
 class Answer:
     messages: tuple[Message, ...]
+    outcome: Outcome
     reward: float | None
     parts: tuple[tuple[str, float | None], ...]
     advantage: float | None
@@ -34,110 +42,147 @@ class Answer:
 
 @dataclass(frozen=True)
 class Group:
+    key: str
     index: int
     source: str
     prompt: tuple[Message, ...]
     label: str
+    mean_reward: float | None  # of all its samples, also if `answers` holds only some
     answers: tuple[Answer, ...]
 
 
-@dataclass(frozen=True)
-class Limits:
-    read: int  # bytes of the file
-    text: int  # characters of one prompt, response or traceback
-    size: int  # bytes of the excerpt, as JSON
-    samples: int
+@dataclass
+class StoredGroup:
+    """A group's lines as the file has them, with a count in place of the tokens."""
+
+    key: str  # the same for the same row of data, wherever it stands in the file
+    index: int
+    lines: list[dict[str, Any]]
+    end: int = 0  # how many bytes into the file
+
+    @property
+    def has_failure(self) -> bool:
+        return any(line.get("failure") for line in self.lines)
 
 
-@dataclass(frozen=True)
-class Excerpt:
-    groups: tuple[Group, ...]
-    num_samples: int | None  # in the file; None if it was not read to its end
-    num_read: int  # bytes
-    size: int
+def read_groups(path: Path) -> Iterator[StoredGroup]:
+    """Yields the file's groups in order, and reads no further than it is asked to."""
+    repeats = Counter[str]()
+    group: StoredGroup | None = None
+    position = 0
+    with path.open("rb", buffering=1 << 17) as file:
+        for text in file:
+            position += len(text)
+            line = parse_line(_without_logprobs(text))
+            if not line:
+                continue
+            if group is None or _group_of(line) != _group_of(group.lines[0]):
+                if group:
+                    yield group
+                group = StoredGroup(_row_key(line, repeats), group.index + 1 if group else 0, [])
+            group.lines.append(_without_tokens(line))
+            group.end = position
+    if group:
+        yield group
 
 
-def read_excerpt(path: Path, limits: Limits) -> Excerpt:
-    """Groups stay whole, unless a single one is beyond the limits."""
-    lines, num_read, is_whole = list[tuple[object, Group]](), 0, True
-    with path.open("rb") as file:
-        for line in file:
-            if num_read >= limits.read:
-                is_whole = False
-                break
-            num_read += len(line)
-            if row := parse_line(line):
-                group = _group_of_one(row, limits.text)
-                lines.append((row.get("group", group.prompt), group))
-    runs = [[group for _, group in run] for _, run in groupby(lines, key=lambda line: line[0])]
-    if not is_whole and len(runs) > 1:
-        runs.pop()  # it may go on in the part that was not read
-    groups = [_merge(run, index) for index, run in enumerate(runs)]
-    kept = _thin(groups, limits)
-    return Excerpt(kept, len(lines) if is_whole else None, num_read, sum(map(_size, kept)))
+def readable(stored: StoredGroup, max_text: int) -> Group:
+    """Cuts each text to `max_text` characters. A group that is huge even so loses its last samples."""
+    first = stored.lines[0]
+    answers = tuple(_answer(line, max_text) for line in stored.lines)
+    rewards = [answer.reward for answer in answers if answer.reward is not None]
+    group = Group(
+        key=stored.key,
+        index=stored.index,
+        source=clip(first.get("source"), max_text),
+        prompt=_messages(first.get("prompt"), max_text),
+        label=clip(first.get("label"), max_text),
+        mean_reward=sum(rewards) / len(rewards) if rewards else None,
+        answers=answers,
+    )
+    num_fitting = len(answers) * MAX_GROUP_SIZE // size_of(group)
+    return group if num_fitting >= len(answers) else replace(group, answers=answers[: max(1, num_fitting)])
+
+
+def size_of(group: Group) -> int:
+    """Returns the bytes that the group takes in the page."""
+    return len(to_json(group))
 
 
 def clip(value: object, limit: int) -> str:
-    """As valid Unicode. The end of a text is kept, since that is where an answer or an error stands."""
-    text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
-    if len(text) > limit:
-        half = limit // 2
-        text = f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
-    return SURROGATE.sub("\ufffd", text)
+    """Returns the value as text, without its middle if it is long. An answer or an error stands at the end."""
+    text = as_text(value)
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[len(text) - half :]}"
 
 
-def _group_of_one(row: dict[str, Any], limit: int) -> Group:
-    parts = list((row.get("reward_parts") or {}).items())[:MAX_PARTS]
-    answer = Answer(
-        messages=_messages(row.get("turns") or row.get("response"), limit),
-        reward=finite(row.get("reward")),
+def _without_logprobs(text: bytes) -> bytes:
+    """Empties the logprobs, which would take most of the time to parse. No string can hold the key's bare quotes."""
+    start = text.rfind(LOGPROBS)
+    if start < 0:
+        return text
+    return text[: start + len(LOGPROBS)] + text[text.find(b"]", start) :]
+
+
+def _group_of(line: dict[str, Any]) -> object:
+    return line.get("group", line.get("prompt"))
+
+
+def _row_key(line: dict[str, Any], repeats: Counter[str]) -> str:
+    """Names a row of data by its prompt and its label. Rows that agree in both are numbered."""
+    content = json.dumps([line.get("prompt"), line.get("label")])
+    digest = xxhash.xxh3_64_hexdigest(content.encode())
+    repeats[digest] += 1
+    return digest if repeats[digest] == 1 else f"{digest}-{repeats[digest]}"
+
+
+def _without_tokens(line: dict[str, Any]) -> dict[str, Any]:
+    line["num_tokens"] = sum(line.get("loss_mask") or ()) or len(line.get("response_tokens") or ())
+    for name in ("prompt_tokens", "response_tokens", "logprobs", "loss_mask"):
+        line.pop(name, None)
+    return line
+
+
+def _answer(line: dict[str, Any], limit: int) -> Answer:
+    reward = finite(line.get("reward"))
+    failure = without_secrets(as_text(line["failure"])) if line.get("failure") else ""
+    parts = list((line.get("reward_parts") or {}).items())[:MAX_PARTS]
+    return Answer(
+        messages=_messages(line.get("turns") or line.get("response"), limit),
+        outcome="left out" if reward is None else "penalized" if failure else "scored",
+        reward=reward,
         parts=tuple((clip(name, MAX_NAME), finite(value)) for name, value in parts),
-        advantage=finite(row.get("advantage")),
-        failure=clip(row.get("failure"), limit),
-        num_tokens=sum(row.get("loss_mask") or ()) or len(row.get("response_tokens") or ()),
-        truncated=bool(row.get("truncated")),
+        advantage=finite(line.get("advantage")),
+        failure=clip(failure, limit),
+        num_tokens=line["num_tokens"],
+        truncated=bool(line.get("truncated")),
     )
-    source, label = clip(row.get("source"), limit), clip(row.get("label"), limit)
-    return Group(0, source, _messages(row.get("prompt"), limit), label, (answer,))
 
 
 def _messages(value: object, limit: int) -> tuple[Message, ...]:
+    """Returns a conversation's messages, or a text as one. Together they have about `limit` characters at most."""
     if not (isinstance(value, list) and all(isinstance(message, dict) for message in value)):
         return (Message("", clip(value, limit)),)
     if (excess := len(value) - MAX_MESSAGES) > 0:
         half = MAX_MESSAGES // 2
         value = [*value[:half], {"content": f"[… {excess:,} messages left out …]"}, *value[-half:]]
-    texts = ["\n".join(clip(m[key], limit**2) for key in ("content", "tool_calls") if m.get(key)) for m in value]
+    roles = [clip(message.get("role"), MAX_NAME) for message in value]
+    texts = [_content(message) for message in value]
     share = _fair_share([len(text) for text in texts], limit)
-    return tuple(Message(clip(m.get("role"), MAX_NAME), clip(t, share)) for m, t in zip(value, texts, strict=True))
+    return tuple(Message(role, clip(text, share)) for role, text in zip(roles, texts, strict=True))
+
+
+def _content(message: dict[str, Any]) -> str:
+    return "\n".join(as_text(message[key]) for key in ("content", "tool_calls") if message.get(key))
 
 
 def _fair_share(lengths: Sequence[int], total: int) -> int:
-    """The length to cut the longest to, so that all fit into `total`."""
+    """Returns the length to cut the longest to, so that all fit into `total`."""
     for done, length in enumerate(sorted(lengths)):
-        if length > (share := total // (len(lengths) - done)):
+        share = total // (len(lengths) - done)
+        if length > share:
             return share
         total -= length
     return max(lengths, default=0)
-
-
-def _merge(run: Sequence[Group], index: int) -> Group:
-    return replace(run[0], index=index, answers=tuple(group.answers[0] for group in run))
-
-
-def _thin(groups: Sequence[Group], limits: Limits) -> tuple[Group, ...]:
-    failed = [group for group in groups if any(answer.failure for answer in group.answers)][:NUM_FAILED_GROUPS]
-    kept, size, num_samples = list[Group](), 0, 0
-    for group in [*failed, *(group for group in groups if group not in failed)]:
-        size, num_samples = size + _size(group), num_samples + len(group.answers)
-        if size > limits.size or num_samples > limits.samples:
-            if not kept:
-                num_fitting = max(1, min(limits.samples, num_samples * limits.size // size))
-                kept.append(replace(group, answers=group.answers[:num_fitting]))
-            break
-        kept.append(group)
-    return tuple(sorted(kept, key=lambda group: group.index))
-
-
-def _size(group: Group) -> int:
-    return len(json.dumps(group, default=vars))

@@ -4,17 +4,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from rl.run.tracking.scratch import Scratch
+
 type Mode = Literal["online", "offline"]
 
 
 @dataclass(frozen=True)
 class Request:
+    """All that wandb learns of the run besides its steps. It holds no secret."""
+
     folder: Path
     run_id: str
     mode: Mode
     settings: dict[str, Any]
     command: list[str]
+    changes: list[str]
     timeout: float
+    scratch: Scratch
 
 
 @dataclass(frozen=True)

@@ -4,43 +4,60 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from rl.report.samples import Limits, Message, read_excerpt
+from rl.report.excerpts import Limits, read_excerpt
+from rl.report.samples import Answer, Group, Message
 
-LIMITS = Limits(read=32 * 10**6, text=4_000, size=200_000, samples=32)
-MAX_TABLES, LEAST_INTERVAL = 100, 10
-COLUMNS = "step group prompt response label reward reward_parts advantage tokens truncated failure source".split()
+LIMITS = Limits(search=32 * 10**6, text=4_000, size=200_000, samples=32)
+MAX_TABLES = 100
+LEAST_INTERVAL = 10
 
 
 class Schedule:
     """Training and each evaluation get a table at their first step in every interval, and at the run's last."""
 
     def __init__(self, folder: Path, last_step: int) -> None:
-        self.folder, self.last_step = folder, last_step
+        self.folder = folder
+        self.last_step = last_step
         self.interval = LEAST_INTERVAL * math.ceil(max(1, last_step) / (LEAST_INTERVAL * MAX_TABLES))
-        self.served: dict[str, int] = {}
+        self.served: dict[str, int] = {}  # by table name, the last interval that got one
 
     def due(self, metrics: dict[str, float]) -> dict[str, Path]:
-        """Files by table name. It must see every step, so that a resumed run gets the same tables."""
+        """Returns the files to send, by table name. It must see every step, so that a resume gets the same tables."""
         step = int(metrics["step"])
-        stem, span = f"step-{step:06}", step // self.interval
+        stem = f"step-{step:06}"
         files = {"samples/train": self.folder / "samples" / f"{stem}.jsonl"} if "rollout/step" in metrics else {}
         for name in (key.removeprefix("eval/") for key in metrics if key.startswith("eval/") and key.count("/") == 1):
             files[f"samples/eval-{name}"] = self.folder / "eval" / f"{stem}-{name}.jsonl"
-        due = {k: v for k, v in files.items() if (step == self.last_step or self.served.get(k) != span) and v.exists()}
-        self.served |= dict.fromkeys(due, span)
+        due = {}
+        for name, path in files.items():
+            if (step == self.last_step or self.served.get(name) != step // self.interval) and path.exists():
+                due[name] = path
+                self.served[name] = step // self.interval
         return due
 
 
-def table_rows(path: Path, step: int) -> list[list[object]]:
-    return [
-        [
-            *(step, group.index, _text(group.prompt), _text(answer.messages), group.label, answer.reward),
-            ", ".join(f"{name} {value}" for name, value in answer.parts),
-            *(answer.advantage, answer.num_tokens, answer.truncated, answer.failure, group.source),
-        ]
-        for group in read_excerpt(path, LIMITS).groups
-        for answer in group.answers
-    ]
+def table_rows(path: Path, step: int) -> list[dict[str, object]]:
+    """Returns a row for each sample of the file's excerpt, with its values by column."""
+    groups = read_excerpt(path, LIMITS).groups
+    return [_row(step, group, answer) for group in groups for answer in group.answers]
+
+
+def _row(step: int, group: Group, answer: Answer) -> dict[str, object]:
+    return {
+        "step": step,
+        "group": group.index,
+        "prompt": _text(group.prompt),
+        "response": _text(answer.messages),
+        "label": group.label,
+        "reward": answer.reward,
+        "outcome": answer.outcome,
+        "reward_parts": ", ".join(f"{name} {value}" for name, value in answer.parts),
+        "advantage": answer.advantage,
+        "tokens": answer.num_tokens,
+        "truncated": answer.truncated,
+        "failure": answer.failure,
+        "source": group.source,
+    }
 
 
 def _text(messages: Sequence[Message]) -> str:

@@ -14,8 +14,14 @@ import pytest
 from tests.launch.isolated import UNSHARE, can_isolate
 
 FLAGS = [
-    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync", "--remote-debugging-pipe"),
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--remote-debugging-pipe",
     "--no-sandbox",  # it is root within the namespace
 ]
 
@@ -28,17 +34,30 @@ def chromium(profile):
         pytest.skip("needs `unshare --net`, to keep the browser off the network")
     redirect = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh"]
     command = [*UNSHARE, *redirect, program, *FLAGS, f"--user-data-dir={profile}"]
-    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
+    ) as process:
         try:
             yield Tab(process)
         finally:
             os.killpg(process.pid, signal.SIGKILL)
 
 
+def visible_text(report, profile):
+    """What a reader sees on opening a report.html. `profile` is an empty folder. It skips the test without chromium."""
+    with chromium(profile) as tab:
+        tab.open(report)
+        assert tab.errors() == []
+        return tab.run("document.body.innerText")
+
+
 class Tab:
     def __init__(self, process):
-        self.process, self.unread, self.events, self.session, self.num_calls = process, b"", [], {}, 0
+        self.process = process
+        self.unread = b""
+        self.events = []
+        self.session = {}
+        self.num_calls = 0
         target = self.call("Target.createTarget", url="about:blank")
         self.session = self.call("Target.attachToTarget", flatten=True, **target)
         for domain in ("Page", "Runtime", "Log", "Network"):
@@ -63,13 +82,35 @@ class Tab:
             if is_wanted(message):
                 return message
 
-    def open(self, path, width=1280, scheme="light"):
+    def open(self, path, width=1280, scheme="light", fragment=""):
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
+        self._load("Page.navigate", url=path.as_uri() + fragment)
+
+    def reload(self):
+        self._load("Page.reload")
+
+    def go(self, distance):
+        """Back or Forward, by so many entries of the history."""
+        history = self.call("Page.getNavigationHistory")
+        entry = history["entries"][history["currentIndex"] + distance]
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
-        if not self.seen("Page.loadEventFired"):
-            self._until(lambda message: message.get("method") == "Page.loadEventFired")
+        self.call("Page.navigateToHistoryEntry", entryId=entry["id"])
+        self._await("Page.navigatedWithinDocument", "Page.frameNavigated")
+        self.run("document.readyState === 'complete' || new Promise((done) => addEventListener('load', done))")
+        self.settle()
+
+    def _load(self, method, **params):
+        self.events.clear()
+        self.call(method, **params)
+        self._await("Page.loadEventFired", "Page.navigatedWithinDocument")
+        self.settle()
+
+    def _await(self, *methods):
+        if not self.seen(*methods):
+            self._until(lambda message: message.get("method") in methods)
+
+    def settle(self):
         self.run("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
     def run(self, script):
@@ -79,6 +120,9 @@ class Tab:
 
     def texts(self, selector):
         return self.run(f"[...document.querySelectorAll({selector!r})].map((node) => node.textContent)")
+
+    def values(self, *controls):
+        return self.run(f"{list(controls)!r}.map((id) => document.getElementById(id).value)")
 
     def enter(self, control, value):
         node = f"document.getElementById({control!r})"

@@ -1,11 +1,12 @@
-"""Run folders to make reports of."""
+"""Run folders to make reports of, and what a report says, read without a browser."""
 
 import json
 import re
 
 import tomli_w
 
-from rl.report import write_report
+from rl.report import REPORT, write_report
+from rl.run.status import Status, write_status
 from tests.runs import write_jsonl
 
 DIFFERENCE = "train/train_rollout_logprob_max_diff"
@@ -24,13 +25,20 @@ def metrics(step):
     return row | {"rollout/response_len/mean": 100 - step, DIFFERENCE: 0.0, "train/entropy": 1 / step}
 
 
+def scores(step, score):
+    return {"step": step, "eval/step": step, "eval/test": score}
+
+
 def sample(group, reward, response="text", **rest):
     line = dict(prompt=f"question {group}", label=f"label {group}", group=group, source=f"train.jsonl:{group + 1}")
     return line | dict(response=response, reward=reward, truncated=False, response_tokens=[7] * len(response)) | rest
 
 
-def make_run(folder, rows=(), files=None, **settings):
+def make_run(folder, rows=(), files=None, state="finished", cause=None, **settings):
+    """Without a `state`, the folder is as one of format 1."""
     write_jsonl(folder / "metrics.jsonl", rows)
+    if state:
+        write_status(folder, Status(state, cause))
     (folder / "config.toml").write_text(tomli_w.dumps({"model": "Qwen/Qwen3.5-4B", "steps": 10} | settings))
     for name, lines in (files or {}).items():
         write_jsonl(folder / f"{name}.jsonl", lines)
@@ -53,6 +61,24 @@ def ordinary_run(folder):
 
 
 def content(run):
-    """The data in the run's report."""
-    page = write_report(run).read_text("utf-8")
+    """Writes the run's report, and returns the data in it."""
+    write_report(run)
+    return page_data(run)
+
+
+def page_data(run):
+    """The data in the report that the run's folder has now. Its `banner` is the status, as the page words it."""
+    page = (run / REPORT).read_text("utf-8")
     return json.loads(re.search(r'<script id="data" type="application/json">([^<]*)</script>', page)[1])
+
+
+def tile(data, title):
+    """The headline's tile whose title holds `title`: its `value`, `details` and `tone`, which is "good" for green."""
+    (found,) = [tile for tile in data["headline"] if title in tile["title"]]
+    return found
+
+
+def batches(data, evaluation=None):
+    """The samples of training, or of that evaluation, by step."""
+    (series,) = [series for series in data["series"] if series["evaluation"] == evaluation]
+    return {batch["step"]: batch for batch in series["batches"]}

@@ -15,8 +15,16 @@ class WandbServer(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url, self.fault, self.closing = f"http://127.0.0.1:{self.server_port}", None, threading.Event()
-        self.lines, self.config, self.files, self.exit_code, self.run, self.num_faults = [], {}, {}, None, None, 0
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.fault = None
+        self.num_faults = 0
+        self.closing = threading.Event()
+        self.bodies = []  # of every request
+        self.run = None
+        self.config = {}
+        self.lines = []
+        self.files = {}
+        self.exit_code = None
         self.is_stopped = False  # by the button on the run's page
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
@@ -60,8 +68,10 @@ class WandbServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        server = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+        server.bodies.append(body)
         if fault := server.fault:
             server.num_faults += 1
             if fault == "hang":
