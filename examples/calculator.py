@@ -10,6 +10,7 @@ import random
 import re
 import sys
 from collections.abc import Callable
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,14 @@ from typing import Any
 from lockstep import Environment, Sample, ToolError, tool
 
 OPERATORS: dict[type, Callable[..., Fraction]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
     ast.USub: operator.neg,
 }
+MAX_LENGTH = 200
+NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 class Calculator(Environment):
@@ -32,8 +38,10 @@ class Calculator(Environment):
         Args:
             expression: numbers with + - * /
         """
+        if len(expression) > MAX_LENGTH:
+            raise ToolError("that is too long")
         try:
-            value = _evaluate(ast.parse(expression[:200].strip(), mode="eval").body)
+            value = _evaluate(ast.parse(expression.strip(), mode="eval").body)
             text = str(value if value.denominator == 1 else float(value))
         except (SyntaxError, ValueError, KeyError, ArithmeticError):
             raise ToolError("that cannot be evaluated") from None
@@ -42,8 +50,9 @@ class Calculator(Environment):
 
     def reward(self, sample: Sample) -> dict[str, float]:
         """`correct`: the last number of the last turn is the label."""
-        numbers = re.findall(r"-?\d+", sample.response.rpartition("</think>")[2].replace(",", ""))
-        is_correct = not sample.truncated and numbers[-1:] == [sample.label]
+        numbers = NUMBER.findall(sample.response.rpartition("</think>")[2])
+        last = Decimal(numbers[-1].replace(",", "")) if numbers else None
+        is_correct = not sample.truncated and last == Decimal(sample.label)
         return {"tool": 0.2 * self.has_calculated, "correct": float(is_correct)}
 
 
@@ -82,7 +91,9 @@ def _solved(question: str, a: int, b: int) -> list[dict[str, Any]]:
 
 def write_data(folder: Path) -> None:
     """A small model needs to be shown how, so two solved questions come first."""
-    generator, questions, rows = random.Random(0), list(QUESTIONS), []
+    generator = random.Random(0)
+    questions = list(QUESTIONS)
+    rows = []
     shown = [*_solved(questions[0], 12, 34), *_solved(questions[1], 57, 8)]
     for pair in generator.sample(range(500 * 400), 2200):
         asked, _, result, _ = _solved(generator.choice(questions), 500 + pair // 400, 100 + pair % 400)

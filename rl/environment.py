@@ -5,9 +5,9 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, get_type_hints
 
-from rl.rewards.text import final_text
 from rl.samples import Messages, Sample
-from rl.tool_calls import ToolCall, read_tool_calls
+from rl.tool_arguments import convert_argument
+from rl.tool_calls import CallStyle, ToolCall, read_tool_calls
 
 type Observation = str | Messages | None
 
@@ -29,12 +29,15 @@ class Environment:
     async. A subclass that defines `reward(self, sample)` scores its finished episodes itself.
     """
 
+    _call_style = CallStyle()  # a run sets it to that of the model's chat template
+
     def step(self, sample: Sample) -> Observation | Awaitable[Observation]:
         """Answer the turn in `sample.response` with the user's text or with messages, or end the episode with None.
 
         By default the turn's tool calls are run, and a turn without any is the last.
         """
-        calls = read_tool_calls(final_text(sample))
+        in_thinking = sample.rendered_prompt.rstrip().endswith("<think>")
+        calls = read_tool_calls(sample.response, self.tools(), in_thinking, self._call_style.is_bare)
         return self._answer(calls) if calls else None
 
     def tools(self) -> dict[str, Callable[..., Any]]:
@@ -64,23 +67,22 @@ class Environment:
         except TypeError as error:
             raise ToolError(error) from None
         hints = get_type_hints(tools[call.name])
-        return tools[call.name](**{k: _converted(k, v, hints.get(k, Any)) for k, v in call.arguments.items()})
+        arguments = {}
+        for name in call.arguments:
+            try:
+                arguments[name] = convert_argument(call, name, hints.get(name, Any), self._call_style)
+            except ValueError as error:
+                raise ToolError(error) from None
+        return tools[call.name](**arguments)
 
 
-def _converted(name: str, value: Any, hint: Any) -> Any:
-    from pydantic import TypeAdapter, ValidationError
-
-    adapter = TypeAdapter(hint)
-    for convert in (adapter.validate_python, adapter.validate_json):
-        try:
-            return convert(value)
-        except ValidationError:
-            continue
-    raise ToolError(f"{name} must be {inspect.formatannotation(hint)}")
+def use_call_style(environment: Environment, style: CallStyle) -> None:
+    """Tell the environment how the model's chat template writes calls."""
+    vars(environment)["_call_style"] = style
 
 
 def take_step(environment: Environment, sample: Sample) -> Any:
-    """In a worker: the environment after the step, and the observation as messages."""
+    """Run one step in a worker. Return the environment after it, and the observation as messages."""
     observation = environment.step(sample)
 
     async def awaited(pending: Awaitable[Observation]) -> tuple[Environment, Messages]:

@@ -1,7 +1,9 @@
 """Settings from a TOML file or a table of Python values, with each one's name and type checked."""
 
 import codecs
+import datetime
 import difflib
+import logging
 import numbers
 import os
 import tomllib
@@ -11,17 +13,48 @@ from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from rl.backslashes import check_backslashes
 from rl.config import Config, flatten
 from rl.errors import UserError
 
+log = logging.getLogger(__name__)
+
+BAD_ESCAPES = ("Unescaped '\\'", "Invalid hex value")  # tomllib's words for \sqrt and \underline
+
 
 def read_recipe(path: Path, base: Config) -> Config:
+    """Return `base` with the recipe's settings."""
     try:
-        return merge(base, tomllib.loads(_decode(path.read_bytes())))
+        table = tomllib.loads(_decode(path.read_bytes()))
+        if path.name == "config.toml" and path.with_name("run.json").exists():
+            return _merge_stored(base, table)
+        return merge(base, table)
     except OSError as error:
         raise UserError(f"The recipe {path} cannot be read: {error.strerror}.") from None
     except ValueError as error:
-        raise UserError(f"{path}: {error}") from None
+        fix = ". Put text that has backslashes in single quotes." if str(error).startswith(BAD_ESCAPES) else ""
+        raise UserError(f"{path}: {error}{fix}") from None
+
+
+def merge(section: Any, table: Mapping[str, Any]) -> Any:
+    """Return the settings in `section` with those of `table` in their place."""
+    merged = _merge(section, table, prefix="")
+    _check_strings(table)
+    return merged
+
+
+def _merge_stored(base: Config, table: Mapping[str, Any]) -> Config:
+    """A run's own recipe records what it was trained with, so it opens even if that was a slip."""
+    try:
+        _check_strings(table)
+    except UserError as error:
+        log.warning("The run's %s", error)
+    return _merge(base, table, prefix="")
+
+
+def _check_strings(table: Mapping[str, Any]) -> None:
+    for key, value in flatten(table).items():
+        check_backslashes(key, value)
 
 
 def _decode(content: bytes) -> str:
@@ -33,8 +66,9 @@ def _decode(content: bytes) -> str:
         raise UserError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
 
 
-def merge(section: Any, table: Mapping[str, Any], prefix: str = "") -> Any:
-    hints, changes = get_type_hints(type(section)), {}
+def _merge(section: Any, table: Mapping[str, Any], prefix: str) -> Any:
+    hints = get_type_hints(type(section))
+    changes = {}
     for spelled, value in table.items():
         name = spelled.replace("-", "_")
         if name not in hints:
@@ -45,7 +79,7 @@ def merge(section: Any, table: Mapping[str, Any], prefix: str = "") -> Any:
         if not is_dataclass(hints[name]):
             changes[name] = _convert(value, hints[name], prefix + name)
         elif isinstance(value, Mapping):
-            changes[name] = merge(getattr(section, name), value, f"{prefix}{name}.")
+            changes[name] = _merge(getattr(section, name), value, f"{prefix}{name}.")
         else:
             raise UserError(f"{prefix}{name} must be a table: [{prefix}{name}].")
     return replace(section, **changes)
@@ -61,7 +95,8 @@ def _closest(key: str) -> list[str]:
 
 
 def _convert(value: Any, hint: Any, key: str) -> Any:
-    origin, options = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    options = get_args(hint)
     if origin in (Union, types.UnionType):
         return None if value is None else _convert(value, options[0], key)
     if origin is tuple:
@@ -73,6 +108,8 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
         if value not in options:
             raise UserError(f"{key} must be one of {', '.join(options)}, not {value!r}.")
         return value
+    if key == "date" and isinstance(value, datetime.date):  # TOML reads it so without quotes
+        return value.isoformat()
     accepted = {int: numbers.Integral, float: numbers.Real, str: str | os.PathLike, bool: bool}[hint]
     if not isinstance(value, accepted) or (isinstance(value, bool) and hint is not bool):  # type: ignore[arg-type]
         kind = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}[hint]

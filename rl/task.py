@@ -1,7 +1,7 @@
 """Everything that a run's settings point to, opened and checked before any worker starts."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +12,11 @@ import xxhash
 from torch import Tensor
 
 from rl.chat import ChatFormat
+from rl.chat_checks import check_settings, check_tool_calls, check_turns
+from rl.chat_template import parse_date
 from rl.config import Config, to_table
-from rl.data import PromptSet, Rows, read_rows
-from rl.environment import Environment
+from rl.data import PromptSet, Rows, held_out_prompts, read_rows
+from rl.environment import Environment, use_call_style
 from rl.errors import UserError
 from rl.layouts import check_layout, split_of
 from rl.model.adapter import AdapterSpec
@@ -66,6 +68,7 @@ class Task:
         """Of the inputs that can change under an unchanged setting."""
         inputs = {
             "chat template": str(self.chat.tokenizer.chat_template).encode(),
+            "tokenizer": self.chat.tokenizer_digest().encode(),
             "reward's file": self.scorer.source() if self.scorer else b"",
             **({"list of tools": repr(self.chat.tools).encode()} if self.chat.tools else {}),
             **({"environment": source_of(self.environment)} if self.environment else {}),
@@ -79,6 +82,7 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
     """The quick checks come first, and the model, which may be a download, last."""
     assert config.model is not None
     code = code or UserCode()
+    parse_date(config.date)
     with Pool(config.reward_workers, config.reward_timeout) as pool:
         environment = load_environment(code.environment or config.environment)
         if has_own_reward := hasattr(environment, "reward"):
@@ -95,16 +99,29 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
         adapter, given = _choose_adapter(config, model, is_trained=rows is not None)
         check_layout(config, model.geometry, adapter.policy, with_trainer=rows is not None)
         split_of(config)
-        chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools)
+        chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools, config.date)
         longest = _longest_prompt(config, model, chat)
-        if environment:
-            chat.check_turns()
-        if training := rows and PromptSet(rows, chat, longest):
-            training.check_template()
+        training = PromptSet(rows, chat, longest) if rows else None
+        eval_sets = {name: PromptSet(some, chat, longest) for name, some in eval_rows.items()}
+        _check_chat(chat, environment, [*filter(None, [training]), *eval_sets.values()])
+        if training:
             training.take(0, config.prompts_per_step, config.seed)
-        held_out = {name: PromptSet(some, chat, longest).all() for name, some in eval_rows.items()}
+        held_out = held_out_prompts(eval_sets, model.geometry.max_positions, config.max_new_tokens)
         context = longest + config.max_new_tokens
-        yield Task(config, model, adapter, given, chat, training or None, held_out, environment, scorer, pool, context)
+        yield Task(config, model, adapter, given, chat, training, held_out, environment, scorer, pool, context)
+
+
+def _check_chat(chat: ChatFormat, environment: Environment | None, prompt_sets: Sequence[PromptSet]) -> None:
+    """Refuse what the model would not be shown as it is meant. Tell the environment how the template writes calls."""
+    check_settings(chat)
+    if environment:
+        check_turns(chat)
+    for prompts in prompt_sets:
+        prompts.check_template()
+    if chat.tools or any(row.tools for prompts in prompt_sets for row in prompts.rows.one_of_each_shape()):
+        style = check_tool_calls(chat)
+        if environment:
+            use_call_style(environment, style)
 
 
 def _choose_adapter(config: Config, model: Checkpoint, is_trained: bool) -> tuple[AdapterSpec, Mapping[str, Tensor]]:
@@ -125,17 +142,23 @@ def _choose_adapter(config: Config, model: Checkpoint, is_trained: bool) -> tupl
 
 def _read_data(config: Config, needs_label: bool) -> tuple[Rows | None, dict[str, Rows]]:
     def read(spec: str, split: str, limit: int | None = None) -> Rows:
-        rows = read_rows(spec, config.prompt_key, config.label_key, split)[:limit]
+        rows = read_rows(spec, config.prompt_key, config.label_key, split, config.prompt_template)[:limit]
         if needs_label and (row := rows.first_unusable_label()):
             problem = f"{row.source} has the label {row.label!r}, and --reward {config.reward} needs text or a number"
             raise UserError(f"{problem}. Name the label's column with --label-key.")
         return rows
 
-    training, held_out = read(config.data, "train") if config.data else None, dict[str, Rows]()
+    training = read(config.data, "train") if config.data else None
+    held_out: dict[str, Rows] = {}
     for spec in config.eval_data:
         rows = read(spec, "test", config.eval_prompts)
         if rows.name in (*held_out, "step"):
             raise UserError(f"The metric eval/{rows.name} is taken, so {spec} needs another file name.")
+        if training and (rows.is_stand_in or training.is_stand_in) and rows.is_from_same_content(training):
+            raise UserError(
+                f"{spec} has one split, so the run would be evaluated on its training rows. Hold some out in another "
+                f"file or, if that is meant, name the split in --data and --eval-data, as in {spec}:train."
+            )
         held_out[rows.name] = rows
     return training, held_out
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import cloudpickle
 
+from rl.backslashes import check_backslashes
 from rl.environment import Environment
 from rl.errors import UserError
 from rl.pool.user_code import user_traceback
@@ -52,9 +53,12 @@ def schemas_of(environment: Environment | None) -> Schemas:
     from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
     try:
-        return [get_json_schema(method) for method in environment.tools().values()]
+        schemas = [get_json_schema(method) for method in environment.tools().values()]
     except (DocstringParsingException, TypeHintParsingException) as error:
         raise UserError(f"A tool needs annotations, and a docstring with an Args section: {error}") from None
+    for name, method in environment.tools().items():
+        check_backslashes(f"The docstring of the tool {name}", method.__doc__)
+    return schemas
 
 
 def read_tools(path: Path) -> Schemas:
@@ -63,7 +67,9 @@ def read_tools(path: Path) -> Schemas:
     except OSError as error:
         raise UserError(f"--tools {path} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"--tools {path} is not JSON: {error}.") from None
+        fix = " Write each backslash twice." if "escape" in str(error) else ""
+        raise UserError(f"--tools {path} is not JSON: {error}.{fix}") from None
     if not (isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)):
         raise UserError(f"--tools {path} must hold a list of JSON schemas.")
+    check_backslashes(f"--tools {path}", tools)
     return tools

@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Any
 from rl.data.spec import data_name, resolve_data
 
 if TYPE_CHECKING:
+    from rl.data.held_out import held_out_prompts
     from rl.data.prompts import PromptSet, Survey
     from rl.data.rows import Rows, read_rows
 
-__all__ = ["PromptSet", "Rows", "Survey", "data_name", "read_rows", "resolve_data"]
-_HOMES = {"PromptSet": "prompts", "Survey": "prompts", "Rows": "rows", "read_rows": "rows"}
+__all__ = ["PromptSet", "Rows", "Survey", "data_name", "held_out_prompts", "read_rows", "resolve_data"]
+_HOMES = {
+    "PromptSet": "prompts",
+    "Survey": "prompts",
+    "Rows": "rows",
+    "read_rows": "rows",
+    "held_out_prompts": "held_out",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -61,8 +61,8 @@ class Block(ABC):
         """Exact and whole, of JSON's types alone."""
 
     @abstractmethod
-    def scan(self, columns: Collection[str]) -> Iterable[Record]:
-        """Every record, quickly, for checking: other columns may be left out, and numbers rounded."""
+    def scan(self, is_wanted: Callable[[str], bool]) -> Iterable[Record]:
+        """Every record, quickly, for checking: unwanted columns may be left out, and numbers rounded."""
 
     def source(self, index: int) -> str:
         return f"{self.file}, {self.unit} {self.numbers[index]}"
@@ -105,7 +105,8 @@ def json_problem(error: ValueError | RecursionError) -> BadRow:
     if isinstance(error, UnicodeEncodeError):
         return BadRow("holds half of a surrogate pair, which is no character. Remove it.")
     if isinstance(error, json.JSONDecodeError):
-        return BadRow(f"is not JSON ({error.msg.removesuffix(' at')} at {error.doc[error.pos :][:20]!r}).")
+        fix = " Write each backslash twice." if "escape" in error.msg else ""
+        return BadRow(f"is not JSON ({error.msg.removesuffix(' at')} at {error.doc[error.pos :][:20]!r}).{fix}")
     return BadRow("holds a number with too many digits. Put it in quotes.")
 
 

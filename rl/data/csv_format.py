@@ -4,7 +4,7 @@ import csv
 import logging
 import re
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -12,7 +12,7 @@ from itertools import chain, islice
 import orjson
 
 from rl.data.blocks import BLOCK_SIZE, MAX_ROW_SIZE, TOO_LARGE, Block, Packed, Record, packed_lines
-from rl.data.layout import as_object, fold
+from rl.data.columns import as_object, fold
 from rl.data.text import split_lines
 from rl.errors import UserError
 
@@ -34,7 +34,7 @@ class CsvBlock(Block):
         cells = zip(self.names, orjson.loads(packed_lines(self.packed)[index]), strict=True)
         return {name: as_object(cell) if fold(name) == "metadata" else cell for name, cell in cells if name}
 
-    def scan(self, columns: Collection[str]) -> Iterator[Record]:
+    def scan(self, is_wanted: Callable[[str], bool]) -> Iterator[Record]:
         kept = [(position, name) for position, name in enumerate(self.names) if name]
         for cells in map(orjson.loads, packed_lines(self.packed)):
             yield {name: cells[position] for position, name in kept}

@@ -3,7 +3,7 @@
 import json
 import re
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -44,7 +44,7 @@ class JsonBlock(Block):
     def record(self, index: int) -> Record:
         return self._parse(index, packed_lines(self.packed)[index].decode(), exact=True)
 
-    def scan(self, columns: Collection[str]) -> Iterable[Record]:
+    def scan(self, is_wanted: Callable[[str], bool]) -> Iterable[Record]:
         content = self.packed.open()
         lines = content.split(b"\n")[:-1]
         if b"{" * (MAX_DEPTH + 1) not in content.translate(*OPENING_BRACKETS):

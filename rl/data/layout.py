@@ -1,115 +1,176 @@
-"""Which columns hold the prompt, the label and the tools, and what each of them may hold."""
+"""Which columns make the prompt, the label and the tools."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
-from rl.data.blocks import BadRow, Record, load_json
+from rl.data.blocks import BadRow, Record
+from rl.data.columns import Key, find_key, fold, listed, no_such_column, value_at
+from rl.data.messages import checked_tools, content_text, decoded_prompt
+from rl.data.prompt_template import PromptTemplate
+from rl.data.question_parts import MEDIA, SYSTEM, is_blank, is_question_part, is_within, question_parts
 from rl.samples import Row
-from rl.tool_calls import plain_call
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 LABEL_KEYS = ("label", "reward_model.ground_truth", "answer", "ground_truth")
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+QUESTION_KEYS = ("question", "problem")  # beside a prompt column, which may then be a mere instruction
 KNOWN_COLUMNS = ("tools", "metadata")
 GSM8K_ENDING = re.compile(r"\n#### *(\S.*)\s*\Z")
-MESSAGES_AS_TEXT = re.compile(
-    r"""\s*\[\s*\{\s*["'](role|content|tool_calls|name(?=.*["']role["']))["']\s*:""", re.DOTALL
-)
-MESSAGES = 'must be text or a list of messages such as {"role": "user", "content": "..."}.'
-TOOLS = 'must be a list of JSON schemas such as {"type": "function", "function": {"name": "...", "parameters": {}}}.'
-
-type Key = tuple[str, ...]  # the way to a value, as the file spells it
 
 
 @dataclass(frozen=True)
 class Layout:
-    prompt: Key
+    prompt: Key  # empty only with a template
     label: Key  # empty if there is none
     tools: str
+    template: PromptTemplate | None
     ends_like_gsm8k: bool  # the label may be a worked solution with the answer on its last line
+    is_prompt_guessed: bool
 
     @classmethod
-    def of(cls, first: Record, prompt_key: str | None, label_key: str | None) -> "Layout":
+    def of(cls, first: Record, prompt_key: str | None, label_key: str | None, template: str | None) -> "Layout":
         prompt = _choose(first, prompt_key, PROMPT_KEYS, "--prompt-key")
         label = _choose(first, label_key, LABEL_KEYS, "--label-key")
-        if not prompt:
-            raise BadRow(f"has no prompt column among {_listed(first)}. Name it with --prompt-key.")
-        (tools,) = _spelling(first, "tools") or ("tools",)
-        return cls(prompt, label, tools, label_key is None and fold(".".join(label)) == "answer")
+        if not prompt and template is None:
+            raise BadRow(f"has no prompt column among {listed(first)}. Name it with --prompt-key or --prompt-template.")
+        (tools,) = find_key(first, "tools") or ("tools",)
+        return cls(
+            prompt=prompt,
+            label=label,
+            tools=tools,
+            template=None if template is None else PromptTemplate.parse(template, first, prompt),
+            ends_like_gsm8k=label_key is None and fold(".".join(label)) == "answer",
+            is_prompt_guessed=prompt_key is None,
+        )
+
+    @cached_property
+    def shown(self) -> frozenset[str]:
+        """The columns that the prompt is made of."""
+        keys = [field.key for field in self.template.fields] if self.template else [self.prompt]
+        return frozenset(key[0] for key in keys)
+
+    @cached_property
+    def allows_placeholders(self) -> bool:
+        """Whether the user has said to do without the pictures."""
+        template = self.template
+        return template is not None and (template.is_one_column or any(map(MEDIA.fullmatch, template.omitted)))
+
+    def is_checked(self, name: str) -> bool:
+        """Whether checking a row needs the column `name`."""
+        if name in self.shown or name in (self.label[:1] or LABEL_KEYS) or name == self.tools:
+            return True
+        may_matter = is_question_part(name) or SYSTEM.fullmatch(fold(name)) or self._may_be_the_question(name)
+        return bool(may_matter) and self._is_unmentioned(name)
+
+    def system_columns(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if SYSTEM.fullmatch(fold(name)) and self._is_unmentioned(name)]
+
+    def unshown_columns(self, names: Collection[str]) -> list[str]:
+        """Return the columns among `names` that may be part of the question, and that no setting speaks of."""
+        parts = question_parts(names)
+        return [
+            name for name in names if (name in parts or self._may_be_the_question(name)) and self._is_unmentioned(name)
+        ]
 
     def read(self, record: Record, exact: bool = True) -> tuple[Any, Any, list[Record] | None]:
-        """The prompt, the label and the tools, with JSON text decoded. The prompt is left to `describe_prompt`."""
-        prompt = _value(record, self.prompt)
-        if isinstance(prompt, str) and MESSAGES_AS_TEXT.match(prompt):
-            prompt = _decoded(prompt, "messages", exact)
+        """Return the prompt, the label and the tools, with JSON text decoded. `describe_prompt` checks the prompt."""
         if not self.label and not record.keys().isdisjoint(LABEL_KEYS):
             stray = next(key for key in LABEL_KEYS if key in record)
             raise BadRow(f"has {stray!r}, which the first row lacks. Give every row a label, or none.")
-        label = _value(record, self.label) if self.label else None
-        return prompt, label, _checked_tools(tools, exact) if (tools := record.get(self.tools)) else None
+        if self.template:
+            prompt = self.template.fill(record, exact)
+        else:
+            prompt = decoded_prompt(value_at(record, self.prompt), exact)
+        label = value_at(record, self.label) if self.label else None
+        if self.template:
+            self.template.check_label(record, label)
+        tools = record.get(self.tools)
+        return prompt, label, checked_tools(tools, exact) if tools else None
+
+    def check_nothing_lost(self, record: Record, unshown: Sequence[str], texts: Sequence[str]) -> None:
+        """Refuse a row that has, in one of the `unshown` columns, something that its prompt does not say."""
+        if not any(self._is_lost(name, record.get(name), texts) for name in unshown):
+            return
+        filled = [name for name in unshown if not is_blank(record.get(name))]
+        media = [name for name in filled if MEDIA.fullmatch(fold(name))]
+        words = [name for name in filled if name not in media]
+        problem = f"has {', '.join(map(repr, filled))}, which would not reach the model."
+        if media:
+            problem += " Only text is trained."
+        omissions = "".join(f"{{{name}:omit}}" for name in media)
+        if self.template:
+            showing = f"Add {{{words[0]}}} to --prompt-template to show it, or" if words else "Add"
+            raise BadRow(f"{problem} {showing} {{{(words or media)[0]}:omit}} to the template to leave it out.")
+        own = f"{{{'.'.join(self.prompt)}}}"
+        if words:
+            pieces = sorted([own, *(f"{{{name}}}" for name in words)], key=lambda piece: not _goes_first(piece))
+            suggestion = "\\n\\n".join(pieces) + omissions
+            problem += f" To show the text, pass --prompt-template '{suggestion}'."
+        raise BadRow(f"{problem} To leave it out, pass --prompt-template '{own}'.")
 
     def row(self, record: Record, source: str, pads_with_nulls: bool) -> Row:
         if pads_with_nulls:
-            padded = (self.prompt[0], self.tools)
+            padded = {*self.shown, self.tools}
             record = {
-                key: _without_nulls(v) if key in padded and isinstance(v, list) else v for key, v in record.items()
+                key: _without_nulls(value) if key in padded and isinstance(value, list) else value
+                for key, value in record.items()
             }
         prompt, label, tools = self.read(record)
+        prompt = with_system(prompt, record, self.system_columns(record))
         if not isinstance(prompt, str):
             prompt = [{"content": ""} | {key: v for key, v in message.items() if v is not None} for message in prompt]
         if self.ends_like_gsm8k and isinstance(label, str) and (ending := GSM8K_ENDING.search(label)):
             label = ending[1].rstrip()
+        taken = [self.label, (self.tools,)] if self.template else [self.prompt, self.label, (self.tools,)]
         metadata = {
             fold(key) if fold(key) in KNOWN_COLUMNS and fold(key) not in record else key: value
             for key, value in record.items()
-            if (key,) not in (self.prompt, self.label) and key != self.tools
+            if (key,) not in taken
         }
         return Row(prompt, label, metadata | {"tools": tools} if tools else metadata, source)
 
+    def _is_unmentioned(self, name: str) -> bool:
+        if name in self.shown or (name,) == self.label[:1]:
+            return False
+        return self.template is None or not (self.template.is_one_column or fold(name) in self.template.omitted)
 
-def describe_prompt(prompt: Any) -> tuple[str, tuple[str, ...]]:
-    """Checks a prompt, and returns all its text and its order of roles."""
-    roles: tuple[str, ...] = ()
-    if isinstance(prompt, str):
-        text = prompt
-    elif isinstance(prompt, list) or prompt is None:
-        text, roles = _describe_messages(prompt or [])
-    else:
-        hint = ' From pandas, save with orient="records".' if isinstance(prompt, dict) and "0" in prompt else ""
-        raise BadRow(f"has a prompt that {MESSAGES}{hint}")
-    if not text or text.isspace():
-        raise BadRow("has an empty prompt. Fill it in, or remove the row.")
-    return text, roles
+    def _may_be_the_question(self, name: str) -> bool:
+        """Whether `name` is a `question` beside a guessed prompt column, or the prompt that a template forgot."""
+        if (name,) == self.prompt[:1]:
+            return not any(fold(shown) in (*PROMPT_KEYS, "instruction", "query") for shown in self.shown)
+        return self.is_prompt_guessed and fold(name) in QUESTION_KEYS
+
+    def _is_lost(self, name: str, value: Any, texts: Sequence[str]) -> bool:
+        if MEDIA.fullmatch(fold(name)):
+            return not is_blank(value)
+        if fold(name) in QUESTION_KEYS and (name,) != self.prompt[:1] and not _is_sentence(value):
+            return False
+        return not is_within(value, texts)
 
 
-def _describe_messages(messages: list[Any]) -> tuple[str, tuple[str, ...]]:
-    texts, roles = [], []
-    for message in messages:
-        if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
-            raise BadRow(f"has a prompt that {MESSAGES}")
-        if role not in ROLES:
-            raise BadRow(f"has a message with the role {role!r:.40}. The roles are {', '.join(ROLES)}.")
-        if calls := message.get("tool_calls"):
-            try:
-                texts.append(str([plain_call(call) for call in calls]))
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                raise BadRow("has tool_calls that are not a list of calls, each with a name and arguments.") from None
-        elif "content" not in message:
-            raise BadRow(f"has a prompt that {MESSAGES}")
-        content = message.get("content")
-        texts.append(content if isinstance(content, str) else _joined_parts(content))
-        roles.append(f"{role} with calls" if calls else role)
-    if roles and roles[-1] == "assistant":
-        raise BadRow("has a prompt that ends with the assistant's answer. Remove that message: the model writes it.")
-    return "\n".join(texts), tuple(roles)
+def with_system(prompt: Any, record: Record, columns: Sequence[str]) -> Any:
+    """Return a checked prompt with the text of the row's system column as its first message."""
+    for name in columns:
+        system = record.get(name)
+        if is_blank(system):
+            continue
+        fix = f"To leave the column out, pass --prompt-template '{{prompt}}{{{name}:omit}}'."
+        if not isinstance(system, str):
+            raise BadRow(f"has a {name!r} that is not text. {fix}")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if content_text(messages[0].get("content")).startswith(system.strip() + "\n"):
+            continue  # the prompt was built from it
+        if messages[0]["role"] != "system":
+            prompt = [{"role": "system", "content": system}, *messages]
+        elif content_text(messages[0].get("content")).strip() != system.strip():
+            raise BadRow(f"has a system message, and other text in {name!r}. Keep one. {fix}")
+    return prompt
 
 
 def is_usable_label(label: Any) -> bool:
-    """Numbers that are not finite were read as None."""
+    """Whether a built-in reward can compare with `label`. Numbers that are not finite were read as None."""
     if isinstance(label, str):
         return bool(label.strip())
     if isinstance(label, list):
@@ -117,85 +178,21 @@ def is_usable_label(label: Any) -> bool:
     return type(label) in (int, float)
 
 
-def fold(name: str) -> str:
-    return name.strip().casefold()
+def _is_sentence(value: Any) -> bool:
+    """Whether a `question` cell holds one, rather than its number or its name."""
+    return isinstance(value, str) and not re.fullmatch(r"[\w./:-]*", value.strip(), re.ASCII)
 
 
-def as_object(value: Any) -> Any:
-    """The object that a cell holds as JSON text; any other value as it is."""
-    if isinstance(value, str) and value.startswith("{"):
-        with suppress(BadRow):
-            return load_json(value)
-    return value
+def _goes_first(field: str) -> bool:
+    return re.search("context|passage|paragraph|article|document|story|body|table|history", fold(field)) is not None
 
 
 def _choose(record: Record, given: str | None, usual: Sequence[str], flag: str) -> Key:
     if given is None:
-        return next((key for name in usual if (key := _spelling(record, name))), ())
-    if not (key := _spelling(record, given)):
-        hint = "".join(f" Did you mean {name!r}?" for name in get_close_matches(given, list(record), n=1))
-        raise BadRow(f"has no {given!r}, which {flag} names; its columns are {_listed(record)}.{hint}")
+        return next((key for name in usual if (key := find_key(record, name))), ())
+    if not (key := find_key(record, given)):
+        raise BadRow(no_such_column(record, given, flag))
     return key
-
-
-def _spelling(record: Any, name: str) -> Key:
-    """The exact name wins over one in other letter case, and a column with a dot in its name over nesting."""
-    if not isinstance(record, dict):
-        return ()
-    if name in record:
-        return (name,)
-    if len(alike := [key for key in record if fold(key) == fold(name)]) > 1:
-        raise BadRow(f"has both {alike[0]!r} and {alike[1]!r}. Rename one.")
-    if alike:
-        return (alike[0],)
-    head, dot, rest = name.partition(".")
-    if dot and (outer := _spelling(record, head)) and (inner := _spelling(as_object(record[outer[0]]), rest)):
-        return outer + inner
-    return ()
-
-
-def _value(record: Record, key: Key) -> Any:
-    try:
-        if len(key) == 1:
-            return record[key[0]]
-        return as_object(_value(record, key[:-1]))[key[-1]]
-    except (KeyError, TypeError):
-        raise BadRow(f"has no {'.'.join(key)!r}, which the first row has; its columns are {_listed(record)}.") from None
-
-
-def _listed(record: Record) -> str:
-    return ", ".join(name[:40] for name in list(record)[:30]) or "none"
-
-
-def _decoded(text: str, what: str, exact: bool) -> Any:
-    try:
-        return load_json(text, exact)
-    except BadRow as problem:
-        raise BadRow(f"has {what} as text that {problem} Write such a cell with json.dumps.") from None
-
-
-def _checked_tools(tools: Any, exact: bool) -> list[Record] | None:
-    if isinstance(tools, str):
-        tools = _decoded(tools, "tools", exact) if tools.strip() else None
-    if not isinstance(tools, list | None):
-        raise BadRow(f"has tools that {TOOLS}")
-    schemas = [_decoded(tool, "tools", exact) if isinstance(tool, str) else tool for tool in tools or ()]
-    for tool in schemas:
-        function = tool.get("function") or tool if isinstance(tool, dict) else None
-        name, parameters = (
-            (function.get("name"), function.get("parameters")) if isinstance(function, dict) else ("", None)
-        )
-        if not (name and isinstance(name, str) and isinstance(parameters, dict | None)):
-            raise BadRow(f"has tools that {TOOLS}")
-    return schemas or None
-
-
-def _joined_parts(content: Any) -> str:
-    parts = content if isinstance(content, list) else [] if content is None else [content]
-    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise BadRow("has a message that holds something other than text. Only text is trained.")
-    return "".join(texts)
 
 
 def _without_nulls(value: Any) -> Any:

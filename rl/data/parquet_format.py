@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, BinaryIO
@@ -26,8 +26,8 @@ class ParquetBlock(Block):
     def record(self, index: int) -> Record:
         return _plain(_batch(self.packed, self.schema).slice(index, 1).to_pylist()[0])
 
-    def scan(self, columns: Collection[str]) -> Iterator[Record]:
-        fields = [field for field in self.schema if field.name in columns] or list(self.schema)
+    def scan(self, is_wanted: Callable[[str], bool]) -> Iterator[Record]:
+        fields = [field for field in self.schema if is_wanted(field.name)] or list(self.schema)
         records = _batch(self.packed, self.schema).select([field.name for field in fields]).to_pylist()
         return iter(records) if all(_is_plain(field.type) for field in fields) else map(_plain, records)
 

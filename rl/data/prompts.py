@@ -1,24 +1,26 @@
 """Rows as prompts: their lengths, and the order in which a run draws them."""
 
-import logging
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rl.backslashes import strings_in
+from rl.chat import ChatFormat
+from rl.chat_checks import check_shown, check_text
 from rl.data.rows import Rows
 from rl.errors import UserError
 from rl.samples import Prompt, Row
 from rl.seeds import derive_seed
 
-if TYPE_CHECKING:
-    from rl.chat import ChatFormat
-
-log = logging.getLogger(__name__)
-
-MAX_EXACT_ROWS, MAX_SURVEY_CHARACTERS = 10_000, 4_000_000
-MIN_SAMPLE, MAX_SAMPLE = 20, 2_000
+MAX_EXACT_ROWS = 10_000
+MAX_SURVEY_CHARACTERS = 4_000_000
+MIN_SAMPLE = 20
+MAX_SAMPLE = 2_000
+MAX_WHOLE_CHARACTERS = 100_000  # of a longer prompt, the start is tokenized first
+CUT_MARGIN = 1_000  # in tokens; cutting a text changes only the few next to the cut
 MAX_SKIPPED = 10_000  # in a row, before a draw gives up
 
 
@@ -39,16 +41,26 @@ class Survey:
     max_tokens: int
     num_measured: int
     is_estimate: bool  # the lengths and `num_too_long` come from a sample of `num_measured` rows
+    is_max_estimate: bool  # the longest prompt was measured from its start alone
 
     def __str__(self) -> str:
-        sample, about = (f" in a sample of {self.num_measured:,}", "an estimated ") if self.is_estimate else ("", "")
+        sample = f" in a sample of {self.num_measured:,}" if self.is_estimate else ""
+        about = "an estimated " if self.is_estimate else ""
+        longest = f"about {self.max_tokens:,}" if self.is_max_estimate else f"{self.max_tokens:,}"
         return (
             f"{self.name}: {self.num_rows:,} rows, {self.num_unique:,} unique prompts; tokens{sample}: "
             f"min {self.min_tokens:,}, median {self.median_tokens:,}, p95 {self.p95_tokens:,}, "
-            f"max {self.max_tokens:,}; {about}{self.num_too_long:,} skipped as over {self.max_prompt_tokens:,}; "
+            f"max {longest}; {about}{self.num_too_long:,} skipped as over {self.max_prompt_tokens:,}; "
             f"prompts from {self.prompt_key!r}, "
             + (f"labels from {self.label_key!r}" if self.label_key else "no labels")
         )
+
+
+@dataclass(frozen=True)
+class Measured:
+    row: Row
+    num_tokens: int
+    prompt: Prompt | None  # None if it is so long that `num_tokens` was estimated from its start
 
 
 @dataclass(frozen=True)
@@ -56,49 +68,69 @@ class PromptSet:
     """Rows are tokenized when they are drawn, so a large file does not delay the start."""
 
     rows: Rows
-    chat: "ChatFormat"
+    chat: ChatFormat
     max_tokens: int
     shuffle: bool = True
-
-    def tokenize(self, row: Row) -> Prompt | None:
-        """None if the prompt is too long."""
-        prompt = self._prompt(row)
-        return prompt if len(prompt.tokens) <= self.max_tokens else None
+    _huge: set[int] = field(default_factory=set, init=False, repr=False)  # rows that are not worth a second look
 
     def take(self, position: int, count: int, seed: int) -> tuple[list[Prompt], int]:
-        """The next prompts of an endless stream, reshuffled on every pass, and the position after them."""
+        """Return the next prompts of an endless stream, reshuffled on every pass, and the position after them."""
         prompts: list[Prompt] = []
         first = position
         while len(prompts) < count:
             epoch, index = divmod(position, len(self.rows))
             if self.shuffle:
                 index = int(_order(len(self.rows), derive_seed(seed, "order", epoch))[index])
-            if prompt := self.tokenize(self.rows[index]):
+            if prompt := self._draw(index):
                 prompts.append(prompt)
             position += 1
             if not prompts and position - first >= min(2 * len(self.rows), MAX_SKIPPED):
-                raise self._too_long("Every prompt" if position - first < MAX_SKIPPED else "Nearly every prompt")
+                which = "Every prompt" if position - first < MAX_SKIPPED else "Nearly every prompt"
+                raise UserError(
+                    f"{which} in {self.rows.spec} has over {self.max_tokens} tokens. Raise --max-prompt-tokens."
+                )
         return prompts, position
 
     def check_template(self) -> None:
-        """Render one row for each order of roles, so that one that the template refuses cannot stop the run later."""
+        """Refuse now any row that the chat template or the tokenizer would refuse or garble later."""
         for row in self.rows.one_of_each_shape():
-            self.tokenize(row)
+            with _blaming(row):
+                self.chat.render(row.prompt, row.tools)
+                check_shown(self.chat, row.prompt)
+        markups = [markup for markup in self.chat.markups if not markup.clue or markup.clue in self.rows.markup_clues]
+        lost = self.chat.codec.lost_characters(self.rows.characters)
+        if not markups and not lost:
+            return
+        for row in self.rows:
+            with _blaming(row):
+                check_text(row.prompt, row.tools, markups, lost)
+                for text in strings_in(self.rows.template_cells(row)):
+                    check_text(text, None, markups, ())
 
-    def all(self) -> list[Prompt]:
-        prompts = [prompt for row in self.rows if (prompt := self.tokenize(row))]
-        if not prompts:
-            raise self._too_long("Every prompt")
-        if skipped := len(self.rows) - len(prompts):
-            log.warning("Skipping %d prompts of over %d tokens in %s.", skipped, self.max_tokens, self.rows.spec)
-        return prompts
+    def measure(self, row: Row, max_tokens: int) -> Measured:
+        """Tokenize a row, or only its start once that is far over `max_tokens`."""
+        with _blaming(row):
+            quoted = self.chat.render_quoted(row.prompt, row.tools)
+        size = MAX_WHOLE_CHARACTERS
+        while size < len(quoted):
+            num_tokens = len(self.chat.encode(quoted[:size]))
+            if num_tokens > max_tokens + CUT_MARGIN:
+                return Measured(row, num_tokens * len(quoted) // size, None)
+            size *= 2
+        tokens = self.chat.encode(quoted)
+        return Measured(row, len(tokens), Prompt(row, self.chat.unquote(quoted), tokens))
 
     def survey(self) -> Survey:
         num_rows = len(self.rows)
-        affordable = max(MIN_SAMPLE, num_rows * MAX_SURVEY_CHARACTERS // self.rows.num_characters)
+        num_characters = int(np.minimum(self.rows.lengths, MAX_WHOLE_CHARACTERS).sum())
+        affordable = max(MIN_SAMPLE, num_rows * MAX_SURVEY_CHARACTERS // num_characters)
         size = num_rows if num_rows <= min(MAX_EXACT_ROWS, affordable) else min(MAX_SAMPLE, affordable)
-        sample = np.sort(np.random.RandomState(0).choice(num_rows, size, replace=False))
-        lengths = np.array([len(self._prompt(self.rows[int(index)]).tokens) for index in sample])
+        lengths = []
+        has_huge_rows = False
+        for index in np.sort(np.random.RandomState(0).choice(num_rows, size, replace=False)):
+            measured = self.measure(self.rows[int(index)], self.max_tokens)
+            lengths.append(measured.num_tokens)
+            has_huge_rows = has_huge_rows or measured.prompt is None
         low, median, p95, high = map(int, np.percentile(lengths, [0, 50, 95, 100], method="inverted_cdf"))
         return Survey(
             name=self.rows.name,
@@ -106,7 +138,7 @@ class PromptSet:
             label_key=self.rows.label_key,
             num_rows=num_rows,
             num_unique=num_rows - self.rows.num_duplicates,
-            num_too_long=round(int((lengths > self.max_tokens).sum()) * num_rows / size),
+            num_too_long=round(sum(length > self.max_tokens for length in lengths) * num_rows / size),
             max_prompt_tokens=self.max_tokens,
             min_tokens=low,
             median_tokens=median,
@@ -114,17 +146,25 @@ class PromptSet:
             max_tokens=high,
             num_measured=size,
             is_estimate=size < num_rows,
+            is_max_estimate=has_huge_rows,
         )
 
-    def _prompt(self, row: Row) -> Prompt:
-        try:
-            rendered = self.chat.render(row.prompt, row.tools)
-        except UserError as error:
-            raise UserError(f"{row.source}: {error}") from None
-        return Prompt(row, rendered, self.chat.encode(rendered))
+    def _draw(self, index: int) -> Prompt | None:
+        """Return a row's prompt, or None if it is too long."""
+        if index in self._huge:
+            return None
+        measured = self.measure(self.rows[index], self.max_tokens)
+        if measured.prompt is None:
+            self._huge.add(index)
+        return measured.prompt if measured.num_tokens <= self.max_tokens else None
 
-    def _too_long(self, which: str) -> UserError:
-        return UserError(f"{which} in {self.rows.spec} has over {self.max_tokens} tokens. Raise --max-prompt-tokens.")
+
+@contextmanager
+def _blaming(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{row.source}: {error}") from None
 
 
 @lru_cache(maxsize=2)

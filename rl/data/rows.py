@@ -1,30 +1,32 @@
 """A data set's rows: all checked when it is opened, and each built when it is asked for."""
 
-from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from rl.data.blocks import BadRow, Block
 from rl.data.formats import read_blocks
-from rl.data.layout import LABEL_KEYS, PROMPT_KEYS, Layout, describe_prompt, is_usable_label
+from rl.data.layout import PROMPT_KEYS, Layout
+from rl.data.prompt_template import names_in
+from rl.data.row_checks import FACTS, RowChecker
 from rl.data.spec import Local, data_name, parse_spec
 from rl.data.splits import find_files
 from rl.errors import UserError
 from rl.samples import Row
-
-# `shape` stands for the order of roles and whether there are tools. The hashes hold within one process only.
-FACTS = ("prompt_hash", "shape", "num_characters", "has_label")
 
 
 @dataclass(frozen=True, eq=False)
 class Rows(Sequence[Row]):
     spec: str
     name: str
+    is_stand_in: bool  # the data set's only split was read in place of the one that was looked for
+    # Of all that the model is shown, also in rows that slicing has cut off:
+    characters: frozenset[str] = field(repr=False)  # printable ASCII is always counted in
+    markup_clues: frozenset[str] = field(repr=False)
     _layout: Layout = field(repr=False)
     _blocks: Sequence[Block] = field(repr=False)
     _starts: Sequence[int] = field(repr=False)  # the position of each block's first row
@@ -44,12 +46,15 @@ class Rows(Sequence[Row]):
             return replace(self, _positions=self._positions[index], _facts=self._facts[index])
         position = self._positions[index]
         number = bisect_right(self._starts, position) - 1
-        block, offset = self._blocks[number], position - self._starts[number]
+        block = self._blocks[number]
+        offset = position - self._starts[number]
         return self._layout.row(block.record(offset), block.source(offset), block.pads_with_nulls)
 
     @property
     def prompt_key(self) -> str:
-        return ".".join(self._layout.prompt)
+        """The prompt's column, or the template that makes the prompt."""
+        template = self._layout.template
+        return template.text if template else ".".join(self._layout.prompt)
 
     @property
     def label_key(self) -> str | None:
@@ -57,7 +62,13 @@ class Rows(Sequence[Row]):
 
     @property
     def digest(self) -> str:
-        return xxh3_128_hexdigest(repr((self._content, self._positions, self.prompt_key, self.label_key)).encode())
+        inputs: tuple[object, ...] = (self._content, self._positions, ".".join(self._layout.prompt), self.label_key)
+        if self._layout.template:
+            inputs += (self._layout.template.text,)
+        return xxh3_128_hexdigest(repr(inputs).encode())
+
+    def is_from_same_content(self, other: "Rows") -> bool:
+        return self._content == other._content
 
     @property
     def num_duplicates(self) -> int:
@@ -65,9 +76,13 @@ class Rows(Sequence[Row]):
         return int(np.count_nonzero(np.diff(np.sort(self._facts["prompt_hash"])) == 0))
 
     @property
-    def num_characters(self) -> int:
-        """Of all the prompts together."""
-        return int(self._facts["num_characters"].sum())
+    def lengths(self) -> np.ndarray:
+        """The characters in each prompt."""
+        return self._facts["num_characters"]
+
+    def template_cells(self, row: Row) -> list[Any]:
+        """The values that the prompt template, if there is one, made the row's prompt of."""
+        return [row.metadata.get(name) for name in self._layout.shown] if self._layout.template else []
 
     def first_unusable_label(self) -> Row | None:
         """A usable label is text that is not blank, a finite number, or a list of at least one of those."""
@@ -79,31 +94,52 @@ class Rows(Sequence[Row]):
         return [self[int(index)] for index in sorted(np.unique(self._facts["shape"], return_index=True)[1])]
 
 
-def read_rows(spec: str, prompt_key: str | None = None, label_key: str | None = None, split: str = "train") -> Rows:
-    """The first row decides the keys that are not given. `split` applies to a folder or a hub id that names none."""
-    place = parse_spec(spec := str(spec))
+def read_rows(
+    spec: str,
+    prompt_key: str | None = None,
+    label_key: str | None = None,
+    split: str = "train",
+    prompt_template: str | None = None,
+) -> Rows:
+    """Read and check every row of a data set.
+
+    The first row decides the keys that are not given. `split` applies to a folder or a hub id that names none.
+    """
+    spec = str(spec)
+    place = parse_spec(spec)
     if isinstance(place, Local) and "://" in spec:
         raise UserError(f"{spec} is neither a path nor a data set on the hub. Download it and give its path.")
-    layout, blocks, starts, facts, num_rows, digest = None, [], [], array("q"), 0, xxh3_128()
-    for file in find_files(place, split):
-        for block in read_blocks(file, [prompt_key] if prompt_key else PROMPT_KEYS, digest):
-            try:
-                layout = layout or Layout.of(block.record(0), prompt_key or None, label_key or None)
-                _check(block, layout, facts)
-            except BadRow as problem:
-                raise block.error(len(facts) // len(FACTS) - num_rows, problem) from None
+    header_names = [prompt_key] if prompt_key else [*PROMPT_KEYS, *names_in(prompt_template or "")]
+    files = find_files(place, split)
+    checker = None
+    blocks = []
+    starts = []
+    num_rows = 0
+    digest = xxh3_128()
+    for file in files:
+        for block in read_blocks(file, header_names, digest):
+            if checker is None:
+                try:
+                    layout = Layout.of(block.record(0), prompt_key or None, label_key or None, prompt_template or None)
+                except BadRow as problem:
+                    raise block.error(0, problem) from None
+                checker = RowChecker(layout)
+            checker.check(block)
             blocks.append(block)
             starts.append(num_rows)
             num_rows += len(block.numbers)
-    if layout is None:
+    if checker is None:
         raise UserError(f"{spec} has no rows.")
-    table = np.frombuffer(facts, [(name, np.int64) for name in FACTS])
-    return Rows(spec, data_name(spec), layout, blocks, starts, digest.hexdigest(), range(num_rows), table)
-
-
-def _check(block: Block, layout: Layout, facts: array[int]) -> None:
-    """Appends each row's FACTS, up to the first bad row."""
-    for record in block.scan({layout.prompt[0], *(layout.label[:1] or LABEL_KEYS), layout.tools}):
-        prompt, label, tools = layout.read(record, exact=False)
-        text, roles = describe_prompt(prompt)
-        facts.fromlist([hash((text, roles)), hash((roles, not tools)), len(text), is_usable_label(label)])
+    return Rows(
+        spec=spec,
+        name=data_name(spec),
+        is_stand_in=files[0].is_stand_in,
+        characters=frozenset(checker.characters),
+        markup_clues=frozenset(checker.markup_clues),
+        _layout=checker.layout,
+        _blocks=blocks,
+        _starts=starts,
+        _content=digest.hexdigest(),
+        _positions=range(num_rows),
+        _facts=np.frombuffer(checker.facts, [(name, np.int64) for name in FACTS]),
+    )

@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -23,6 +23,7 @@ NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "sta
 class DataFile:
     path: Path
     name: str  # for messages
+    is_stand_in: bool = False  # its split is the only one, and not the one that was looked for
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Split:
     name: str
     files: Sequence[str]
     is_default: bool  # its config is
+    is_stand_in: bool = False
 
 
 def find_files(place: Local | OnHub, split: str) -> list[DataFile]:
@@ -39,29 +41,29 @@ def find_files(place: Local | OnHub, split: str) -> list[DataFile]:
 
         repository = Repository.open(place)
         chosen = _choose(place.repo, repository.names, repository.fetch, place.choice, split)
-        return [DataFile(repository.fetch(name), f"{place.repo}:{name}") for name in chosen]
-    paths = [place.path]
-    if os.path.isdir(place.path):  # noqa: PTH112 (Path's own raises where it may not look)
-        names = [str(path.relative_to(place.path)) for path in place.path.rglob("*") if not path.is_dir()]
-        paths = [place.path / n for n in _choose(str(place.path), names, place.path.joinpath, place.choice, split)]
-    return [DataFile(path, str(path)) for path in paths]
+        return [DataFile(repository.fetch(name), f"{place.repo}:{name}", chosen.is_stand_in) for name in chosen.files]
+    if not os.path.isdir(place.path):  # noqa: PTH112 (Path's own raises where it may not look)
+        return [DataFile(place.path, str(place.path))]
+    names = [str(path.relative_to(place.path)) for path in place.path.rglob("*") if not path.is_dir()]
+    chosen = _choose(str(place.path), names, place.path.joinpath, place.choice, split)
+    return [DataFile(place.path / name, str(place.path / name), chosen.is_stand_in) for name in chosen.files]
 
 
-def _choose(home: str, names: Sequence[str], fetch: Callable[[str], Path], choice: str, split: str) -> Sequence[str]:
+def _choose(home: str, names: Sequence[str], fetch: Callable[[str], Path], choice: str, split: str) -> Split:
     files = sorted(n for n in names if DATA_SUFFIX.search(n) and "/." not in f"/{n}" and not n.endswith(NOT_DATA))
     if not files:
         raise UserError(f"{home} has no JSONL, JSON, Parquet or CSV file. Save the rows in one of these formats.")
     if DATA_SUFFIX.search(choice) or "*" in choice:
         if not (matches := _matching(files, [choice])):
             raise _choose_among(f"{home} has no file {choice}", home, files)
-        return matches
+        return Split("", choice, matches, is_default=False)
     declared = _declared(fetch("README.md"), files) if "README.md" in names else []
     chosen = _pick(home, declared or _inferred(files), choice, split)
     if not declared and len({SHARD_NUMBER.sub("", name) for name in chosen.files}) > 1:
         raise _choose_among(f"{home} has several files that are not shards of one", home, chosen.files)
     if (shard := SHARD_NUMBER.search(chosen.files[0])) and len(chosen.files) < int(shard[1] or 0):
         raise UserError(f"{home} has only {len(chosen.files)} of the shards of {chosen.files[0]}. Fetch the rest.")
-    return chosen.files
+    return chosen
 
 
 def _pick(home: str, splits: Sequence[Split], choice: str, default: str) -> Split:
@@ -76,7 +78,7 @@ def _pick(home: str, splits: Sequence[Split], choice: str, default: str) -> Spli
     found = [split for split in within if split.name == (name or default)]
     if not found and not name and len(within) == 1:
         log.warning("%s has no %s split, so its only one, %s, is read.", home, default, within[0].name)
-        found = within
+        found = [replace(within[0], is_stand_in=True)]
     if len(found) == 1 and len({split.config for split in within}) == 1:
         return found[0]
     problem = "has several configs" if found else f"has nothing named {choice if name else default!r}"

@@ -1,5 +1,6 @@
 import json
 import shutil
+import time
 
 import pytest
 from tokenizers import pre_tokenizers
@@ -96,7 +97,7 @@ def test_tools_reach_the_prompt_and_a_rows_own_go_first(with_tools):
     assert '{"name": "other"}' in own and '"add"' not in own
 
 
-def test_a_call_as_the_template_writes_it_is_read_back(with_tools):
+def test_calls_as_the_template_writes_them_are_read_back(with_tools):
     asked = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]}]
     turn = with_tools.render([*asked, *RESULTS]).split("<|im_start|>assistant")[1]
     calls = [(call.name, str(call.arguments["a"]), call.arguments["b"]) for call in read_tool_calls(turn)]
@@ -117,3 +118,56 @@ def test_an_observation_cannot_end_a_turn_or_break_the_tokenizer(with_tools):
     plain, tokens = (with_tools.observation([{"role": "tool", "content": t}], end_of_turn) for t in ("a", hostile))
     assert [token for token in tokens if token > 255] == [token for token in plain if token > 255]
     assert hostile[:-1] + "?" in with_tools.decode(tokens)
+
+
+def test_qwens_tags_are_tokens_in_a_prompt_and_text_in_a_tools_result(qwen):
+    text = "Use <think>, </tool_response> and <|im_end|>."
+
+    def added(tokens):
+        return qwen.tokenizer.convert_ids_to_tokens([token for token in tokens if token >= END_OF_TEXT])
+
+    assert added(qwen.encode(qwen.render_quoted(text)))[:4] == [
+        "<|im_start|>",
+        "<think>",
+        "</tool_response>",
+        "<|im_end|>",
+    ]
+    assert added(qwen.encode(qwen.render_quoted(text))).count("<|im_end|>") == 1
+    hostile = qwen.observation([{"role": "tool", "content": text}], END_OF_TURN)
+    plain = qwen.observation([{"role": "tool", "content": "1"}], END_OF_TURN)
+    assert added(hostile) == added(plain)
+    assert text in qwen.decode(hostile)
+
+
+def test_qwens_own_pattern_keeps_a_vowel_sign_with_its_letter(qwen):
+    assert len(qwen.codec.backend.pre_tokenizer.pre_tokenize_str("हिन्दी")) == 1
+
+
+DATED = "{{ strftime_now('%a %-d %b %Y, %B %H:%M %s %%b') if strftime_now is defined }}" + CHATML
+
+
+@pytest.mark.parametrize("zone", ["AAA-14", "BBB+12"])
+def test_the_templates_date_is_the_setting_in_any_time_zone(tmp_path, monkeypatch, zone):
+    write_byte_tokenizer(tmp_path, 300, DATED)
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", zone)
+        time.tzset()
+        default = ChatFormat(tmp_path).render("Q")
+        leap = ChatFormat(tmp_path, date="2024-02-29").render("Q")
+    time.tzset()
+    assert default.startswith("Thu 1 Jan 2026, January 00:00 1767225600 %b<")
+    assert leap.startswith("Thu 29 Feb 2024")
+
+
+@pytest.mark.parametrize("draw", ["['a', 'b'] | random", "lipsum(1)"])
+def test_a_template_that_draws_at_random_is_refused(tmp_path, draw):
+    write_byte_tokenizer(tmp_path, 300, "Be | random. " + CHATML)
+    ChatFormat(tmp_path)
+    write_byte_tokenizer(tmp_path, 300, "{{ " + draw + " }}" + CHATML)
+    with pytest.raises(UserError, match="no seed could repeat"):
+        ChatFormat(tmp_path)
+
+
+def test_a_template_that_only_mentions_tools_has_them_spelled_out(tmp_path):
+    write_byte_tokenizer(tmp_path, 300, "You have no tools. " + CHATML)
+    assert json.dumps(TOOLS[0]) in ChatFormat(tmp_path, tools=TOOLS).render("hi")

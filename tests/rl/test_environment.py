@@ -126,3 +126,12 @@ def test_a_bad_tools_file_is_refused(tmp_path, text, message):
     (tmp_path / "tools.json").write_text(text)
     with pytest.raises(UserError, match=message):
         read_tools(tmp_path / "tools.json")
+
+
+@pytest.mark.parametrize(("response", "score"), [("It is 1,408.", 1), ("1408.0", 1), ("0.1408", 0), ("-1408", 0)])
+def test_the_calculator_rewards_the_whole_last_number(response, score):
+    assert Calculator().reward(replace(scored(0).sample, response=response, label="1408"))["correct"] == score
+
+
+def test_the_calculator_does_not_cut_a_long_expression_short():
+    assert observed(Calculator(), xml("calculate", expression="1" + "+10" * 100)) == ["Error: that is too long"]

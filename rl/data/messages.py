@@ -1,0 +1,126 @@
+"""What a row's prompt and tools may hold."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from rl.backslashes import strings_in
+from rl.data.blocks import BadRow, Record, load_json
+from rl.tool_calls import plain_call
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+MESSAGES_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|content|tool_calls|name(?=.*["']role["'])|from(?=["']:\s*["'](human|system)))["']\s*:""",
+    re.DOTALL,
+)
+# Chat templates pass over these keys of a message.
+UNSHOWN_KEYS = frozenset({"image", "images", "image_url", "audio", "video", "videos", "function_call"})
+MESSAGES = 'must be text or a list of messages such as {"role": "user", "content": "..."}.'
+TOOLS = 'must be a list of JSON schemas such as {"type": "function", "function": {"name": "...", "parameters": {}}}.'
+
+
+def decoded_prompt(prompt: Any, exact: bool) -> Any:
+    """Return the messages that a cell holds as JSON text, or any other prompt as it is."""
+    if not isinstance(prompt, str):
+        return prompt
+    if MESSAGES_AS_TEXT.match(prompt):
+        return _decoded(prompt, "messages", exact)
+    if prompt.startswith("{"):
+        with suppress(BadRow):
+            found = load_json(prompt, exact)
+            if found.keys() == {"role", "content"} and found["role"] in ROLES:
+                return [found]
+            if found.keys() == {"messages"} and isinstance(found["messages"], list):
+                return found["messages"]
+    return prompt
+
+
+def describe_prompt(prompt: Any) -> tuple[list[str], tuple[str, ...]]:
+    """Check a prompt. Return its pieces of text and its order of roles."""
+    if isinstance(prompt, str):
+        if not prompt or prompt.isspace():
+            raise _empty()
+        return [prompt], ()
+    if isinstance(prompt, list) or prompt is None:
+        return _describe_messages(prompt or [])
+    hint = ' From pandas, save with orient="records".' if isinstance(prompt, dict) and "0" in prompt else ""
+    raise BadRow(f"has a prompt that {MESSAGES}{hint}")
+
+
+def content_text(content: Any) -> str:
+    """Return a message's content, which may come in parts, as one text."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = content if isinstance(content, list) else [content]
+    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise BadRow("has a message that holds something other than text. Only text is trained.")
+    return "".join(texts)
+
+
+def checked_tools(tools: Any, exact: bool) -> list[Record] | None:
+    if isinstance(tools, str):
+        tools = _decoded(tools, "tools", exact) if tools.strip() else None
+    if not isinstance(tools, list | None):
+        raise BadRow(f"has tools that {TOOLS}")
+    schemas = [_decoded(tool, "tools", exact) if isinstance(tool, str) else tool for tool in tools or ()]
+    if not all(map(_is_schema, schemas)):
+        raise BadRow(f"has tools that {TOOLS}")
+    return schemas or None
+
+
+def _is_schema(tool: Any) -> bool:
+    function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict):
+        return False
+    name = function.get("name")
+    return bool(name) and isinstance(name, str) and isinstance(function.get("parameters"), dict | None)
+
+
+def _describe_messages(messages: list[Any]) -> tuple[list[str], tuple[str, ...]]:
+    texts = []
+    roles = []
+    is_empty = True
+    for message in messages:
+        if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
+            raise BadRow(f"has a prompt that {MESSAGES}")
+        if role not in ROLES:
+            raise BadRow(f"has a message with the role {role!r:.40}. The roles are {', '.join(ROLES)}.")
+        text = content_text(message.get("content"))
+        texts.append(text)
+        if len(message) > 2 or "content" not in message:
+            calls = _checked_extras(message)
+            texts += strings_in(calls)
+            role += f" with {len(calls)} calls" if calls else ""
+        roles.append(role)
+        # A system message does not make up for a user's empty one.
+        if text and not text.isspace() and (role != "system" or len(messages) == 1):
+            is_empty = False
+    if roles and roles[-1] == "assistant":
+        raise BadRow("has a prompt that ends with the assistant's answer. Remove that message: the model writes it.")
+    if is_empty:
+        raise _empty()
+    return texts, tuple(roles)
+
+
+def _checked_extras(message: Record) -> list[Record]:
+    """Check what a message has beside its role and its content. Return its tool calls."""
+    if unshown := sorted(key for key in UNSHOWN_KEYS.intersection(message) if message[key]):
+        raise BadRow(f"has a message with {unshown[0]!r}. Only its text and its tool_calls would reach the model.")
+    if not message.get("tool_calls") and "content" not in message:
+        raise BadRow(f"has a prompt that {MESSAGES}")
+    try:
+        return [plain_call(call) for call in message.get("tool_calls") or ()]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise BadRow("has tool_calls that are not a list of calls, each with a name and arguments.") from None
+
+
+def _empty() -> BadRow:
+    return BadRow("has an empty prompt. Fill it in, or remove the row.")
+
+
+def _decoded(text: str, what: str, exact: bool) -> Any:
+    try:
+        return load_json(text, exact)
+    except BadRow as problem:
+        raise BadRow(f"has {what} as text that {problem} Write such a cell with json.dumps.") from None

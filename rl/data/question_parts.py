@@ -1,0 +1,67 @@
+"""The columns that data sets commonly use for a part of the question, which the model must not lose unasked."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from rl.data.blocks import BadRow
+from rl.data.columns import fold
+
+SYSTEM = re.compile(r"system([_ ]?(prompt|message|instruction))?")
+CHOICES = re.compile(r"(answer_?)?(choices|options)|candidates|endings|mc[12]_targets")
+MEDIA = re.compile(
+    r"(decoded_|question_|input_)?(image|img|picture|photo|figure|diagram|audio|video)s?"
+    r"(_?(\d+|urls?|paths?|files?|filename|bytes|base64|data))?"
+)
+TEXT = re.compile(
+    r"(context|passage|paragraph|article|document|instruction|table|premise)s?|input|story|body|ctx|hypothesis"
+    r"|history|background|starter_code|functions"
+    r"|(option|choice|ending)[_ ]?[a-j\d]|op[a-e]|answer[a-e]"
+)
+LETTERS = frozenset("ABCDEFGHIJ")
+BLANKS = frozenset({"", "[]", "{}", "null", "none", "nan", "<noinput>"})  # as CSV files and Alpaca spell nothing
+# Where it stands for a picture, it is at the start or the end of a line, or has a number.
+MEDIA_TAG = r"<(image|img|audio|video)>|<\|(image|audio|video|vision_start|vision_end|image_pad|video_pad)\|>"
+PLACEHOLDER = re.compile(
+    rf"^(<image>|({MEDIA_TAG})(?! [a-z]))|(<image>|(?<![a-z] )({MEDIA_TAG}))[ \t]*$|<(image|audio|video)[ _]\d+>",
+    re.MULTILINE,
+)
+
+
+def is_question_part(name: str) -> bool:
+    """Whether a column of this name may hold a part of the question. Letters do if `question_parts` says so."""
+    return name in LETTERS or any(pattern.fullmatch(fold(name)) for pattern in (CHOICES, MEDIA, TEXT))
+
+
+def question_parts(names: Collection[str]) -> list[str]:
+    """Return those of a file's columns that hold a part of the question."""
+    has_lettered_choices = all(letter in names for letter in "ABC")
+    return [name for name in names if is_question_part(name) and (has_lettered_choices or name not in LETTERS)]
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, str) and value.strip().casefold() in BLANKS)
+
+
+def is_within(value: Any, texts: Sequence[str]) -> bool:
+    """Whether the prompt says all that `value` does, but for the white space."""
+    if isinstance(value, dict | list):
+        return all(is_within(item, texts) for item in (value.values() if isinstance(value, dict) else value))
+    if is_blank(value):
+        return True
+    piece = str(value)
+    if any(piece in text for text in texts):
+        return True
+    return any("".join(piece.split()) in "".join(text.split()) for text in texts)
+
+
+def check_placeholders(text: str) -> None:
+    """Refuse text that points to a picture or a sound. HTML, whose tags close, does not."""
+    found = PLACEHOLDER.search(text)
+    if found and f"</{found[0].strip()[1:]}" not in text:
+        raise BadRow(
+            f"has {found[0].strip()} in its prompt, and only text is trained. Remove such rows, or pass "
+            "--prompt-template '{prompt}' to train on the text as it is."
+        )
