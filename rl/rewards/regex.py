@@ -4,8 +4,19 @@ import re
 from dataclasses import dataclass
 
 from rl.errors import UserError
+from rl.rewards.numerals import MINUS_SIGNS
 from rl.rewards.text import final_text, is_right
 from rl.samples import Sample
+
+NUMBER = re.compile(
+    rf"""
+    (?: (?<![\w)\-]) [\-{MINUS_SIGNS}] )?
+    (?: \d{{1,3}} (?:,\d{{3}})+ (?!\d) | \d+ | (?<![\w.]) (?=\.\d) )
+    (?: \.\d+ )*
+    (?: [eE][+-]?\d+\b )?
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class Regex:
         matches = list(self.pattern.finditer(text)) if text else []
         if not matches or not self.needs_label:
             return float(bool(matches))
-        return float(is_right(matches[-1][1] or "", sample.label))
+        return float(is_right(_captured(matches[-1]), sample.label))
 
 
 def build(spec: str) -> Regex:
@@ -34,3 +45,19 @@ def build(spec: str) -> Regex:
     if pattern.groups > 1:
         raise UserError(f"--reward {spec} has {pattern.groups} groups. Keep the answer's, and write others as (?:...).")
     return Regex(pattern)
+
+
+def _captured(match: re.Match[str]) -> str:
+    """The group's text, with the rest of a number that the match cuts: `(\\d+)` reads neither -5 as 5 nor 3.14 as 14.
+
+    A part of the number that the pattern matches outside its group is left out, since the pattern asks for that.
+    """
+    if not match[1]:
+        return ""
+    start, end = match.span(1)
+    for number in NUMBER.finditer(match.string):
+        if number.start() < start < number.end() and start == match.start():
+            start = number.start()
+        if number.start() < end < number.end() and end == match.end():
+            end = number.end()
+    return match.string[start:end]

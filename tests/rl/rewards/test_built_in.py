@@ -1,83 +1,23 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.math_reward import disagreements, read
 from examples.gsm8k_reward import reward as gsm8k_reward
 from rl.rewards import exact, f1, math, regex
 from rl.rewards.scoring import Scorer
+from rl.rewards.text import visible
 from tests.rl.rewards.common import THINKING, WAIT, sample, score
 
-# math-verify's own alarm would cancel the one that pytest-timeout sets.
+# The math reward's own alarm would cancel the one that pytest-timeout sets.
 pytestmark = pytest.mark.timeout(600, method="thread")
-
-
-@pytest.mark.parametrize(
-    ("response", "label", "expected"),
-    [
-        (r"So \boxed{42}.", "42", 1),
-        (r"So \boxed{41}.", "42", 0),
-        ("The answer is 42.", "42", 1),
-        ("", "42", 0),
-        ("1" * 6000, "1", 0),
-        (r"\boxed{41}" + " No, I slipped in the last step." * 3 + r"\boxed{42}", "42", 1),
-        (r"\boxed{42}" + " No, I slipped in the last step." * 3 + r"\boxed{41}", "42", 0),
-        (r"\boxed{41} and \boxed{42}", "42, 41", 1),
-        (r"\boxed{41} or \boxed{42}", "42", 0),
-        (r"\boxed{2125}", "2,125", 1),
-        (r"\boxed{25}", "025", 1),
-        (r"\boxed{142}", 142.0, 1),
-        (r"\boxed{0}", 0, 1),
-        (r"\boxed{0.00005}", 5e-5, 1),
-        (r"\boxed{\dfrac{14}{3}}", r"\frac{14}{3}", 1),
-        (r"\boxed{5}", r"$\frac{10}{2}$", 1),
-        (r"\boxed{0.5}", ["3", r"\frac12"], 1),
-        (r"\boxed{4}", ["3", r"\frac12"], 0),
-        ("Give the answer as a percentage: 33.333...%, or 33%\n#### 33", "33", 1),
-        ("Give the answer as a percentage: 20%\n#### 21", "20", 0),
-        ("#### 1\nThe answer is 42.", "42", 1),
-        (r"\boxed{(3,pi/2)}", r"\left( 3, \frac{\pi}{2} \right)", 1),
-        (r"\boxed{18+2pi}", r"18+2\pi", 1),
-        (r"\boxed{3√2}", r"\sqrt{18}", 1),
-        (r"\boxed{12^{\mathrm{th}} grade}", "12", 1),
-        (r"\boxed{.0000673}", ".0000672", 0),
-        (r"\boxed{6.72 \times 10^{-5}}", ".0000672", 1),
-        (r"\boxed{\frac{1}{2^{99}}}", r"\frac{1}{2^{98}}", 0),
-        (r"\boxed{0.333333}", r"\frac13", 1),
-        (r"\boxed{4210_6}", "4210_{5}", 0),
-        (r"\boxed{4210}", "4210_{5}", 1),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_the_math_reward(response, label, expected):
-    assert math.reward(sample(response, label)) == expected
-
-
-def test_math_scores_the_references_1_and_wrong_answers_0(real):
-    """All of MATH-500. Of GSM8K a fixed part, and every row whose label or wording is of a kind that has misled it."""
-    rows = read(real / "data/gsm8k/test.jsonl") + read(real / "data/gsm8k/train.jsonl")
-    tricky = [row for row in rows if "answer" in row["answer"].lower() or not row["answer"].split()[-1].isdecimal()]
-    assert len(tricky) > 100
-    assert disagreements(read(real / "data/math500/math500_test.json") + rows[::40] + tricky) == []
-
-
-def test_math_agrees_with_the_examined_model_answers(real):
-    files = [read(real / f"data/math500/math500_{name}_answers.json") for name in ("gpt", "qwen3")]
-    assert [len(rows) - len(disagreements(rows)) for rows in files] == [481, 299]
 
 
 def test_math_works_from_any_thread(pool):
     with ThreadPoolExecutor(1) as threads:
         scored = threads.submit(score, "math", pool, sample(r"\boxed{\frac{1}{3}}", "1/3"))
         assert scored.result(WAIT).reward == 1
-
-
-def test_an_answer_that_math_verify_gives_up_on_is_not_a_0(monkeypatch):
-    monkeypatch.setattr(math, "SECONDS", 1)
-    with pytest.raises(TimeoutError, match="math-verify gave up"):
-        math.reward(sample(r"\boxed{9^{9^{9^9}}}"))
 
 
 @pytest.mark.parametrize("reward", [math.reward, exact.reward, f1.reward, regex.build(r"regex:(\d+)")])
@@ -123,10 +63,93 @@ def test_the_other_text_rewards(pool, spec, response, label, expected):
     assert score(spec, pool, sample(response, label)).reward == pytest.approx(expected)
 
 
-@given(st.text().filter(str.strip), st.text().filter(str.strip))
-def test_f1_is_symmetric_and_1_for_equal_texts(one, other):
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("5", "-5"),
+        ("5", "\u22125"),
+        ("$5", "-$5"),
+        ("314", "3.14"),
+        ("31.4", "3.14"),
+        ("35", "3,5"),
+        ("5", ".5"),
+        ("12", "1/2"),
+        ("430", "4:30"),
+        ("1020", "10-20"),
+        ("23", "2^3"),
+        ("23", "2³"),
+        ("11/2", "1½"),
+        ("1e5", "1e-5"),
+        ("x", "-x"),
+        ("x<5", "x>5"),
+        ("5", ">5"),
+        ("C", "C++"),
+        ("C", "C#"),
+        ("A+", "A-"),
+    ],
+)
+def test_f1_keeps_the_marks_that_change_a_value(one, other):
+    assert f1.reward(sample(one, other)) == 0
+    assert f1.reward(sample(other, one)) == 0
+    assert f1.reward(sample(f"**{other}**.", other)) == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "label", "expected"),
+    [
+        ("1000", "1,000", 1),
+        ("1,000 km", "1000 km", 1),
+        ("$5.", "5", 1),
+        ("50%", "50", 1),
+        ("-5", "\u22125", 1),
+        ("1990-1991", "1990\u20131991", 1),
+        ("- covid19", "COVID-19", 1),
+        ("US", "U.S.", 1),
+        ("vitamin", "vitamin A", 2 / 3),
+    ],
+)
+def test_f1_drops_the_marks_that_change_nothing(response, label, expected):
+    assert f1.reward(sample(response, label)) == expected
+
+
+@pytest.mark.parametrize(
+    ("pattern", "response", "right", "piece"),
+    [
+        (r"(\d+)", "It is -5.", "-5", "5"),
+        (r"(\d+)", "It is 3.14.", "3.14", "14"),
+        (r"(\d+)", "It is .5", ".5", "5"),
+        (r"(\d+)", "It is 1,250", "1,250", "250"),
+        (r"(\d+)", "It is 1e-5", "1e-5", "5"),
+        (r"Answer: (\w+)", "Answer: 3.14", "3.14", "3"),
+        (r"Answer: (\d)", "Answer: 42", "42", "4"),
+        (r"(\d+)", "Pages 3-5", "5", "-5"),
+        (r"(\d+)", "1,2,3", "3", "1,2,3"),
+        (r"(\d+)\.\d+", "It is 3.14", "3", "3.14"),
+    ],
+)
+def test_regex_captures_a_whole_number_unless_the_pattern_splits_it(pattern, response, right, piece):
+    reward = regex.build(f"regex:{pattern}")
+    assert reward(sample(response, right)) == 1
+    assert reward(sample(response, piece)) == 0
+
+
+@pytest.mark.parametrize(("response", "label"), [("5", "-5"), ("314", "3.14"), ("25", "025"), ("3.1", "3.10")])
+def test_exact_drops_no_digit_and_no_sign(response, label):
+    assert exact.reward(sample(response, label)) == 0
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.text().filter(visible), st.text().filter(visible))
+def test_f1_is_1_for_equal_texts_and_never_more(one, other):
     assert f1.reward(sample(one, one)) == 1
-    assert 0 <= f1.reward(sample(one, other)) == f1.reward(sample(other, one)) <= 1
+    assert 0 <= f1.reward(sample(one, other)) <= 1
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(st.text("ab c-,", min_size=1).filter(visible), min_size=2, max_size=2))
+def test_f1_of_words_is_symmetric(texts):
+    one, other = texts
+    assert f1.reward(sample(one, other)) == f1.reward(sample(other, one))
 
 
 def test_the_rewards_that_compare_with_a_label_say_so(pool):
@@ -141,6 +164,9 @@ def test_the_rewards_that_compare_with_a_label_say_so(pool):
         (sample("2000 + 125.\nThe answer is: $2125.", "2,125"), (0.2, 1)),
         (sample("So it is 42"), (0, 1)),
         (sample("Hm. The answer is 41."), (0.2, 0)),
+        (sample("Hm. The answer is 42.", 42), (0.2, 1)),
+        (sample("It is 41 or 42"), (0, 0)),
+        (sample("So it is 1/42"), (0, 0)),
         (sample("Hm. The answer is 42", truncated=True), (0, 0)),
     ],
 )

@@ -1,0 +1,32 @@
+"""The `math` reward: 1 if the answer that the response ends on equals the label, else 0.
+
+`marks` and `prose` find the answer. `spelling` rewrites it and the label alike, `reading` turns each into one of the
+`values`, and `comparison` compares those. What cannot be read whole is compared as text, never in part.
+"""
+
+from math_verify.errors import TimeoutException
+from math_verify.utils import timeout
+
+from rl.rewards.math.comparison import is_equal
+from rl.rewards.math.marks import final_answer, label_answer
+from rl.rewards.text import final_text, right_answers, visible
+from rl.samples import Sample
+
+SECONDS = 5  # for one response
+
+
+def reward(sample: Sample) -> float:
+    """Raises TimeoutError for an answer that takes too long to work out, such as a tower of powers."""
+    text = visible(final_text(sample))
+    labels = right_answers(sample.label)
+    try:
+        return float(timeout(SECONDS)(_is_right)(text, labels))
+    except TimeoutException:
+        raise TimeoutError(f"the math reward gave up on the answer after {SECONDS} s") from None
+
+
+def _is_right(text: str, labels: list[str]) -> bool:
+    if text in labels:
+        return True
+    wordings = final_answer(text)
+    return any(is_equal(label_answer(label), given) for label in labels for given in wordings)
