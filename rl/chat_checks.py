@@ -43,7 +43,7 @@ def check_text(prompt: str | Messages, tools: Schemas | None, markups: Sequence[
     for text in strings_in(written):
         if any(markup.matches(text) for markup in markups):
             raise UserError(
-                f"The text holds chat markup already ({text!r:.60}), and the chat template would wrap it again. "
+                f"The text holds chat markup already ({text[:50]!r}), and the chat template would wrap it again. "
                 "Give the bare text, or a list of messages, as it was before `apply_chat_template`."
             )
     for text in strings_in([messages, tools]) if lost else ():

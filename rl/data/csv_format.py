@@ -46,7 +46,7 @@ class Header:
     line: int
     cells: list[str]
     has_prompt: bool
-    is_spaced: bool  # it and the first row have a space after every separator
+    is_spaced: bool  # it has a space after every separator, and the first row after some
 
     @property
     def rank(self) -> tuple[bool, bool]:
@@ -110,7 +110,8 @@ def _find_header(head: str, delimiter: str, wanted: Collection[str]) -> Header |
     for index, (line, cells) in enumerate(rows[: MAX_TITLE_ROWS + 1]):
         if (width := sum(bool(cell.strip()) for cell in cells)) > widest:
             has_prompt = any(fold(cell.strip(' "')) in wanted for cell in cells)
-            is_spaced = len(cells) > 1 and all(c.startswith(" ") for _, row in rows[index : index + 2] for c in row[1:])
+            below = rows[index + 1][1] if index + 1 < len(rows) else cells
+            is_spaced = all(cell.startswith(" ") for cell in cells[1:]) and any(c.startswith(" ") for c in below[1:])
             headers.append(Header(delimiter, line, cells, has_prompt, is_spaced))
             widest = width
     return max(headers, key=lambda header: header.rank, default=None)

@@ -7,13 +7,14 @@ single ones, as in Python, and `\n` is a line break unless it begins a LaTeX com
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rl.data.blocks import BadRow, Record
 from rl.data.cell_text import as_choices, cell_text
 from rl.data.columns import Key, find_key, fold, no_such_column, value_at
 from rl.data.messages import content_text, decoded_prompt, describe_prompt
-from rl.data.question_parts import CHOICES, MEDIA
+from rl.data.question_parts import CHOICES, MEDIA, TEXT
 from rl.errors import UserError
 
 FLAG = "--prompt-template"
@@ -31,7 +32,15 @@ class Field:
     key: Key
     style: str  # A, 0 or 1 to mark a list's items from; empty for the default
 
-    @property
+    @cached_property
+    def is_optional(self) -> bool:
+        """Whether a row may lack it, as rows of JSON do that have no context to give."""
+        return _is_optional(self.key[0])
+
+    def value(self, record: Record) -> Any:
+        return None if self.is_optional and self.key[0] not in record else value_at(record, self.key)
+
+    @cached_property
     def first_mark(self) -> str:
         return self.style or ("A" if CHOICES.fullmatch(fold(self.key[-1])) else "")
 
@@ -69,7 +78,7 @@ class PromptTemplate:
             if isinstance(part, str):
                 texts.append(part)
                 continue
-            value = decoded_prompt(value_at(record, part.key), exact)
+            value = decoded_prompt(part.value(record), exact)
             if part.key == self.prompt and not isinstance(value, int | float):
                 describe_prompt(value)
             if _is_conversation(value):
@@ -95,7 +104,7 @@ class PromptTemplate:
         for field in self.fields:
             if field.style or not field.first_mark:
                 continue
-            choices = as_choices(value_at(record, field.key))
+            choices = as_choices(field.value(record))
             if isinstance(choices, list) and float(label) <= len(choices) and str(label) not in map(str, choices):
                 name = ".".join(field.key)
                 raise BadRow(
@@ -107,6 +116,10 @@ class PromptTemplate:
 def names_in(template: str) -> list[str]:
     """Return all that may be a column's name in a template, for finding a table's header."""
     return [name.partition(":")[0] for name in re.findall(r"\{([^{}]+)\}", template)]
+
+
+def _is_optional(name: str) -> bool:
+    return bool(TEXT.fullmatch(fold(name)) or CHOICES.fullmatch(fold(name)))
 
 
 def _is_conversation(value: Any) -> bool:
@@ -181,7 +194,8 @@ class _Parser:
     def _key(self, name: str) -> Key:
         if name == "prompt" and self.prompt:
             return self.prompt
-        return find_key(self.first, name) if name else ()
+        key = find_key(self.first, name) if name else ()
+        return (name,) if not key and _is_optional(name) else key
 
     def _field(self, name: str, style: str) -> Field:
         key = self._key(name)

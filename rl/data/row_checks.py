@@ -23,11 +23,13 @@ class RowChecker:
         self.facts = array("q")  # each row's FACTS, one after the other
         self.characters = set(PRINTABLE_ASCII.decode())
         self.markup_clues: set[str] = set()
+        self.unseen = set(layout.shown)  # the prompt's columns that no row has had so far
 
     def check(self, block: Block) -> None:
         """Add the block's rows, or raise the error of its first bad one."""
         records = list(block.scan(self.layout.is_checked))
         names = dict.fromkeys(chain.from_iterable(records))
+        self.unseen.difference_update(names)
         system = self.layout.system_columns(names)
         unshown = self.layout.unshown_columns(names)
         shown: list[str] = []

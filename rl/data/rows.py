@@ -9,6 +9,7 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from rl.data.blocks import BadRow, Block
+from rl.data.columns import no_such_column
 from rl.data.formats import read_blocks
 from rl.data.layout import PROMPT_KEYS, Layout
 from rl.data.prompt_template import names_in
@@ -130,6 +131,8 @@ def read_rows(
             num_rows += len(block.numbers)
     if checker is None:
         raise UserError(f"{spec} has no rows.")
+    if checker.unseen:
+        raise UserError(f"{spec} {no_such_column(blocks[0].record(0), min(checker.unseen), '--prompt-template')}")
     return Rows(
         spec=spec,
         name=data_name(spec),

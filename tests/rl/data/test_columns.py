@@ -161,6 +161,7 @@ def test_a_template_fills_in_columns_and_keeps_latex(read, template, prompt):
     ("template", "message"),
     [
         ("{questoin}", "no 'questoin', which --prompt-template names.*Did you mean 'question'"),
+        ("{context} {question}", "no 'context', which --prompt-template names"),
         ("{question.__class__}", "no 'question.__class__'"),
         ("{question!r}", "may be followed only by"),
         ("{question[0]}", "may be followed only by"),
@@ -206,6 +207,11 @@ def test_a_label_that_counts_lettered_choices_is_refused(read):
 def test_a_template_rewrites_the_last_user_message(read):
     turns = [system("S"), user("1"), {"role": "assistant", "content": "2"}]
     assert read([{"messages": [*turns, user("3")]}], "{prompt}!", parquet)[0].prompt == [*turns, user("3!")]
+
+
+def test_a_row_may_lack_a_context(read):
+    rows = read([{"question": "Q"}, {"question": "Q", "context": "C "}, {"question": "Q"}], "{context}{question}")
+    assert [row.prompt for row in rows] == ["Q", "C Q", "Q"]
 
 
 def test_a_template_needs_no_prompt_column_and_no_empty_row(read):

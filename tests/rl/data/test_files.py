@@ -174,6 +174,11 @@ def test_every_format_gives_back_what_was_written_even_across_a_blocks_edge(read
         assert contents(read(content, "data")) == [(row["prompt"], row["label"], {}) for row in rows]
 
 
+def test_spaces_after_separators_are_skipped_though_quoted_cells_have_none(read):
+    (row,) = read('id, prompt, label\n1,"a, b", 7\n', "data.csv")
+    assert (row.prompt, row.label) == ("a, b", "7")
+
+
 def test_csv_cells_may_hold_json(read):
     cells = {"prompt": MESSAGES, "reward_model": {"ground_truth": 7}, "tools": [TOOL], "Metadata": {"id": 1}}
     (row,) = read(table([{name: json.dumps(value) for name, value in cells.items()}]), "data.csv")
