@@ -34,7 +34,7 @@ RETRACTION = re.compile(
 )
 ASIDE = re.compile(r"(?i)\b(?:(?:check|verify|confirm|test)(?:ing)? (?:the|our|my|this|that) (?:final )?$|if\b[^.]*$)")
 SECOND_GUESS = re.compile(
-    r"(?i)[\s$.,*(]*(?:\\[)\]])?[\s.,(]*(?:or|maybe|perhaps|alternatively)\b"
+    r"(?i)[\s$.,*(]*+(?:\\[)\]])?[\s.,(]*+(?:or|maybe|perhaps|alternatively)\b"
     r"(?:[ ,]+(?:maybe|perhaps|possibly|else|it|is|it's|could|might|be))*[\s$*]*(?:\\\()?"
     r"(-?[\d.,/]*\d(?:\\?%)?)(?:\\\))?[$*)]*(?=[.,?]?\s*(?:\n|\Z)|[.,] )"
 )

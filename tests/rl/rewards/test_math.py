@@ -366,6 +366,7 @@ def test_nonsense_scores_0_and_raises_nothing(pieces):
 def test_a_response_that_repeats_itself_scores_0_in_time(piece):
     assert grade(piece * 20000, "42") == 0
     assert grade(rf"\boxed{{{piece * 20000}}}", "42") == 0
+    assert grade(f"Answer: 1{piece * 20000}2", "42") == 0
 
 
 def test_an_answer_that_takes_too_long_is_a_failure_and_not_a_0(monkeypatch):
