@@ -25,7 +25,7 @@ TRAINS, SPECULATES = {"mtp": MtpConfig(train=True)}, {"rollout": RolloutConfig(s
 @pytest.fixture
 def config(models, tmp_path):
     (data := tmp_path / "d.jsonl").write_text(json.dumps({"prompt": "a", "label": "1"}))
-    model, lora = str(models("vision")), LoraConfig(rank=4, alpha=8.0)
+    model, lora = str(models("vision")), LoraConfig(rank=4, alpha=8.0, targets=("all-linear",))
     return Config(model=model, data=str(data), reward="exact", max_new_tokens=8, lora=lora, out=str(tmp_path / "run"))
 
 

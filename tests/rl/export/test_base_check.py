@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rl.config import Config
 from rl.errors import UserError
 from rl.export.adapter_folder import load_adapter, write_adapter_folder
 from rl.export.base_check import check_base
@@ -15,6 +16,7 @@ from rl.export.run import export_run
 from rl.model.checkpoint import Checkpoint
 from rl.model.peft_format import Adapter, write_adapter
 from rl.model.shards import read_headers
+from rl.task import open_task
 from tests.models import edited_copy, model_spec, random_adapter, with_mtp
 from tests.rl.export.support import saved_run
 
@@ -74,6 +76,28 @@ def test_no_copy_of_an_adapter_is_applied_to_its_own_merged_export(base, tmp_pat
         for model in (merged, Checkpoint(merged.folder, read_headers(merged.folder))):
             with pytest.raises(UserError, match=TWICE):
                 check_base(folder, model, other_base=True)
+
+
+def test_an_evaluation_takes_a_merged_model_as_it_is_or_not_at_all(base, tmp_path):
+    spec = model_spec(base.folder)
+    run = saved_run(tmp_path / "run", spec, random_adapter(spec))
+    merged = merged_from(run, tmp_path / "merged")
+    data = tmp_path / "held-out.jsonl"
+    data.write_text(json.dumps({"prompt": "a", "label": "1"}))
+    config = Config(model=str(merged.folder), eval_data=(str(data),), reward="exact", max_new_tokens=8)
+    with pytest.raises(UserError, match=TWICE), open_task(replace(config, adapter=str(run / "adapter"))):
+        pass
+    with open_task(config) as task:
+        assert not task.given
+
+
+def test_a_runs_adapter_has_the_tokenizer_and_the_record_of_its_base(base, tmp_path):
+    spec = model_spec(base.folder)
+    adapter = saved_run(tmp_path / "run", spec, random_adapter(spec)) / "adapter"
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert (adapter / name).read_bytes() == (base.folder / name).read_bytes()
+    origin = json.loads((adapter / "lockstep.json").read_text())
+    assert (origin["base_digest"], origin["step"]) == (base.digest(), 3)
 
 
 def test_a_merged_model_is_the_base_of_what_is_trained_on_it_and_remembers_every_merge(base, tmp_path):

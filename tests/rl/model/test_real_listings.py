@@ -7,6 +7,7 @@ import pytest
 
 from launch.settings import RECIPES, parse_settings
 from rl.errors import UserError
+from rl.export.run import export_obstacles
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.geometry import read_geometry, read_json
@@ -28,6 +29,9 @@ def imagined(folder, is_packed=lambda module: False, group_size=lambda module: 1
     """The headers of a checkpoint of this config in which the chosen modules are quantized."""
     names, form, headers = NameTable(read_geometry(folder)), find_format(read_json(folder / "config.json")), {}
     for entry in names.entries.values():
+        if entry.is_experts and form is None:
+            headers |= {name: Stored(folder, name, "BF16", shape) for name, shape in entry.parts.items()}
+            continue
         modules = {m: s for e in entry.single_experts() for m, s in e.items()} if entry.is_experts else entry.parts
         for module, shape in modules.items():
             tensors = {module + ".weight" * entry.is_projection: ("BF16", shape)}
@@ -135,7 +139,9 @@ def test_each_recipe_fits_the_card_that_it_names(real, tmp_path, recipe):
     )
     folder = real / f"configs/Qwen3.5-{size}"
     checkpoint = quanttrio(real, size, tmp_path) if "AWQ" in config.model else Checkpoint(folder, imagined(folder))
-    assert AdapterSpec.for_targets(checkpoint.names, config.lora.targets, config.lora.rank, config.lora.alpha).modules
+    lora = config.lora
+    adapter = AdapterSpec.for_targets(checkpoint.names, lora.targets, lora.rank, lora.alpha, form=checkpoint.format)
+    assert adapter.modules and not any(export_obstacles(adapter, checkpoint).values())
     held, context = weight_bytes(checkpoint, config.weights, memory), config.max_prompt_tokens + config.max_new_tokens
     sizes = size_caches(checkpoint.geometry, config.rollout, context, int(0.55 * memory), held)
     assert sizes.max_batch == config.rollout.max_batch and held + 7 * GIB < 0.45 * memory
