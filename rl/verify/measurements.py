@@ -28,6 +28,7 @@ class Measurements:
     perplexity: Perplexity
     reference_perplexity: Perplexity  # transformers', in fp32
     logprob_gap: float  # the mean absolute difference between the two
+    is_chaotic: bool  # rounding alone can make that gap large, as in a broken model or under random routers
     block_gaps: list[Gap]
     update_gaps: Mapping[str, float]  # to PEFT, for each adapted weight
     int4_means: Mapping[str, float]
@@ -76,8 +77,7 @@ class Measurements:
             if gap.departs:
                 found = f"by {gap.size:.1%} where rounding explains {gap.limit:.1%}"
                 return f"{gap.block} is the first block that departs from transformers, {found}. {REPORT_IT}"
-        reads_as_noise = not self.is_synthetic and self.reference_perplexity.problem  # which magnifies any rounding
-        if not reads_as_noise and not self.logprob_gap <= MAX_LOGPROB_GAP:
+        if not self.is_chaotic and not self.logprob_gap <= MAX_LOGPROB_GAP:
             return f"The logprobs differ from transformers' by {self.logprob_gap:.2f} on average. {REPORT_IT}"
         return None
 
@@ -119,6 +119,7 @@ def measure(policy: Policy, reference: Reference, chat: ChatFormat) -> Measureme
         perplexity=measure_perplexity(chat, tokens, comparison.logprobs.tolist()),
         reference_perplexity=reference_perplexity,
         logprob_gap=(comparison.logprobs - expected).abs().mean().item(),
+        is_chaotic=checkpoint.geometry.experts is not None if synthetic else not can_read,
         block_gaps=comparison.gaps,
         update_gaps=update_gaps(lockstep_updates(policy.adapter), reference.updates),
         int4_means=reference.stored.int4_means(),

@@ -63,8 +63,8 @@ def peft_updates(folder: Path, text_model: nn.Module) -> Updates:
             b, a, scale = layer.get_delta_factors(ADAPTER_NAME)
             updates[f"{module}.{layer.parameter_name}"] = Update(b, a, scale)
         elif isinstance(layer, LoraLayer) and ADAPTER_NAME in layer.lora_A:
-            b = layer.lora_B[ADAPTER_NAME].weight
-            a = layer.lora_A[ADAPTER_NAME].weight
+            b = layer.lora_B.get_parameter(f"{ADAPTER_NAME}.weight")
+            a = layer.lora_A.get_parameter(f"{ADAPTER_NAME}.weight")
             updates[f"{module}.weight"] = Update(b, a, layer.scaling[ADAPTER_NAME])
     return updates
 

@@ -1,10 +1,12 @@
 """`verify` with an adapter, against PEFT's reading of it."""
 
 import json
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from rl.errors import UserError
 from rl.model.adapter import Lora
 from rl.model.checkpoint import Checkpoint
 from rl.model.peft_format import CONFIG, WEIGHTS, write_adapter
@@ -69,3 +71,16 @@ def test_factors_that_peft_would_pass_over_fail(models, tmp_path):
     model = models("llama")
     adapter = make_adapter(tmp_path / "a", model, ["q_proj", "v_proj"], target_modules=["q_proj"])
     assert "layers.0.self_attn.v_proj.weight are 100.0% apart" in verify(model, adapter=adapter).problems[0]
+
+
+@pytest.mark.parametrize("stored", ["adapter", "checkpoints/step-000002"])
+def test_a_runs_adapter_and_its_checkpoint_pass(models, stored):
+    adapter = Path(__file__).parents[1] / "run" / "format-1" / stored
+    verdict = verify(models("llama"), adapter=adapter, other_base=True)
+    assert verdict.problems == []
+    assert list(verdict.measurements.update_gaps) == ["layers.1.self_attn.v_proj.weight"]
+
+
+def test_an_adapter_of_another_base_is_refused(models, tmp_path):
+    with pytest.raises(UserError, match="--other-base"):
+        verify(models("llama", "awq"), adapter=make_adapter(tmp_path / "a", models("llama")))

@@ -18,6 +18,7 @@ from rl.model import checkpoint, layers
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.decoder import Decoder
+from rl.model.geometry import layer_types
 from rl.model.quantization import FORMATS as READERS
 from rl.model.synth import synthesize
 from rl.model.tokenizer_files import copy_tokenizer
@@ -202,6 +203,16 @@ def test_sharp_attention_is_held_to_transformers_own_rounding(models, device, tm
 def test_many_experts_with_near_ties_pass(device, tmp_path):
     config = CONFIGS["moe-text"] | dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=32)
     assert verify(make_model(tmp_path / "m", config), device).problems == []
+
+
+@pytest.mark.slow
+def test_deep_random_experts_pass_although_their_routing_drifts_apart(device, tmp_path):
+    sizes = dict(hidden_size=512, moe_intermediate_size=32, shared_expert_intermediate_size=32)
+    depth = dict(num_hidden_layers=80, layer_types=layer_types(80, 4), tie_word_embeddings=False)
+    config = CONFIGS["moe-text"] | sizes | depth | dict(num_experts=256, num_experts_per_tok=8)
+    verdict = verify(make_model(tmp_path / "m", config), device)
+    assert verdict.measurements.logprob_gap > 0.2
+    assert verdict.problems == []
 
 
 def test_one_layer_is_held_at_a_time(models, monkeypatch):
