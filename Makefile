@@ -12,7 +12,7 @@ demo: setup
 
 # Much of the time goes into imports on one core, so two files run at once, the end-to-end one first.
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

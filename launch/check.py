@@ -10,12 +10,15 @@ import torch
 
 from launch.memory import GIB, Estimate, estimate
 from launch.placement import Placement
+from launch.requirements import gpu_problems
 from rl.collect import blank_sample
 from rl.config import Config
 from rl.data import Survey
 from rl.environment import take_step
 from rl.errors import UserError
+from rl.export.run import export_obstacles
 from rl.memory import total_memory
+from rl.run.resume import with_stored_settings
 from rl.samples import Prompt, Sample
 from rl.sync.names import is_mtp, leaf
 from rl.task import Task, UserCode, open_task
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 
 WRONG = "I do not know."
 SHOWN_CHARACTERS = 3000
+EXPORTS = {"peft": "for PEFT", "sglang": "--sglang", "merged": "--merge"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class Trial:
     response: str
     reward: float | None
     failure: str | None
+
+    def __str__(self) -> str:
+        outcome = "failed" if self.failure else "left out" if self.reward is None else f"{self.reward:g}"
+        return f"{outcome} for {self.response!r:.100}"
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Findings:
     adapted: Mapping[str, int]  # modules, by kind
     adapter_parameters: int
     quantized: Mapping[str, int]
+    exports: Mapping[str, str | None]  # for each form, why it will not work
     device: str
     memory_gib: Estimate | None
     problems: list[str]  # that would stop the run
@@ -63,11 +72,10 @@ class Findings:
             "Its label": repr(self.label),
             "Thinking": "on" if self.thinking else "off",
             "Stop tokens": ", ".join(f"{text} ({id_})" for text, id_ in self.stop_tokens.items()) or "none",
-            "Reward": "\n".join(
-                f"{'failed' if t.reward is None else f'{t.reward:g}'} for {t.response!r:.100}" for t in self.trials
-            ),
+            "Reward": "\n".join(map(str, self.trials)),
             "Adapted": f"{_counts(self.adapted)}; {self.adapter_parameters:,} parameters",
             "Quantized": _counts(self.quantized),
+            "Exports": "\n".join(f"{EXPORTS[form]}: {why_not or 'works'}" for form, why_not in self.exports.items()),
         }
         if m := self.memory_gib:
             rows["Memory"] = (
@@ -80,6 +88,7 @@ class Findings:
 
 def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | None = None) -> Findings:
     """`gpu_gib` plans for the fewest GPUs of that size that the layout needs, instead of this machine's devices."""
+    config = with_stored_settings(config)
     with open_task(config, code, with_weights=False) as task:
         (prompt,), g = task.prompts.take(0, 1, config.seed)[0], task.model.geometry
         thinking = prompt.rendered.rstrip().endswith("<think>")
@@ -88,6 +97,8 @@ def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | Non
         problems += _try_step(task, prompt)
         if len(trials) > 1 and not problems and all(trial.reward == trials[-1].reward for trial in trials):
             log.warning("The reward scores the label as it does a wrong answer. Is that meant?")
+        if config.device != "cpu" and gpu_gib is None:
+            problems += gpu_problems()
         device, memory = _plan_memory(config, task, gpu_gib, problems)
         uses_mtp = config.mtp.train or config.rollout.speculate > 0
         modules = [m for m in task.model.modules if ".visual." not in m and (uses_mtp or not is_mtp(m))]
@@ -105,6 +116,7 @@ def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | Non
             adapted=_kinds(task.adapter.modules),
             adapter_parameters=task.adapter.num_parameters,
             quantized=_kinds(filter(task.model.is_quantized, modules)),
+            exports=export_obstacles(task.adapter, task.model),
             device=device,
             memory_gib=memory,
             problems=problems,
@@ -142,6 +154,8 @@ def _plan_memory(config: Config, task: Task, gpu_gib: float | None, problems: li
     if config.device == "cuda" and not count:
         raise UserError("--device cuda, but this machine has no GPU. Plan for one with --gpu-memory GIB.")
     placement = Placement.choose(replace(config, device="cuda") if gpu_gib else config, count, count)
+    if placement.device == "cuda" and not gpu_gib and not torch.cuda.is_available():
+        return str(placement), None
     memory = int(gpu_gib * GIB) if gpu_gib else total_memory(torch.device(placement.device))
     try:
         found = estimate(config, task, memory, placement)

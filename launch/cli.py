@@ -2,10 +2,11 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -64,6 +65,8 @@ class Export:
     """With --sglang, leave out the modules that it cannot serve, instead of refusing."""
     model: str | None = None
     """Where the run's base model is now, if it has moved."""
+    revision: str | None = None
+    """The commit of a hub model, if the run does not record it and the model has changed since."""
 
 
 def export(arguments: Sequence[str]) -> None:
@@ -75,7 +78,7 @@ def export(arguments: Sequence[str]) -> None:
     from rl.export.run import export_run
 
     form = "merged" if options.merge else "sglang" if options.sglang else "peft"
-    export_run(options.run, options.dest, form, options.lossy, options.model)
+    export_run(options.run, options.dest, form, options.lossy, options.model, options.revision)
 
 
 def train(arguments: Sequence[str]) -> None:
@@ -147,6 +150,14 @@ COMMANDS = {
 }
 
 
+def _move_torchs_cache() -> None:
+    """Torch makes a folder for compiled code as soon as it is imported, by default among the temporary files."""
+    with suppress(OSError):
+        cache = Path.home() / ".cache/lockstep/torchinductor"
+        cache.mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 2 for a mistake of the user's and 1 for a run that had to stop."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
@@ -159,6 +170,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log_to_stdout()
     if arguments is None:  # the process is the command's own
         force_exit_after_sigterm()
+        _move_torchs_cache()
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.\n{USAGE}")

@@ -46,7 +46,7 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
             (out / MARK).touch()
             shutil.rmtree(out / EVALUATIONS, ignore_errors=True)
             write_file(out / METRICS, "")
-            write_file(out / CONFIG, to_toml(config))
+            write_file(out / CONFIG, to_toml(task.config))
             metrics = evaluate(config, task, workers.sampler, 0, lambda phase: log.info("%s.", phase.capitalize()))
         write_file(out / METRICS, json.dumps({"step": 0, **metrics}) + "\n")
         scores = {key: value for key, value in metrics.items() if key != "eval/step"}

@@ -2,7 +2,7 @@
 
 MILES_FLAGS = {
     "--hf-checkpoint": "`--model`",
-    "--ref-load": "not needed: the reference is the model with its adapter off",
+    "--ref-load": "not needed: the reference is the policy that the run starts from",
     "--load": "`--out`; the same folder resumes",
     "--save": "`--out`",
     "--save-interval": "`--save-every`",

@@ -11,6 +11,7 @@ import tyro
 
 from launch.miles_flags import MILES_FLAGS
 from launch.usage import USAGES, Command, exit_with_help
+from rl.backslashes import check_backslashes
 from rl.config import OPERATIONAL, Config, LoraConfig, RolloutConfig, flatten, validate
 from rl.data import data_name, resolve_data
 from rl.errors import UserError
@@ -41,6 +42,7 @@ def parse_settings(arguments: Sequence[str], command: Command = "train") -> Conf
     for name in (argument.partition("=")[0] for argument in flags):
         if ours := MILES_FLAGS.get(name.replace("_", "-")):
             raise UserError(f"{name} is a flag of Miles. Here: {ours.replace('`', '')}.")
+    check_backslashes("A flag", flags)
     flags = [flag.capitalize() if flag in ("true", "false") else flag for flag in flags]  # as recipes spell them
 
     def with_flags(defaults: Config) -> Config:

@@ -3,7 +3,7 @@
 Reward workers import this, so it imports nothing heavy until a function is called.
 """
 
-from lockstep.api import Run, check, evaluate, train
+from lockstep.api import Run, check, evaluate, train, verify
 from rl.environment import Environment, ToolError, tool
 from rl.errors import ExactnessError, RunError, UserError
 from rl.samples import Sample
@@ -23,4 +23,5 @@ __all__ = [
     "read_tool_calls",
     "tool",
     "train",
+    "verify",
 ]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from launch.usage import Command
     from rl.config import Config
     from rl.task import UserCode
+    from rl.verify.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ def check(recipe: str | Path | None = None, /, *, gpu_memory: float | None = Non
     from launch.check import run_check
 
     return run_check(*_prepare("check", recipe, settings), gpu_memory)
+
+
+def verify(recipe: str | Path | None = None, /, **settings: Any) -> "Verdict":
+    """Whether `model`, with or without `adapter`, loads as what it is. Print the result, and look at its `problems`."""
+    from launch.verify import run_verification
+
+    config, _ = _prepare("verify", recipe, settings)
+    return run_verification(config)
 
 
 def _prepare(command: "Command", recipe: str | Path | None, settings: Mapping[str, Any]) -> tuple["Config", "UserCode"]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import tomli_w
 
 from rl.errors import UserError
+from rl.rewards.secrets import hide_secrets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,8 +17,8 @@ class LoraConfig:
     """The rank of every pair."""
     alpha: float = 32.0
     """A pair's product is scaled by alpha / rank."""
-    targets: tuple[str, ...] = ("all-linear",)
-    """Hugging Face module names, such as q_proj. all-linear is every projection but the routed experts."""
+    targets: tuple[str, ...] = ("auto",)
+    """Module names, such as q_proj. auto is all that stock SGLang serves; all-linear is all but the routed experts."""
     expert_rank: int = 4
     """The rank of each routed expert's pairs, if experts is a target. They are scaled like the others."""
 
@@ -115,7 +116,7 @@ class Config:
     revision: str | None = None
     """A hub model's branch, tag or commit. By default the commit that the run began with, or else the latest."""
     adapter: str | None = None
-    """A PEFT LoRA folder to start from. Its modules, ranks and scales replace the lora settings."""
+    """A PEFT LoRA folder or a run's checkpoint. Its modules, ranks and scales replace the lora settings."""
     other_base: bool = False
     """Use --adapter although it was trained on another model than --model."""
     out: str | None = None
@@ -127,7 +128,7 @@ class Config:
     prompt_key: str | None = None
     """The prompt's column, dotted if nested. By default the first of prompt, messages, question and problem."""
     prompt_template: str | None = None
-    """The prompt as text over a row's columns, such as '{context} Question: {question}'."""
+    """The prompt over a row's columns, such as '{context} {question}'. One column alone leaves the others out."""
     label_key: str | None = None
     """The label's column, dotted if nested. By default the first of label, reward_model.ground_truth and answer."""
     reward: str = "math"
@@ -149,7 +150,7 @@ class Config:
     thinking: bool | None = None
     """Qwen3.5's thinking mode. By default the chat template's choice."""
     date: str = "2026-01-01"
-    """The day that a chat template takes for today. It is fixed, so that prompts do not change overnight."""
+    """The day, as YYYY-MM-DD, that a chat template takes for today. It is fixed, so that prompts never change."""
 
     steps: int = 100
     """The step to stop after. A larger value extends a finished run."""
@@ -160,7 +161,7 @@ class Config:
     samples_per_prompt: int = 8
     """The size of a group."""
     max_prompt_tokens: int = 2048
-    """Longer prompts are skipped and counted."""
+    """Longer training prompts are skipped and counted; a longer evaluation prompt is refused."""
     max_new_tokens: int = 1024
     """The longest response, with all its turns and observations."""
     temperature: float = 1.0
@@ -317,11 +318,16 @@ def validate(config: Config) -> None:
         raise UserError(f"--min-lr {config.min_lr} is above --lr {config.lr}.")
 
 
-def to_table(section: Any) -> dict[str, Any]:
+def to_table(config: Config) -> dict[str, Any]:
+    """The settings as they are saved and shown, without the secrets in a reward's URL."""
+    return _plain(config) | {"reward": hide_secrets(config.reward)}
+
+
+def _plain(section: Any) -> dict[str, Any]:
     """TOML has no null, and every setting that can be None has that as its default."""
     values = {f.name: getattr(section, f.name) for f in fields(section)}
     plain = {key: list(v) if isinstance(v, tuple) else v for key, v in values.items() if v is not None}
-    return {key: to_table(value) if is_dataclass(value) else value for key, value in plain.items()}
+    return {key: _plain(value) if is_dataclass(value) else value for key, value in plain.items()}
 
 
 def to_toml(config: Config) -> str:

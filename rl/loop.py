@@ -20,7 +20,6 @@ from rl.run.folder import RunFolder
 from rl.run.metrics import Metrics, Stopwatch, rollout_metrics, speculation_metrics, train_metrics
 from rl.run.sample_files import write_samples
 from rl.run.saver import Saver
-from rl.samples import Example
 from rl.sync.bundle import Bundle, Shipment
 from rl.sync.service import gather_adapter
 from rl.task import Task
@@ -164,9 +163,7 @@ class Loop:
         """The bitwise check shows that the two sides agree. This shows that the model they agree on can read."""
         chat = self.task.chat
         tokens = text_tokens(chat, self.task.model.geometry.max_positions)
-        text = Example(tokens[:1], tokens[1:], logprobs=(0.0,) * len(tokens[1:]), advantage=0.0)
-        (logprobs,) = self.trainer.logprobs([text], 1.0)
-        perplexity = measure_perplexity(chat, tokens, logprobs.tolist())
+        perplexity = measure_perplexity(chat, tokens, self.trainer.score_text(tokens))
         log.info("Perplexity on the built-in text: %s.", perplexity)
         if perplexity.problem and self.expects_english:
             log.warning("%s Unless its weights are random, run `lockstep verify`.", perplexity.problem)

@@ -1,10 +1,11 @@
 """Everything that a run's settings point to, opened and checked before any worker starts."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,17 @@ from rl.config import Config, to_table
 from rl.data import PromptSet, Rows, held_out_prompts, read_rows
 from rl.environment import Environment, use_call_style
 from rl.errors import UserError
+from rl.export.adapter_folder import check_adapter_folder, load_adapter
+from rl.export.base_check import check_base
 from rl.layouts import check_layout, split_of
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
 from rl.model.hub import open_model
-from rl.model.peft_format import MTP_FOLDER, Adapter, read_adapter, read_adapter_config
+from rl.model.peft_format import MTP_FOLDER, Adapter
 from rl.pool import Pool
-from rl.rewards.scoring import Scorer, score_with, source_of
+from rl.rewards.labels import first_label_problem
+from rl.rewards.scoring import Scorer, prepare_environment, score_with, source_of
+from rl.rewards.secrets import hide_secrets
 from rl.samples import Prompt, Sample, Scored
 from rl.tool_schemas import load_environment, read_tools, schemas_of
 
@@ -52,6 +57,8 @@ class Task:
     scorer: Scorer | None  # None if the environment has a reward of its own
     pool: Pool
     context: int  # the longest prompt and response together
+    eval_digests: Mapping[str, str]  # of each evaluation file's rows
+    environment_imports: bytes  # stands for the user's files that the environment imports
 
     @property
     def prompts(self) -> PromptSet:
@@ -65,16 +72,26 @@ class Task:
         return self.scorer.submit(sample) if self.scorer else score_with(environment.reward, sample, self.pool)
 
     def digests(self) -> dict[str, str]:
-        """Of the inputs that can change under an unchanged setting."""
+        """Hashes of the inputs that can change under an unchanged setting, by the names that messages give them."""
         inputs = {
             "chat template": str(self.chat.tokenizer.chat_template).encode(),
             "tokenizer": self.chat.tokenizer_digest().encode(),
             "reward's file": self.scorer.source() if self.scorer else b"",
-            **({"list of tools": repr(self.chat.tools).encode()} if self.chat.tools else {}),
-            **({"environment": source_of(self.environment)} if self.environment else {}),
+            "reward's code": self.scorer.imported_sources() if self.scorer else b"",
         }
-        hashed = {name: xxhash.xxh3_64_hexdigest(content) for name, content in inputs.items()}
-        return {"training data": self.prompts.rows.digest, **hashed}
+        if self.chat.tools:
+            inputs["list of tools"] = repr(self.chat.tools).encode()
+        if self.environment:
+            inputs["environment"] = source_of(self.environment)
+            inputs["environment's code"] = self.environment_imports
+        if self.given:
+            inputs["starting adapter"] = Adapter(self.adapter.policy, self.given).digest().encode()
+        digests = {"training data": self.prompts.rows.digest}
+        digests |= {f"evaluation file {name}": digest for name, digest in self.eval_digests.items()}
+        digests |= {name: xxhash.xxh3_64_hexdigest(content) for name, content in inputs.items()}
+        if hide_secrets(self.config.reward) != self.config.reward:  # too few digits to give a secret away
+            digests["reward's URL"] = hashlib.sha256(self.config.reward.encode()).hexdigest()[:4]
+        return digests
 
 
 @contextmanager
@@ -84,7 +101,9 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
     code = code or UserCode()
     parse_date(config.date)
     with Pool(config.reward_workers, config.reward_timeout) as pool:
-        environment = load_environment(code.environment or config.environment)
+        named_environment = code.environment or config.environment
+        environment = load_environment(named_environment)
+        environment_imports = prepare_environment(environment, named_environment, pool) if environment else b""
         if has_own_reward := hasattr(environment, "reward"):
             if config.reward != Config.reward:
                 raise UserError(f"The environment has a reward of its own, so leave out --reward {config.reward}.")
@@ -93,9 +112,9 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
         rows, eval_rows = _read_data(config, needs_label=scorer is not None and scorer.needs_label)
         tools = [*(read_tools(Path(config.tools)) if config.tools else ()), *schemas_of(environment)]
         if config.adapter:
-            read_adapter_config(Path(config.adapter))
+            check_adapter_folder(Path(config.adapter))
 
-        model = open_model(config.model, with_weights)
+        model = open_model(config.model, with_weights, config.revision)
         adapter, given = _choose_adapter(config, model, is_trained=rows is not None)
         check_layout(config, model.geometry, adapter.policy, with_trainer=rows is not None)
         split_of(config)
@@ -107,8 +126,21 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
         if training:
             training.take(0, config.prompts_per_step, config.seed)
         held_out = held_out_prompts(eval_sets, model.geometry.max_positions, config.max_new_tokens)
-        context = longest + config.max_new_tokens
-        yield Task(config, model, adapter, given, chat, training, held_out, environment, scorer, pool, context)
+        yield Task(
+            config=replace(config, revision=model.revision),
+            model=model,
+            adapter=adapter,
+            given=given,
+            chat=chat,
+            training=training,
+            eval_prompts=held_out,
+            environment=environment,
+            scorer=scorer,
+            pool=pool,
+            context=longest + config.max_new_tokens,
+            eval_digests={name: some.digest for name, some in eval_rows.items()},
+            environment_imports=environment_imports,
+        )
 
 
 def _check_chat(chat: ChatFormat, environment: Environment | None, prompt_sets: Sequence[PromptSet]) -> None:
@@ -126,15 +158,19 @@ def _check_chat(chat: ChatFormat, environment: Environment | None, prompt_sets: 
 
 def _choose_adapter(config: Config, model: Checkpoint, is_trained: bool) -> tuple[AdapterSpec, Mapping[str, Tensor]]:
     """In a run the MTP head has pairs only if they are trained; an evaluation drafts with those that it is given."""
-    trains_mtp, speculates, lora = is_trained and config.mtp.train, config.rollout.speculate > 0, config.lora
+    trains_mtp = is_trained and config.mtp.train
+    speculates = config.rollout.speculate > 0
+    lora = config.lora
     if trains_mtp or speculates:
         model.require_mtp("--mtp.train" if trains_mtp else "--rollout.speculate")
     if config.adapter:
-        given = read_adapter(Path(config.adapter), model, with_mtp=trains_mtp if is_trained else speculates)
+        check_base(Path(config.adapter), model, config.other_base)
+        given = load_adapter(Path(config.adapter), model, with_mtp=trains_mtp if is_trained else speculates)
         if is_trained and speculates and not trains_mtp and Path(config.adapter, MTP_FOLDER).is_dir():
             log.warning("Without --mtp.train the drafts come from the bare MTP head, not from that of --adapter.")
     else:
-        given = Adapter(AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank), {})
+        spec = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank, model.format)
+        given = Adapter(spec, {})
     if trains_mtp and not given.spec.mtp.modules:
         return given.spec | AdapterSpec.for_mtp(model.names, lora.rank, lora.alpha), given.tensors
     return given.spec, given.tensors
@@ -142,11 +178,10 @@ def _choose_adapter(config: Config, model: Checkpoint, is_trained: bool) -> tupl
 
 def _read_data(config: Config, needs_label: bool) -> tuple[Rows | None, dict[str, Rows]]:
     def read(spec: str, split: str, limit: int | None = None) -> Rows:
-        rows = read_rows(spec, config.prompt_key, config.label_key, split, config.prompt_template)[:limit]
-        if needs_label and (row := rows.first_unusable_label()):
-            problem = f"{row.source} has the label {row.label!r}, and --reward {config.reward} needs text or a number"
-            raise UserError(f"{problem}. Name the label's column with --label-key.")
-        return rows
+        rows = read_rows(spec, config.prompt_key, config.label_key, split, config.prompt_template)
+        if needs_label:  # in the whole file, since the other labels tell how one such as 3,5 is meant
+            _check_labels(rows, config.reward)
+        return rows[:limit]
 
     training = read(config.data, "train") if config.data else None
     held_out: dict[str, Rows] = {}
@@ -161,6 +196,16 @@ def _read_data(config: Config, needs_label: bool) -> tuple[Rows | None, dict[str
             )
         held_out[rows.name] = rows
     return training, held_out
+
+
+def _check_labels(rows: Rows, reward: str) -> None:
+    """Refuse a label that this built-in reward could never score, or would take for another value."""
+    if row := rows.first_unusable_label():
+        problem = f"{row.source} has the label {row.label!r}, and --reward {reward} needs text or a number"
+        raise UserError(f"{problem}. Name the label's column with --label-key.")
+    if found := first_label_problem(reward, rows.labels(), rows.delimiter):
+        index, problem = found
+        raise UserError(f"{rows[index].source} has the label {rows[index].label!r:.200}, which {problem}")
 
 
 def _longest_prompt(config: Config, model: Checkpoint, chat: ChatFormat) -> int:

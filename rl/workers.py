@@ -4,9 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from torch import Tensor
-
-from rl.samples import Completion, Example, Request, Sampling
+from rl.samples import Completion, Example, Request, Sampling, Tokens
 from rl.sync.bundle import Bundle, Shipment
 
 
@@ -50,8 +48,8 @@ class Trainer(Protocol):
         A call that raises leaves the adapter and the optimizer as they were, or else `export_state` refuses.
         """
 
-    def logprobs(self, examples: Sequence[Example], temperature: float | None = None) -> list[Tensor]:
-        """Those of each example's sampled tokens under the present adapter, by default at the run's temperature."""
+    def score_text(self, tokens: Tokens) -> list[float]:
+        """The logprob of each token after the first, under the present adapter at temperature 1."""
 
     def load_reference(self, adapter: Bundle) -> None:
         """Have the KL term pull towards this adapter instead of towards the bare model."""

@@ -18,6 +18,7 @@ from rollout.actor import start_sampler
 from tests.hosts import Host, Hosts, make_trainer
 from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens, with_mtp
 from tests.rl.kernels.support import relative_error
+from tests.trainer import inside
 
 CPU, SPLIT = torch.device("cpu"), 4
 REQUESTS = [Request(random_tokens(length), seed) for seed, length in enumerate((1, 63, 64, 65, 130, 9, 9))]
@@ -88,6 +89,7 @@ def test_a_trainers_layout_is_exact_learns_as_one_rank_does_and_resumes_in_anoth
     trainers, sampled, specs, kind, layout
 ):
     batch, one, many = sampled(kind, 1), trainers(kind), trainers(kind, layout)
+    at_the_start = many.apply(inside.exchanges_by_group)
     names, adapter = Checkpoint(specs(kind).folder).names, specs(kind).adapter
     whole, gathered = (gather_adapter(trainer, names, adapter, 0, 20_000) for trainer in (one, many))
     assert gathered.checksums == whole.checksums and len(whole.buckets) > 3
@@ -97,6 +99,8 @@ def test_a_trainers_layout_is_exact_learns_as_one_rank_does_and_resumes_in_anoth
         many.train(planted, 0.0)
     wanted, found = one.train(batch, 0.0), many.train(batch, 0.0)
     assert found.logprob_max_diff == 0
+    # NCCL takes a group's buffers at its first call, which must come before the step plans its memory.
+    assert list(map(bool, at_the_start)) == list(map(bool, many.apply(inside.exchanges_by_group)))
     assert vars(found) == pytest.approx(vars(wanted), rel=0.01) and found.loss == pytest.approx(wanted.loss, rel=1e-5)
     moments = [trainer.export_state().moments[0].tensors() for trainer in (many, one)]  # the gradients' running mean
     assert max(relative_error(moments[0][key], gradient) for key, gradient in moments[1].items()) < 0.05

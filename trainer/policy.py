@@ -19,7 +19,7 @@ from rl.losses import Objective
 from rl.memory import leave_spare_memory, peak_memory
 from rl.model.projection import projections
 from rl.model.weights import ModelSpec, Weights
-from rl.samples import Example
+from rl.samples import Example, Tokens
 from rl.sync.bundle import Bundle
 from rl.workers import TrainerState, TrainStats
 from trainer.batching import FILLER
@@ -77,11 +77,14 @@ class MegatronTrainer:
         leave_spare_memory(self.device)
         return stats
 
-    def logprobs(self, examples: Sequence[Example], temperature: float | None = None) -> list[Tensor]:
-        passes = self.passes if temperature is None else replace(self.passes, temperature=temperature)
-        self._round_masters()
-        found = logprobs_of(passes.forward(passes.micro_batches(examples, range(len(examples)))))
-        return [found[index] for index in range(len(examples))]
+    def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """The logprobs of each example's sampled tokens under the present adapter."""
+        return self._logprobs(examples, self.passes)
+
+    def score_text(self, tokens: Tokens) -> list[float]:
+        text = Example(tokens[:1], tokens[1:], logprobs=(0.0,) * len(tokens[1:]), advantage=0.0)
+        (logprobs,) = self._logprobs([text], replace(self.passes, temperature=1.0))
+        return logprobs.tolist()
 
     def export_adapter(self, keys: Sequence[str]) -> Bundle | None:
         return self.state.export_adapter(keys)
@@ -141,6 +144,11 @@ class MegatronTrainer:
             num_checked_tokens=len(differences),
             mtp_loss=mtp_loss,
         )
+
+    def _logprobs(self, examples: Sequence[Example], passes: Passes) -> list[Tensor]:
+        self._round_masters()
+        found = logprobs_of(passes.forward(passes.micro_batches(examples, range(len(examples)))))
+        return [found[index] for index in range(len(examples))]
 
     def _backpropagate(
         self, examples: Sequence[Example], chosen: Sequence[int], observe: Observer | None

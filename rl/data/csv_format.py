@@ -29,6 +29,7 @@ class CsvBlock(Block):
     """Packs each record's cells as a JSON list on one line."""
 
     names: Sequence[str]  # empty for a column that is dropped
+    delimiter: str
 
     def record(self, index: int) -> Record:
         cells = zip(self.names, orjson.loads(packed_lines(self.packed)[index]), strict=True)
@@ -85,14 +86,14 @@ def read_csv(head: str, rest: Iterator[str], file: str, prompt_keys: Sequence[st
                 numbers.append(line)
                 rows.append(orjson.dumps(cells, option=orjson.OPT_APPEND_NEWLINE))
                 if (size := size + len(content)) >= BLOCK_SIZE:
-                    yield CsvBlock(file, numbers, Packed.of(b"".join(rows)), names)
+                    yield CsvBlock(file, numbers, Packed.of(b"".join(rows)), names, header.delimiter)
                     numbers, rows, size = array("q"), [], 0
             line = header.line + reader.line_num
     except csv.Error as error:
         problem = TOO_LARGE if "limit" in str(error) else f"has a quote that does not close at a cell's end. {QUOTING}"
         raise UserError(f"{file}, line {line} {problem}") from None
     if rows:
-        yield CsvBlock(file, numbers, Packed.of(b"".join(rows)), names)
+        yield CsvBlock(file, numbers, Packed.of(b"".join(rows)), names, header.delimiter)
 
 
 def _find_header(head: str, delimiter: str, wanted: Collection[str]) -> Header | None:

@@ -89,6 +89,10 @@ class Layout:
         tools = record.get(self.tools)
         return prompt, label, checked_tools(tools, exact) if tools else None
 
+    def label_of(self, record: Record) -> Any:
+        """Return the label as a reward gets it."""
+        return self._final_answer(value_at(record, self.label)) if self.label else None
+
     def check_nothing_lost(self, record: Record, unshown: Sequence[str], texts: Sequence[str]) -> None:
         """Refuse a row that has, in one of the `unshown` columns, something that its prompt does not say."""
         if not any(self._is_lost(name, record.get(name), texts) for name in unshown):
@@ -121,8 +125,7 @@ class Layout:
         prompt = with_system(prompt, record, self.system_columns(record))
         if not isinstance(prompt, str):
             prompt = [{"content": ""} | {key: v for key, v in message.items() if v is not None} for message in prompt]
-        if self.ends_like_gsm8k and isinstance(label, str) and (ending := GSM8K_ENDING.search(label)):
-            label = ending[1].rstrip()
+        label = self._final_answer(label)
         taken = [self.label, (self.tools,)] if self.template else [self.prompt, self.label, (self.tools,)]
         metadata = {
             fold(key) if fold(key) in KNOWN_COLUMNS and fold(key) not in record else key: value
@@ -130,6 +133,11 @@ class Layout:
             if (key,) not in taken
         }
         return Row(prompt, label, metadata | {"tools": tools} if tools else metadata, source)
+
+    def _final_answer(self, label: Any) -> Any:
+        if self.ends_like_gsm8k and isinstance(label, str) and (ending := GSM8K_ENDING.search(label)):
+            return ending[1].rstrip()
+        return label
 
     def _is_unmentioned(self, name: str) -> bool:
         if name in self.shown or (name,) == self.label[:1]:

@@ -1,8 +1,9 @@
 """A data set's rows: all checked when it is opened, and each built when it is asked for."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any, overload
 
 import numpy as np
@@ -10,6 +11,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from rl.data.blocks import BadRow, Block
 from rl.data.columns import no_such_column
+from rl.data.csv_format import CsvBlock
 from rl.data.formats import read_blocks
 from rl.data.layout import PROMPT_KEYS, Layout
 from rl.data.prompt_template import names_in
@@ -84,6 +86,18 @@ class Rows(Sequence[Row]):
     def template_cells(self, row: Row) -> list[Any]:
         """The values that the prompt template, if there is one, made the row's prompt of."""
         return [row.metadata.get(name) for name in self._layout.shown] if self._layout.template else []
+
+    @property
+    def delimiter(self) -> str | None:
+        """What separates the cells, if the rows come from a CSV file."""
+        block = self._blocks[0]
+        return block.delimiter if isinstance(block, CsvBlock) else None
+
+    def labels(self) -> Iterator[Any]:
+        """Every row's label, much more quickly than building the rows. Numbers may be rounded."""
+        records = chain.from_iterable(block.scan(self._layout.label[:1].__contains__) for block in self._blocks)
+        own = islice(records, self._positions.start, self._positions.stop, self._positions.step)
+        return map(self._layout.label_of, own)
 
     def first_unusable_label(self) -> Row | None:
         """A usable label is text that is not blank, a finite number, or a list of at least one of those."""

@@ -52,6 +52,7 @@ class Saved:
     trainer: TrainerState
     unlogged: Mapping[str, float] | None = None  # the step's metrics, which are logged after its evaluation
     is_temporary: bool = False  # the next checkpoint replaces it
+    format: int = FORMAT
 
 
 class StateFile(BaseModel):
@@ -150,9 +151,16 @@ def read_checkpoint(path: Path) -> Saved:
         if _checksum(path / name) != checksum:
             raise DamagedCheckpoint(f"{name} is not as it was written")
         tensors[name.rpartition("-")[0]] |= load_file(path / name)
-    trainer = _trainer_state(state, tensors)
-    position = Position(state.step, state.data_position)
-    return Saved(state.identity, position, state.settings, state.digests, trainer, state.unlogged, state.is_temporary)
+    return Saved(
+        identity=state.identity,
+        position=Position(state.step, state.data_position),
+        settings=state.settings,
+        digests=state.digests,
+        trainer=_trainer_state(state, tensors),
+        unlogged=state.unlogged,
+        is_temporary=state.is_temporary,
+        format=state.format,
+    )
 
 
 def prune_checkpoints(run: Path, keep: int | None) -> None:

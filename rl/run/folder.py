@@ -18,11 +18,13 @@ from safetensors import SafetensorError
 
 from rl.config import Config, to_table, to_toml
 from rl.errors import UserError
-from rl.files import PARTIAL, flush, new_folder, write_file
+from rl.export.adapter_folder import write_adapter_folder
+from rl.export.origin import Origin
+from rl.files import PARTIAL, flush, write_file
 from rl.layouts import split_of
 from rl.model.adapter import AdapterSpec
 from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import write_adapter
+from rl.model.peft_format import Adapter
 from rl.report import write_report
 from rl.run import checkpoints
 from rl.run.changes import Change, read_changes, write_changes
@@ -53,9 +55,9 @@ class RunFolder:
         stored_split = self.saved.settings.get("split", 1) if self.saved else None
         self.config = replace(config, split=split_of(config, stored_split))
         run_file = read_run_file(self.path)
-        self.identity = self._agree_on_identity(run_file)
         if run_file:
             self._refuse_to_drop_saved_steps(run_file)
+        self.identity = self._agree_on_identity(run_file)
         self._refuse_another_end()
 
     @property
@@ -142,9 +144,9 @@ class RunFolder:
         """Brings run.json, the adapter and the older checkpoints in line with the latest one."""
         assert self.config.model is not None
         write_run_file(self.path, self.identity, saved.position.step)
-        with new_folder(self.path / ADAPTER) as folder:
-            tensors = saved.trainer.masters.tensors()
-            write_adapter(folder, tensors, self.adapter, self.config.model, self.model.geometry.family)
+        adapter = Adapter(self.adapter, saved.trainer.masters.tensors())
+        origin = Origin.of(self.model, self.config.model, self.identity.wandb_id, saved.position.step)
+        write_adapter_folder(self.path / ADAPTER, adapter, self.model, origin)
         checkpoints.prune_checkpoints(self.path, self.config.keep_checkpoints)
 
     def _latest_checkpoint(self) -> Saved | None:
@@ -161,7 +163,7 @@ class RunFolder:
 
     def _agree_on_identity(self, run_file: RunFile | None) -> Identity:
         shape = {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in self.adapter.modules.items()}
-        new = Identity(secrets.token_hex(4), self.model.fingerprint(), shape)
+        new = Identity(secrets.token_hex(4), self.model.fingerprint(), shape, self.model.digest())
         if self.saved:
             old = self.saved.identity
         elif run_file:
@@ -228,7 +230,10 @@ class RunFolder:
         step = saved.position.step
         is_evaluated = self.unlogged is None
         recorded = read_changes(self.path)
-        new = [Change(step if is_evaluated else step - 1, description) for description in self._changes_since(saved)]
+        descriptions = self._changes_since(saved)
+        if saved.format == 1 and not self.is_finished:
+            descriptions.append("Lockstep's rules for scoring changed")
+        new = [Change(step if is_evaluated else step - 1, description) for description in descriptions]
         changes = list(dict.fromkeys([*(change for change in recorded if change.step < step), *new]))
         if changes != recorded:
             write_changes(self.path, changes)

@@ -1,5 +1,6 @@
 """The settings of a run that goes on: those that it keeps from its start, and how the others have changed."""
 
+import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -8,28 +9,37 @@ from typing import Any
 
 from rl.config import OPERATIONAL, Config, LoraConfig, flag, flatten, to_table
 from rl.data import data_name
+from rl.rewards.secrets import hide_secrets
 from rl.run.checkpoints import DamagedCheckpoint, checkpoint_paths, read_state
+from rl.run.sample_files import SAMPLES
 
 # The run's identity or a digest covers what these stand for, so their spelling is free to change.
 COMPARED_BY_CONTENT = ("model", "revision", "data", "lora.")
+# Digests that cover another one's file and its imports. A change in that file is named once.
+INCLUDES = {"reward's code": "reward's file", "environment's code": "environment"}
 
 
 def with_stored_settings(config: Config) -> Config:
-    """Where the user has not chosen them, the targets and the model's revision are those of the run in --out."""
+    """Keeps what the run in --out began with, such as its targets and revision, unless the user has chosen others."""
     assert config.out is not None
     stored = stored_settings(Path(config.out))
     if "lora.targets" in stored and config.lora.targets == LoraConfig.targets:
         config = replace(config, lora=replace(config.lora, targets=tuple(stored["lora.targets"])))
     if config.revision is None and config.model == stored.get("model"):
         config = replace(config, revision=stored.get("revision"))
+    if "adapter" in stored and checkpoint_paths(Path(config.out)):  # the run has long accepted it
+        config = replace(config, other_base=True)
     return config
 
 
 def stored_settings(run: Path) -> dict[str, Any]:
-    """Those of the latest checkpoint that can be read, by dotted key."""
+    """Those of the latest checkpoint that can be read or, if the run has only sampled, of its config.toml."""
     for path in checkpoint_paths(run):
         with suppress(DamagedCheckpoint):
             return flatten(read_state(path).settings)
+    if any((run / SAMPLES).glob("step-*")):
+        with suppress(OSError, ValueError):
+            return flatten(tomllib.loads((run / "config.toml").read_text("utf-8")))
     return {}
 
 
@@ -45,8 +55,8 @@ def describe_changes(
         new = _portable(key, now.get(key))
         if was != new and not key.startswith(OPERATIONAL + COMPARED_BY_CONTENT):
             changes.append(f"{flag(key)} changed from {was} to {new}")
-    changes += [f"the {name} changed" for name, digest in digests.items() if old_digests.get(name, digest) != digest]
-    return changes
+    changed = [name for name, digest in digests.items() if old_digests.get(name, digest) != digest]
+    return changes + [f"the {name} changed" for name in changed if INCLUDES.get(name) not in changed]
 
 
 def _portable(key: str, value: Any) -> Any:
@@ -59,5 +69,5 @@ def _portable(key: str, value: Any) -> Any:
         return "a folder" if key == "adapter" else "a file"
     if key in ("reward", "environment"):
         is_file = value.startswith("/") and value.rpartition(":")[0].endswith(".py")
-        return Path(value).name if is_file else value
+        return Path(value).name if is_file else hide_secrets(value)
     return value

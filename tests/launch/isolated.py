@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from contextlib import suppress
@@ -14,6 +15,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 LOCKSTEP = [sys.executable, "-m", "launch.cli"]
+NOT_INHERITED = ("RAY_", "WANDB_", "TORCHINDUCTOR_")
 UNSHARE = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 # SIOCSIFFLAGS with IFF_UP | IFF_RUNNING on lo, then the command itself.
 ENTER = (
@@ -37,11 +39,13 @@ class Isolated:
         if not can_isolate():
             pytest.skip("needs `unshare --net`, to keep Ray off the network")
         self.mark, self.log = uuid.uuid4().hex, folder / f"output-{time.time_ns()}.log"
+        self.temporary = tempfile.TemporaryDirectory(dir="/tmp")  # a short path, as Ray's sockets need
         (folder / "home").mkdir(exist_ok=True)
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "WANDB_"))}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
         environment |= {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": str(folder / "home"),
+            "TMPDIR": self.temporary.name,
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_WAIT_POLICY": "passive",  # other tests share the cores
             "RAY_worker_niceness": "0",  # and would otherwise starve Ray's workers
@@ -63,6 +67,11 @@ class Isolated:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait(30)
+        self.temporary.cleanup()
+
+    def litter(self):
+        """What is in the command's temporary folder."""
+        return sorted(path.name for path in Path(self.temporary.name).iterdir())
 
     def alive(self):
         found = psutil.process_iter(["environ"])

@@ -2,17 +2,19 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import lockstep
 from launch.cli import main
 from rl.chat import CHATML, write_byte_tokenizer
-from rl.model import hub
-from rl.model.shards import read_header
+from rl.collect import blank_sample
+from rl.config import Config
+from rl.task import open_task
 from tests.launch.isolated import ROOT
+from tests.rl.model.test_hub import FIRST, hub  # noqa: F401
 
 THINKING = CHATML.replace("assistant\n", "assistant\n{% if enable_thinking is not false %}<think>\n{% endif %}")
 
@@ -64,18 +66,38 @@ def test_a_run_that_does_not_fit_is_refused_with_both_numbers(flags, capsys):
     assert "GiB on 1 shared GPU, which has 2.0" in capsys.readouterr().err
 
 
-def test_a_hub_model_is_checked_from_its_headers_alone(flags, monkeypatch):
-    def download(model, allow_patterns):
-        assert "model.safetensors" not in allow_patterns
-        return shutil.copytree("model", "cache", ignore=shutil.ignore_patterns("*.safetensors"))
-
-    def header(model, name, revision):
-        return SimpleNamespace(tensors={stored.name: stored for stored in read_header(Path("model", name))})
-
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    monkeypatch.setattr(hub, "parse_safetensors_file_metadata", header)
-    local, remote = (lockstep.check(model=model, data="d.csv", reward="exact") for model in ("model", "owner/name"))
+def test_a_hub_model_is_checked_from_its_headers_alone(flags, hub, tmp_path):  # noqa: F811
+    hub.commits[FIRST] = tmp_path / "model"
+    local, remote = (lockstep.check(model=model, data="d.csv", reward="exact") for model in ("model", "lab/model"))
     assert (remote.quantized, remote.memory_gib) == (local.quantized, local.memory_gib)
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
+def test_the_default_targets_suit_every_export_and_others_are_known_not_to_before_training(flags):
+    default, more = (
+        lockstep.check(model="model", data="d.csv", reward="exact", lora=lora)
+        for lora in ({}, {"targets": "all-linear"})
+    )
+    assert default.exports == {"peft": None, "sglang": None, "merged": None} and "--sglang: works" in str(default)
+    assert "in_proj_a" in more.exports["sglang"] and set(more.adapted) - set(default.adapted) == {
+        "in_proj_a",
+        "in_proj_b",
+    }
+
+
+@pytest.mark.parametrize("label", ["3,5", "(7)"])
+def test_a_label_that_could_never_score_is_refused_by_its_row(flags, capsys, label):
+    Path("d.csv").write_text(f"Question;Answer\n6 x 7?;42\nHow much?;{label}\n")
+    assert main(flags) == 2 and f"d.csv, line 3 has the label '{label}'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("label", "answer"), [("1.234,5", "1234.5"), ("12 000", "12000")])
+def test_a_label_with_grouped_digits_stands_for_its_number(flags, label, answer):
+    Path("d.csv").write_text(f"Question;Answer\nHow much?;{label}\n")
+    with open_task(Config(model="model", data="d.csv", thinking=False)) as task:
+        (prompt,), _ = task.prompts.take(0, 1, 0)
+        sample = replace(blank_sample(prompt, 0, 0), response=f"\\boxed{{{answer}}}")
+        assert task.score(sample, None).result().reward == 1
 
 
 def test_the_calculator_example_passes_with_the_data_that_it_writes(flags):

@@ -182,3 +182,36 @@ def test_a_terminal_gets_one_live_line():
         for step in range(1, 10):
             progress.show(row | {"step": step, "rollout/raw_reward": step / 10, "rollout/response_len/mean": 5})
     assert screen.getvalue().count("\n") == 1 and "reward 0.900  length 5  logprob diff 0" in screen.getvalue()
+
+
+def test_each_command_has_its_own_help_and_there_is_a_version(capsys):
+    helps = {}
+    for command in ("train", "check", "eval", "verify"):
+        with pytest.raises(SystemExit, match="0"):
+            main([command, "--help"])
+        helps[command] = capsys.readouterr().out
+    assert [command for command, text in helps.items() if "Train a LoRA" in text] == ["train"]
+    assert [command for command, text in helps.items() if "--lr " in text] == ["train", "check"]
+    assert "--gpu-memory" in helps["check"] and "--eval-data" in helps["eval"] and "--adapter" in helps["verify"]
+    assert main(["--version"]) == 0 and re.fullmatch(r"lockstep \d+\.\d+\.\d+\n", capsys.readouterr().out)
+
+
+def test_an_uploaded_working_directory_resumes_its_run_whatever_path_ray_gives_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    outs = []
+    for session, data in (("first", "d.jsonl"), ("second", "d.jsonl"), ("second", "other/d.jsonl")):
+        copy = tmp_path / session / "working_dir_files" / f"package-{session}"
+        (copy / "model").mkdir(parents=True, exist_ok=True)
+        monkeypatch.chdir(copy)
+        outs.append(parse_settings(["--model", "model", "--data", data, "--reward", "r.py:f", "--tools", "t"]).out)
+    assert outs[0] == outs[1] != outs[2] and outs[0].startswith(f"{tmp_path}/lockstep/runs/")
+
+
+def test_a_rows_terminal_escapes_are_shown_and_not_obeyed(models, capsys):
+    row = {"prompt": "Q\x1b]0;title\x07\x9b2J\u202e", "label": "1"}
+    Path("d.jsonl").write_text(json.dumps(row))
+    Path("r.py").write_text("def reward(sample): raise ValueError(sample.prompt)")
+    assert main(["check", "--model", str(models("text")), "--data", "d.jsonl", "--reward", "r.py:reward"]) == 2
+    for text in capsys.readouterr():
+        assert r"Q\x1b]0;title\x07\x9b2J\u202e" in text and text.replace("\n", "").isprintable()

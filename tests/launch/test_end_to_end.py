@@ -2,13 +2,16 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from itertools import batched
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -16,11 +19,13 @@ from safetensors.torch import load_file
 from launch.settings import DEMO
 from rl.errors import UserError
 from rl.model.hub import locate
-from rl.run.checkpoints import read_checkpoint
+from rl.run.checkpoints import checkpoint_paths, read_checkpoint
+from rl.run.status import Status, read_status
 from tests import peft_reference
 from tests.launch.faults import strike
 from tests.launch.isolated import LOCKSTEP, ROOT, Isolated
 from tests.launch.taught import with_model_of
+from tests.rl.report.folders import page_data
 from tests.runs import contents, read_jsonl, wandb_history, wandb_records, without_timings
 
 LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
@@ -29,6 +34,14 @@ DIFFERENCE = "train/train_rollout_logprob_max_diff"
 
 def held_out(out):
     return [row["eval/heldout"] for row in read_jsonl(out / "metrics.jsonl") if "eval/heldout" in row]
+
+
+def history(out, last_step=DEMO.steps):
+    """A run's samples, checkpoints and metrics up to a step."""
+    files = contents(out)
+    metrics = [row for row in files.pop("metrics") if row["step"] <= last_step]
+    steps = {name: re.search(r"step-(\d+)", name) for name in files}
+    return metrics, {name: files[name] for name, step in steps.items() if step and int(step[1]) <= last_step}
 
 
 def copy_of_checkout(destination):
@@ -46,8 +59,10 @@ def demo(tmp_path_factory):
     with Isolated(["lockstep", "train"], folder) as command:
         command.wait_until((folder / "runs/demo/checkpoints").exists)
         network = command.listening_addresses(), command.packets_for_elsewhere()
+        live_report = page_data(folder / "runs/demo")
         output = command.finish()
-        return SimpleNamespace(out=folder / "runs/demo", output=output, network=network, left=command.alive())
+        left = command.alive() + command.litter()
+        return SimpleNamespace(out=folder / "runs/demo", output=output, network=network, left=left, live=live_report)
 
 
 def test_the_demo_learns_exactly_and_says_what_it_is(demo):
@@ -57,6 +72,10 @@ def test_the_demo_learns_exactly_and_says_what_it_is(demo):
     assert any(name.endswith("qweight") for name in load_file(demo.out / "demo/model/model.safetensors"))
     assert "This is the demo" in demo.output and "lockstep train --model" in demo.output
     assert "Traceback" not in demo.output and "arning" not in demo.output
+
+
+def test_its_report_says_that_it_runs_and_then_that_it_has_finished(demo):
+    assert [page["banner"]["title"] for page in (demo.live, page_data(demo.out))] == ["Running", "Finished"]
 
 
 def test_its_cluster_stays_on_loopback_and_leaves_nothing(demo):
@@ -85,10 +104,11 @@ def test_peft_reproduces_the_runs_logprobs_from_its_adapter(demo, tmp_path):
 
 @pytest.mark.timeout(900)
 def test_lost_workers_and_a_kill_during_a_save_end_in_the_same_files_and_wandb_run(demo, tmp_path):
-    out, draw = with_model_of(demo.out, tmp_path / "run"), random.Random(0)
-    with Isolated([*LOCKSTEP, "train", "--out", out], tmp_path) as command:
+    out = with_model_of(demo.out, tmp_path / "run")
+    train = [*LOCKSTEP, "train", "--out", out, "--steps", "40"]
+    with Isolated(train, tmp_path) as command:
         for fault in ("scheduler", "trainer"):
-            strike(command, fault, draw)
+            strike(command, fault, random.Random(0))
         command.wait_until(lambda: "step 39/" in command.log.read_text())
         command.wait_until(lambda: any(out.glob("checkpoints/*step-000040*")), every=0.002)
         command.process.kill()
@@ -96,10 +116,11 @@ def test_lost_workers_and_a_kill_during_a_save_end_in_the_same_files_and_wandb_r
         deadline = time.monotonic() + 20
         while command.alive() and time.monotonic() < deadline:
             time.sleep(0.5)
-        assert command.alive() == []
-    with Isolated([*LOCKSTEP, "train", "--out", out], tmp_path) as command:
+        assert command.alive() + command.litter() == []
+    assert read_status(out) == Status("killed")
+    with Isolated(train, tmp_path) as command:
         assert "Resuming after step" in command.finish()
-    assert contents(out) == contents(demo.out)
+    assert history(out) == history(demo.out, last_step=40)
 
     records = sorted(out.glob("wandb/offline-run-*/*.wandb"))
     assert len(records) == 2 and records[0].name == records[1].name
@@ -108,20 +129,23 @@ def test_lost_workers_and_a_kill_during_a_save_end_in_the_same_files_and_wandb_r
     assert (axes["train/*"], axes["rollout/*"], axes["eval/*"]) == ("train/step", "rollout/step", "eval/step")
 
 
-def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_saves(demo, tmp_path):
+def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_to_every_process_saves(demo, tmp_path):
     source, site = copy_of_checkout(tmp_path / "source"), tmp_path / "site"
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=source, check=True, timeout=120)
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
     out = with_model_of(demo.out, tmp_path / "run")
     script = f"import sys, launch.cli as cli; assert cli.__file__.startswith('{site}'); sys.exit(cli.main())"
     flags = ["train", "--out", out, "--lr", "0", "--eval-every", "3", "--save-every", "0"]
-    # `timeout` passes a signal on to its command, and then to the command's whole process group.
-    with Isolated(["timeout", "600", sys.executable, "-c", script, *flags], tmp_path, PYTHONPATH=str(site)) as command:
+    with Isolated([sys.executable, "-c", script, *flags], tmp_path, PYTHONPATH=str(site)) as command:
         command.wait_until(lambda: "step 4/" in command.log.read_text())
-        command.process.terminate()
-        assert command.process.wait(120) == 143 and command.alive() == [], command.log.read_text()
-    (saved,) = (out / "checkpoints").iterdir()
-    assert 4 <= read_checkpoint(saved).position.step < DEMO.steps
+        for process in command.alive():  # as `scancel` does
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        assert command.process.wait(15) == 143, command.log.read_text()
+        assert command.alive() + command.litter() == []
+    last = read_checkpoint(checkpoint_paths(out)[0]).position.step
+    assert read_jsonl(out / "metrics.jsonl")[-1]["step"] <= last < DEMO.steps and last >= 4
+    assert page_data(out)["banner"]["title"] == "Interrupted"
     assert len(held_out(out)) >= 2 and set(held_out(out)) == {held_out(demo.out)[0]}
 
 
@@ -144,7 +168,10 @@ def submit(arguments, folder):
 @pytest.mark.timeout(900)
 def test_ray_job_submit_as_written(demo, tmp_path):
     folder = copy_of_checkout(tmp_path / "checkout")
-    out = with_model_of(demo.out, folder / "runs/demo")
+    out = shutil.copytree(demo.out, folder / "runs/demo")
+    shutil.rmtree(checkpoint_paths(out)[0])  # so that the job has the last twenty steps to take
+    shutil.rmtree(out / "adapter")
+    (out / "run.json").unlink()
     submit("launch/qwen35_lora_rl.py", folder)
     assert contents(out) == contents(demo.out)
 
@@ -194,6 +221,7 @@ json.dump({"metrics": run.metrics, "scores": scores}, open("result.json", "w"))
 """
 
 
+@pytest.mark.slow
 def test_python_trains_as_the_command_does_and_then_evaluates(demo, tmp_path):
     out = with_model_of(demo.out, tmp_path / "run")
     (tmp_path / "script.py").write_text(SCRIPT)

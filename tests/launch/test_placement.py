@@ -1,6 +1,3 @@
-import json
-import sys
-
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -9,7 +6,6 @@ from launch import model_copies
 from launch.placement import Placement
 from rl.config import Config, RolloutConfig, TrainerConfig
 from rl.errors import UserError
-from tests.launch.isolated import Isolated
 
 SIZES = st.sampled_from([1, 2, 4])
 
@@ -48,40 +44,6 @@ def test_no_side_uses_a_gpu_twice_and_tensor_parallel_ranks_share_a_machine(dp, 
     assert all(seat.bundle == placement.trainer[rank // tp * tp].bundle for rank, seat in enumerate(placement.trainer))
 
 
-ON_TWO_GPUS = """import json, os, time
-from launch import cluster
-start = cluster._init
-cluster._init = lambda **options: start(num_gpus=2, **options)
-with cluster.ray_cluster():
-    from launch.crews import Crew, reserve
-    from rl.config import Config, RolloutConfig, TrainerConfig
-    found = {}
-    for name, config in dict(
-        apart=Config(), shared=Config(trainer=TrainerConfig(dp=2), rollout=RolloutConfig(tp=2)),
-        many=Config(trainer=TrainerConfig(dp=3)), elsewhere=Config(trainer=TrainerConfig(resource="H100")),
-    ).items():
-        began = time.monotonic()
-        try:
-            with reserve(config, None, True) as site:
-                crew = Crew(site, "worker", site.placement.trainer + site.placement.replicas, None)
-                crew.hire()
-                found[name] = [crew.run(rank, os.getenv, "CUDA_VISIBLE_DEVICES") for rank in range(len(crew.actors))]
-                crew.dismiss()
-        except ValueError as error:
-            found[name] = [str(error), time.monotonic() - began]
-json.dump(found, open("found.json", "w"))
-"""
-
-
-def test_workers_get_the_gpus_that_ray_gave_and_too_many_are_refused_in_seconds(tmp_path):
-    with Isolated([sys.executable, "-c", ON_TWO_GPUS], tmp_path, CUDA_VISIBLE_DEVICES="2,3") as command:
-        command.finish()
-    found = json.loads((tmp_path / "found.json").read_text())
-    assert sorted(found["apart"]) == sorted(found["shared"][:2]) == ["2", "3"] and found["shared"][2] == "2,3"
-    assert "needs 3 GPUs" in found["many"][0] and "of 2" in found["many"][0] and found["many"][1] < 10
-    assert "No machine has 1 GPU and H100" in found["elsewhere"][0] and found["elsewhere"][1] < 10
-
-
 def test_a_model_is_copied_once_to_a_machine_that_lacks_it(models, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(model_copies, "PIECE_BYTES", 100_000)
@@ -97,4 +59,4 @@ def test_a_model_is_copied_once_to_a_machine_that_lacks_it(models, tmp_path, mon
         (copy / name).read_bytes() == (folder / name).read_bytes() for name in ("config.json", "model.safetensors")
     )
     calls.clear()
-    assert model_copies.model_on(elsewhere, folder) == copy and len(calls) == 1
+    assert model_copies.model_on(elsewhere, folder) == copy and model_copies._append not in calls

@@ -7,7 +7,6 @@ import pytest
 from rl.config import RolloutConfig
 from rl.errors import RunError, UserError
 from rollout.actor import start_sampler
-from tests.hosts import Host
 from tests.models import model_spec
 
 
@@ -31,15 +30,11 @@ def start_with_stock_sampler():
         hooks.HookedEngine(None, SimpleNamespace(mailbox=None), device="cuda")
 
 
-def test_a_hook_that_does_not_apply_stops_the_start():
-    host = Host()
-    try:
-        with pytest.raises(RunError, match=r"no layers\.sampler\.no_such_function to hook"):
-            host.run(hook_something_that_is_gone)
-        with pytest.raises(RunError, match=r"SGLang is running .*'Sampler'"):
-            host.run(start_with_stock_sampler)
-    finally:
-        host.close()
+def test_a_hook_that_does_not_apply_stops_the_start(host):
+    with pytest.raises(RunError, match=r"no layers\.sampler\.no_such_function to hook"):
+        host.run(hook_something_that_is_gone)
+    with pytest.raises(RunError, match=r"SGLang is running .*'Sampler'"):
+        host.run(start_with_stock_sampler)
 
 
 def children_after_a_refused_start(spec):
@@ -50,9 +45,24 @@ def children_after_a_refused_start(spec):
     return [child for child in children if child.is_alive()]
 
 
-def test_a_start_that_is_refused_leaves_no_scheduler_waiting(models):
-    host = Host()
-    try:
-        assert host.run(children_after_a_refused_start, model_spec(models("text"))) == []
-    finally:
-        host.close()
+def test_a_start_that_is_refused_leaves_no_scheduler_waiting(host, models):
+    assert host.run(children_after_a_refused_start, model_spec(models("text"))) == []
+
+
+def positions_where_sglangs_kernel_cannot_be_built():
+    import torch
+    from sglang.srt.model_executor import forward_batch_info
+
+    from rollout import hooks
+
+    def build_with_nvcc(lengths):
+        raise FileNotFoundError("nvcc")
+
+    forward_batch_info.clamp_position = build_with_nvcc  # as on a GPU
+    hooks.apply(hooks.scheduler_hooks(None, None, False))
+    positions = forward_batch_info.clamp_position(torch.tensor([0, 1, 7], dtype=torch.int32))
+    return positions.tolist(), positions.dtype == torch.int64
+
+
+def test_decoding_needs_no_cuda_toolkit(host):
+    assert host.run(positions_where_sglangs_kernel_cannot_be_built) == ([0, 0, 6], True)

@@ -81,3 +81,9 @@ def rows_backpropagated(trainer, examples):
     with trainer.model.module.embedding.register_forward_hook(count):
         trainer.train(examples, 0.0)
     return sum(rows)
+
+
+def exchanges_by_group(_trainer):
+    """How many collective calls each process group has made."""
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    return [group._get_sequence_number_for_group() if group.size() > 1 else 0 for group in groups]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from statistics import median
 
 import pytest
 import torch
@@ -114,3 +115,16 @@ def test_a_gradient_that_is_not_finite_moves_neither_adapter(build, spec):
     with pytest.raises(RunError, match="MTP head's gradient is not finite"):
         trainer.train(on_policy(trainer, PAIRS, ADVANTAGES), 1e-3)
     assert trainer.export_state().masters.checksum() == before
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True, scope="session")
+@pytest.mark.parametrize("depth", [1, 3])
+def test_on_one_batch_the_heads_gradients_on_a_gpu_are_those_on_a_cpu(build, spec, device, depth):
+    trainer = build(spec, Objective(mtp_depth=depth), max_grad_norm=0)
+    batch = [replace(e, loss_mask=(1,) * len(e.logprobs)) for e in on_policy(trainer, PAIRS, ADVANTAGES)]
+    loss, gradients = loss_sample_by_sample(spec, torch.device("cpu"), batch, depth)
+    assert trainer.train(batch, 0.0).mtp_loss == pytest.approx(loss, rel=2e-3)
+    means = tensors(trainer.export_state().moments[0], spec, True)
+    errors = [relative_error(means[name] * 10, gradient) for name, gradient in gradients.items()]
+    print(f"relative errors: median {median(errors):.4f}, largest {max(errors):.4f}")
+    assert max(errors) < 0.1
