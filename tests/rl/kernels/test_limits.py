@@ -126,12 +126,14 @@ def test_every_launch_of_every_run_fits_the_card(card):
 
 
 def with_callees(kernel):
-    found = {kernel}
-    for name in kernel.fn.__code__.co_names:
-        callee = kernel.fn.__globals__.get(name)
-        if isinstance(callee, JITFunction):
-            found |= with_callees(callee)
-    return found
+    """The kernel, and the Triton functions that it names, directly or through others."""
+    found = [kernel]
+    for caller in found:
+        for name in caller.fn.__code__.co_names:
+            callee = caller.fn.__globals__.get(name)
+            if isinstance(callee, JITFunction) and callee not in found:
+                found.append(callee)
+    return set(found)
 
 
 def test_the_dry_runs_reach_every_kernel():
