@@ -67,8 +67,11 @@ def _address() -> str | None:
 def _init(**options: Any) -> None:
     import ray
 
-    with mock.patch("ray._private.utils.set_sigterm_handler"):  # Ray's would exit with 15, and save nothing
+    # Ray sets two handlers for SIGTERM. Its Python one would exit with 15 during the start, and its C++ one stays.
+    handler = signal.getsignal(signal.SIGTERM)
+    with mock.patch("ray._private.utils.set_sigterm_handler"):
         ray.init(logging_level=logging.ERROR, **options)
+    signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager

@@ -24,11 +24,19 @@ class Terminated(KeyboardInterrupt):
 def interruptible() -> Iterator[None]:
     """SIGTERM raises `Terminated`, as Ctrl-C raises `KeyboardInterrupt`."""
 
+    received = []
+
     def interrupt(number: int) -> None:
+        received.append(number)
         raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
-    with _handling(interrupt):
-        yield
+    try:
+        with _handling(interrupt):
+            yield
+    except KeyboardInterrupt as interruption:
+        if signal.SIGTERM in received:  # Ray's calls turn any subclass into a plain one
+            raise Terminated from interruption
+        raise
 
 
 @contextmanager

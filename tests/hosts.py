@@ -22,6 +22,9 @@ from trainer.actor import start_trainer
 from trainer.meeting import open_meeting
 
 TIMEOUT = 400
+# A process that has touched CUDA cannot be forked.
+PROCESSES = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+PROCESSES.set_forkserver_preload(["tests.preloaded"])
 _objects = {}
 
 
@@ -42,7 +45,8 @@ def _apply(key, function, args):
 
 class Host:
     def __init__(self):
-        self.pool, self.keys = ProcessPoolExecutor(1, multiprocessing.get_context("spawn")), count()
+        self.pool = ProcessPoolExecutor(1, PROCESSES)
+        self.keys = count()
         self.run(torch.set_num_threads, 1)
 
     def run(self, function, *args):

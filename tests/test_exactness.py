@@ -6,7 +6,7 @@ Always with a non-zero adapter, at temperature 0.7. The sampler keeps int4 weigh
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -68,23 +68,16 @@ def to_fp16(tensors):
 
 @pytest.fixture(scope="module")
 def start_pair(trainer_host, device):
-    """A host whose engine has ended is used again, which spares importing SGLang."""
-    hosts, idle = ExitStack(), []
-
     @contextmanager
     def start(folder, targets):
-        if not idle:
-            idle.append(hosts.enter_context(closing(Host())))
-        spec, host = model_spec(folder, targets, storage="expanded"), idle.pop()
-        with ThreadPoolExecutor() as pool:
+        spec = model_spec(folder, targets, storage="expanded")
+        with closing(Host()) as host, ThreadPoolExecutor() as pool:
             trainer = pool.submit(make_trainer, trainer_host, spec, device, random_adapter(spec), tokens_per_batch=500)
             sampler = host.create(start_sampler, replace(spec, storage="packed"), ENGINE, CONTEXT, 200.0, device.type)
-        yield Pair(spec, trainer.result(), sampler)
-        sampler.close()
-        idle.append(host)
+            yield Pair(spec, trainer.result(), sampler)
+            sampler.close()
 
-    with hosts:
-        yield start
+    return start
 
 
 @pytest.fixture(scope="module", params=["vision_awq", "moe_awq", "llama_bf16"])

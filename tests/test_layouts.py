@@ -62,14 +62,13 @@ def sampled(specs):
         """Cold, and again from the prefix cache. Two ranks also speculate."""
         config = RolloutConfig(tp=tp, max_batch=8, prefill_chunk=96, memory_fraction=0.1, speculate=2 * (tp == 2))
         spec = replace(specs(kind), adapter=specs(kind).adapter.served(config.speculate > 0))
-        with closing(host.create(start_sampler, spec, config, 150, 200.0, "cpu")) as sampler:
+        with closing(Host()) as host, closing(host.create(start_sampler, spec, config, 150, 200.0, "cpu")) as sampler:
             sampler.load_adapter(Shipment.of(0, Bundle.of(random_adapter(spec), torch.bfloat16)))
             cold, cached = (examples(sampler.generate(REQUESTS, SAMPLING)) for _ in range(2))
         assert cold == cached
         return cold
 
-    with closing(Host()) as host:
-        yield sample
+    return sample
 
 
 def examples(completions):

@@ -22,12 +22,13 @@ INCLUDES = {"reward's code": "reward's file", "environment's code": "environment
 def with_stored_settings(config: Config) -> Config:
     """Keeps what the run in --out began with, such as its targets and revision, unless the user has chosen others."""
     assert config.out is not None
-    stored = stored_settings(Path(config.out))
+    run = Path(config.out)
+    stored = stored_settings(run)
     if "lora.targets" in stored and config.lora.targets == LoraConfig.targets:
         config = replace(config, lora=replace(config.lora, targets=tuple(stored["lora.targets"])))
     if config.revision is None and config.model == stored.get("model"):
         config = replace(config, revision=stored.get("revision"))
-    if "adapter" in stored and checkpoint_paths(Path(config.out)):  # the run has long accepted it
+    if "adapter" in stored and checkpoint_paths(run):  # the run has long accepted it
         config = replace(config, other_base=True)
     return config
 

@@ -185,6 +185,7 @@ def test_ray_job_submit_with_a_working_directory(demo, tmp_path):
     assert read_jsonl(out / "samples/step-000002.jsonl") == read_jsonl(demo.out / "samples/step-000002.jsonl")
 
 
+@pytest.mark.slow
 def test_two_steps_of_smollm2_on_gsm8k(real, tmp_path):
     try:
         model = locate("HuggingFaceTB/SmolLM2-135M-Instruct")

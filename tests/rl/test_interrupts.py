@@ -67,3 +67,9 @@ def test_a_background_job_goes_on_ignoring_ctrl_c():
         raised = raised_by(signal.SIGINT)
     signal.signal(signal.SIGINT, before)
     assert raised is None
+
+
+def test_sigterm_stays_sigterm_when_a_library_raises_it_anew():
+    with pytest.raises(Terminated), interruptible():
+        assert raised_by(signal.SIGTERM) is Terminated
+        raise KeyboardInterrupt

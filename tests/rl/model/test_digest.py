@@ -109,9 +109,10 @@ def test_hashes_are_remembered_until_the_file_is_written(models, tmp_path, monke
 def test_a_file_that_has_just_been_written_is_not_remembered(models, tmp_path, monkeypatch, reads):
     monkeypatch.setattr(file_hashes, "REMEMBERED_BYTES", 0)
     monkeypatch.setattr(file_hashes, "SETTLED_SECONDS", 600)
-    Checkpoint(models("llama")).digest()
+    folder = shutil.copytree(models("llama"), tmp_path / "model")
+    Checkpoint(folder).digest()
     reads.clear()
-    Checkpoint(models("llama")).digest()
+    Checkpoint(folder).digest()
     assert reads
 
 
