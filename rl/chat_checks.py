@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 from rl.backslashes import strings_in
@@ -34,6 +35,21 @@ def check_settings(chat: ChatFormat) -> None:
         check_text(system_prompt, chat.tools, chat.markups, lost)
     except UserError as error:
         raise UserError(f"--system-prompt or a tool's schema: {error}") from None
+
+
+def check_adapters_template(adapter: Path, model: Path) -> None:
+    """Refuse an adapter that was saved with a chat template which shows a conversation otherwise than the model's."""
+    conversation = [{"role": "system", "content": "!"}, *EXCHANGE, {"role": "user", "content": "?"}]
+    try:
+        chats = [ChatFormat(folder) for folder in (adapter, model)]
+        own, models = (chat.template and chat.render(conversation) for chat in chats)
+    except UserError:  # it has no tokenizer, or one of the two knows no such conversation
+        return
+    if own and own != models:
+        raise UserError(
+            f"The adapter {adapter} was saved with another chat template than the model's, so it would be shown other "
+            "prompts than it was trained on. Copy its template into the model's folder, or add --other-base."
+        )
 
 
 def check_text(prompt: str | Messages, tools: Schemas | None, markups: Sequence[Markup], lost: Collection[str]) -> None:

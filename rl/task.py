@@ -13,7 +13,7 @@ import xxhash
 from torch import Tensor
 
 from rl.chat import ChatFormat
-from rl.chat_checks import check_settings, check_tool_calls, check_turns
+from rl.chat_checks import check_adapters_template, check_settings, check_tool_calls, check_turns
 from rl.chat_template import parse_date
 from rl.config import Config, to_table
 from rl.data import PromptSet, Rows, held_out_prompts, read_rows
@@ -119,6 +119,8 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
         check_layout(config, model.geometry, adapter.policy, with_trainer=rows is not None)
         split_of(config)
         chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools, config.date)
+        if config.adapter and not config.other_base:
+            check_adapters_template(Path(config.adapter), model.folder)
         longest = _longest_prompt(config, model, chat)
         training = PromptSet(rows, chat, longest) if rows else None
         eval_sets = {name: PromptSet(some, chat, longest) for name, some in eval_rows.items()}

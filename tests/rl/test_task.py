@@ -10,8 +10,13 @@ from lockstep import Environment, tool
 from rl.chat import CHATML
 from rl.config import Config
 from rl.errors import UserError
+from rl.export.adapter_folder import write_adapter_folder
+from rl.export.origin import Origin
+from rl.model.checkpoint import Checkpoint
+from rl.model.peft_format import Adapter
 from rl.recipes import read_recipe
 from rl.task import UserCode, open_task
+from tests.models import model_spec
 from tests.rl.test_tool_calls import BARE, template_with
 
 ROW = {"question": "Q", "answer": "1"}
@@ -96,3 +101,15 @@ def test_a_data_sets_only_split_is_not_both_trained_and_evaluated_on_unasked(ope
     with pytest.raises(UserError, match="evaluated on its training rows"):
         opened(data=str(folder), eval_data=(str(folder),))
     assert opened(data=str(folder), eval_data=(f"{folder}:train",)).eval_prompts.keys() == {"set-train"}
+
+
+def test_an_adapter_that_was_saved_with_another_chat_template_needs_the_users_word(opened, tmp_path):
+    model = Checkpoint(tmp_path / "model")
+    spec = model_spec(model.folder).adapter
+    write_adapter_folder(tmp_path / "sft", Adapter(spec, spec.fresh(0)), model, Origin.of(model, "model", None, None))
+    adapter = str(tmp_path / "sft")
+    opened(template="{# spelled otherwise #}" + CHATML, adapter=adapter)
+    other = CHATML.replace("{{ message.role }}", "{{ message.role }}:")
+    with pytest.raises(UserError, match="another chat template"):
+        opened(template=other, adapter=adapter)
+    opened(template=other, adapter=adapter, other_base=True)
