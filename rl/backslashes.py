@@ -25,8 +25,8 @@ COMMANDS = r"""
     fbox flat floor forall frac frown
     nabla neq(?=\\) noindent nonumber notin nsubseteq
     rangle rbrace rceil rfloor rho right rightarrow rightleftharpoons rm rvert
-    tbinom text(?=\{) textbf textit(?=\{) textrm textsf textstyle texttt tfrac therefore theta tilde times triangle
-    var[a-z]+ vdash vdots vec vee vert vspace
+    tbinom text(?=\{) textbf textit(?=\{) textrm textsf textstyle texttt therefore theta tilde times triangle
+    tfrac(?=[{\d\\]) var[a-z]+ vdash vdots vec vee vert vspace
     a[a-z]+(?=\{) b[a-z]+(?=\{) f[a-z]+(?=\{) v[a-z]+(?=\{) tan(?=[(^\\]|\x20[a-z]\b(?!\s*=))
 """.split()
 # Reading a CSV file turns the carriage return of \right into a line break.

@@ -74,6 +74,11 @@ class Layout:
             name for name in names if (name in parts or self._may_be_the_question(name)) and self._is_unmentioned(name)
         ]
 
+    def metadata_only(self, names: Collection[str]) -> list[str]:
+        """Return the columns among `names` that the model is not shown, apart from the label's."""
+        used = {*self.shown, *self.label[:1], self.tools, *self.system_columns(names)}
+        return [name for name in names if name not in used]
+
     def read(self, record: Record, exact: bool = True) -> tuple[Any, Any, list[Record] | None]:
         """Return the prompt, the label and the tools, with JSON text decoded. `describe_prompt` checks the prompt."""
         if not self.label and not record.keys().isdisjoint(LABEL_KEYS):
@@ -155,6 +160,8 @@ class Layout:
             return not is_blank(value)
         if fold(name) in QUESTION_KEYS and (name,) != self.prompt[:1] and not _is_sentence(value):
             return False
+        if fold(name) == "text" and isinstance(value, str) and is_within(texts[-1], [value]):
+            return False  # the whole example, as Alpaca has it for supervised training
         return not is_within(value, texts)
 
 

@@ -42,17 +42,20 @@ class Survey:
     num_measured: int
     is_estimate: bool  # the lengths and `num_too_long` come from a sample of `num_measured` rows
     is_max_estimate: bool  # the longest prompt was measured from its start alone
+    metadata_only: tuple[str, ...] = ()  # the columns that the model is not shown
 
     def __str__(self) -> str:
         sample = f" in a sample of {self.num_measured:,}" if self.is_estimate else ""
         about = "an estimated " if self.is_estimate else ""
         longest = f"about {self.max_tokens:,}" if self.is_max_estimate else f"{self.max_tokens:,}"
+        labels = f"labels from {self.label_key!r}" if self.label_key else "no labels"
+        names = ", ".join(map(repr, self.metadata_only))
+        unshown = f"; not shown to the model: {names:.300}" if names else ""
         return (
             f"{self.name}: {self.num_rows:,} rows, {self.num_unique:,} unique prompts; tokens{sample}: "
             f"min {self.min_tokens:,}, median {self.median_tokens:,}, p95 {self.p95_tokens:,}, "
             f"max {longest}; {about}{self.num_too_long:,} skipped as over {self.max_prompt_tokens:,}; "
-            f"prompts from {self.prompt_key!r}, "
-            + (f"labels from {self.label_key!r}" if self.label_key else "no labels")
+            f"prompts from {self.prompt_key!r}, {labels}{unshown}"
         )
 
 
@@ -147,6 +150,7 @@ class PromptSet:
             num_measured=size,
             is_estimate=size < num_rows,
             is_max_estimate=has_huge_rows,
+            metadata_only=tuple(self.rows.metadata_only),
         )
 
     def _draw(self, index: int) -> Prompt | None:

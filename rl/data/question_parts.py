@@ -14,9 +14,10 @@ MEDIA = re.compile(
     r"(_?(\d+|urls?|paths?|files?|filename|bytes|base64|data))?"
 )
 TEXT = re.compile(
-    r"(context|passage|paragraph|article|document|instruction|table|premise)s?|input|story|body|ctx|hypothesis"
-    r"|history|background|starter_code|functions"
-    r"|(option|choice|ending)[_ ]?[a-j\d]|op[a-e]|answer[a-e]"
+    r"(context|passage|paragraph|article|document|instruction|table|premise|sentence|snippet|excerpt)s?"
+    r"|(sql|question|problem|input)_(context|text)|input|story|body|ctx|hypothesis|history|background|starter_code"
+    r"|text|functions|schema|abstract|scenario|dialog(ue)?|transcript"
+    r"|(option|choice|ending|sentence)[_ ]?[a-j\d]|op[a-e]|answer[a-e]|sol[12]"
 )
 LETTERS = frozenset("ABCDEFGHIJ")
 BLANKS = frozenset({"", "[]", "{}", "null", "none", "nan", "<noinput>"})  # as CSV files and Alpaca spell nothing

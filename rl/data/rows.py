@@ -64,6 +64,11 @@ class Rows(Sequence[Row]):
         return ".".join(self._layout.label) or None
 
     @property
+    def metadata_only(self) -> list[str]:
+        """The first row's columns that reach the reward alone."""
+        return self._layout.metadata_only(self._blocks[0].record(0))
+
+    @property
     def digest(self) -> str:
         inputs: tuple[object, ...] = (self._content, self._positions, ".".join(self._layout.prompt), self.label_key)
         if self._layout.template:

@@ -20,15 +20,16 @@ SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NV|(?:DIV/0|VALUE|REF|NUM|NULL|SPILL|CA
 FORCED_TEXT = re.compile(r"""="[^"]*"|'-?\d[\d./]*""")
 SHORTENED = re.compile(rf"{SIGN}\d[.,]\d{{5}}E\+1\d")
 QUOTED_LIST = re.compile(r"""\[\s*(['"]).*\1\s*\]""", re.DOTALL)
-IN_PARENTHESES = re.compile(
+ACCOUNTS_NEGATIVE = re.compile(
     rf"[{CURRENCY_SIGNS}]? ?\( ?(?:[{CURRENCY_SIGNS}] ?\d[\d., ]*|\d[\d. ]*|\d[\d., ]*[%{CURRENCY_SIGNS}]"
     r"|\d{1,3}(?:,\d{3})+\.\d\d|\d{1,3}(?:\.\d{3})+,\d+) ?\)"
+    rf"|\d[\d., ]*[\-{MINUS_SIGNS}]"
 )
-TRAILING_MINUS = re.compile(rf"\d[\d., ]*[\-{MINUS_SIGNS}]")
 MISSING = re.compile(rf"nan|NaN|NA|N/A|n/a|<NA>|null|NULL|\\N|[{CURRENCY_SIGNS}]?[\-{MINUS_SIGNS}?. ]*")
 MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 MADE_DATE = re.compile(rf"(?i)\d\d?(?:-|\. ?)(?:{MONTH})|(?:{MONTH})-\d\d")
 FORMULA = re.compile(r"=[A-Z]+\(.*\)|=.*\b[A-Z]\d+\b.*")
+WORKED_SOLUTION = re.compile(r"\n#### *-?\d[\d,.]*\Z")  # as in GSM8K
 MARKED = re.compile(r"(?i)\\boxed|####|answer")
 
 # These depend on the other labels and on the file.
@@ -76,6 +77,8 @@ def label_problem(reward_name: str, label: Any) -> str | None:
         return "is how a spreadsheet shortens a long number. Write all its digits, or a small e if these are all."
     if reward_name in ("math", "f1") and QUOTED_LIST.fullmatch(text):
         return "is a list saved as text. Save the data as JSONL or Parquet, where a label can be a list of answers."
+    if reward_name not in ("math", "f1") and WORKED_SOLUTION.search(text):
+        return "is a worked solution, which no answer would equal. Use --reward math, or leave out --label-key."
     return _math_problem(text) if reward_name == "math" else None
 
 
@@ -107,7 +110,10 @@ def first_label_problem(
 
 
 def _math_ambiguity(text: str, column: Column) -> str | None:
-    # Among formulas, as in MATH, 3,5 is two solutions and (1,234) a point.
+    # Among formulas, as in MATH, 3,5 is two solutions, (1,234) a point and (7) the number of an option.
+    is_option = column.has_latex and column.delimiter is None and re.fullmatch(r"\(\d\)", text)
+    if ACCOUNTS_NEGATIVE.fullmatch(text) and not is_option:
+        return "is how accounts write a negative number. Write it with a minus in front, or as the number alone."
     if column.has_semicolons or not column.has_latex:
         number = LEADING_NAME.sub("", text) if column.has_semicolons else text
         if problem := _list_or_number(number):
@@ -125,7 +131,7 @@ def _text_ambiguity(text: str, column: Column) -> str | None:
     problem = None
     if QUOTED_LIST.fullmatch(text):
         problem = "may be a list of right answers. Save the data as JSONL, where a label can be a list."
-    elif IN_PARENTHESES.fullmatch(text) or TRAILING_MINUS.fullmatch(text):
+    elif ACCOUNTS_NEGATIVE.fullmatch(text):
         problem = "is how accounts write a negative number. Write it with a minus in front."
     elif column.has_semicolons:
         problem = _list_or_number(text) or _decimals_or_thousands(text, column)
@@ -151,8 +157,6 @@ def _decimals_or_thousands(text: str, column: Column) -> str | None:
 
 
 def _math_problem(text: str) -> str | None:
-    if IN_PARENTHESES.fullmatch(text) or TRAILING_MINUS.fullmatch(text):
-        return "is how accounts write a negative number. Write it with a minus in front, or as the number alone."
     if MISSING.fullmatch(text):
         return "stands for a missing value. Fill it in, or remove the row."
     if MADE_DATE.fullmatch(text):

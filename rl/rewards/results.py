@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 TOTALS = ("reward", "score")
-LIKE_A_TOTAL = re.compile(r"((total|overall)[_ ]?)?(reward|score)|total|overall", re.IGNORECASE)
+LIKE_A_TOTAL = re.compile(r"((total|overall|final)[_ ]?)?(reward|score)|total|overall", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def right_answers(label: Any) -> list[str]:
 
 def right_spellings(label: Any) -> list[str]:
     """The right answers, and each number among them also without the format that its file gave it."""
-    spellings = []
+    spellings = [str(label)] if isinstance(label, float) else []  # with an exponent, as JSON has it
     for answer in right_answers(label):
         spellings.append(answer)
         number = plain_number(answer)

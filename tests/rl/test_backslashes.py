@@ -13,6 +13,7 @@ from tests.rl.data.test_files import jsonl, parquet, table
 LOST = [
     ("Use \boxed{}.", "boxed"),
     ("\frac12", "frac"),
+    ("\tfrac12", "tfrac"),
     ("2 \times 3", "times"),
     ("5\text{ cm}", "text"),
     ("(1\right)", "right"),
@@ -29,6 +30,7 @@ LOST = [
 ORDINARY = [
     "name\tage\nAnn\t3\r\nto\tbe",
     "def f():\n\text = 1\n\tan = 2\n\treturn ext\neq = Eq(x, 1)\neq1 = 2\nu = 3\ne = 4",
+    "func f(x float64) {\n\tfrac := x - 1\n}",
     "x + y = 1\neq 2: x - y = 0",
     "It costs $5\nu know, not $6.",
     "echo $a\nu=$b",

@@ -9,6 +9,7 @@ from math_verify.utils import timeout
 
 from rl.rewards.math.comparison import is_equal
 from rl.rewards.math.marks import final_answer, label_answer
+from rl.rewards.math.units import without_asked_scale
 from rl.rewards.text import final_text, right_answers, visible
 from rl.samples import Sample
 
@@ -20,13 +21,14 @@ def reward(sample: Sample) -> float:
     text = visible(final_text(sample))
     labels = right_answers(sample.label)
     try:
-        return float(timeout(SECONDS)(_is_right)(text, labels))
+        return float(timeout(SECONDS)(_is_right)(text, labels, sample.rendered_prompt))
     except TimeoutException:
         raise TimeoutError(f"the math reward gave up on the answer after {SECONDS} s") from None
 
 
-def _is_right(text: str, labels: list[str]) -> bool:
+def _is_right(text: str, labels: list[str], question: str) -> bool:
     if text in labels:
         return True
-    wordings = final_answer(text)
+    written = final_answer(text)
+    wordings = dict.fromkeys([*written, *(without_asked_scale(wording, question) for wording in written)])
     return any(is_equal(label_answer(label), given) for label in labels for given in wordings)

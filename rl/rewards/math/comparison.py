@@ -60,7 +60,15 @@ def _word_key(word: re.Match[str]) -> str:
     symbol = measure(word[0]) or ""
     if len(symbol) > 1:
         return symbol
-    return word[0].casefold() if len(word[0]) > 3 else word[0]
+    return word[0].casefold() if len(word[0]) > 3 and not _case_counts(word[0]) else word[0]
+
+
+def _case_counts(text: str) -> bool:
+    """Whether the letters are symbols and no words, as in `Co`, `CO2` and `AaBb`."""
+    letters = "".join(filter(str.isalpha, text))
+    if len(letters) <= 2:
+        return letters.lower() not in ("no", "up", "on", "ok")
+    return text.isalnum() and text[1:] not in (text[1:].lower(), text[1:].upper())
 
 
 def _same(right: Value, given: Value) -> bool:
@@ -126,7 +134,7 @@ def _same_single(right: Value, given: Value) -> bool:
 
 
 def _words_key(text: str) -> str:
-    is_words = not re.search(r"[\\^_+=(]", text)
+    is_words = not re.search(r"[\\^_+=(]", text) and not _case_counts(text)
     return _key(re.sub(rf"^(?:the|an?)[ {TEXT_MARK}](?=\w\w)", "", text.casefold()) if is_words else text)
 
 

@@ -19,8 +19,9 @@ GROUPED_DIGITS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d
 MIXED_NUMBER = re.compile(r"(?<![\w.^_})])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))(?![\d.^])")
 REPEATING = re.compile(r"(\d*)\.(\d*?)(?:\\(?:overline|bar|dot) ?\{?(\d+)\}?|(\d+?)\4{2,}\.\.\.)")
 LONG_RUN = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{4,}")
-# The parser would drop a base, a prime, a transpose and a second exponent's place, and read 5!! as (5!)!.
-MISREAD = re.compile(r"(?<![\w}])\d+ ?_|'|\^ ?\{?T\b|\| ?[_^]|!!|\^\w+\^|\$")
+# The parser would drop a base, a prime, a transpose and a second exponent's place, read 5!! as (5!)!,
+# and let the factors of a cross product change places.
+MISREAD = re.compile(r"(?<![\w}])\d+ ?_|'|\^ ?\{?T\b|\| ?[_^]|!!|\^\w+\^|\$|\\times ?\\vec")
 
 
 class _Converter(_Latex2Sympy):

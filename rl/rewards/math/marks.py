@@ -10,8 +10,10 @@ BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s*")
 TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE)
 PHRASE = re.compile(
     r"""
-      (?P<heading> \banswers?\b [*_]* (?:[ ]?[:=\uff1a] [*_]* (?:[ ]?\})? | \}:? | (?=[ ]*\n)) | 答案[ ]?[:\uff1a] )
-    | \banswers? (?:[ ](?:to|for)(?:[ ][\w']+){1,4})? (?:,?[ ](?:therefore|thus|then),?)?
+      (?P<heading> \banswers?\b [*_]* (?:(?:[ ]?[:=\uff1a] | [ ][-\u2013\u2014](?=[ ])) [*_]*
+                 (?:[ ]?\})? | \}:? | (?=[ ]*\n)) | 答案[ ]?[:\uff1a] )
+    | \b(?:answers? | correct[ ](?:option|choice))
+      (?:[ ](?:to|for)(?:[ ][\w']+){1,4})? (?:,?[ ](?:therefore|thus|then),?)?
       [ ](?:is|are|(?:would|should|must|will)[ ]be)\b [*_]* [ ]?:?
     | "answer"[ ]?: (?=[ ]?(?P<json> "(?:[^"\\\n]|\\.)*" | -?[\d.]+ ))
     | 答案[是为] [:\uff1a]?
@@ -25,14 +27,29 @@ BOUND = re.compile(r"(?i)at (?:least|most)\b")
 REASON = re.compile(r",? (?:because|since) ")
 DIGIT = re.compile(r"\d")
 DECIMAL_COMMA = re.compile(r"^(-?\d+),(\d\d?\.?(?: \D*)?)$")
+OPTION = re.compile(r"\(?[A-J](?:$|[).:,]| or | and )")
+WORDS = re.compile(r"(?:[^\W\d_]{2,}[ .]*)++")
+FIRST_STEP = re.compile(r" *\n\s*1\. +\S")
+OTHER_TAG = re.compile(r"</?[A-Za-z_]{4,}>")
 BULLETS = re.compile(r"(?:[ \t]*[-*•] +[^\n]+\n*)+")
 # What may stand between two boxes that are one answer, such as two roots, or two guesses.
 LAYOUT = re.compile(r"\\(?:text\w*|q?quad|[,;! ()\[\]])|[${}*]")
 CONCLUSION = re.compile(r"(?i)\b(?:so|therefore|thus|hence|then|wait|no|not|actually|answer|giv\w+|means?)\b")
 RETRACTION = re.compile(
-    r"(?i)\b(?:wait,? no|no,? wait|actually|correction|i meant?|(?:is|'s|was) (?:wrong|incorrect))\b"
+    r"(?i)(?:\b(?:wait,? no|no,? wait|correction|i meant?)|(?:^ ?|\W |\n|\b(?:but|is|it's|it) )actually"
+    r"|\b(?:that|this|it|which|i|answer)(?: is|'s| was) (?:wrong|incorrect))\b"
 )
-ASIDE = re.compile(r"(?i)\b(?:(?:check|verify|confirm|test)(?:ing)? (?:the|our|my|this|that) (?:final )?$|if\b[^.]*$)")
+# Before "answer", each of these shows that the sentence is about another question, or about another form of the answer.
+ASIDE = re.compile(
+    r"""
+      \b(?:check|verify|confirm|test)(?:ing)? [ ](?:the|our|my|this|that) [ ](?:final[ ])? $
+    | \b(?:other|wrong|incorrect)[ ] $
+    | \b(?:if|without|rounded) \b[^.]* $
+    | (?:^|\.[ ]) (?:as[ ]a[ ](?!result)\w+|in[ ](?!other)\w+s) ,[ ]the[ ] $
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+SECOND_THOUGHT = re.compile(r"(?i)\b(?:wait|no|oops|sorry|actually|however|but|mistake|wrong|incorrect|correction)\b")
 SECOND_GUESS = re.compile(
     r"(?i)[\s$.,*(]*+(?:\\[)\]])?[\s.,(]*+(?:or|maybe|perhaps|alternatively)\b"
     r"(?:[ ,]+(?:maybe|perhaps|possibly|else|it|is|it's|could|might|be))*[\s$*]*(?:\\\()?"
@@ -60,19 +77,43 @@ def final_answer(text: str) -> list[str]:
     stated = _last_stated(text, enclosed)
     mark = stated or enclosed
     if mark is None:
-        return _with_decimal_points(_unmarked(text))
+        return _with_decimal_points(_unmarked(OTHER_TAG.sub("\n", text)))
     rest = text[mark.end :]
     if guess := SECOND_GUESS.match(rest) or (NEXT_NUMBER.match(rest) if stated else None):
-        return [f"{wording} or {guess[1]}" for wording in mark.wordings]
+        return [joined for wording in mark.wordings for joined in _with_guess(wording, guess[1])]
     if stated and (retraction := RETRACTION.search(rest)) and DIGIT.search(rest, retraction.end()):
         return prose.final_value(rest[retraction.end() :])
-    return _with_decimal_points(mark.wordings) if stated else mark.wordings
+    if not stated:
+        return mark.wordings
+    if enclosed and _rewords(enclosed, stated) and not SECOND_THOUGHT.search(text, enclosed.end, stated.start):
+        return enclosed.wordings + stated.wordings
+    return _with_decimal_points(stated.wordings)
 
 
 def label_answer(label: str) -> str:
     """The label, or the answer that it marks if it is a worked solution."""
     mark = _last_enclosed(label) or _last_stated(label, None)
     return mark.wordings[-1] if mark and mark.wordings else label
+
+
+def _with_guess(wording: str, guess: str) -> list[str]:
+    """Both as a list. A decimal after a fraction or a formula may also be its rounding."""
+    listed = f"{wording} or {guess}"
+    may_be_rounding = "." in guess and re.search(r"frac|sqrt|pi|/", wording)
+    return [listed, f"{wording} ≈ {guess}"] if may_be_rounding else [listed]
+
+
+def _rewords(box: Mark, stated: Mark) -> bool:
+    """Whether a statement adds to a box and does not replace it: an option's letter and a value, or "see above"."""
+    if not box.wordings or not stated.wordings:
+        return False
+    boxed = LAYOUT.sub(" ", box.wordings[0]).strip()
+    said = LAYOUT.sub(" ", stated.wordings[0]).strip()
+    if WORDS.fullmatch(boxed):
+        return False
+    if OPTION.match(boxed):
+        return not OPTION.match(said)
+    return bool(OPTION.fullmatch(said.strip("().")) or WORDS.fullmatch(said))
 
 
 def _last_enclosed(text: str) -> Mark | None:
@@ -172,6 +213,8 @@ def _states_answer(phrase: re.Match[str], sentence: prose.Sentence, end: int, fo
     before = text[max(0, phrase.start() - MAX_GAP) : phrase.start()].rpartition("\n")[2]
     is_bare_word = phrase["heading"] and not re.search("[:=\uff1a]", phrase[0])
     if is_bare_word and not re.fullmatch(r"(?i)[\W_]*(?:text\w*\W+)?(?:the )?(?:final )?", before):
+        return False
+    if FIRST_STEP.match(text, phrase.end()):
         return False
     if phrase[0] == "####":
         return prose.starts_with_value(sentence) and not re.match(r"\d+\.\s+\S", text[phrase.end() :].lstrip())

@@ -20,18 +20,27 @@ INLINE = r"""
 TOKEN = re.compile(rf"\n | [{CJK}] | {DISPLAY} | (?: {INLINE} | [^\s{CJK}] )+", re.VERBOSE | re.DOTALL)
 FULL_STOP = re.compile(r"(?:[.?]|[a-z]!)(?:\*\*|\s*(?:\$\$?|\\[)\]]|\\end\{\S+))?$")
 ABBREVIATION = re.compile(r"(?i)(?:sq|cu|approx|rs|[ap]\.m|jan|feb|mar|apr|aug|sept?|oct|nov|dec)\.|.*\.\.\.")
+TITLES = ("Mr.", "Mrs.", "Ms.", "Dr.")
 OPTION = re.compile(r"\**\(?[A-J]\)?\.")  # at the start of a sentence, as in "B. Paris"
 LINKS = {"or", "and", "to", "times", "by", "of", "或", "和", "、"}  # between two values, they make one answer of both
-SHORT_WORDS = set("no do go up us my me ok oh hi mr mrs dr why try dry fly fry buy shy sky gym".split())
-REASONS = {"because", "since", "as", "which", "so", "where", "when", "given", "for", "i.e"}
+SHORT_WORDS = set("es no do go up us my me ok oh hi mr mrs dr why try dry fly fry buy shy sky gym".split())
+# After an answer, each of these opens a remark on it, whose numbers are no further answers.
+REMARKS = set("because since as which so where when given for i.e see using not".split())
+PREPOSITIONS = {"after", "before", "from", "in", "on", "at"}  # each opens a remark too, but only after a noun
+DASH = re.compile(rf" [-\u2013\u2014] (?=(?:{'|'.join(sorted(REMARKS))}) )")
 ALTERNATIVES = {"or", "alternatively", "either", "maybe", "perhaps", "possibly", "或"}
 DENIAL = re.compile(
     r"(?i)(?:(?:\bnot|n't|\bnever|\bcannot|\bnor)(?: be| equal| to| exactly| just)*"
     r"|\b(?:than|twice|double|triple|half|over|under|below|above|except|不 是)"
     r"|\b(?:root|half|power|square|cube|third|quarter|out|factorial|reciprocal|log|multiple) of)$"
 )
+DOUBT = re.compile(
+    r"^(?:or\b|(?:is|was) (?:not|wrong|incorrect)|isn't|not sure|and a (?:half|third|quarter))"
+    r"|\b(?:maybe|perhaps|possibly) \W*\d"
+)
 BOLD = re.compile(r"(?<![\w)])\*\*([^*\n]+)\*\*")
-REMARK = re.compile(r"(?<=\s)\((?!or |maybe |mod |base )[^()]*?(?<![\\a-z])[a-z]{3,}[ ,][^()]*\)")
+PARENTHESIS = re.compile(r"(?<=\s)\((?!or |maybe |mod |base )[^()]*?(?<![\\a-z])[a-z]{3,}[ ,][^()]*\)")
+PRECISION = re.compile(r" (?:rounded |correct )?to \w+ (?:decimals?(?: places?)?|significant \w+|d\.?p|s\.?f)\b")
 
 
 class Kind(Enum):
@@ -84,7 +93,8 @@ def sentences(text: str) -> list[Sentence]:
         token = match[0]
         if token not in "\n。":
             found[-1].append(Token(token))
-        goes_on = ABBREVIATION.fullmatch(token) or (len(found[-1]) == 1 and OPTION.fullmatch(token))
+        is_option = len(found[-1]) == 1 and OPTION.fullmatch(token)
+        goes_on = is_option or token in TITLES or ABBREVIATION.fullmatch(token)
         if token in "\n。" or (FULL_STOP.search(token) and not goes_on):
             found.append([])
     return [sentence for sentence in found if any(token.word.strip("#-=>") for token in sentence)]
@@ -101,7 +111,7 @@ def has_value(sentence: Sentence) -> bool:
 def starts_with_value(sentence: Sentence) -> bool:
     """Whether it opens with a number, a formula or a letter, and not with a word."""
     if len(sentence) > 1 and sentence[0].text == "A" and sentence[1].kind is Kind.WORD:
-        return sentence[1].word in {"is", *REASONS}
+        return sentence[1].word in {"is", *REMARKS}
     return bool(sentence) and sentence[0].kind in (Kind.VALUE, Kind.SIGN)
 
 
@@ -119,8 +129,8 @@ def final_value(text: str) -> list[str]:
 
 def last_value(sentence: Sentence) -> list[str]:
     """The wordings of a sentence's last value, or of the one that it prints in bold."""
-    text = REMARK.sub("", joined(sentence))
-    tokens = [Token(match[0]) for match in TOKEN.finditer(text)]
+    tokens = _without_asides(sentence)
+    text = joined(tokens)
     values = [index for index, token in enumerate(tokens) if token.kind is Kind.VALUE]
     if not values:
         return []
@@ -132,7 +142,8 @@ def last_value(sentence: Sentence) -> list[str]:
     start = _start(tokens, index)
     end = _end(tokens, index)
     others = [value for value in values if not start <= value < end]
-    is_hedged = bool(others) and any(token.word in ALTERNATIVES for token in tokens[:start] + tokens[end:])
+    previous = max((value for value in others if value < start), default=0)
+    is_hedged = bool(others) and any(token.word in ALTERNATIVES for token in tokens[previous:start] + tokens[end:])
     if is_hedged or DENIAL.search(joined(tokens[:start])) or _is_doubted(tokens[end:]):
         return []
     run = joined(tokens[start:end])
@@ -140,16 +151,24 @@ def last_value(sentence: Sentence) -> list[str]:
 
 
 def leading_value(sentence: Sentence) -> list[str]:
-    """The value that a sentence opens with, unless another stands beside it before a reason is given."""
-    text = REMARK.sub("", joined(sentence))
-    tokens = [Token(match[0]) for match in TOKEN.finditer(text)]
+    """The value that a sentence opens with, unless another stands beside it before a remark begins."""
+    tokens = _without_asides(sentence)
     end = _end(tokens, 0)
     rest = tokens[end:]
-    reason = next((index for index, token in enumerate(rest) if token.word in REASONS), len(rest))
+    openers = REMARKS | PREPOSITIONS if _is_noun(tokens[end - 1]) else REMARKS
+    remark = next((index for index, token in enumerate(rest) if token.word in openers), len(rest))
     ends_on_variable = [token.word for token in rest] == ["a"]
-    if has_value(rest[:reason]) or _is_doubted(rest[:reason]) or ends_on_variable:
+    if has_value(rest[:remark]) or _is_doubted(rest) or ends_on_variable:
         return []
     return [joined(tokens[:end])]
+
+
+def _without_asides(sentence: Sentence) -> Sentence:
+    """The sentence without what it says in parentheses or about rounding. A dash before a remark is a comma."""
+    text = PARENTHESIS.sub("", joined(sentence))
+    text = PRECISION.sub("", text)
+    text = DASH.sub(", ", text)
+    return [Token(match[0]) for match in TOKEN.finditer(text)]
 
 
 def _start(tokens: Sentence, index: int) -> int:
@@ -169,7 +188,7 @@ def _start(tokens: Sentence, index: int) -> int:
 
 
 def _end(tokens: Sentence, index: int) -> int:
-    """Where that answer ends, with the words that say what it counts."""
+    """Where that answer ends, with the words that say what it counts and in which direction."""
     end = index + 1
     for position in range(index + 1, len(tokens)):
         token = tokens[position]
@@ -181,7 +200,9 @@ def _end(tokens: Sentence, index: int) -> int:
             end = position + 1
     while end < len(tokens) and _is_noun(tokens[end]) and not tokens[end - 1].ends_clause:
         end += 1
-    return end
+    rest = [token.word for token in tokens[end:] if token.word not in ("to", "the")]
+    ends_on_direction = len(rest) == 1 and rest[0] in vocabulary.DIRECTIONS and _is_noun(tokens[end - 1])
+    return len(tokens) if ends_on_direction and not tokens[end - 1].ends_clause else end
 
 
 def _is_noun(token: Token) -> bool:
@@ -191,7 +212,7 @@ def _is_noun(token: Token) -> bool:
 def _is_doubted(rest: Sentence) -> bool:
     """Whether the words after a value take it back or change it."""
     words = " ".join(token.word for token in rest)
-    return bool(re.match(r"or\b|(?:is|was) (?:not|wrong|incorrect)|isn't|and a (?:half|third|quarter)", words))
+    return bool(DOUBT.search(words))
 
 
 def _result(run: str) -> list[str]:

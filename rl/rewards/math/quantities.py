@@ -35,6 +35,8 @@ def same_quantity(right: Quantity, given: Quantity) -> bool:
 
 def same_unit(right: Unit, given: Unit) -> bool:
     """Whether the measures are the same, and the nouns of one are among the other's. Money may add a "per day"."""
+    if right.directions and given.directions and right.directions != given.directions:
+        return False
     fewer, more = sorted([right.measures, given.measures], key=len)
     is_money = len(fewer) == 1 and all(symbol in CURRENCIES for symbol, _ in fewer)
     is_rate_of_money = is_money and fewer < more and all(power < 0 for _, power in more - fewer)

@@ -36,6 +36,7 @@ COMPARISON = re.compile("[<>≤≥≠]")
 CHOICE = re.compile(r"(?:(?i:option|choice)[ ~])?(?:\(([A-J])\)[.:]?|([A-J])[).:])(?:[ ~]+(.+))?")
 ANOTHER_OPTION = re.compile(r"\([A-J]\)|\b[A-J][).:]|(?:^|\bor |\band )[A-J]$|^or\b")
 NAMED_OPTION = re.compile(r"(?i:option|choice)[ ~]([A-J])")
+TRAILING_OPTION = re.compile(r"(-?[\d.,/]+)[ ~]\(([A-J])\)")
 MATRIX = re.compile(r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[lcr|]+\})?((?:(?!\\begin).)*)\\end\{\1\} ?[)\]]?")
 SET_BUILDER = re.compile(r"[A-Za-z](?: ?∈ ?\\mathbb\{R\})? ?[|:](.*[<>≤≥≠].*)")
 APPROXIMATELY = re.compile(r"(?i:about|approximately|approx\.?|roughly|exactly)[ ~]|[=≈]")
@@ -97,6 +98,8 @@ def _formatted_number(text: str) -> Quantity | None:
 def _choice(text: str) -> Value | None:
     if option := NAMED_OPTION.fullmatch(text):
         return read(option[1])
+    if option := TRAILING_OPTION.fullmatch(text):
+        return Choice(option[2], read(option[1]))
     choice = CHOICE.fullmatch(text)
     if not choice:
         return None
@@ -150,7 +153,7 @@ def _is_name(text: str) -> bool:
     """Whether the left side says what is sought, as `x`, `f(2)`, `a + b` and `area` do, and `2x - 1` does not."""
     without_arguments = re.sub(r"(?<=[A-Za-z])\([^()]*\)|[_^](?:\w|\{[^{}]*\})", "", text)
     has_numbers = bool(re.search(r"\d", without_arguments))
-    if has_numbers or COMPARISON.search(text):
+    if has_numbers or COMPARISON.search(without_arguments):
         return False
     return text in ("e", "i") or not _is_constant(read(text))
 

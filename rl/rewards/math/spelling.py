@@ -57,7 +57,7 @@ type Rules = list[tuple[str, str]]  # patterns and their replacements, applied i
 LAYOUT: Rules = [
     (r"(?<!\\)\\\\(?=(?:d?frac|sqrt|pi|text|left|right|cdot|times|infty|circ))", r"\\"),  # escaped twice
     (r"(?<=[\w)])\*\*(?=[\w(]|-\d)|(?<=[\w)]) \*\* (?=[\w(])", "^"),
-    (r"\*\*|[`\"✅✔✓🎉\ufe0f]", ""),
+    (r"\*\*|[`\"✅✔✓\U0001f300-\U0001faff\ufe0f]", ""),
     (r"^([*_]+)(\S.*?)\1(?=\.?$)", r"\2"),
     (r"(?<!\\)\\[()\[\]]|\$\$", " "),
     (r"(?<!\\)\$((?:[^$\\]|\\.)+)\$(?!\d)", r" \1 "),  # a pair of dollar signs is not money
@@ -95,7 +95,8 @@ COMMANDS: Rules = [
     (r"\\log_(?:e|\{e\})", r"\\ln "),
     (r"\\euro", "€"),
     (r"\\pounds", "£"),
-    (r"\\mu[\s~]*(?=m\b)", "μ"),
+    (r"\\mu[\s~]*(?=m\b)|(?<=\d )\\mu\s*~\s*", "μ"),
+    (r"(?<=\d)\s*\\frac\{(~[^{}]+)\}\{~([^{}]+)\}", r"\1/\2"),  # a unit
     (r"(?<=~)\\Omega|(?<=\d )\\Omega", "Ω"),
     (r"\\pmod\s*\{?\s*(\d+)\}?|\([\s~]*(?:\\b?)?mod[\s~]*(\d+)\s*\)", r" mod \1\2"),
 ]

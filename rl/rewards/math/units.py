@@ -15,7 +15,7 @@ LEADING_CURRENCY = re.compile(
 )
 UNIT_START = re.compile(rf"(?<![^\W\d])(?<!\\)[^\W\d_]|[%°{CURRENCY_SIGNS}]|(?<=\d)[-/](?=[a-z]{{3}})")
 UNIT_TOKEN = re.compile(
-    rf"(?:mod|modulo)[ ~]\d+|[A-Z]-[a-z]{{3,}}|[^\W\d_]+(?:'[a-z]+)?"
+    rf"(?:mod|modulo)[ ~]\d+|[A-Z]-[a-z]{{3,}}|[a-z]+ grade[a-z]*|[^\W\d_]+(?:'[a-z]+)?"
     rf"|[%°/{CURRENCY_SIGNS}]|\^[ ~]*(?:-?\d|\{{ ?-?\d ?\}})"
 )
 UNIT_FILLER = re.compile(r"\\cdot|[ ~.()*]|(?<=[a-z])-(?=[a-z]{2})|^-")
@@ -24,6 +24,8 @@ SHORT_WORD = re.compile("of|on|to|is|sq|cu|[A-Z]{2,}s")  # and plurals such as D
 CALCULATION = re.compile(r"\bthan\b|\btimes [a-z]$|^to the |\band (?:a|an|one|two|three)\b")
 POWERS_BEFORE = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 POWERS_AFTER = {"squared": 2, "cubed": 3}
+SCALE_NAMES = "|".join(name for name in vocabulary.SCALES if name.isascii())
+ASKS_FOR_SCALE = re.compile(rf"(?i)\bhow many (?:more )?({SCALE_NAMES})s?\b|\b(?:in|number of) ({SCALE_NAMES})s\b")
 RATES = {"mph": ("mi", "h"), "kph": ("km", "h"), "mpg": ("mi", "gal")}
 TEMPERATURES = {"C": "celsius", "F": "fahrenheit"}
 
@@ -51,6 +53,13 @@ def split_amount(text: str) -> Amount:
         if tokens and _may_precede(number, tokens) and (amount := _amount(trimmed(number), currency, tokens)):
             return amount
     return Amount(text, unit=_unit(currency) if currency else None)
+
+
+def without_asked_scale(answer: str, question: str) -> str:
+    """The answer without the scale word that the question counts in: to "How many dozen?", `7 dozen` is 7."""
+    for asked in ASKS_FOR_SCALE.finditer(question):
+        answer = re.sub(rf"(?i)(?<![a-z]){asked[1] or asked[2]}s?\b(?: of\b)?", "", answer)
+    return answer
 
 
 def _tokens(text: str) -> list[str]:
@@ -93,8 +102,7 @@ def _amount(number: str, currency: list[str], tokens: list[str]) -> Amount | Non
     unit = _unit(tokens)
     if unit is None:
         return None
-    is_empty = not unit.measures and not unit.nouns
-    return Amount(number.removesuffix("(").rstrip(" ~"), scale, None if is_empty else unit, is_percent)
+    return Amount(number.removesuffix("(").rstrip(" ~"), scale, None if unit == Unit() else unit, is_percent)
 
 
 def _unit(tokens: list[str]) -> Unit | None:
@@ -135,7 +143,7 @@ def _unit(tokens: list[str]) -> Unit | None:
             return None
         else:
             nouns.add(_singular(word))
-    return Unit(frozenset(powers.items()), frozenset(nouns))
+    return Unit(frozenset(powers.items()), frozenset(nouns), frozenset(vocabulary.DIRECTIONS.intersection(words)))
 
 
 def _is_clause_word_a_measure(token: str, following: list[str]) -> bool:

@@ -11,6 +11,7 @@ class Unit:
 
     measures: frozenset[tuple[str, int]] = frozenset()  # each with its power
     nouns: frozenset[str] = frozenset()
+    directions: frozenset[str] = frozenset()  # as in `5 km to the left`
 
 
 @dataclass(frozen=True)

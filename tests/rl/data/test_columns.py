@@ -43,6 +43,9 @@ PARTS = [
     "options",
     "passage",
     "opa",
+    "text",
+    "sql_context",
+    "dialogue",
 ]
 
 
@@ -58,6 +61,10 @@ def test_a_part_of_the_question_is_not_dropped_unless_the_user_says_so(read, sav
         read(records, "Q: {question}", save)
     assert read(records, "{question}", save)[1].prompt == "Find y."
     assert read(records, f"Q: {{question}}{{{column}:omit}}", save)[1].prompt == "Q: Find y."
+
+
+def test_a_text_column_that_holds_the_whole_example_is_no_part_of_the_question(read):
+    assert read([{"prompt": "Find x.", "text": "Q: Find x. A: 3"}])[0].prompt == "Find x."
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,11 @@ def test_the_survey_counts_rows_copies_and_long_prompts(prompt_set, wrap):
     assert json.loads(json.dumps(asdict(survey)))["is_estimate"] is False
 
 
+def test_the_survey_names_the_columns_that_the_model_is_not_shown(prompt_set):
+    survey = prompt_set(["Q"], label="1", system="Be brief.", hint="Add.").survey()
+    assert str(survey).endswith("labels from 'label'; not shown to the model: 'hint'")
+
+
 def test_a_huge_file_is_surveyed_from_a_fixed_sample_of_all_of_it(prompt_set):
     prompts = prompt_set(["short"] * 15_000 + ["x" * 50] * 5_000)
     survey = prompts.survey()

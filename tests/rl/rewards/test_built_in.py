@@ -70,6 +70,7 @@ def test_the_other_text_rewards(pool, spec, response, label, expected):
         ("5", "\u22125"),
         ("$5", "-$5"),
         ("314", "3.14"),
+        ("x2", "x^2"),
         ("31.4", "3.14"),
         ("35", "3,5"),
         ("5", ".5"),

@@ -70,7 +70,7 @@ def test_math_reads_a_label_with_a_currency_or_a_percent_sign(label, number):
 @pytest.mark.parametrize(
     ("label", "cause"),
     [
-        ("(7)", "negative"),
+        ("(70)", "negative"),
         ("($1,234.50)", "negative"),
         ("(1.234,5)", "negative"),
         ("7-", "negative"),
@@ -86,7 +86,7 @@ def test_math_reads_a_label_with_a_currency_or_a_percent_sign(label, number):
         (r"\frac{1}{2", "brace"),
         ("\u200b", "invisible"),
         ("We add the two and get five. " * 6, "marks no answer"),
-        (["5", "(7)"], "negative"),
+        (["5", "(70)"], "negative"),
     ],
 )
 def test_a_label_that_could_never_score_is_refused_with_its_row(label, cause):
@@ -101,6 +101,9 @@ def test_a_label_that_could_never_score_is_refused_with_its_row(label, cause):
         ("math", ["1", "3,5"], ";", 1, "3.5 or 3, 5"),
         ("math", ["1", "3,5"], None, 1, "3.5 or 3, 5"),
         ("math", [r"\pi", "-3,25 kg"], ";", 1, "-3.25 kg"),
+        ("math", ["1", "(7)"], None, 1, "minus"),
+        ("math", [r"\pi", "(7)"], ";", 1, "minus"),
+        ("exact", ["6 * 7 = 42\n#### 42"], None, 0, "--reward math"),
         ("math", ["x = 3,5"], ";", 0, "3.5"),
         ("math", ["1234,567"], ",", 0, "1234.567"),
         ("math", ["2,125"], ";", 0, "2125 or 2.1250"),
@@ -126,6 +129,7 @@ def test_a_number_that_could_mean_two_things_in_its_file_is_refused(name, labels
         ("math", ["3,5", "-2,1", "(1,234)", r"\frac12"], ","),
         ("math", ["2,125", "1.234", "3, 5", "(3,5)", "(C)", "-7", "x-", "None", "March 5"], ","),
         ("math", ["2,125", "1.234", "0.5"], ";"),
+        ("math", [r"\frac12", "(3)"], None),
         ("math", [r"\left\{ x \right.", "We add the two and get five. " * 6 + r"\boxed{5}"], None),
         ("exact", ["3,5", "(7)", "['a', 'b']", "NaN", "{"], None),
         ("f1", ["Paris (France)", "1,000", "N/A"], ","),
@@ -133,6 +137,11 @@ def test_a_number_that_could_mean_two_things_in_its_file_is_refused(name, labels
 )
 def test_ordinary_labels_are_accepted(name, labels, delimiter):
     assert first_label_problem(name, labels, delimiter) is None
+
+
+@pytest.mark.parametrize(("response", "expected"), [("1e-05", 1), ("0.00001", 1), ("1e-06", 0)])
+def test_a_float_is_right_with_and_without_its_exponent(response, expected):
+    assert exact.reward(sample(response, 1e-5)) == expected
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from fractions import Fraction
 
 import pytest
@@ -52,6 +53,12 @@ UNITS = r"""
     30^\circ != 30 \text{ radians}
     5 apples != 5 oranges
     3 mW != 3 MW
+    5 left != 5 right
+    5 km to the left != 5 \text{ km to the right}
+    5 days before != 5 days after
+    5 eggs == 5 \text{ left}
+    5 == 5 \text{ third graders} ;; 5\,\mu\text{F} ;; 5 \, \frac{\text{m}}{\text{s}}
+    5 m/s != 5 \frac{\text{km}}{\text{h}}
     3 \pmod 7 != 3 \pmod 8
     12\pi \text{ m} == 12\pi ;; 12π meters
     2 hours 30 minutes == 2\text{ hours } 30 \text{ min}
@@ -83,6 +90,7 @@ VARIABLES = r"""
     3R^2 != 3r^2
     f'(x) != f(x) ;; fx
     A^T != A
+    \vec{a} \times \vec{b} != \vec{b} \times \vec{a}
     x == 2x - x
     xy == yx ;; x \cdot y
     abc == c \cdot b \cdot a
@@ -100,6 +108,10 @@ WORDS = r"""
     east != seat ;; \text{seat} ;; s e a t ;; west ;; \text{not east} ;; east or west
     \text{east} != seat ;; s \cdot e \cdot a \cdot t
     no != on
+    NO == \text{No}
+    CO != Co ;; \text{Co}
+    Aa != AA ;; aa
+    AaBb != AABB
     stop != pots
     dog != god
     A-B-C != A-C-B
@@ -107,7 +119,7 @@ WORDS = r"""
     3 R 2 != 2 R 3 ;; 6R
     \text{(C)} == C ;; (c) ;; \textbf{(C)}\ 12 ;; C. Paris ;; \text{Option C}
     \text{(C)} != B ;; (B) 12 ;; (C) or (D) ;; (C) (D) ;; C, D ;; CD
-    12 == \textbf{(C) } 12
+    12 == \textbf{(C) } 12 ;; 12 (C)
     A, C == C, A
     \text{ellipse} == \text{an ellipse}
 """
@@ -197,7 +209,7 @@ STRUCTURES = r"""
     x=1, y=2 != x=2, y=1 ;; (2,1) ;; 2, 1
     x=5 == 5 ;; 5 = x ;; x = \frac{10}{2} = 5
     x=5 != y=5 ;; 2x=10 ;; x>5 ;; x \ne 5
-    5 == x=5 ;; a+b = 5 ;; f(2) = 5 ;; \text{Area} = 5 ;; x \approx 5
+    5 == x=5 ;; a+b = 5 ;; f(2) = 5 ;; \text{Area} = 5 ;; x \approx 5 ;; P(X \le 2) = 5
     0 != 3x - y + 13 = 0
     y = 2x + 3 == 2x+3 ;; 2x - y + 3 = 0 ;; f(x) = 3 + 2x
     y = 2x + 3 != y = 2x - 3 ;; x = 2y + 3
@@ -253,6 +265,23 @@ MARKED = r"""
     4:30 pm == The answer is 4:30 p.m. ;; She arrives at 4:30 PM.
     2024-02-29 == The answer is February 29, 2024. ;; It was on 2024-02-29.
 """
+REMARKS = r"""
+    18 == The answer is 18; see step 2 ;; The answer is 18 - see step 2. ;; The answer is 18, not 20. ;; Answer: 18 😊
+    18 == The answer is 18 eggs after 3 days. ;; Answer: 18 miles in 2 hours ;; Final answer - 18 ;; <result>18</result>
+    18 == The answer is 18. She actually sells 9. ;; The answer is 18. Option 20 is incorrect, as it counts 10 eggs.
+    18 == \boxed{18}⏎**Answer:** Hence, Mr. Lee has 18 sheep.
+    18 == With 3 or 4 players the total is 18. ;; Answer:⏎1. Add 9 and 9.⏎2. The total is 18.
+    18 == \boxed{18}⏎Answer: B ;; \boxed{18}⏎**Final Answer:** See above. ;; \boxed{18}⏎In cents, the answer is 1800.
+    18 == \boxed{18}⏎The other answer is -3. ;; \boxed{18}⏎Without the muffins the answer would be 26.
+    18 != The answer is 18 from 50. ;; Answer: 18 - price ;; The answer is 18, not 17, or maybe 19.
+    18 != The answer is 18. Actually, it is 19. ;; The answer is 18. That is wrong: it is 19.
+    18 != \boxed{18}⏎Wait, no. Answer: none ;; \boxed{18}⏎On reflection, the answer is 19.
+    3.14 == The answer is 3.14 to 2 decimal places.
+    \frac13 == \boxed{\frac13} or 0.33 ;; \boxed{\frac13}⏎As a decimal, the answer is 0.333.
+    \frac13 != \boxed{\frac13} or 0.25
+    B == \boxed{B}⏎The answer is 18. ;; The correct option is B. ;; Answer: B⏎Option A is incorrect, since 3 is odd.
+    B != \boxed{B}⏎The answer is C. ;; \boxed{B}⏎The answer is (C) 12. ;; \boxed{B}⏎The answer is C or D.
+"""
 HEDGED = r"""
     42 != It is 41 or 42 ;; It is 42 or 41. ;; The answer is 41 or 42. ;; The answer is 42 or 41. ;; We count 40, 41, 42
     42 != \boxed{41} or \boxed{42} ;; \boxed{41}\boxed{42} ;; \boxed{41}, or maybe it is \boxed{42} ;; \boxed{42} or 41
@@ -286,6 +315,24 @@ def test_every_mark_gives_the_verdict_of_a_box(template):
 
 def test_the_whole_answer_that_the_response_ends_on_is_graded():
     assert wrong_verdicts(MARKED) == []
+
+
+def test_a_remark_on_the_answer_does_not_replace_it():
+    assert wrong_verdicts(REMARKS) == []
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "expected"),
+    [
+        ("How many dozens of eggs does she eat?", r"\boxed{7 \text{ dozen}}", 1),
+        ("How many dozen eggs does she eat?", "The answer is 7 dozen eggs.", 1),
+        ("Give the cost in millions of dollars.", r"\boxed{\$7 \text{ million}}", 1),
+        ("How many dozen eggs does she eat?", r"\boxed{7 \text{ million}}", 0),
+        ("She buys 2 dozen. How many eggs does she eat?", r"\boxed{7 \text{ dozen}}", 0),
+    ],
+)
+def test_a_scale_word_is_a_unit_only_if_the_question_counts_in_it(question, answer, expected):
+    assert math.reward(replace(sample(answer, "7"), rendered_prompt=question)) == expected
 
 
 def test_an_answer_counts_only_if_it_is_not_hedged():

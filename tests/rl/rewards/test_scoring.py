@@ -132,6 +132,7 @@ def test_only_a_files_spec_depends_on_the_working_directory(tmp_path, monkeypatc
         ("def reward(s): return 1 / 0", r'(?s)last\):\n  File "[^"]*mine\.py", line 1.*ZeroDivisionError'),
         ("async def reward(s): return s.nope", "AttributeError"),
         ("def reward(s): return {'total': 3, 'a': 1, 'b': 2}", "Name the total `reward`"),
+        ("def reward(s): return {'final_reward': 1, 'length': 512}", "Name the total `reward`"),
         ("def reward(s): return {'Score': 1, 'length': 512}", "Name the total `reward`"),
         ("def reward(s): return {'a': 1, 'b': None}", "not a finite number"),
         ("def reward(s): return float('nan')", "returned nan"),
