@@ -64,7 +64,7 @@ OPERATIONS = set(
 )
 DOUBTS = set("or not no never maybe perhaps possibly either unless wrong incorrect false isn't".split())
 DIRECTIONS = set("left right up down north south east west above below before after clockwise counterclockwise".split())
-# What follows one of these is about the sentence, and no longer part of a unit.
+# What follows one of these is about the sentence, and not part of a unit.
 CLAUSE_WORDS = set(
     """a an the of in on at to for from with by as is are was were be and but so if when while that which who because
     since after before each every all total altogether overall left remain remaining now then there
