@@ -11,6 +11,7 @@ from launch.cluster import check_own_gpus, ray_cluster
 from rl.config import Config, to_toml
 from rl.errors import UserError
 from rl.evaluation import evaluate
+from rl.export.adapter_folder import adapter_origin
 from rl.files import write_file
 from rl.layouts import split_of
 from rl.model.weights import ModelSpec
@@ -36,9 +37,7 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
     with open_task(config, code) as task, locked(out), ray_cluster():
         from launch.workers import start_workers  # Ray reads its settings on import
 
-        log.info(
-            "Scoring %s with %s.", config.model, f"the adapter {config.adapter}" if config.adapter else "no adapter"
-        )
+        log.info("Scoring %s with %s.", config.model, _describe_adapter(config.adapter))
         spec = ModelSpec(task.model.folder, task.adapter, config.weights, split_of(config))
         with start_workers(config, spec, task.context, with_trainer=False) as workers:
             adapter = Bundle.of(task.first_adapter(), torch.bfloat16)
@@ -56,3 +55,10 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
             log.info("A pass is a reward of at least %g, the --eval-pass-reward.", config.eval_pass_reward)
         log.info("Samples and scores: %s", write_report(out))
     return scores
+
+
+def _describe_adapter(folder: str | None) -> str:
+    if folder is None:
+        return "no adapter"
+    origin = adapter_origin(Path(folder))
+    return f"the adapter {folder}" + (f", of step {origin.step}" if origin and origin.step else "")

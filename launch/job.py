@@ -7,6 +7,7 @@ from pathlib import Path
 
 from launch import demo
 from launch.cluster import check_own_gpus, ray_cluster
+from launch.settings import DEMO
 from rl.config import Config
 from rl.errors import WorkerLost
 from rl.interrupts import before_forced_exit
@@ -42,7 +43,7 @@ def run_job(config: Config, code: UserCode | None = None) -> RunFolder:
             check_own_gpus(config)
             task = held.enter_context(open_task(config, code))  # first, so that bad input leaves no folder behind
             held.enter_context(locked(out))
-        folder = RunFolder(task.config, task.model, task.adapter, task.digests())
+        folder = RunFolder(task.config, task.model, task.adapter, _digests(task))
         log.info("Run folder: %s", out)
         with _reporting(folder):
             if folder.is_finished:
@@ -55,6 +56,14 @@ def run_job(config: Config, code: UserCode | None = None) -> RunFolder:
     if is_demo:
         log.info(demo.NEXT_STEP)
     return folder
+
+
+def _digests(task: Task) -> dict[str, str]:
+    """The demo's reward is in a file of Lockstep's, which any release may change."""
+    digests = task.digests()
+    if task.config.reward == DEMO.reward:
+        del digests["reward's file"]
+    return digests
 
 
 @contextmanager

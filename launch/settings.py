@@ -157,7 +157,7 @@ def _default_out(config: Config, command: Command) -> str:
         if _stored_targets(_lasting_directory() / unnamed) == FORMAT_1_TARGETS:
             return unnamed
     defaults = flatten(asdict(Config() if config.model else DEMO))
-    ignored = OPERATIONAL if command == "eval" else (*OPERATIONAL, "eval_")
+    ignored = OPERATIONAL if command == "eval" else (*OPERATIONAL, "eval_", "revision")
     changed = [
         (key, list(value) if isinstance(value, tuple) else value)
         for key, value in sorted(flatten(asdict(config)).items())

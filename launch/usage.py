@@ -1,13 +1,14 @@
 """The help of the commands that take a run's settings. Each shows the flags that it acts on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass, replace
 from typing import Annotated, Any, Literal, NoReturn, get_type_hints
 
 import tyro
 from tyro._docstrings import get_field_docstring
 
 from rl.config import Config
+from rl.rewards.secrets import hide_secrets
 
 type Command = Literal["train", "check", "eval", "verify"]
 
@@ -75,7 +76,7 @@ USAGES: dict[Command, Usage] = {
 
 def exit_with_help(command: Command, defaults: Config) -> NoReturn:
     usage = USAGES[command]
-    shown = _subset(defaults, usage.settings)
+    shown = _subset(replace(defaults, reward=hide_secrets(defaults.reward)), usage.settings)
     tyro.cli(shown, args=["--help"], prog=usage.synopsis, description=usage.description)
     raise AssertionError("tyro exits after the help")
 

@@ -30,6 +30,7 @@ from rl.pool import Pool
 from rl.rewards.labels import first_label_problem
 from rl.rewards.scoring import Scorer, prepare_environment, score_with, source_of
 from rl.rewards.secrets import hide_secrets
+from rl.run.checkpoints import checkpoint_paths
 from rl.samples import Prompt, Sample, Scored
 from rl.tool_schemas import load_environment, read_tools, schemas_of
 
@@ -115,12 +116,14 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
             check_adapter_folder(Path(config.adapter))
 
         model = open_model(config.model, with_weights, config.revision)
-        adapter, given = _choose_adapter(config, model, is_trained=rows is not None)
-        check_layout(config, model.geometry, adapter.policy, with_trainer=rows is not None)
+        is_trained = rows is not None
+        is_resumed = is_trained and config.out is not None and bool(checkpoint_paths(Path(config.out)))
+        if config.adapter and not is_resumed:  # a run that has begun has accepted it
+            _check_adapter(Path(config.adapter), model, config.other_base)
+        adapter, given = _choose_adapter(config, model, is_trained)
+        check_layout(config, model.geometry, adapter.policy, with_trainer=is_trained)
         split_of(config)
         chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools, config.date)
-        if config.adapter and not config.other_base:
-            check_adapters_template(Path(config.adapter), model.folder)
         longest = _longest_prompt(config, model, chat)
         training = PromptSet(rows, chat, longest) if rows else None
         eval_sets = {name: PromptSet(some, chat, longest) for name, some in eval_rows.items()}
@@ -158,6 +161,12 @@ def _check_chat(chat: ChatFormat, environment: Environment | None, prompt_sets: 
             use_call_style(environment, style)
 
 
+def _check_adapter(folder: Path, model: Checkpoint, other_base: bool) -> None:
+    check_base(folder, model, other_base)
+    if not other_base:
+        check_adapters_template(folder, model.folder)
+
+
 def _choose_adapter(config: Config, model: Checkpoint, is_trained: bool) -> tuple[AdapterSpec, Mapping[str, Tensor]]:
     """In a run the MTP head has pairs only if they are trained; an evaluation drafts with those that it is given."""
     trains_mtp = is_trained and config.mtp.train
@@ -166,7 +175,6 @@ def _choose_adapter(config: Config, model: Checkpoint, is_trained: bool) -> tupl
     if trains_mtp or speculates:
         model.require_mtp("--mtp.train" if trains_mtp else "--rollout.speculate")
     if config.adapter:
-        check_base(Path(config.adapter), model, config.other_base)
         given = load_adapter(Path(config.adapter), model, with_mtp=trains_mtp if is_trained else speculates)
         if is_trained and speculates and not trains_mtp and Path(config.adapter, MTP_FOLDER).is_dir():
             log.warning("Without --mtp.train the drafts come from the bare MTP head, not from that of --adapter.")

@@ -75,6 +75,10 @@ class DamagedCheckpoint(Exception):
     pass
 
 
+class MissingFile(DamagedCheckpoint):
+    """A checkpoint appears whole, so someone has deleted the file."""
+
+
 def check_format(content: Any, path: Path) -> None:
     """Refuses a file of a later release, whatever else it holds."""
     number = content.get("format") if isinstance(content, dict) else None
@@ -120,11 +124,13 @@ def write_checkpoint(path: Path, saved: Saved) -> None:
         _write_state(folder, state)
 
 
-def update_settings(path: Path, saved: Saved) -> None:
-    """Replaces the settings and the digests of a checkpoint that exists."""
+def update_state(path: Path, saved: Saved) -> None:
+    """Replaces what a checkpoint that exists says of its run. Its tensors stay."""
     state = read_state(path)
     state.settings = dict(saved.settings)
     state.digests = dict(saved.digests)
+    state.unlogged = None if saved.unlogged is None else dict(saved.unlogged)
+    state.is_temporary = saved.is_temporary
     _write_state(path, state)
 
 
@@ -135,7 +141,7 @@ def read_state(path: Path) -> StateFile:
         check_format(content, path)
         return StateFile.model_validate(content)
     except FileNotFoundError:
-        raise DamagedCheckpoint(f"{STATE} is missing") from None
+        raise MissingFile(f"{STATE} is missing") from None
     except UserError:
         raise
     except ValueError:
@@ -147,7 +153,7 @@ def read_checkpoint(path: Path) -> Saved:
     tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, checksum in state.checksums.items():
         if not (path / name).is_file():
-            raise DamagedCheckpoint(f"{name} is missing")
+            raise MissingFile(f"{name} is missing")
         if _checksum(path / name) != checksum:
             raise DamagedCheckpoint(f"{name} is not as it was written")
         tensors[name.rpartition("-")[0]] |= load_file(path / name)

@@ -8,9 +8,7 @@ import json
 import logging
 import secrets
 import shutil
-import tomllib
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,10 +26,20 @@ from rl.model.peft_format import Adapter
 from rl.report import write_report
 from rl.run import checkpoints
 from rl.run.changes import Change, read_changes, write_changes
-from rl.run.checkpoints import CHECKPOINTS, DamagedCheckpoint, Identity, Position, Saved, checkpoint_paths, step_of
-from rl.run.identity import RUN, RunFile, describe_mismatch, read_run_file, write_run_file
+from rl.run.checkpoints import (
+    CHECKPOINTS,
+    DamagedCheckpoint,
+    Identity,
+    MissingFile,
+    Position,
+    Saved,
+    checkpoint_paths,
+    step_of,
+)
+from rl.run.deletions import refuse_to_drop_saved_steps, saved_step_of_format_1
+from rl.run.identity import RunFile, describe_mismatch, read_run_file, write_run_file
 from rl.run.metrics import Metrics
-from rl.run.resume import describe_changes
+from rl.run.resume import SCORING, describe_changes
 from rl.run.sample_files import EVALUATIONS, SAMPLES
 from rl.workers import TrainerState
 
@@ -50,13 +58,13 @@ class RunFolder:
         self.model = model
         self.adapter = adapter
         self.digests = digests
-        self.damaged: list[Path] = []
+        self.damaged: dict[Path, DamagedCheckpoint] = {}
         self.saved = self._latest_checkpoint()
         stored_split = self.saved.settings.get("split", 1) if self.saved else None
         self.config = replace(config, split=split_of(config, stored_split))
         run_file = read_run_file(self.path)
         if run_file:
-            self._refuse_to_drop_saved_steps(run_file)
+            self._refuse_deleted_checkpoints(run_file)
         self.identity = self._agree_on_identity(run_file)
         self._refuse_another_end()
 
@@ -67,9 +75,14 @@ class RunFolder:
     @property
     def unlogged(self) -> Metrics | None:
         """The metrics of the checkpoint's step, if they still wait for its evaluation."""
-        if self.saved and self.saved.unlogged and all(row["step"] != self.position.step for row in self.history()):
-            return dict(self.saved.unlogged)
-        return None
+        if self.saved is None:
+            return None
+        step = self.position.step
+        row = next((row for row in self.history() if row["step"] == step), None)
+        if row is None:
+            return dict(self.saved.unlogged) if self.saved.unlogged else None
+        is_newly_last = step == self.config.steps and bool(self.config.eval_data) and "eval/step" not in row
+        return row if is_newly_last else None
 
     @property
     def is_finished(self) -> bool:
@@ -79,7 +92,7 @@ class RunFolder:
         """Make the folder what it was right after its last checkpoint. Returns the metrics up to there."""
         write_run_file(self.path, self.identity, self.position.step)
         while self.damaged:
-            path = self.damaged.pop()
+            path, _ = self.damaged.popitem()
             path.rename(path.with_name(f"damaged-{secrets.token_hex(2)}-{path.name}"))
         for name in (SAMPLES, EVALUATIONS, CHECKPOINTS):
             for path in (self.path / name).glob(f".*{PARTIAL}"):
@@ -88,6 +101,9 @@ class RunFolder:
         for path in [*(self.path / SAMPLES).glob("step-*.jsonl"), *(self.path / EVALUATIONS).glob("step-*.jsonl")]:
             if step_of(path) > last:
                 path.unlink()
+        if self.saved and (unlogged := self.unlogged):
+            self._update_checkpoint(replace(self.saved, unlogged=unlogged))
+            last -= 1  # the step is logged with its evaluation
         history = [row for row in self.history() if row["step"] <= last]
         write_file(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in history))
         if not self.is_finished:  # else nothing will run under these settings
@@ -130,6 +146,12 @@ class RunFolder:
             kept = f"The checkpoint of step {self.position.step} is whole" if self.saved else "There is no checkpoint"
             raise OSError(f"Step {position.step} could not be saved in {self.path}: {error}. {kept}.") from None
 
+    def keep_checkpoint(self) -> None:
+        """Keeps the latest checkpoint, if it is a temporary one."""
+        if self.saved and self.saved.is_temporary:
+            self._update_checkpoint(replace(self.saved, is_temporary=False))
+            checkpoints.prune_checkpoints(self.path, self.config.keep_checkpoints)
+
     def write_report(self) -> None:
         """It can be made again from the other files, so failing to write it stops nothing and hides no other error."""
         try:
@@ -139,6 +161,10 @@ class RunFolder:
 
     def _checkpoint_path(self, step: int) -> Path:
         return self.path / CHECKPOINTS / f"step-{step:06}"
+
+    def _update_checkpoint(self, saved: Saved) -> None:
+        checkpoints.update_state(self._checkpoint_path(saved.position.step), saved)
+        self.saved = saved
 
     def _follow_checkpoint(self, saved: Saved) -> None:
         """Brings run.json, the adapter and the older checkpoints in line with the latest one."""
@@ -156,7 +182,7 @@ class RunFolder:
                 return checkpoints.read_checkpoint(path)
             except DamagedCheckpoint as reason:
                 log.warning("Skipping the checkpoint %s: %s.", path, reason)
-                self.damaged.append(path)
+                self.damaged[path] = reason
         if paths:
             raise UserError(f"No checkpoint in {self.path} is whole. Restore one, or start again with another --out.")
         return None
@@ -180,33 +206,15 @@ class RunFolder:
             return new  # the earlier attempt never finished a step
         raise UserError(mismatch)
 
-    def _refuse_to_drop_saved_steps(self, run_file: RunFile) -> None:
-        """Going on from before a deleted checkpoint would wipe its steps' metrics and samples, and its adapter."""
-        saved_step = self._saved_step_of_format_1() if run_file.saved_step is None else run_file.saved_step
-        found_step = max([self.position.step, *map(step_of, self.damaged)])
-        adapter = self.path / ADAPTER
-        from_adapter = f"go on from its adapter, with --adapter {adapter} and another --out"
-        if not self.saved and (saved_step or adapter.exists()):
-            raise UserError(
-                f"The checkpoints of {self.path} are gone, and starting again there would overwrite its results. "
-                f"Restore the latest, or {from_adapter}. --keep-checkpoints 1 saves space and keeps a run resumable."
-            )
-        if saved_step > found_step:
-            raise UserError(
-                f"The checkpoint of step {saved_step} in {self.path} is gone. Restore it, or {from_adapter}. "
-                f"To give up all that came after step {self.position.step} instead, delete {self.path / RUN}."
-            )
-
-    def _saved_step_of_format_1(self) -> int:
-        """Format 1 saved every so many steps and at the end, each time after the step's metrics."""
-        steps = [int(row["step"]) for row in self.history()]
-        with suppress(OSError, ValueError, KeyError):
-            settings = tomllib.loads((self.path / CONFIG).read_text("utf-8"))
-            every = settings["save_every"]
-            if settings["steps"] in steps:
-                return settings["steps"]
-            return max((step for step in steps[:-1] if every and step % every == 0), default=0)
-        return 0
+    def _refuse_deleted_checkpoints(self, run_file: RunFile) -> None:
+        """The steps of one that is only corrupted are taken again."""
+        saved_step = run_file.saved_step
+        if saved_step is None:
+            checkpoint = self._checkpoint_path(self.position.step) if self.saved else None
+            logged_steps = [int(row["step"]) for row in self.history()]
+            saved_step = saved_step_of_format_1(self.path, logged_steps, checkpoint, self.model)
+        corrupted = [path for path, reason in self.damaged.items() if not isinstance(reason, MissingFile)]
+        refuse_to_drop_saved_steps(self.path, saved_step, max([self.position.step, *map(step_of, corrupted)]))
 
     def _refuse_another_end(self) -> None:
         """A run that has nothing left to do would pass its old result off as that of the new settings."""
@@ -216,21 +224,21 @@ class RunFolder:
                 f"The run in {self.path} is at step {step}, beyond --steps {self.config.steps}. "
                 f"Give --steps {step} or more, or choose another --out."
             )
-        if self.saved and self.is_finished and (changes := self._changes_since(self.saved)):
+        if self.saved is None or step < self.config.steps:
+            return
+        ignored = () if self.is_finished else SCORING  # the last evaluation is still to come
+        if changes := describe_changes(self.saved, self.config, self.digests, ignored):
             raise UserError(
                 f"The run in {self.path} has finished, and since then {'; '.join(changes)}. Choose another --out to "
                 f"train anew, raise --steps to go on with the change, or score it with `lockstep eval {self.path}`."
             )
-
-    def _changes_since(self, saved: Saved) -> list[str]:
-        return describe_changes(saved.settings, saved.digests, self.config, self.digests)
 
     def _record_changes(self, saved: Saved) -> None:
         """Those recorded at or after the checkpoint's step were undone with the steps that they applied to."""
         step = saved.position.step
         is_evaluated = self.unlogged is None
         recorded = read_changes(self.path)
-        descriptions = self._changes_since(saved)
+        descriptions = describe_changes(saved, self.config, self.digests)
         if saved.format == 1 and not self.is_finished:
             descriptions.append("Lockstep's rules for scoring changed")
         new = [Change(step if is_evaluated else step - 1, description) for description in descriptions]
@@ -240,5 +248,4 @@ class RunFolder:
         for change in new:
             log.warning("Since the checkpoint, %s. Scores from before and after are not compared.", change.description)
         if new and not is_evaluated:  # the checkpoint's own step is about to be scored under the new settings
-            self.saved = replace(saved, settings=to_table(self.config), digests=self.digests)
-            checkpoints.update_settings(self._checkpoint_path(step), self.saved)
+            self._update_checkpoint(replace(saved, settings=to_table(self.config), digests=self.digests))

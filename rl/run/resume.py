@@ -1,5 +1,6 @@
 """The settings of a run that goes on: those that it keeps from its start, and how the others have changed."""
 
+import logging
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,9 +11,13 @@ from typing import Any
 from rl.config import OPERATIONAL, Config, LoraConfig, flag, flatten, to_table
 from rl.data import data_name
 from rl.rewards.secrets import hide_secrets
-from rl.run.checkpoints import DamagedCheckpoint, checkpoint_paths, read_state
+from rl.run.checkpoints import DamagedCheckpoint, Saved, checkpoint_paths, read_state
 from rl.run.sample_files import SAMPLES
 
+log = logging.getLogger(__name__)
+
+# The settings and the digests that an evaluation's scores depend on, by the start of their names.
+SCORING = ("reward", "environment", "eval")
 # The run's identity or a digest covers what these stand for, so their spelling is free to change.
 COMPARED_BY_CONTENT = ("model", "revision", "data", "lora.")
 # Digests that cover another one's file and its imports. A change in that file is named once.
@@ -25,11 +30,12 @@ def with_stored_settings(config: Config) -> Config:
     run = Path(config.out)
     stored = stored_settings(run)
     if "lora.targets" in stored and config.lora.targets == LoraConfig.targets:
-        config = replace(config, lora=replace(config.lora, targets=tuple(stored["lora.targets"])))
+        targets = tuple(stored["lora.targets"])
+        if targets != config.lora.targets:
+            log.info("The run keeps the targets that it began with: %s.", " ".join(targets))
+        config = replace(config, lora=replace(config.lora, targets=targets))
     if config.revision is None and config.model == stored.get("model"):
         config = replace(config, revision=stored.get("revision"))
-    if "adapter" in stored and checkpoint_paths(run):  # the run has long accepted it
-        config = replace(config, other_base=True)
     return config
 
 
@@ -45,19 +51,27 @@ def stored_settings(run: Path) -> dict[str, Any]:
 
 
 def describe_changes(
-    old_settings: Mapping[str, Any], old_digests: Mapping[str, str], config: Config, digests: Mapping[str, str]
+    saved: Saved, config: Config, digests: Mapping[str, str], ignored: tuple[str, ...] = ()
 ) -> list[str]:
-    """What has changed that bears on what the run learns or on its scores. A file that has only moved has not."""
-    before = flatten(to_table(Config())) | flatten(old_settings)  # a checkpoint may predate a setting
-    now = flatten(to_table(config))
+    """What has changed since a checkpoint that bears on learning or on scores. A file that has only moved has not."""
+    before = _with_schedule(flatten(to_table(Config())) | flatten(saved.settings))  # it may predate a setting
+    now = _with_schedule(flatten(to_table(config)))
     changes = []
     for key in sorted({*before, *now}):
         was = _portable(key, before.get(key))
         new = _portable(key, now.get(key))
-        if was != new and not key.startswith(OPERATIONAL + COMPARED_BY_CONTENT):
+        if was != new and not key.startswith(OPERATIONAL + COMPARED_BY_CONTENT + ignored):
             changes.append(f"{flag(key)} changed from {was} to {new}")
-    changed = [name for name, digest in digests.items() if old_digests.get(name, digest) != digest]
-    return changes + [f"the {name} changed" for name in changed if INCLUDES.get(name) not in changed]
+    changed = [name for name, digest in digests.items() if saved.digests.get(name, digest) != digest]
+    named = [name for name in changed if INCLUDES.get(name) not in changed and not name.startswith(ignored)]
+    return changes + [f"the {name} changed" for name in named]
+
+
+def _with_schedule(settings: dict[str, Any]) -> dict[str, Any]:
+    """A decay ends with the run by default, so that more steps are another schedule."""
+    if settings["lr_decay"] == "constant":
+        return settings
+    return {"lr_decay_steps": settings["steps"]} | settings
 
 
 def _portable(key: str, value: Any) -> Any:

@@ -46,6 +46,7 @@ class Saver:
                 self.saved_at = time.monotonic()
             if not is_temporary:
                 self._finish_writing()
+                self.folder.keep_checkpoint()
 
     def _write(self, position: Position, state: TrainerState, unlogged: Metrics | None, is_temporary: bool) -> None:
         with saving():

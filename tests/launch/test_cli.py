@@ -215,3 +215,11 @@ def test_a_rows_terminal_escapes_are_shown_and_not_obeyed(models, capsys):
     assert main(["check", "--model", str(models("text")), "--data", "d.jsonl", "--reward", "r.py:reward"]) == 2
     for text in capsys.readouterr():
         assert r"Q\x1b]0;title\x07\x9b2J\u202e" in text and text.replace("\n", "").isprintable()
+
+
+def test_the_help_shows_no_key_from_a_recipe(capsys):
+    Path("r.toml").write_text('reward = "http://localhost/s?key=s3cr3t"')
+    with pytest.raises(SystemExit):
+        main(["train", "r.toml", "--help"])
+    shown = capsys.readouterr().out
+    assert "localhost/s?key=" in shown and "s3cr3t" not in shown

@@ -78,6 +78,10 @@ def test_its_report_says_that_it_runs_and_then_that_it_has_finished(demo):
     assert [page["banner"]["title"] for page in (demo.live, page_data(demo.out))] == ["Running", "Finished"]
 
 
+def test_the_demo_stays_finished_when_a_release_changes_its_file(demo):
+    assert "reward's file" not in read_checkpoint(checkpoint_paths(demo.out)[0]).digests
+
+
 def test_its_cluster_stays_on_loopback_and_leaves_nothing(demo):
     addresses, attempts = demo.network
     assert addresses and addresses <= LOOPBACK

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +11,13 @@ import pytest
 from rl.config import LoraConfig, RolloutConfig
 from rl.errors import UserError
 from rl.run.changes import Change, read_changes
+from rl.run.checkpoints import read_checkpoint
 from rl.run.folder import RunFolder
 from rl.run.resume import with_stored_settings
 from rl.run.status import Status, locked, read_status
 from rl.task import open_task
 from tests.models import edited_copy, make_model
-from tests.runs import contents
+from tests.runs import contents, read_jsonl
 
 
 def open_folder(config):
@@ -210,3 +212,51 @@ def test_one_changed_weight_anywhere_is_another_model(unbroken, config, tmp_path
     changed = edited_copy(Path(config.model), tmp_path / "changed", change_the_last_token)
     with pytest.raises(UserError, match="another model"):
         open_folder(replace(config, out=str(unbroken), model=str(changed)))
+
+
+def interrupting(wanted, out, num_rows):
+    def announce(phase):
+        if phase == wanted and len(read_jsonl(out / "metrics.jsonl")) == num_rows:
+            signal.raise_signal(signal.SIGINT)
+
+    return announce
+
+
+def test_a_run_that_lacks_only_its_last_evaluation_takes_no_other_training_settings(run, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, steps=1, announce=interrupting("evaluating test", tmp_path, 1))
+    with pytest.raises(UserError, match="--lr changed"):
+        run(tmp_path, steps=1, lr=0.5)
+    assert "eval/test" in read_jsonl(run(tmp_path, steps=1) / "metrics.jsonl")[-1]
+
+
+def test_a_stopped_run_keeps_its_checkpoint_and_is_evaluated_if_that_step_becomes_its_last(run, tmp_path):
+    out = tmp_path / "stopped"
+    with pytest.raises(KeyboardInterrupt):
+        run(out, announce=interrupting("sampling", out, 2), unsaved_seconds=0)
+    assert not read_checkpoint(out / "checkpoints/step-000001").is_temporary
+    assert contents(run(out, steps=1)) == contents(run(tmp_path / "short", steps=1))
+
+
+def test_a_checkpoint_whose_files_were_deleted_counts_as_deleted(run, unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    (out / "checkpoints/step-000004/exp_avg-00001.safetensors").unlink()
+    with pytest.raises(UserError, match=r"step 4 .* is gone"):
+        run(out)
+
+
+def test_extending_a_run_with_a_decay_is_a_change_of_its_schedule(run, tmp_path):
+    for steps in (1, 2):
+        run(tmp_path, steps=steps, lr_decay="linear", eval_data=())
+    assert read_changes(tmp_path) == [Change(1, "--lr-decay-steps changed from 1 to 2")]
+
+
+def test_a_starting_adapters_base_is_checked_when_a_run_begins_and_not_again(run, unbroken, tmp_path):
+    adapter = shutil.copytree(unbroken / "adapter", tmp_path / "adapter")
+    origin = json.loads((adapter / "lockstep.json").read_text())
+    (adapter / "lockstep.json").write_text(json.dumps(origin | {"base_digest": "another"}))
+    settings = dict(adapter=str(adapter), eval_data=())
+    with pytest.raises(UserError, match="--other-base"):
+        run(tmp_path / "run", steps=1, **settings)
+    run(tmp_path / "run", steps=1, other_base=True, **settings)
+    assert "other_base = false" in (run(tmp_path / "run", steps=2, **settings) / "config.toml").read_text()

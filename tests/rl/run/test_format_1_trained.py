@@ -14,11 +14,15 @@ from safetensors.torch import load_file
 
 from launch.cli import main
 from launch.settings import parse_settings
+from rl.errors import UserError
 from rl.run.changes import Change, read_changes
 from rl.run.checkpoints import read_checkpoint
+from rl.run.folder import RunFolder
+from rl.run.resume import with_stored_settings
+from rl.task import open_task
 from tests.launch.isolated import Isolated
 from tests.rl.report.folders import batches, page_data
-from tests.runs import contents, read_jsonl
+from tests.runs import contents, read_jsonl, write_jsonl
 
 STORED = Path(__file__).with_name("format-1-trained")
 RUN = Path("runs/model-train-ad16ae")
@@ -80,6 +84,17 @@ def test_without_its_checkpoints_it_is_not_started_again(capsys, deleted):
         shutil.rmtree(RUN / name)
     assert main([*TRAIN, "--steps", "3"]) == 2 and "are gone" in capsys.readouterr().err
     assert read_jsonl(RUN / "metrics.jsonl") == read_jsonl(STORED / RUN / "metrics.jsonl")
+
+
+def test_it_goes_on_if_it_died_between_its_last_metrics_and_their_checkpoint():
+    (RUN / "config.toml").write_text((RUN / "config.toml").read_text().replace("\nsteps = 2", "\nsteps = 3"))
+    write_jsonl(RUN / "metrics.jsonl", [{"step": 3}], mode="a")
+    config = with_stored_settings(parse_settings([*TRAIN[1:], "--steps", "3"]))
+    with open_task(config) as task:
+        assert RunFolder(config, task.model, task.adapter, task.digests()).position.step == 2
+        shutil.rmtree(RUN / "adapter")
+        with pytest.raises(UserError, match="checkpoint of step 3"):
+            RunFolder(config, task.model, task.adapter, task.digests())
 
 
 @pytest.mark.parametrize("targets", [[], ["--lora.targets", "all-linear"]])
