@@ -2,7 +2,7 @@
 
 import random
 
-from rl.samples import Sample
+from lockstep.rl.samples import Sample
 
 REWARD = f"{__file__}:reward"  # as --reward takes it
 

@@ -25,7 +25,10 @@ class PeakWatch:
     """The most that some processes have held of one card."""
 
     def __init__(self) -> None:
-        self.cards, self.used, self.own, self.whole = find_cards(), dict[int, int](), 0, 0
+        self.cards = find_cards()
+        self.used = dict[int, int]()
+        self.own = 0
+        self.whole = 0
 
     def read(self, pids: Collection[int]) -> None:
         """A card's holders are listed only when its use has changed, to leave the driver alone during timed steps."""

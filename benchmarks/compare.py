@@ -29,10 +29,12 @@ from benchmarks.comparison import ours, peers, report, sides
 from benchmarks.comparison.floors import Card
 from benchmarks.comparison.sides import Measurements, Side
 from benchmarks.comparison.workload import FEW_REQUESTS, NEW_TOKENS, RANK, REQUESTS, TARGETS, Model
-from rl.model.checkpoint import Checkpoint
-from rollout.actor import ENVIRONMENT
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rollout.actor import ENVIRONMENT
 
-MANY_REQUESTS, LONG_RESPONSE, SEQUENCE_LENGTHS = 256, 5000, (2000, 8000, 32000)
+MANY_REQUESTS = 256
+LONG_RESPONSE = 5000
+SEQUENCE_LENGTHS = (2000, 8000, 32000)
 DENSE_LAYERS = 32
 LEAST_LENGTH = 0.98  # of the peers' responses: in the real loop a random model may draw a stop token
 USABLE_SHARE = 0.93  # of the free memory, since the sides' needs are estimates
@@ -91,11 +93,15 @@ def plan(dense: Model, moe: Model, stock: dict[str, Any], tune_fla: bool) -> lis
     def sampler(name: str, model: Model, gib_per_layer: float, *settings: Any) -> Side:
         return Side(name, partial(ours.Sampler, model, *settings), 3.5 + gib_per_layer * model.num_layers, both)
 
-    both, bf16, layers = rollouts(REQUESTS, FEW_REQUESTS), replace(dense, quant=None), dense.num_layers
-    reload, moe_bf16 = {"reload": methodcaller("reload")}, replace(moe, quant=None)
+    both = rollouts(REQUESTS, FEW_REQUESTS)
+    bf16 = replace(dense, quant=None)
+    layers = dense.num_layers
+    reload = {"reload": methodcaller("reload")}
+    moe_bf16 = replace(moe, quant=None)
     long_responses = {f"{FEW_REQUESTS}x{LONG_RESPONSE}": methodcaller("rollout", FEW_REQUESTS, LONG_RESPONSE)}
     long_sequences = {f"1x{n}": methodcaller("train", 1, n, recompute=True) for n in SEQUENCE_LENGTHS}
-    check, kernels = {"check": methodcaller("check")}, {"kernels": methodcaller("profile", SEQUENCE_LENGTHS[-1])}
+    check = {"check": methodcaller("check")}
+    kernels = {"kernels": methodcaller("profile", SEQUENCE_LENGTHS[-1])}
     return [
         replace(peer("stock_lora", bf16), works=both | reload),
         replace(peer("stock_lora_triton", bf16, lora_backend="triton"), works=both | reload),
@@ -123,17 +129,24 @@ def plan(dense: Model, moe: Model, stock: dict[str, Any], tune_fla: bool) -> lis
             works={"train": methodcaller("train")} | long_sequences,
             context=check | kernels,
             passing_gib=8 + layers,
-            imports=["trainer.policy"],
+            imports=["lockstep.trainer.trainer"],
         ),
         Side(
-            "ours_moe_trainer", partial(ours.Trainer, moe), 6 + 0.6 * moe.num_layers, {}, check, 2, ["trainer.policy"]
+            "ours_moe_trainer",
+            partial(ours.Trainer, moe),
+            6 + 0.6 * moe.num_layers,
+            {},
+            check,
+            2,
+            ["lockstep.trainer.trainer"],
         ),
     ]
 
 
 def floors(card: Card, dense: Model, moe: Model) -> dict[str, float]:
     """Ours are for what it holds: expanded weights, but for `ours_packed` and the experts."""
-    model, found = Checkpoint(dense.folder), dict[str, float]()
+    model = Checkpoint(dense.folder)
+    found = dict[str, float]()
     for side in ("ours", "ours_packed", *report.STOCK_LORA, "stock_lora_deterministic", "stock_no_lora", "ours_wide"):
         packed = side == "ours_packed" or "awq" in side
         found |= {
@@ -154,7 +167,8 @@ def measure_loop(model: Model, rounds: int, found: Measurements) -> None:
     """The real command twice: for its memory, then for its times. A group needs two samples, so it has 32 prompts."""
     sizes = f"--steps {rounds + 1} --prompts-per-step {REQUESTS // 2} --samples-per-prompt 2 --lora.rank {RANK}"
     flags = [*f"{sizes} --max-new-tokens {NEW_TOKENS} --temperature 1".split(), "--lora.targets", *TARGETS]
-    work, memory = model.work / "samples", None
+    work = model.work / "samples"
+    memory = None
     for start in ("first", "second"):
         print(f"Running lockstep train, {start} start", flush=True)
         run = random_weights.train(model.folder, work, [*flags, "--out", str(work / start)], start == "first")
@@ -194,7 +208,8 @@ def save(options: Options, card: Card, found: Measurements, least: dict[str, flo
 
 
 def main(options: Options, work: Path) -> int:
-    dense, moe = Model(work, False, options.layers, "awq"), Model(work, True, options.moe_layers, "awq")
+    dense = Model(work, False, options.layers, "awq")
+    moe = Model(work, True, options.moe_layers, "awq")
     everything = plan(dense, moe, parse_settings(options.stock), options.tune_fla)
     names = [*(side.name for side in everything), "ours_loop"]
     if unknown := set(options.only) - set(names):
@@ -208,7 +223,8 @@ def main(options: Options, work: Path) -> int:
     (work / "samples").mkdir(parents=True)
 
     os.environ.update(ENVIRONMENT)  # for stock SGLang too: loopback only, and no DeepGEMM, which is for fp8
-    found, hosts = Measurements(), [sides.Host(side) for side in everything if side.name in (options.only or names)]
+    found = Measurements()
+    hosts = [sides.Host(side) for side in everything if side.name in (options.only or names)]
     try:
         card = prepare([replace(model, quant=q) for model in (moe, dense) for q in (None, "awq")], options.timeout)
         least = floors(card, dense, moe)

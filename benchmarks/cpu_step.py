@@ -21,21 +21,26 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from benchmarks.any_reward import REWARD
-from rl.chat import ChatFormat
-from rl.model.hub import locate
+from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.formats.hub import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, PROMPTS, GROUP, NEW_TOKENS, RANK = 4, 4, 4, 48, 32
+STEPS = 4
+PROMPTS = 4
+GROUP = 4
+NEW_TOKENS = 48
+RANK = 32
 
 
 def lockstep_steps(model: Path, texts: list[str]) -> list[float]:
     with tempfile.TemporaryDirectory() as scratch:
-        data, out = Path(scratch, "prompts.jsonl"), Path(scratch, "run")
+        data = Path(scratch, "prompts.jsonl")
+        out = Path(scratch, "run")
         data.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
         files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", REWARD]
         sizes = f"--steps {STEPS} --prompts-per-step {PROMPTS} --samples-per-prompt {GROUP} --lora.rank {RANK}"
         flags = f"{sizes} --max-new-tokens {NEW_TOKENS} --device cpu --trainer.recompute False".split()
-        subprocess.run([sys.executable, "-m", "launch.cli", "train", *files, *flags], check=True, timeout=1800)
+        subprocess.run([sys.executable, "-m", "lockstep.launch.cli", "train", *files, *flags], check=True, timeout=1800)
         rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert all(row["rollout/response_len/mean"] > 0.95 * NEW_TOKENS for row in rows), "the responses stopped early"
     for phase in ("rollout", "train", "update_weights"):
@@ -44,11 +49,13 @@ def lockstep_steps(model: Path, texts: list[str]) -> list[float]:
 
 
 def plain_steps(model: Path, texts: list[str]) -> list[float]:
-    chat, base = ChatFormat(model), AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    chat = ChatFormat(model)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     policy = get_peft_model(base, LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear"))
     optimizer = torch.optim.AdamW([p for p in policy.parameters() if p.requires_grad], lr=1e-5)
     prompts = torch.tensor([chat.encode(chat.render(text)) for text in texts]).repeat_interleave(GROUP, 0)
-    lengths, times = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}, []
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    times = []
     for _ in range(STEPS):
         start = time.perf_counter()
         tokens = policy.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=True, top_k=0, **lengths)

@@ -23,7 +23,8 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-FORMATS, PROMPTS = ("jsonl", "json", "csv", "parquet"), ("text", "messages")
+FORMATS = ("jsonl", "json", "csv", "parquet")
+PROMPTS = ("text", "messages")
 
 
 def records(num_rows: int, as_messages: bool) -> Iterator[dict[str, Any]]:
@@ -53,12 +54,13 @@ def write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
 
 def measure(path: Path) -> tuple[float, int]:
     """CPU seconds, and the bytes that stay in use."""
-    from rl.chat import ChatFormat, write_byte_tokenizer
-    from rl.data import PromptSet, read_rows
+    from lockstep.rl.chat.format import ChatFormat, write_byte_tokenizer
+    from lockstep.rl.data import PromptSet, read_rows
 
     write_byte_tokenizer(path.parent, 300)
     chat = ChatFormat(path.parent)
-    memory, start = psutil.Process().memory_info().rss, time.process_time()
+    memory = psutil.Process().memory_info().rss
+    start = time.process_time()
     prompts = PromptSet(read_rows(str(path)), chat, 1024)
     assert prompts.rows.first_unusable_label() is None
     prompts.check_template()

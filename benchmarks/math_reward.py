@@ -11,8 +11,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rl.rewards.math import reward
-from rl.samples import Sample
+from lockstep.rl.rewards.math import reward
+from lockstep.rl.samples import Sample
 
 type Case = tuple[str, str, float]  # a response, a label and the reward that it should get
 

@@ -18,12 +18,12 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rl.config import Config
-from rl.export.merged import write_merged
-from rl.model.checkpoint import Checkpoint
-from rl.model.hub import open_model
-from rl.model.peft_format import Adapter, read_adapter
-from rl.sync.names import FACTORS, factor_name
+from lockstep.rl.config import Config
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.export.merged import write_merged
+from lockstep.rl.formats.hub import open_model
+from lockstep.rl.formats.peft_format import Adapter, read_adapter
+from lockstep.rl.model.names import FACTORS, factor_name
 
 MEASURED_STEPS = (1, 10, 100)
 NUM_HELD_OUT = 24

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import lockstep
 
-REWARD_SECONDS, STEPS = 1.0, 24
+REWARD_SECONDS = 1.0
+STEPS = 24
 
 
 async def slow_reward(sample: lockstep.Sample) -> bool:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-PART, DIFFERENCE = "rollout/reward/", "train/train_rollout_logprob_max_diff"
+PART = "rollout/reward/"
+DIFFERENCE = "train/train_rollout_logprob_max_diff"
 
 
 def main(metrics: str, picture: str) -> None:

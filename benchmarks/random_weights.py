@@ -27,13 +27,14 @@ from safetensors.torch import load_file
 from benchmarks.any_reward import REWARD
 from benchmarks.cards import PeakWatch, cached_kernels
 from benchmarks.comparison.workload import PROMPT_TOKENS
-from launch.cli import main as lockstep
-from rl.chat import ChatFormat
-from rl.run.metrics import Metrics
+from lockstep.launch.cli import main as lockstep
+from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.run.metrics import Metrics
 
 
 def write_prompts(path: Path, chat: ChatFormat) -> None:
-    generator, rows = random.Random(0), []
+    generator = random.Random(0)
+    rows = []
     for _ in range(64):
         text = ""
         while (missing := PROMPT_TOKENS - len(chat.encode(chat.render(text)))) > 0:
@@ -61,17 +62,23 @@ class Run:
 
 def train(model: Path, work: Path, flags: Sequence[str], with_memory: bool = True) -> Run:
     """Watching the memory asks the driver twice a second, which may slow the steps."""
-    data, out = work / "prompts.jsonl", Path(flags[flags.index("--out") + 1]) if "--out" in flags else work / "run"
+    data = work / "prompts.jsonl"
+    out = Path(flags[flags.index("--out") + 1]) if "--out" in flags else work / "run"
     if out.exists():
         sys.exit(f"{out} exists, and a resumed run would not be a measurement. Remove it, or pass --out.")
     if not data.exists():
         write_prompts(data, ChatFormat(model))
     settings = f"--steps 4 --max-prompt-tokens {PROMPT_TOKENS + 8} --max-new-tokens 512 --temperature 0.7 --lr 1e-4"
     files = ["--model", str(model), "--data", str(data), "--out", str(out), "--reward", REWARD]
-    metrics, cached, started = out / "metrics.jsonl", cached_kernels(), time.monotonic()
-    command, arguments = [sys.executable, "-m", "launch.cli"], [*files, *settings.split(), *flags]
+    metrics = out / "metrics.jsonl"
+    cached = cached_kernels()
+    started = time.monotonic()
+    command = [sys.executable, "-m", "lockstep.launch.cli"]
+    arguments = [*files, *settings.split(), *flags]
     process = psutil.Popen([*command, "train", *arguments])
-    gpu, host, first_row = PeakWatch(), 0.0, math.inf
+    gpu = PeakWatch()
+    host = 0.0
+    first_row = math.inf
     while process.poll() is None:
         if with_memory:
             with suppress(psutil.NoSuchProcess):
@@ -94,7 +101,8 @@ def main(config_dir: str, work_dir: str, *flags: str) -> int:
     model = Path(work_dir, "model")
     if not model.exists() and (status := lockstep(["synth", config_dir, str(model), "--quant", "awq"])):
         return status
-    run, size = train(model, Path(work_dir), flags), sum(p.stat().st_size for p in model.glob("*.safetensors")) / 2**30
+    run = train(model, Path(work_dir), flags)
+    size = sum(p.stat().st_size for p in model.glob("*.safetensors")) / 2**30
     assert run.memory is not None
     print(f"GiB: checkpoint {size:.1f}, GPU's peak {run.memory.gpu_gib:.1f}, largest process {run.memory.host_gib:.1f}")
     print(f"lockstep check estimates {run.memory.estimate}")

@@ -26,28 +26,32 @@ import tyro
 
 from benchmarks.comparison.sides import Host, Measurements, Side, measure
 from benchmarks.comparison.workload import PROMPT_TOKENS, RANK, Figures, non_zero_adapter, random_tokens
-from rl.config import RolloutConfig
-from rl.model.adapter import ALL_LINEAR, AdapterSpec
-from rl.model.checkpoint import Checkpoint
-from rl.model.weights import ModelSpec
-from rl.samples import Request, Sampling
-from rl.sync.bundle import Bundle, Shipment
-from rollout.actor import start_sampler
+from lockstep.rl.config import RolloutConfig
+from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.model.adapter import ALL_LINEAR, AdapterSpec
+from lockstep.rl.samples import Request, Sampling
+from lockstep.rollout.actor import start_sampler
 
-SHORT, TEMPERATURE, TIMEOUT = 4, 0.01, 900.0
+SHORT = 4
+TEMPERATURE = 0.01
+TIMEOUT = 900.0
 
 
 class Sampler:
     def __init__(self, folder: Path, num_drafts: int, counts: Sequence[int], new_tokens: int) -> None:
-        model, self.new_tokens = Checkpoint(folder), new_tokens
+        model = Checkpoint(folder)
+        self.new_tokens = new_tokens
         adapter = AdapterSpec.for_targets(model.names, [ALL_LINEAR], RANK, RANK)
         adapter = (adapter | AdapterSpec.for_mtp(model.names, RANK, RANK)).served(num_drafts > 0)
         config = RolloutConfig(max_batch=max(counts), speculate=num_drafts, memory_fraction=0.85)
-        device, context = "cuda" if torch.cuda.is_available() else "cpu", PROMPT_TOKENS + new_tokens
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        context = PROMPT_TOKENS + new_tokens
         self.sampler = cast(Any, start_sampler(ModelSpec(folder, adapter), config, context, TIMEOUT, device))
         if self.sampler.max_batch < max(counts):
             raise RuntimeError(f"The memory holds {self.sampler.max_batch} requests, not {max(counts)}.")
-        self.adapter = Shipment.of(0, Bundle.of(non_zero_adapter(adapter), torch.bfloat16))
+        self.adapter = AdapterUpdate.of(0, FlatTensors.of(non_zero_adapter(adapter), torch.bfloat16))
         self.prompts = random_tokens(max(counts), PROMPT_TOKENS, model.geometry.vocab_size)
         for count in counts:
             self._rollout(count, SHORT)
@@ -58,9 +62,11 @@ class Sampler:
 
     def _rollout(self, count: int, new_tokens: int) -> Figures:
         self.sampler.load_adapter(self.adapter)  # which empties the prefix cache
-        requests, start = [Request(p, seed) for seed, p in enumerate(self.prompts[:count])], time.perf_counter()
+        requests = [Request(p, seed) for seed, p in enumerate(self.prompts[:count])]
+        start = time.perf_counter()
         completions = self.sampler.generate(requests, Sampling(new_tokens, TEMPERATURE, ()))
-        seconds, steps = time.perf_counter() - start, [c.num_verifications or new_tokens - 1 for c in completions]
+        seconds = time.perf_counter() - start
+        steps = [c.num_verifications or new_tokens - 1 for c in completions]
         checksum = crc32(repr([(c.tokens, c.logprobs) for c in completions]).encode())
         return {"seconds": seconds, "steps": max(steps), "checksum": checksum}
 
@@ -90,7 +96,8 @@ def main(
     together: int = 1,
 ) -> int:
     Checkpoint(model).require_mtp("This benchmark")
-    works, found = {str(count): methodcaller("step", count) for count in requests}, Measurements()
+    works = {str(count): methodcaller("step", count) for count in requests}
+    found = Measurements()
     sides = [Side(f"{n} drafts", partial(Sampler, model, n, requests, new_tokens), 0, works) for n in (0, *drafts)]
     for wave in batched(sides, together):
         measure(list(map(Host, wave)), rounds, 0, TIMEOUT, found)

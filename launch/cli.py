@@ -14,10 +14,10 @@ from typing import Annotated, Literal
 
 import tyro
 
-from launch.console import log_to_stdout, printable
-from launch.settings import parse_settings
-from rl.errors import RunError, UserError
-from rl.interrupts import Terminated, force_exit_after_sigterm, interruptible
+from lockstep.launch.console import log_to_stdout, printable
+from lockstep.launch.settings.resolve import parse_settings
+from lockstep.rl.errors import RunError, UserError
+from lockstep.rl.interrupts import Terminated, force_exit_after_sigterm, interruptible
 
 USAGE = """usage: lockstep COMMAND [--help]
 
@@ -75,7 +75,7 @@ def export(arguments: Sequence[str]) -> None:
         raise UserError("Choose one of --merge and --sglang. SGLang serves a merged checkpoint as it is.")
     if options.lossy and not options.sglang:
         raise UserError("--lossy goes with --sglang; the other exports lose no module.")
-    from rl.export.run import export_run
+    from lockstep.rl.formats.export.run import export_run
 
     form = "merged" if options.merge else "sglang" if options.sglang else "peft"
     export_run(options.run, options.dest, form, options.lossy, options.model, options.revision)
@@ -83,7 +83,9 @@ def export(arguments: Sequence[str]) -> None:
 
 def train(arguments: Sequence[str]) -> None:
     config = parse_settings(arguments)
-    from launch.job import run_job  # after the settings, so that --help and a typo do not wait for torch
+    from lockstep.launch.commands.train import (
+        run_job,  # after the settings, so that --help and a typo do not wait for torch
+    )
 
     run_job(config)
 
@@ -96,7 +98,7 @@ def check(arguments: Sequence[str]) -> None:
     if own.gpu_memory is not None and not 0 < own.gpu_memory < 1e6:
         raise UserError(f"--gpu-memory is a card's size in GiB, such as 80, not {own.gpu_memory:g}.")
     config = parse_settings(rest, "check")
-    from launch.check import run_check
+    from lockstep.launch.commands.check import run_check
 
     with redirect_stdout(sys.stderr if own.json else sys.stdout):
         findings = run_check(config, gpu_gib=own.gpu_memory)
@@ -107,14 +109,14 @@ def check(arguments: Sequence[str]) -> None:
 
 def evaluate(arguments: Sequence[str]) -> None:
     config = parse_settings(arguments, "eval")
-    from launch.evaluate import run_evaluation
+    from lockstep.launch.commands.evaluate import run_evaluation
 
     run_evaluation(config)
 
 
 def verify(arguments: Sequence[str]) -> None:
     config = parse_settings(arguments, "verify")
-    from launch.verify import run_verification
+    from lockstep.launch.commands.verify import run_verification
 
     verdict = run_verification(config)
     print(printable(str(verdict)))
@@ -126,14 +128,14 @@ def report(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("lockstep report", description="Write a run's report.html as of now.")
     parser.add_argument("run", metavar="RUN", type=Path, help="the run's folder")
     run = parser.parse_args(arguments).run
-    from rl.report import write_report
+    from lockstep.rl.run.report import write_report
 
     print(write_report(run))
 
 
 def synth(arguments: Sequence[str]) -> None:
     options = tyro.cli(Synth, args=arguments, prog="lockstep synth")
-    from rl.model.synth import synthesize
+    from lockstep.rl.formats.synth import synthesize
 
     synthesize(options.config_dir, options.dest, options.quant, options.layers, options.seed)
     print(f"Wrote a checkpoint with random weights to {options.dest}.")

@@ -21,9 +21,8 @@ class _Printer(logging.Handler):
 
 
 def log_to_stdout() -> None:
-    for package in ("launch", "rl", "rollout"):
-        logger = logging.getLogger(package)
-        logger.handlers = [_Printer()]
-        logger.propagate = False
-        logger.setLevel(logging.INFO)
+    logger = logging.getLogger("lockstep")
+    logger.handlers = [_Printer()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
     logging.getLogger("fla").setLevel(logging.ERROR)  # its advice on Triton is acted on where it matters

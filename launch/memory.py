@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from launch.placement import Placement
-from rl.algorithms import algorithm_of
-from rl.config import Config
-from rl.memory import SPARE_SHARE
-from rl.model.adapter import AdapterSpec
-from rl.model.weights import weight_bytes
-from rl.sync.layout import rank_geometry
-from rl.task import Task
-from rollout.settings import WORKING_BYTES, size_caches
-from trainer.activations import activation_bytes, layer_bytes, layers_to_recompute, mtp_bytes
+from lockstep.launch.cluster.placement import Placement
+from lockstep.rl.algorithms.table import algorithm_of
+from lockstep.rl.config import Config
+from lockstep.rl.formats.weights import weight_bytes
+from lockstep.rl.memory import SPARE_SHARE
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.sharding import rank_geometry
+from lockstep.rl.task.task import Task
+from lockstep.rollout.server_args import WORKING_BYTES, size_caches
+from lockstep.trainer.recompute import activation_bytes, layer_bytes, layers_to_recompute, mtp_bytes
 
 GIB = 1 << 30
 PROCESS_BYTES = 3 * GIB // 2  # beside its tensors: CUDA's context and kernels, or on a CPU the imports
@@ -34,7 +34,8 @@ class Estimate:
 
 def estimate(config: Config, task: Task, memory: int, placement: Placement) -> Estimate:
     sampler, max_batch = _sampler_bytes(config, task, memory, placement)
-    t, num_parameters = config.trainer, task.adapter.num_parameters
+    t = config.trainer
+    num_parameters = task.adapter.num_parameters
     g = replace(rank_geometry(task.model.geometry, t.tp, t.ep), num_layers=task.model.geometry.num_layers // t.pp)
     routed = AdapterSpec(
         {name: lora for name, lora in task.adapter.modules.items() if len(lora.weight) == 3}
@@ -60,7 +61,8 @@ def estimate(config: Config, task: Task, memory: int, placement: Placement) -> E
 def _sampler_bytes(config: Config, task: Task, memory: int, placement: Placement) -> tuple[int, int]:
     """Of one rank, and the requests that it then decodes together."""
     r = config.rollout
-    g, speculates = rank_geometry(task.model.geometry, r.tp, 1), r.speculate > 0
+    g = rank_geometry(task.model.geometry, r.tp, 1)
+    speculates = r.speculate > 0
     weights = weight_bytes(task.model, config.weights, memory, r.tp, r.tp, with_mtp=speculates)
     caches = size_caches(g, r, task.context, int((r.memory_fraction or placement.sampler_memory) * memory), weights)
     working = PREFILL_LAYERS * min(r.prefill_chunk, _step_tokens(config, task)) * layer_bytes(g)

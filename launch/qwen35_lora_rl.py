@@ -12,8 +12,8 @@ if __name__ == "__main__":
     environment = root / ".venv"
     if not importlib.util.find_spec("sglang") and environment.exists() and Path(sys.prefix) != environment:
         os.execv(environment / "bin/python", [str(environment / "bin/python"), *sys.argv])
-    sys.path[0] = str(root)  # the packages beside this file, also in an uploaded working directory
-    from launch.cli import main
+    sys.path[0] = str(root / ".editable")  # this checkout's `lockstep`, also in an uploaded working directory
+    from lockstep.launch.cli import main
 
     sys.argv.insert(1, "train")
     sys.exit(main())

@@ -4,10 +4,10 @@ Reward workers import this, so it imports nothing heavy until a function is call
 """
 
 from lockstep.api import Run, check, evaluate, train, verify
-from rl.environment import Environment, ToolError, tool
-from rl.errors import ExactnessError, RunError, UserError
-from rl.samples import Sample
-from rl.tool_calls import ToolCall, read_tool_calls
+from lockstep.rl.chat.tool_calls import ToolCall, read_tool_calls
+from lockstep.rl.errors import ExactnessError, RunError, UserError
+from lockstep.rl.samples import Sample
+from lockstep.rl.task.environment import Environment, ToolError, tool
 
 __all__ = [
     "Environment",

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launch.check import Findings
-    from launch.usage import Command
-    from rl.config import Config
-    from rl.task import UserCode
-    from rl.verify.verdict import Verdict
+    from lockstep.launch.commands.check import Findings
+    from lockstep.launch.settings.usage import Command
+    from lockstep.rl.config import Config
+    from lockstep.rl.task.task import UserCode
+    from lockstep.rl.verify.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Run:
 
 def train(recipe: str | Path | None = None, /, **settings: Any) -> Run:
     """Train, or resume the run in `out`. With nothing given, the demo."""
-    from launch.job import run_job
-    from rl.run.folder import ADAPTER
+    from lockstep.launch.commands.train import run_job
+    from lockstep.rl.run.folder import ADAPTER
 
     folder = run_job(*_prepare("train", recipe, settings))
     return Run(folder.path, folder.path / ADAPTER, folder.history())
@@ -31,31 +31,31 @@ def train(recipe: str | Path | None = None, /, **settings: Any) -> Run:
 
 def evaluate(recipe: str | Path | None = None, /, **settings: Any) -> dict[str, float]:
     """The `eval/` metrics of `model`, with or without `adapter`, on `eval_data`."""
-    from launch.evaluate import run_evaluation
+    from lockstep.launch.commands.evaluate import run_evaluation
 
     return run_evaluation(*_prepare("eval", recipe, settings))
 
 
 def check(recipe: str | Path | None = None, /, *, gpu_memory: float | None = None, **settings: Any) -> "Findings":
     """What `train` would do. Print the result, and look at its `problems`."""
-    from launch.check import run_check
+    from lockstep.launch.commands.check import run_check
 
     return run_check(*_prepare("check", recipe, settings), gpu_memory)
 
 
 def verify(recipe: str | Path | None = None, /, **settings: Any) -> "Verdict":
     """Whether `model`, with or without `adapter`, loads as what it is. Print the result, and look at its `problems`."""
-    from launch.verify import run_verification
+    from lockstep.launch.commands.verify import run_verification
 
     config, _ = _prepare("verify", recipe, settings)
     return run_verification(config)
 
 
 def _prepare(command: "Command", recipe: str | Path | None, settings: Mapping[str, Any]) -> tuple["Config", "UserCode"]:
-    from launch.console import log_to_stdout
-    from launch.settings import settings_from
-    from rl.errors import UserError
-    from rl.task import UserCode
+    from lockstep.launch.console import log_to_stdout
+    from lockstep.launch.settings.resolve import settings_from
+    from lockstep.rl.errors import UserError
+    from lockstep.rl.task.task import UserCode
 
     log_to_stdout()
     objects = {key: settings[key] for key in ("reward", "environment") if not isinstance(settings.get(key), str | None)}

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rl.errors import UserError
+from lockstep.rl.errors import UserError
 
 ESCAPES = {
     "a": ("\a", "a bell character"),

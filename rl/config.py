@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import tomli_w
 
-from rl.errors import UserError
-from rl.rewards.secrets import hide_secrets
+from lockstep.rl.errors import UserError
+from lockstep.rl.redaction import hide_secrets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +108,8 @@ class WandbConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
-    """Train a LoRA adapter by RL. Flags override the recipe. Without --model and --data, the demo runs."""
+class ModelConfig:
+    """The base model and its adapter."""
 
     model: str | None = None
     """A checkpoint folder or a hub id."""
@@ -119,18 +119,34 @@ class Config:
     """A PEFT LoRA folder or a run's checkpoint. Its modules, ranks and scales replace the lora settings."""
     other_base: bool = False
     """Use --adapter although it was trained on another model than --model."""
-    out: str | None = None
-    """The run's folder; the same folder resumes. By default one under runs/, named after the other settings."""
+    weights: Literal["auto", "packed", "expanded"] = "auto"
+    """How int4 weights are held. The logprobs are the same; auto expands them where memory is plentiful."""
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    mtp: MtpConfig = field(default_factory=MtpConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """Where the prompts and their labels are."""
+
     data: str | None = None
     """The prompts: a JSONL, JSON, Parquet or CSV file, or a data set on the hub."""
     eval_data: tuple[str, ...] = ()
     """Files of held-out prompts, each reported as eval/NAME."""
+    eval_prompts: int | None = None
+    """Use only the first rows of each evaluation file."""
     prompt_key: str | None = None
     """The prompt's column, dotted if nested. By default the first of prompt, messages, question and problem."""
     prompt_template: str | None = None
     """The prompt over a row's columns, such as '{context} {question}'. One column alone leaves the others out."""
     label_key: str | None = None
     """The label's column, dotted if nested. By default the first of label, reward_model.ground_truth and answer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig:
+    """What scores a response, and what answers the model between its turns."""
+
     reward: str = "math"
     """math, exact, f1, regex:PATTERN, a URL, file.py:function or package.module:function."""
     reward_timeout: float = 60.0
@@ -143,6 +159,12 @@ class Config:
     """For a multi-turn task: file.py:Class or package.module:Class, a subclass of lockstep.Environment."""
     max_turns: int = 8
     """The most turns of the model in one episode."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig:
+    """What the chat template is given beside a conversation."""
+
     tools: str | None = None
     """A JSON file of tool schemas for the chat template. A row's tools column goes before it."""
     system_prompt: str | None = None
@@ -152,20 +174,29 @@ class Config:
     date: str = "2026-01-01"
     """The day, as YYYY-MM-DD, that a chat template takes for today. It is fixed, so that prompts never change."""
 
-    steps: int = 100
-    """The step to stop after. A larger value extends a finished run."""
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig:
+    """How responses are drawn."""
+
     seed: int = 0
     """Decides the adapter's start, the order of the prompts and every sample."""
-    prompts_per_step: int = 8
-    """Groups per step."""
-    samples_per_prompt: int = 8
-    """The size of a group."""
     max_prompt_tokens: int = 2048
     """Longer training prompts are skipped and counted; a longer evaluation prompt is refused."""
     max_new_tokens: int = 1024
     """The longest response, with all its turns and observations."""
     temperature: float = 1.0
     """For sampling and for the trainer's logprobs alike."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmConfig:
+    """What a step samples, and how it learns from that."""
+
+    prompts_per_step: int = 8
+    """Groups per step."""
+    samples_per_prompt: int = 8
+    """The size of a group."""
     algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo"] = "grpo"
     """How advantages are scaled, tokens weighted and ratios clipped."""
     dynamic_sampling: bool | None = None
@@ -174,6 +205,19 @@ class Config:
     """How often dynamic sampling may draw --prompts-per-step prompts in one step."""
     updates_per_step: int = 1
     """Optimizer steps per rollout, each on its share of the groups."""
+    max_staleness: int = 0
+    """How many steps sampling may run ahead of training, beside it."""
+    stale_check_share: float = 0.25
+    """The share of stale samples that is checked under the adapter that drew them. Fresh ones all are."""
+    loss: LossConfig = field(default_factory=LossConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig:
+    """The length of the run and its learning rate."""
+
+    steps: int = 100
+    """The step to stop after. A larger value extends a finished run."""
     lr: float = 1e-5
     """The learning rate, at its peak."""
     warmup_steps: int = 0
@@ -185,14 +229,13 @@ class Config:
     min_lr: float = 0.0
     """Where the decay ends."""
 
-    save_every: int = 20
-    """Steps between the checkpoints that are kept. The last step's always is; 0 keeps only that."""
-    keep_checkpoints: int | None = None
-    """Keep only the last so many of those. By default all."""
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    """When and how the held-out prompts are scored."""
+
     eval_every: int = 20
     """Steps between evaluations. There is always one before the first step and one after the last."""
-    eval_prompts: int | None = None
-    """Use only the first rows of each evaluation file."""
     eval_samples_per_prompt: int = 1
     """Samples per evaluation prompt. Above 1, pass@k is reported too."""
     eval_pass_reward: float = 1.0
@@ -204,29 +247,55 @@ class Config:
     eval_top_k: int = 0
     """Top-k sampling, for evaluation only; 0 keeps every token."""
 
-    max_staleness: int = 0
-    """How many steps sampling may run ahead of training, beside it."""
-    stale_check_share: float = 0.25
-    """The share of stale samples that is checked under the adapter that drew them. Fresh ones all are."""
-    split: int | None = None
-    """The parts of each sum that tensor parallelism cuts. They decide the bits; by default the run's, or the fewest."""
-    placement: Literal["auto", "shared", "separate"] = "auto"
-    """Whether the trainer and the sampler use the same GPUs. auto separates them if enough are free."""
-    max_restarts: int = 3
-    """How many lost workers are replaced while the run gets no further."""
+
+@dataclass(frozen=True, kw_only=True)
+class OutputConfig:
+    """What the run keeps, and where."""
+
+    out: str | None = None
+    """The run's folder; the same folder resumes. By default one under runs/, named after the other settings."""
+    save_every: int = 20
+    """Steps between the checkpoints that are kept. The last step's always is; 0 keeps only that."""
+    keep_checkpoints: int | None = None
+    """Keep only the last so many of those. By default all."""
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterConfig:
+    """The workers and their devices."""
+
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """auto is cuda if the Ray cluster has a GPU."""
-    weights: Literal["auto", "packed", "expanded"] = "auto"
-    """How int4 weights are held. The logprobs are the same; auto expands them where memory is plentiful."""
+    placement: Literal["auto", "shared", "separate"] = "auto"
+    """Whether the trainer and the sampler use the same GPUs. auto separates them if enough are free."""
+    split: int | None = None
+    """The parts of each sum that tensor parallelism cuts. They decide the bits; by default the run's, or the fewest."""
+    max_restarts: int = 3
+    """How many lost workers are replaced while the run gets no further."""
     timeout: float = 3600.0
     """The seconds that a worker may take to start, or the trainer for one step, before it is replaced."""
-
-    lora: LoraConfig = field(default_factory=LoraConfig)
-    loss: LossConfig = field(default_factory=LossConfig)
-    mtp: MtpConfig = field(default_factory=MtpConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(
+    ClusterConfig,
+    OutputConfig,
+    EvalConfig,
+    ScheduleConfig,
+    AlgorithmConfig,
+    SamplingConfig,
+    ChatConfig,
+    RewardConfig,
+    DataConfig,
+    ModelConfig,
+):
+    """All of a run's settings. Their flags are flat, but a component is typed to take only the section that it needs.
+
+    A dataclass lists the fields of its last base first.
+    """
 
 
 TINY = 1e-5  # for settings that must be above 0; SGLang takes a smaller temperature for greedy

@@ -7,19 +7,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rl.errors import ExactnessError
-from rl.samples import Example
-from rl.seeds import derive_seed
+from lockstep.rl.errors import ExactnessError
+from lockstep.rl.samples import Example
+from lockstep.rl.seeds import derive_seed
 
 
 def check_exact(examples: Sequence[Example], trained: Mapping[int, Tensor]) -> Tensor:
     """Compare the bits of the trainer's fp32 logprobs, by example, with the sampler's. Returns the differences."""
     indices = sorted(trained)
     assert {index for index, example in enumerate(examples) if example.is_checked} <= trained.keys()
-    ours, places = (
-        torch.cat([trained[i] for i in indices]),
-        [(i, place) for i in indices for place in examples[i].sampled],
-    )
+    ours = torch.cat([trained[i] for i in indices])
+    places = [(i, place) for i in indices for place in examples[i].sampled]
     theirs = torch.tensor([examples[index].logprobs[place] for index, place in places], dtype=torch.float32)
     assert ours.dtype == torch.float32 and ours.shape == theirs.shape
     differences = (ours.double() - theirs.double()).abs()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rl.errors import UserError
+from lockstep.rl.errors import UserError
 
 PARTIAL = ".partial"
 

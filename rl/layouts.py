@@ -2,11 +2,11 @@
 
 import math
 
-from rl.config import Config
-from rl.errors import UserError
-from rl.model.adapter import AdapterSpec
-from rl.model.geometry import Geometry
-from rl.sync.layout import check_tensor_parallel, require_divides
+from lockstep.rl.config import Config
+from lockstep.rl.errors import UserError
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.geometry import Geometry
+from lockstep.rl.model.sharding import check_tensor_parallel, require_divides
 
 
 def check_layout(config: Config, g: Geometry, adapter: AdapterSpec, with_trainer: bool) -> None:

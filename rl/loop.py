@@ -7,24 +7,24 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rl.algorithms import groups_to_train, has_variance, learning_rate, to_examples
-from rl.config import Config
-from rl.errors import RunError, WorkerLost
-from rl.exactness import choose_checked
-from rl.interrupts import uninterrupted
-from rl.model.adapter import AdapterSpec
-from rl.producer import Producer
-from rl.rewards.failures import report_failures
-from rl.run.checkpoints import Position
-from rl.run.folder import RunFolder
-from rl.run.metrics import Metrics, Stopwatch, rollout_metrics, speculation_metrics, train_metrics
-from rl.run.sample_files import write_samples
-from rl.run.saver import Saver
-from rl.sync.bundle import Bundle, Shipment
-from rl.sync.service import gather_adapter
-from rl.task import Task
-from rl.verify.perplexity import measure_perplexity, text_tokens
-from rl.workers import Sampler, Trainer, TrainerState
+from lockstep.rl.algorithms.table import groups_to_train, has_variance, learning_rate, to_examples
+from lockstep.rl.config import Config
+from lockstep.rl.errors import RunError, WorkerLost
+from lockstep.rl.exactness import choose_checked
+from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
+from lockstep.rl.formats.run_checkpoint import Position
+from lockstep.rl.interrupts import uninterrupted
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.protocols import Sampler, Trainer, TrainerState
+from lockstep.rl.rewards.failures import report_failures
+from lockstep.rl.run.folder import RunFolder
+from lockstep.rl.run.metrics import Metrics, Stopwatch, rollout_metrics, speculation_metrics, train_metrics
+from lockstep.rl.run.sample_files import write_samples
+from lockstep.rl.run.saver import Saver
+from lockstep.rl.sampling.prefetch import Producer
+from lockstep.rl.sync.service import gather_adapter
+from lockstep.rl.task.task import Task
+from lockstep.rl.verify.perplexity import measure_perplexity, text_tokens
 
 log = logging.getLogger(__name__)
 
@@ -141,11 +141,11 @@ class Loop:
     def restore(self) -> None:
         """Give both sides the last checkpoint's adapter, or the one to start from."""
         saved = self.folder.saved
-        state = saved.trainer if saved else TrainerState(Bundle.of(self.task.first_adapter(), torch.float32))
+        state = saved.trainer if saved else TrainerState(FlatTensors.of(self.task.first_adapter(), torch.float32))
         state = replace(state, earlier=state.earlier[: self.config.max_staleness])
         to_megatron = self.task.model.names.to_megatron
         if self.config.loss.kl_coef and self.task.given:
-            self.trainer.load_reference(Bundle.of(self.task.first_adapter(), torch.bfloat16).renamed(to_megatron))
+            self.trainer.load_reference(FlatTensors.of(self.task.first_adapter(), torch.bfloat16).renamed(to_megatron))
         self.trainer.load_state(state.renamed(to_megatron))
         self.log_perplexity()
         for age in range(len(state.earlier), 0, -1):
@@ -153,11 +153,11 @@ class Loop:
             self.producer.order_steps()
         self.publish(self.position.step)
 
-    def earlier_adapter(self, state: TrainerState, age: int) -> Shipment:
+    def earlier_adapter(self, state: TrainerState, age: int) -> AdapterUpdate:
         """The MTP head's pairs are the present ones if the run did not draft with them then."""
         tensors = state.masters.tensors() | state.earlier[age - 1].tensors()
         served = {name: tensors[name].bfloat16() for name in self.served_adapter().shapes()}
-        return Shipment.of(self.position.step - age, Bundle.of(served, torch.bfloat16))
+        return AdapterUpdate.of(self.position.step - age, FlatTensors.of(served, torch.bfloat16))
 
     def log_perplexity(self) -> None:
         """The bitwise check shows that the two sides agree. This shows that the model they agree on can read."""

@@ -36,6 +36,8 @@ def settle_in() -> None:
 
 def reuse_freed_memory() -> None:
     """For a process that computes on the CPU. glibc gives freed tensors back, and faulting them in again is slow."""
-    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc = ctypes.CDLL(None)
+    trim_threshold = -1
+    mmap_threshold = -3
     libc.mallopt(trim_threshold, 1 << 30)
     libc.mallopt(mmap_threshold, 32 << 20)

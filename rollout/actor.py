@@ -6,12 +6,12 @@ import warnings
 
 import torch
 
-from rl.config import RolloutConfig
-from rl.errors import WorkerLost
-from rl.memory import settle_in
-from rl.model.weights import ModelSpec
-from rl.workers import Sampler
-from rollout.spare import SpareProcesses
+from lockstep.rl.config import RolloutConfig
+from lockstep.rl.errors import WorkerLost
+from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.memory import settle_in
+from lockstep.rl.protocols import Sampler
+from lockstep.rollout.patches.scheduler_processes import SpareProcesses
 
 # SGLang reads these on import, here and in the scheduler's process.
 ENVIRONMENT = {
@@ -41,7 +41,7 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
         logging.getLogger(name).setLevel(logging.ERROR)
     schedulers = SpareProcesses(config.tp, 2 * spec.adapter.num_parameters)
     try:
-        from rollout.engine import SglangSampler
+        from lockstep.rollout.engine import SglangSampler
 
         sampler = SglangSampler(spec, config, context, timeout, torch.device(device), schedulers)
     except BaseException as error:

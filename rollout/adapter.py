@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rl.model.projection import Adapted
-from rl.sync.bundle import Bundle
-from rl.sync.layout import take
+from lockstep.rl.flat_tensors import FlatTensors
+from lockstep.rl.model.projection import Adapted
+from lockstep.rl.model.sharding import take
 
 
 class ServedAdapter:
@@ -19,18 +19,20 @@ class ServedAdapter:
         self.pieces: dict[str, Tensor] = {}  # of the inbox, in the order of the last bundle
 
     @torch.no_grad()
-    def load(self, adapter: Bundle) -> None:
+    def load(self, adapter: FlatTensors) -> None:
         """Copies this rank's share of the whole adapter in, and reads it back."""
         if list(self.pieces) != list(adapter.shapes):
             pieces = self.inbox.split([self.views[name].numel() for name in adapter.shapes])
             self.pieces = {n: piece.view(self.views[n].shape) for n, piece in zip(adapter.shapes, pieces, strict=True)}
         host = torch.empty(len(adapter.data), dtype=torch.uint8, pin_memory=self.inbox.is_cuda)
         adapter.copy_to(host.numpy())
-        sent, inbox = host.to(self.inbox.device).view(torch.int16), self.inbox.view(torch.int16)
+        sent = host.to(self.inbox.device).view(torch.int16)
+        inbox = self.inbox.view(torch.int16)
         if self.cuts:
             whole = zip(adapter.shapes.items(), sent.split(list(map(math.prod, adapter.shapes.values()))), strict=True)
             sent = torch.cat([take(self.cuts.get(name), piece.view(shape)).flatten() for (name, shape), piece in whole])
-        served, arrived = [self.views[name] for name in self.pieces], list(self.pieces.values())
+        served = [self.views[name] for name in self.pieces]
+        arrived = list(self.pieces.values())
         inbox.copy_(sent)
         torch._foreach_copy_(served, arrived)
         inbox.bitwise_not_()

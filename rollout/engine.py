@@ -12,24 +12,24 @@ from typing import Any
 
 import torch
 
-from rl.config import RolloutConfig
-from rl.errors import RunError, SyncError, WorkerLost
-from rl.memory import total_memory
-from rl.model.checkpoint import Checkpoint
-from rl.model.weights import ModelSpec, weight_bytes
-from rl.samples import Completion, Request, Sampling, Tokens
-from rl.sync.bundle import Shipment
-from rl.sync.layout import rank_geometry
-from rollout import settings
-from rollout.hooks import HookedEngine
-from rollout.spare import SpareProcesses
+from lockstep.rl.config import RolloutConfig
+from lockstep.rl.errors import RunError, SyncError, WorkerLost
+from lockstep.rl.flat_tensors import AdapterUpdate
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.weights import ModelSpec, weight_bytes
+from lockstep.rl.memory import total_memory
+from lockstep.rl.model.sharding import rank_geometry
+from lockstep.rl.samples import Completion, Request, Sampling, Tokens
+from lockstep.rollout import server_args as settings
+from lockstep.rollout.patches.hooks import HookedEngine
+from lockstep.rollout.patches.scheduler_processes import SpareProcesses
 
 SYNC_TIMEOUT = 120.0
 MIN_SHARED_PROMPT = 16  # tokens; below this, one more request costs more than it saves
 
 
 class SglangSampler:
-    """Implements `rl.workers.Sampler`. It needs a process of its own: when the engine fails, SGLang kills that too."""
+    """Implements `rl.protocols.Sampler`. It needs a process of its own: when the engine fails, SGLang kills that too."""
 
     def __init__(
         self,
@@ -41,8 +41,10 @@ class SglangSampler:
         schedulers: SpareProcesses,
     ) -> None:
         """`context` is the length of the longest prompt and response together."""
-        checkpoint, memory = Checkpoint(spec.folder), total_memory(device)
-        g, speculates = checkpoint.geometry, config.speculate > 0
+        checkpoint = Checkpoint(spec.folder)
+        memory = total_memory(device)
+        g = checkpoint.geometry
+        speculates = config.speculate > 0
         if speculates:
             checkpoint.require_mtp("--rollout.speculate")
         assert config.memory_fraction is not None and (speculates or not spec.adapter.mtp.modules)
@@ -58,9 +60,13 @@ class SglangSampler:
         self.engine = HookedEngine(spec, schedulers, model_path=self.scratch.name, **arguments)
         if (granted := self.engine.report["max_total_num_tokens"]) < settings.slots_of_a_request(config, context):
             raise RunError(f"The free memory holds only {granted} cached tokens; one sample may need {context}.")
-        self.max_batch, self.adapter = sizes.max_batch, spec.adapter
-        self.context, self.version, self.peak = context, -1, 0
-        self.stall_timeout, self.busy_since = config.stall_timeout, 0.0
+        self.max_batch = sizes.max_batch
+        self.adapter = spec.adapter
+        self.context = context
+        self.version = -1
+        self.peak = 0
+        self.stall_timeout = config.stall_timeout
+        self.busy_since = 0.0
         self.running: set[asyncio.Task[dict[int, Completion]]] = set()
 
     def advance(self, new: Mapping[int, Request], sampling: Sampling, wait: float) -> dict[int, Completion]:
@@ -88,9 +94,10 @@ class SglangSampler:
             completions |= self.advance({}, sampling, 1.0)
         return [completions[index] for index in range(len(requests))]
 
-    def load_adapter(self, adapter: Shipment) -> None:
+    def load_adapter(self, adapter: AdapterUpdate) -> None:
         """Calls do not overlap, so nothing can refill the cache between the flush and the copy."""
-        manager, refusal = self.engine.tokenizer_manager, f"The sampler refused adapter version {adapter.version}"
+        manager = self.engine.tokenizer_manager
+        refusal = f"The sampler refused adapter version {adapter.version}"
         if problem := self.adapter.mismatch(adapter.shapes):
             raise SyncError(f"{refusal} and kept the old one: {problem}.")
         if self.running:
@@ -102,7 +109,8 @@ class SglangSampler:
         loaded, message = self._wait(manager.update_weights_from_tensor(request), SYNC_TIMEOUT, "loading the adapter")
         if not loaded:
             raise SyncError(f"{refusal} and kept the old one: {message}.")
-        self.version, self.peak = adapter.version, int(message)
+        self.version = adapter.version
+        self.peak = int(message)
 
     def peak_memory(self) -> int:
         return self.peak
@@ -126,7 +134,8 @@ class SglangSampler:
         self, group: Mapping[int, Request], sampling: Sampling, turns: asyncio.Semaphore
     ) -> dict[int, Completion]:
         """Requests that share a prompt."""
-        prompt, options = list(next(iter(group.values())).prompt_tokens), []
+        prompt = list(next(iter(group.values())).prompt_tokens)
+        options = []
         for request in group.values():
             limit = request.max_new_tokens or sampling.max_new_tokens
             assert 0 < len(prompt) <= self.context - limit

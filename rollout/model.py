@@ -8,13 +8,13 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
-from rl.kernels import ops
-from rl.model.decoder import Decoder, MtpHead
-from rl.model.projection import projections
-from rl.model.weights import ModelSpec, Weights
-from rollout.adapter import ServedAdapter
-from rollout.ranks import SglangRanks
-from rollout.speculation import Speculator
+from lockstep.rl.formats.weights import ModelSpec, Weights
+from lockstep.rl.kernels import ops
+from lockstep.rl.model.decoder import Decoder, MtpHead
+from lockstep.rl.model.projection import projections
+from lockstep.rollout.adapter import ServedAdapter
+from lockstep.rollout.collectives import SglangRanks
+from lockstep.rollout.speculation.step import Speculator
 
 
 class ServedModel(torch.nn.Module):
@@ -22,11 +22,14 @@ class ServedModel(torch.nn.Module):
         super().__init__()
         self.ranks = SglangRanks.current()
         weights = Weights(spec, device, self.ranks)
-        self.geometry, self.device = weights.own_geometry, device
-        self.decoder, self.mtp = Decoder(weights), MtpHead(weights) if speculates else None
+        self.geometry = weights.own_geometry
+        self.device = device
+        self.decoder = Decoder(weights)
+        self.mtp = MtpHead(weights) if speculates else None
         self.speculator: Speculator | None = None  # made once the caches exist
         if self.ranks.tp_size > 1:
-            head, count = self.decoder.head, -(-self.geometry.vocab_size // self.ranks.tp_size)
+            head = self.decoder.head
+            count = -(-self.geometry.vocab_size // self.ranks.tp_size)
             own = head[self.ranks.tp_rank * count :][:count]
             self.decoder.head = torch.cat([own, head.new_zeros(count - len(own), head.shape[1])])
         self.adapter = ServedAdapter(projections(self), device)

@@ -12,8 +12,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from rl.kernels import backend, gpu
-from rl.kernels.gpu import device
+from lockstep.rl.kernels import backend, gpu
+from lockstep.rl.kernels.gpu import device
 
 DRY = torch.device("meta")
 KIB = 1024

@@ -11,15 +11,15 @@ from itertools import count
 import psutil
 import torch
 
-from launch.reaper import end_with_descendants
-from rl.config import TrainerConfig
-from rl.losses import Objective
-from rl.model.checkpoint import Checkpoint
-from rl.samples import Example
-from rl.sync.bundle import Bundle
-from rl.workers import TrainerState
-from trainer.actor import start_trainer
-from trainer.meeting import open_meeting
+from lockstep.launch.cluster.cleanup import end_with_descendants
+from lockstep.rl.algorithms.losses import Objective
+from lockstep.rl.config import TrainerConfig
+from lockstep.rl.flat_tensors import FlatTensors
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.protocols import TrainerState
+from lockstep.rl.samples import Example
+from lockstep.trainer.actor import start_trainer
+from lockstep.trainer.rendezvous import open_rendezvous
 
 TIMEOUT = 400
 # A process that has touched CUDA cannot be forked.
@@ -66,7 +66,8 @@ class Host:
 
 class Proxy:
     def __init__(self, host, key):
-        self.host, self.key = host, key
+        self.host = host
+        self.key = key
 
     def apply(self, function, *args):
         """Call `function(object, *args)` in the host."""
@@ -82,7 +83,7 @@ class Hosts:
     def __init__(self, count):
         with ThreadPoolExecutor() as pool:
             self.hosts = list(pool.map(lambda _: Host(), range(count)))
-        self.meeting = self.hosts[0].run(open_meeting, None, TIMEOUT / 4)
+        self.rendezvous = self.hosts[0].run(open_rendezvous, None, TIMEOUT / 4)
 
     def run(self, function, *args):
         return self._first([host.pool.submit(function, *args) for host in self.hosts])
@@ -90,7 +91,7 @@ class Hosts:
     def create(self, factory, *args):
         key = next(self.hosts[0].keys)
         ranks = enumerate(self.hosts)
-        self._first([host.pool.submit(_replace, key, factory, (*args, rank, self.meeting)) for rank, host in ranks])
+        self._first([host.pool.submit(_replace, key, factory, (*args, rank, self.rendezvous)) for rank, host in ranks])
         return Proxy(self, key)
 
     def close(self):
@@ -112,7 +113,7 @@ def make_trainer(host, spec, device, adapter, temperature=0.7, objective=None, *
 
 def set_adapter(trainer, spec, adapter):
     trainer.load_state(
-        TrainerState(Bundle.of(adapter, torch.float32)).renamed(Checkpoint(spec.folder).names.to_megatron)
+        TrainerState(FlatTensors.of(adapter, torch.float32)).renamed(Checkpoint(spec.folder).names.to_megatron)
     )
 
 

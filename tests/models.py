@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file, save_file
 
-from rl.model.adapter import AdapterSpec
-from rl.model.checkpoint import Checkpoint
-from rl.model.geometry import layer_types
-from rl.model.synth import RandomWeights, synthesize, write_checkpoint
-from rl.model.weights import ModelSpec
-from rl.seeds import derive_seed
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.synth import RandomWeights, synthesize, write_checkpoint
+from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.geometry import layer_types
+from lockstep.rl.seeds import derive_seed
 
 VOCAB = 320
 COMMON = dict(

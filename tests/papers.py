@@ -10,7 +10,8 @@ def paper_loss(algorithm, rewards, new, old, limit, exp=math.exp):
     def surrogate(ratio, advantage):
         return min(ratio * advantage, max(1 - low, min(1 + high, ratio)) * advantage)
 
-    sums, lengths = [], []
+    sums = []
+    lengths = []
     for group, group_new, group_old in zip(rewards, new, old, strict=True):
         mean = sum(group) / len(group)
         deviation = math.sqrt(sum((reward - mean) ** 2 for reward in group) / (len(group) - 1))

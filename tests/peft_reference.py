@@ -68,7 +68,8 @@ def load(model_folder, adapter_folder, dtype):
     """Fails unless PEFT uses every key of the adapter."""
     base = load_base(model_folder, dtype)
     model = PeftModel.from_pretrained(base, adapter_folder, is_trainable=True, torch_device="cpu")
-    stored, used = load_file(adapter_folder / "adapter_model.safetensors"), get_peft_model_state_dict(model)
+    stored = load_file(adapter_folder / "adapter_model.safetensors")
+    used = get_peft_model_state_dict(model)
     assert stored.keys() == used.keys()
     assert all(torch.equal(used[name].to(dtype), tensor.to(dtype)) for name, tensor in stored.items())
     return model

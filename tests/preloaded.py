@@ -7,12 +7,13 @@ import warnings
 from importlib import import_module
 from types import SimpleNamespace
 
-from rollout import actor, spare
+from lockstep.rollout import actor
+from lockstep.rollout.patches import scheduler_processes as spare
 
 os.environ.update(actor.ENVIRONMENT, OMP_WAIT_POLICY="PASSIVE")
 warnings.simplefilter("ignore", UserWarning)
-import_module("rollout.engine")
-import_module("trainer.policy")
+import_module("lockstep.rollout.engine")
+import_module("lockstep.trainer.trainer")
 gc.freeze()
 
 # A new host has no threads yet, so it can fork SGLang's schedulers. The tests with Ray spawn them, as a run does.

@@ -6,7 +6,8 @@ import struct
 
 from wandb.proto.wandb_internal_pb2 import Record
 
-BLOCK, HEADER = 32768, 7
+BLOCK = 32768
+HEADER = 7
 
 
 def read_jsonl(path):
@@ -31,7 +32,9 @@ def outcome(out):
 
 def wandb_records(path):
     """An offline record is a LevelDB log of protobuf messages, cut into fragments at block boundaries."""
-    data, at, message = path.read_bytes(), HEADER, b""
+    data = path.read_bytes()
+    at = HEADER
+    message = b""
     while at + HEADER <= len(data):
         length, kind = struct.unpack_from("<HB", data, at + 4)
         message += data[at + HEADER : at + HEADER + length]

@@ -1,6 +1,6 @@
 """Scored samples for tests that need no sampler."""
 
-from rl.samples import Sample, Scored
+from lockstep.rl.samples import Sample, Scored
 
 
 def scored(reward, logprobs=(-1.0,), prompt=(1,), response=None, loss_mask=()):

@@ -14,14 +14,14 @@ import numpy as np
 import pytest
 import torch
 
-from rl.config import RolloutConfig
-from rl.errors import ExactnessError, SyncError
-from rl.model.checkpoint import Checkpoint
-from rl.model.weights import ModelSpec
-from rl.samples import Example, Request, Sampling
-from rl.sync.bundle import Bundle, Shipment
-from rl.sync.service import gather_adapter
-from rollout.actor import start_sampler
+from lockstep.rl.config import RolloutConfig
+from lockstep.rl.errors import ExactnessError, SyncError
+from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.samples import Example, Request, Sampling
+from lockstep.rl.sync.service import gather_adapter
+from lockstep.rollout.actor import start_sampler
 from tests.hosts import Host, Proxy, make_trainer, set_adapter
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
 
@@ -117,7 +117,8 @@ def test_alone_and_in_a_mixed_batch_give_the_same_exact_samples(pair):
 
 
 def test_cached_prefixes_are_exact(pair):
-    cold, cached = pair.sample(MIXED[::2]), pair.sample(MIXED)[::2]
+    cold = pair.sample(MIXED[::2])
+    cached = pair.sample(MIXED)[::2]
     assert not any(completion.num_cached_tokens for completion in cold)
     assert all(c.num_cached_tokens >= length - 2 for length, c in zip(LENGTHS, cached, strict=True))
     assert outputs(cached) == outputs(cold)
@@ -165,7 +166,8 @@ def test_state_that_was_cached_while_decoding_is_exact(pair):
 
 
 def test_retracted_requests_are_exact_and_draw_the_same_tokens(pair):
-    requests, long = MIXED[:8], replace(SAMPLING, max_new_tokens=260)
+    requests = MIXED[:8]
+    long = replace(SAMPLING, max_new_tokens=260)
     crowded = pair.sample(requests, long)
     retracted = [index for index, completion in enumerate(crowded) if completion.num_retractions]
     assert retracted
@@ -203,14 +205,16 @@ def test_a_sync_drops_the_prefixes_of_the_old_adapter(pair):
 @pytest.mark.parametrize("group_size", [1, 16])
 def test_a_sync_drops_unfinished_requests_within_seconds(pair, group_size):
     requests = {i: Request(random_tokens(20, i // group_size), i, 2 if i < 4 else 300) for i in range(16)}
-    expected, start = outputs(pair.sample(MIXED[:2])), time.monotonic()
+    expected = outputs(pair.sample(MIXED[:2]))
+    start = time.monotonic()
     assert len(pair.sampler.advance(requests, SAMPLING, 0.5)) < 16
     pair.publish(random_adapter(pair.spec), version=1)
     assert time.monotonic() - start < 15 and outputs(pair.sample(MIXED[:2])) == expected
 
 
 def test_each_kind_of_module_moves_both_sides_alike(pair):
-    adapter, request = random_adapter(pair.spec), MIXED[2:3]
+    adapter = random_adapter(pair.spec)
+    request = MIXED[2:3]
     kinds = {".".join(module.split(".")[-2:]) for module in pair.spec.adapter.modules}
     g = Checkpoint(pair.spec.folder).geometry
     assert len(kinds) == (15 if g.experts else 12 if g.delta else 7)
@@ -222,7 +226,8 @@ def test_each_kind_of_module_moves_both_sides_alike(pair):
 
 
 def test_one_flipped_logprob_bit_stops_the_step_and_names_the_token(pair):
-    batch, before = examples(MIXED, pair.sample(MIXED)), pair.trainer.export_state()
+    batch = examples(MIXED, pair.sample(MIXED))
+    before = pair.trainer.export_state()
     bits = np.array(batch[7].logprobs, np.float32).view(np.int32)
     bits[4] ^= 1
     batch[7] = replace(batch[7], logprobs=tuple(bits.view(np.float32).tolist()))
@@ -237,8 +242,9 @@ def test_one_flipped_logprob_bit_stops_the_step_and_names_the_token(pair):
 def test_one_flipped_weight_bit_in_the_sampler_stops_the_step(pair):
     adapter = {name: tensor.bfloat16() for name, tensor in random_adapter(pair.spec).items()}
     next(t for name, t in adapter.items() if ".up_proj.lora_A" in name).view(torch.int16)[0, 0] ^= 1
-    planted, before = Bundle.of(adapter, torch.bfloat16), pair.gather().checksums
-    pair.sampler.load_adapter(Shipment.of(0, planted))
+    planted = FlatTensors.of(adapter, torch.bfloat16)
+    before = pair.gather().checksums
+    pair.sampler.load_adapter(AdapterUpdate.of(0, planted))
     with pytest.raises(ExactnessError, match=r"disagree at sample \d+, response token \d+"):
         pair.trainer.train(examples(MIXED, pair.sampler.generate(MIXED, SAMPLING)), 1.0)
     assert pair.gather().checksums == before
@@ -254,9 +260,9 @@ def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(pair, fault):
         tensors["mtp.fc.lora_A.weight"] = torch.zeros(1)
     elif fault != "damaged":
         tensors[last] = tensors[last][:1]
-    bundle = Bundle.of(tensors, torch.bfloat16)
+    bundle = FlatTensors.of(tensors, torch.bfloat16)
     with pytest.raises(SyncError, match=fault):
-        pair.sampler.load_adapter(Shipment(1, [bundle], ["0" if fault == "damaged" else bundle.checksum()]))
+        pair.sampler.load_adapter(AdapterUpdate(1, [bundle], ["0" if fault == "damaged" else bundle.checksum()]))
     assert pair.sample(MIXED[:1])[0].weight_version == 0
 
 
@@ -269,7 +275,8 @@ def test_a_mixture_of_experts_trains_exactly_from_every_other_format(start_pair,
     else:
         folder = models("moe-text", form)
     with start_pair(folder, EVERYTHING) as pair:
-        adapter, names = random_adapter(pair.spec), Checkpoint(folder).names
+        adapter = random_adapter(pair.spec)
+        names = Checkpoint(folder).names
         for version in range(2):
             pair.publish(adapter, version)
             assert (

@@ -7,20 +7,21 @@ from functools import cache
 import pytest
 import torch
 
-from rl.config import RolloutConfig
-from rl.errors import ExactnessError
-from rl.losses import Objective, sequence_ratio
-from rl.model.checkpoint import Checkpoint
-from rl.samples import Example, Request, Sampling
-from rl.sync.bundle import Bundle, Shipment
-from rl.sync.service import gather_adapter
-from rollout.actor import start_sampler
+from lockstep.rl.algorithms.losses import Objective, sequence_ratio
+from lockstep.rl.config import RolloutConfig
+from lockstep.rl.errors import ExactnessError
+from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.samples import Example, Request, Sampling
+from lockstep.rl.sync.service import gather_adapter
+from lockstep.rollout.actor import start_sampler
 from tests.hosts import Host, Hosts, make_trainer
 from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens, with_mtp
 from tests.rl.kernels.support import relative_error
 from tests.trainer import inside
 
-CPU, SPLIT = torch.device("cpu"), 4
+CPU = torch.device("cpu")
+SPLIT = 4
 REQUESTS = [Request(random_tokens(length), seed) for seed, length in enumerate((1, 63, 64, 65, 130, 9, 9))]
 SAMPLING = Sampling(max_new_tokens=7, temperature=0.7, stop_tokens=tuple(range(0, 320, 8)))
 OBJECTIVE = Objective(sequence_ratio, kl_coef=0.1, entropy_coef=0.01, mtp_depth=2)
@@ -48,7 +49,8 @@ def trainers(specs):
 
         def build(kind, layout="", seed=0):
             sizes = {name: int(size) for name, size in (item.split("=") for item in layout.split())}
-            count, spec = sizes.get("dp", 1) * sizes.get("tp", 1) * sizes.get("pp", 1), specs(kind)
+            count = sizes.get("dp", 1) * sizes.get("tp", 1) * sizes.get("pp", 1)
+            spec = specs(kind)
             adapter = random_adapter(spec, seed)
             return make_trainer(hosts(count), spec, CPU, adapter, 0.7, OBJECTIVE, tokens_per_batch=150, **sizes)
 
@@ -63,7 +65,7 @@ def sampled(specs):
         config = RolloutConfig(tp=tp, max_batch=8, prefill_chunk=96, memory_fraction=0.1, speculate=2 * (tp == 2))
         spec = replace(specs(kind), adapter=specs(kind).adapter.served(config.speculate > 0))
         with closing(Host()) as host, closing(host.create(start_sampler, spec, config, 150, 200.0, "cpu")) as sampler:
-            sampler.load_adapter(Shipment.of(0, Bundle.of(random_adapter(spec), torch.bfloat16)))
+            sampler.load_adapter(AdapterUpdate.of(0, FlatTensors.of(random_adapter(spec), torch.bfloat16)))
             cold, cached = (examples(sampler.generate(REQUESTS, SAMPLING)) for _ in range(2))
         assert cold == cached
         return cold
@@ -87,16 +89,20 @@ def checksums(state):
 def test_a_trainers_layout_is_exact_learns_as_one_rank_does_and_resumes_in_another(
     trainers, sampled, specs, kind, layout
 ):
-    batch, one, many = sampled(kind, 1), trainers(kind), trainers(kind, layout)
+    batch = sampled(kind, 1)
+    one = trainers(kind)
+    many = trainers(kind, layout)
     at_the_start = many.apply(inside.exchanges_by_group)
-    names, adapter = Checkpoint(specs(kind).folder).names, specs(kind).adapter
+    names = Checkpoint(specs(kind).folder).names
+    adapter = specs(kind).adapter
     whole, gathered = (gather_adapter(trainer, names, adapter, 0, 20_000) for trainer in (one, many))
     assert gathered.checksums == whole.checksums and len(whole.buckets) > 3
 
     planted = [*batch[:4], replace(batch[4], logprobs=(-1.0, *batch[4].logprobs[1:])), *batch[5:]]
     with pytest.raises(ExactnessError, match="sample 4, response token 0"):
         many.train(planted, 0.0)
-    wanted, found = one.train(batch, 0.0), many.train(batch, 0.0)
+    wanted = one.train(batch, 0.0)
+    found = many.train(batch, 0.0)
     assert found.logprob_max_diff == 0
     # NCCL takes a group's buffers at its first call, which must come before the step plans its memory.
     assert list(map(bool, at_the_start)) == list(map(bool, many.apply(inside.exchanges_by_group)))
@@ -105,7 +111,8 @@ def test_a_trainers_layout_is_exact_learns_as_one_rank_does_and_resumes_in_anoth
     assert max(relative_error(moments[0][key], gradient) for key, gradient in moments[1].items()) < 0.05
 
     many.train(batch, 1e-2)
-    state, logprobs = many.export_state(), many.logprobs(batch)
+    state = many.export_state()
+    logprobs = many.logprobs(batch)
     moved = [replace(e, logprobs=tuple(own.tolist())) for e, own in zip(batch, logprobs, strict=True)]
     many.train(moved, 1e-2)
     unbroken = checksums(many.export_state())

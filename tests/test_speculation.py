@@ -11,13 +11,13 @@ from functools import cache
 import pytest
 import torch
 
-from rl.errors import SyncError
-from rl.losses import Objective
-from rl.model.checkpoint import Checkpoint
-from rl.samples import DraftCount, Request, Sampling
-from rl.sync.bundle import Bundle, Shipment
-from rl.sync.service import gather_adapter
-from rollout.actor import start_sampler
+from lockstep.rl.algorithms.losses import Objective
+from lockstep.rl.errors import SyncError
+from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.samples import DraftCount, Request, Sampling
+from lockstep.rl.sync.service import gather_adapter
+from lockstep.rollout.actor import start_sampler
 from tests.hosts import Host, make_trainer
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens, with_mtp
 from tests.test_exactness import CONTEXT, ENGINE, MIXED, Pair, examples, outputs
@@ -62,7 +62,7 @@ def accept_length(completions):
 def teach(trainer, spec, plain):
     """The adapter with a head that knows the samples at both temperatures. The policy does not move."""
     plain.load_adapter(
-        Shipment.of(0, Bundle.of(random_adapter(replace(spec, adapter=spec.adapter.policy)), torch.bfloat16))
+        AdapterUpdate.of(0, FlatTensors.of(random_adapter(replace(spec, adapter=spec.adapter.policy)), torch.bfloat16))
     )
     pairs = [(LESSONS, plain.generate(LESSONS, replace(SAMPLING, temperature=t))) for t in (0.7, 1.0)]
     batch = [replace(example, advantage=0.0) for pair in pairs for example in examples(*pair)]
@@ -147,7 +147,8 @@ def test_sglang_keeps_its_optimizations(started, device):
 @pytest.mark.parametrize("temperature", [0.7, 1.0])
 def test_speculation_changes_no_token_and_no_logprob(engines, draft, temperature):
     sampling = replace(SAMPLING, temperature=temperature)
-    cold, cached = engines.sample(LESSONS, sampling), engines.sample(LESSONS + MIXED[1::2], sampling)
+    cold = engines.sample(LESSONS, sampling)
+    cached = engines.sample(LESSONS + MIXED[1::2], sampling)
     assert accept_length(cold) > 1 + 0.5 * engines.num_drafts if draft == "good" else accept_length(cold) < 1.15
     assert all(completion.num_cached_tokens >= 60 for completion in cached[1 : len(LESSONS)])
     assert [c.num_verifications for c in cached[: len(cold)]] == [c.num_verifications for c in cold]
@@ -183,10 +184,13 @@ def test_greedy_and_narrowed_draws_are_the_same_too(good, narrowing):
 
 
 def test_one_sync_carries_both_adapters_or_neither(good):
-    before, other = good.sample(LESSONS), random_adapter(good.spec, seed=1)
-    without_one = Bundle.of({name: t for name, t in other.items() if name != "mtp.fc.lora_B.weight"}, torch.bfloat16)
+    before = good.sample(LESSONS)
+    other = random_adapter(good.spec, seed=1)
+    without_one = FlatTensors.of(
+        {name: t for name, t in other.items() if name != "mtp.fc.lora_B.weight"}, torch.bfloat16
+    )
     with pytest.raises(SyncError, match=r"mtp\.fc\.lora_B\.weight is missing"):
-        good.sampler.load_adapter(Shipment.of(1, without_one))
+        good.sampler.load_adapter(AdapterUpdate.of(1, without_one))
     again = good.sample(LESSONS)
     assert (outputs(again), accept_length(again)) == (outputs(before), accept_length(before))
 

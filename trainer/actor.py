@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from rl.config import TrainerConfig
-from rl.losses import Objective
-from rl.memory import settle_in
-from rl.model.weights import ModelSpec
-from trainer.meeting import Meeting
+from lockstep.rl.algorithms.losses import Objective
+from lockstep.rl.config import TrainerConfig
+from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.memory import settle_in
+from lockstep.trainer.rendezvous import Rendezvous
 
 
 def start_trainer(
@@ -21,11 +21,11 @@ def start_trainer(
     temperature: float,
     device: str,
     rank: int = 0,
-    meeting: Meeting | None = None,
+    rendezvous: Rendezvous | None = None,
 ) -> Any:
-    """One rank of an `rl.workers.Trainer`. Ranks on one machine need nothing to listen beyond loopback."""
+    """One rank of an `rl.protocols.Trainer`. Ranks on one machine need nothing to listen beyond loopback."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ[name] = os.environ.get(name) or (meeting.interface() if meeting else "lo")
+        os.environ[name] = os.environ.get(name) or (rendezvous.interface() if rendezvous else "lo")
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # else a larger message takes more buffers, after the plan
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # Megatron announces every optional package that is missing, and Lockstep needs none of them.
@@ -33,10 +33,10 @@ def start_trainer(
     warnings.filterwarnings("ignore", message="Triton is not supported")
     for name in ("megatron", "fla", "torch.utils.cpp_extension", "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    from trainer.policy import MegatronTrainer
-    from trainer.runtime import initialize
+    from lockstep.trainer.distributed import initialize
+    from lockstep.trainer.trainer import MegatronTrainer
 
-    initialize(torch.device(device), config, rank, meeting)
+    initialize(torch.device(device), config, rank, rendezvous)
     trainer = MegatronTrainer(spec, config, objective, temperature, torch.device(device))
     settle_in()
     return trainer

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from rl.kernels.records import Sequences
-from rl.samples import Example
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.samples import Example
 
 FILLER = Example((0,), (0,), (0.0,), advantage=0.0, weight=0.0)
 
@@ -34,7 +34,8 @@ def share_out(lengths: Sequence[int], budget: int, num_ranks: int) -> list[list[
 
     Ranks exchange experts' rows and gradients in step, so all get as many micro-batches, if need be empty ones.
     """
-    shares, totals = [list[int]() for _ in range(num_ranks)], [0] * num_ranks
+    shares = [list[int]() for _ in range(num_ranks)]
+    totals = [0] * num_ranks
     for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
         shares[rank := totals.index(min(totals))].append(index)
         totals[rank] += lengths[index]
@@ -62,8 +63,10 @@ class MicroBatch:
     ) -> "MicroBatch":
         """One more sequence makes the rows a `multiple`, for the ranks that share them."""
         chosen = [examples[index] for index in indices] or [FILLER]
-        sampled, sizes = [np.array(e.sampled, np.int64) for e in chosen], [len(e.inputs) for e in chosen]
-        padding, starts = -sum(sizes) % multiple, accumulate(sizes, initial=0)
+        sampled = [np.array(e.sampled, np.int64) for e in chosen]
+        sizes = [len(e.inputs) for e in chosen]
+        padding = -sum(sizes) % multiple
+        starts = accumulate(sizes, initial=0)
         each = list(zip(chosen, sampled, starts, strict=False))
 
         def joined(pieces: Iterable[ArrayLike], dtype: DTypeLike) -> Tensor:

@@ -18,14 +18,14 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
-from rl.config import TrainerConfig
-from rl.kernels import ops
-from rl.kernels.records import Sequences
-from rl.model import layers
-from rl.model.projection import projections
-from rl.model.weights import Weights
-from trainer.batching import MicroBatch
-from trainer.ranks import MegatronRanks
+from lockstep.rl.config import TrainerConfig
+from lockstep.rl.formats.weights import Weights
+from lockstep.rl.kernels import ops
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model import layers
+from lockstep.rl.model.projection import projections
+from lockstep.trainer.batching import MicroBatch
+from lockstep.trainer.collectives import MegatronRanks
 
 EMBEDDING = "embedding.word_embeddings.weight"
 type Observer = Callable[[MicroBatch, Tensor], None]  # of the last hidden states
@@ -73,7 +73,8 @@ class Embedding(torch.nn.Module):
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.weight, self.ranks = weight, MegatronRanks.current()
+        self.weight = weight
+        self.ranks = MegatronRanks.current()
 
     def forward(self, input_ids: Tensor, **_: Any) -> Tensor:
         # Recompute passes gradients only to layers whose input asks for one. Without this all would silently be zero.
@@ -83,11 +84,14 @@ class Embedding(torch.nn.Module):
 class _Head(torch.nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.weight, self.ranks = weight, MegatronRanks.current()
+        self.weight = weight
+        self.ranks = MegatronRanks.current()
 
     def forward(self, hidden: Tensor, batch: MicroBatch, temperature: float, with_entropy: bool) -> Tensor:
         """Prompts and observations never reach it."""
-        rows, targets, ranks = batch.rows, batch.targets, self.ranks
+        rows = batch.rows
+        targets = batch.targets
+        ranks = self.ranks
         if ranks.tp_size > 1:
             rows, targets = (ranks.own_rows(F.pad(t, (0, -len(t) % ranks.tp_size))) for t in (rows, targets))
         hidden = ranks.all_rows(hidden.squeeze(1)).index_select(0, rows)
@@ -128,7 +132,8 @@ def layer_spec(weights: Weights, key: str, is_attention: bool) -> ModuleSpec:
 def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
     """Frozen but for the adapter's masters. The MTP layer is built apart, or Megatron would add its loss."""
     g = weights.geometry
-    stage, count = parallel_state.get_pipeline_model_parallel_rank(), g.num_layers // layout.pp
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    count = g.num_layers // layout.pp
     config = TransformerConfig(
         num_layers=g.num_layers,
         hidden_size=g.hidden_size,

@@ -19,15 +19,15 @@ from megatron.core.transformer.multi_token_prediction import (
 )
 from torch import Tensor
 
-from rl.config import TrainerConfig
-from rl.model import layers
-from rl.model.projection import projections
-from rl.model.weights import Weights
-from rl.samples import Example
-from rl.sync.names import MTP_KEY
-from trainer.batching import MicroBatch
-from trainer.hooks import without_inference_linears
-from trainer.model import EMBEDDING, Embedding, Norm, Observer, layer_spec, packed, slot
+from lockstep.rl.config import TrainerConfig
+from lockstep.rl.formats.weights import Weights
+from lockstep.rl.model import layers
+from lockstep.rl.model.names import MTP_KEY
+from lockstep.rl.model.projection import projections
+from lockstep.rl.samples import Example
+from lockstep.trainer.batching import MicroBatch
+from lockstep.trainer.hooks import without_inference_linears
+from lockstep.trainer.model import EMBEDDING, Embedding, Norm, Observer, layer_spec, packed, slot
 
 
 class _Layer(MultiTokenPredictionLayer):
@@ -59,8 +59,11 @@ class MtpLearner:
     """
 
     def __init__(self, weights: Weights, model: Any, config: TrainerConfig, depth: int, temperature: float) -> None:
-        self.depth, self.temperature, self.max_grad_norm = depth, temperature, config.max_grad_norm
-        self.layer, self.head = _build_layer(weights, model.config), model.output_layer
+        self.depth = depth
+        self.temperature = temperature
+        self.max_grad_norm = config.max_grad_norm
+        self.layer = _build_layer(weights, model.config)
+        self.head = model.output_layer
         if model.pre_process:
             self.embedding = model.embedding
         else:
@@ -74,7 +77,8 @@ class MtpLearner:
         for master, gradient in zip(self.masters, self.sums.split(sizes), strict=True):
             master.grad = gradient.view_as(master)
         self.adam = torch.optim.AdamW(self.masters, 0.0, config.adam_betas, weight_decay=config.weight_decay)
-        self.loss, self.num_targets = self.sums.new_zeros(()), 1
+        self.loss = self.sums.new_zeros(())
+        self.num_targets = 1
 
     def begin(self, examples: Sequence[Example]) -> Observer:
         """The loss is a mean over these examples, each of which must then be shown to the observer once."""
@@ -92,7 +96,8 @@ class MtpLearner:
 
         The last d rows of a sample read the next sample's tokens, but no target depends on them.
         """
-        positions, total = batch.sequences.positions, self.sums.new_zeros(())
+        positions = batch.sequences.positions
+        total = self.sums.new_zeros(())
         for ahead in range(1, self.depth + 1):
             following = batch.tokens.roll(-ahead)[None]
             hidden = self.layer.forward_single_position(

@@ -15,12 +15,12 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from rl.model.experts import ExpertStack
-from rl.model.projection import Adapted
-from rl.sync.bundle import Bundle, in_buckets
-from rl.sync.layout import Cut, take
-from rl.sync.names import NameTable, Shape, is_mtp
-from rl.workers import TrainerState
+from lockstep.rl.flat_tensors import FlatTensors, in_buckets
+from lockstep.rl.model.experts import ExpertStack
+from lockstep.rl.model.names import NameTable, Shape, is_mtp
+from lockstep.rl.model.projection import Adapted
+from lockstep.rl.model.sharding import Shard, take
+from lockstep.rl.protocols import TrainerState
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -29,8 +29,12 @@ class AdapterState:
     def __init__(self, projections: Sequence[Adapted], names: NameTable, shapes: Mapping[str, Shape]) -> None:
         """`shapes` are the whole adapter's, by serving name. It marks the masters for DDP, so it comes first."""
         self.shapes = {names.to_megatron(name): shape for name, shape in shapes.items()}
-        self.masters, self.cuts, self.speaks_for = dict[str, torch.nn.Parameter](), dict[str, Cut](), set[str]()
-        self.num_updates, self.num_mtp_updates, self.device = 0, 0, projections[0].a.device
+        self.masters = dict[str, torch.nn.Parameter]()
+        self.cuts = dict[str, Shard]()
+        self.speaks_for = set[str]()
+        self.num_updates = 0
+        self.num_mtp_updates = 0
+        self.device = projections[0].a.device
         for projection in projections:
             is_experts = isinstance(projection, ExpertStack)
             for name, master in projection.masters().items():
@@ -41,17 +45,19 @@ class AdapterState:
                 if _is_first_copy(is_experts):
                     self.speaks_for.add(key)
 
-    def export_adapter(self, keys: Sequence[str]) -> Bundle | None:
+    def export_adapter(self, keys: Sequence[str]) -> FlatTensors | None:
         return self._whole(keys, self.masters.__getitem__, torch.bfloat16)
 
     def export(self, adams: Sequence[Any]) -> TrainerState | None:
         held = {id(master): state for adam in adams for master, state in adam.state.items()}
 
-        def everything(read: Callable[[str], Tensor]) -> Bundle:
+        def everything(read: Callable[[str], Tensor]) -> FlatTensors:
             buckets = [self._whole(keys, read, torch.float32) for keys in in_buckets(self.shapes, 4)]
-            return Bundle(self.shapes, torch.float32, np.concatenate([b.data for b in buckets if b] or [np.empty(0)]))
+            return FlatTensors(
+                self.shapes, torch.float32, np.concatenate([b.data for b in buckets if b] or [np.empty(0)])
+            )
 
-        def moment(name: str) -> Bundle:
+        def moment(name: str) -> FlatTensors:
             return everything(lambda key: held[id(self.masters[key])][name])
 
         masters = everything(self.masters.__getitem__)
@@ -75,7 +81,8 @@ class AdapterState:
                 else:  # Each parameter needs its own step counter: Adam increments them all, in place.
                     step = torch.tensor(float(state.num_mtp_updates if is_mtp(key) else state.num_updates))
                     owners[id(master)].state[master] |= {name: own.to(master.device, copy=True), "step": step}
-        self.num_updates, self.num_mtp_updates = state.num_updates, state.num_mtp_updates
+        self.num_updates = state.num_updates
+        self.num_mtp_updates = state.num_mtp_updates
 
     @contextmanager
     def undone_on_error(self, adams: Sequence[Any]) -> Iterator[None]:
@@ -101,17 +108,17 @@ class AdapterState:
             raise
 
     @torch.no_grad()
-    def _whole(self, keys: Sequence[str], read: Callable[[str], Tensor], dtype: torch.dtype) -> Bundle | None:
+    def _whole(self, keys: Sequence[str], read: Callable[[str], Tensor], dtype: torch.dtype) -> FlatTensors | None:
         """On rank 0. One rank fills in each value, so a sum of the bytes gathers them from any layout."""
         if dist.get_world_size() == 1:
-            return Bundle.of({key: read(key) for key in keys}, dtype, pinned=dtype == torch.bfloat16)
+            return FlatTensors.of({key: read(key) for key in keys}, dtype, pinned=dtype == torch.bfloat16)
         shapes = {key: self.shapes[key] for key in keys}
         flat = torch.zeros(sum(sizes := list(map(math.prod, shapes.values()))), dtype=dtype, device=self.device)
         for key, piece in zip(keys, flat.split(sizes), strict=True):
             if key in self.speaks_for:
                 piece.view(shapes[key]).copy_(self.cuts[key].spread(read(key)) if key in self.cuts else read(key))
         dist.reduce(octets := flat.view(torch.uint8), 0)
-        return Bundle(shapes, dtype, octets.cpu().numpy()) if dist.get_rank() == 0 else None
+        return FlatTensors(shapes, dtype, octets.cpu().numpy()) if dist.get_rank() == 0 else None
 
 
 def _on_host(tensor: Tensor) -> Tensor:

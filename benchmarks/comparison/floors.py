@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.comparison.workload import NEW_TOKENS, PROMPT_TOKENS, REQUESTS
-from rl.model.checkpoint import Checkpoint
+from lockstep.rl.formats.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,8 @@ class Card:
     def measure(cls) -> "Card":
         from triton.testing import do_bench
 
-        block, matrix = (
-            torch.zeros(2, 2**30, dtype=torch.uint8, device="cuda"),
-            torch.randn(8192, 8192).cuda().bfloat16(),
-        )
+        block = torch.zeros(2, 2**30, dtype=torch.uint8, device="cuda")
+        matrix = torch.randn(8192, 8192).cuda().bfloat16()
         copy, product = (
             do_bench(work, return_mode="min") / 1e3
             for work in (lambda: block[0].copy_(block[1]), lambda: matrix @ matrix)
@@ -33,7 +31,8 @@ class Card:
 
     def rollout_seconds(self, model: Checkpoint, packed: bool, count: int, new_tokens: int = NEW_TOKENS) -> float:
         """Every step reads the weights that it uses and the keys and values, and rewrites each recurrent state."""
-        g, total = model.geometry, 0.0
+        g = model.geometry
+        total = 0.0
         for entry in model.names.trunk.values():
             share = 1 - (1 - g.experts.top_k / g.experts.count) ** count if g.experts and entry.is_experts else 1
             if g.tied or not entry.key.startswith("embedding"):

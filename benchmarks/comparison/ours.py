@@ -18,18 +18,20 @@ from benchmarks.comparison.workload import (
     Model,
     random_tokens,
 )
-from rl.config import RolloutConfig, TrainerConfig
-from rl.exactness import check_exact
-from rl.losses import Objective
-from rl.model.checkpoint import Checkpoint
-from rl.model.weights import ModelSpec, Storage
-from rl.samples import Example, Request, Sampling
-from rl.sync.bundle import Bundle, Shipment
-from rl.workers import TrainerState
-from rollout.actor import start_sampler
-from trainer.actor import start_trainer
+from lockstep.rl.algorithms.losses import Objective
+from lockstep.rl.config import RolloutConfig, TrainerConfig
+from lockstep.rl.exactness import check_exact
+from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.weights import ModelSpec, Storage
+from lockstep.rl.protocols import TrainerState
+from lockstep.rl.samples import Example, Request, Sampling
+from lockstep.rollout.actor import start_sampler
+from lockstep.trainer.actor import start_trainer
 
-DEVICE, TIMEOUT, GIB = "cuda", 900.0, 2**30
+DEVICE = "cuda"
+TIMEOUT = 900.0
+GIB = 2**30
 KERNEL_KINDS = {
     "attention_seconds": ("_attention", "flash"),
     "delta_rule_seconds": ("delta_rule", "chunk_", "recompute_w_u", "wy_"),
@@ -43,13 +45,13 @@ def samples_folder(model: Model) -> Path:
 class Sampler:
     def __init__(self, model: Model, storage: Storage, max_batch: int, longest: int = NEW_TOKENS) -> None:
         """FEW_REQUESTS may have `longest` new tokens."""
-        self.model, self.storage, (adapter, tensors) = model, storage, model.adapter()
+        self.model = model
+        self.storage = storage
+        adapter, tensors = model.adapter()
         cached = max(max_batch * (PROMPT_TOKENS + NEW_TOKENS + 8), FEW_REQUESTS * (PROMPT_TOKENS + longest + 8))
         config = RolloutConfig(max_batch=max_batch, cache_tokens=cached, memory_fraction=0.85)
-        spec, self.adapter = (
-            ModelSpec(model.folder, adapter, storage),
-            Shipment.of(0, Bundle.of(tensors, torch.bfloat16)),
-        )
+        spec = ModelSpec(model.folder, adapter, storage)
+        self.adapter = AdapterUpdate.of(0, FlatTensors.of(tensors, torch.bfloat16))
         self.sampler: Any = start_sampler(spec, config, PROMPT_TOKENS + longest, TIMEOUT, DEVICE)
         self._empty_prefix_cache()
         for count in (FEW_REQUESTS, max_batch):
@@ -79,9 +81,10 @@ class Sampler:
 
 class Trainer:
     def __init__(self, model: Model) -> None:
-        self.model, (adapter, tensors) = model, model.adapter()
+        self.model = model
+        adapter, tensors = model.adapter()
         self.trainer: Any = start_trainer(ModelSpec(model.folder, adapter), TrainerConfig(), Objective(), 1.0, DEVICE)
-        masters = Bundle.of(tensors, torch.float32).renamed(Checkpoint(model.folder).names.to_megatron)
+        masters = FlatTensors.of(tensors, torch.float32).renamed(Checkpoint(model.folder).names.to_megatron)
         self.trainer.load_state(TrainerState(masters))
         self.trainer.train(self._examples(2, PROMPT_TOKENS + NEW_TOKENS), 0.0)
         torch.cuda.empty_cache()
@@ -90,7 +93,8 @@ class Trainer:
         self, count: int = REQUESTS, length: int = PROMPT_TOKENS + NEW_TOKENS, recompute: bool = False
     ) -> Figures:
         """A whole call of the trainer: packing, both passes, the exactness check and Adam at a learning rate of 0."""
-        examples, self.trainer.passes.config = self._examples(count, length), TrainerConfig(recompute=recompute)
+        examples = self._examples(count, length)
+        self.trainer.passes.config = TrainerConfig(recompute=recompute)
         self.trainer.train(
             examples[: 1 + self.trainer.passes.config.tokens_per_batch // length], 0.0
         )  # takes its memory back
@@ -105,12 +109,14 @@ class Trainer:
 
     def profile(self, length: int) -> Figures:
         """How long the card works while one sequence is trained on, and on what."""
-        examples, self.trainer.passes.config = self._examples(1, length), TrainerConfig(recompute=True)
+        examples = self._examples(1, length)
+        self.trainer.passes.config = TrainerConfig(recompute=True)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.trainer.train(examples, 0.0)
             torch.cuda.synchronize()
         kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-        figures, busy_until = defaultdict[str, float](float), 0.0
+        figures = defaultdict[str, float](float)
+        busy_until = 0.0
         for kernel in sorted(kernels, key=lambda event: event.time_range.start):
             own = max(0, kernel.time_range.end - max(busy_until, kernel.time_range.start)) / 1e6
             busy_until = max(busy_until, kernel.time_range.end)

@@ -22,9 +22,9 @@ from benchmarks.comparison.workload import (
     Model,
     random_tokens,
 )
-from rl.export.stock_sglang import write_for_sglang
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import Adapter
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.export.stock_sglang import write_for_sglang
+from lockstep.rl.formats.peft_format import Adapter
 
 MICRO_BATCH = 8  # sequences; they take 54 GiB without recompute
 PREFILL_CHUNK = 8192  # tokens; SGLang's default on Hopper, and Lockstep's
@@ -54,7 +54,8 @@ class StockSglang:
     """With CUDA graphs and the overlap scheduler. It is spared the prefix cache and the recording of logprobs."""
 
     def __init__(self, model: Model, lora: bool, settings: Mapping[str, Any]) -> None:
-        self.adapter, self.lora = Path(tempfile.mkdtemp(dir=model.work / "samples")), lora
+        self.adapter = Path(tempfile.mkdtemp(dir=model.work / "samples"))
+        self.lora = lora
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self.adapter}/store"  # TCP would listen
         import sglang
 
@@ -96,7 +97,7 @@ class Peft:
         from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
         from transformers.models.qwen3_5 import modeling_qwen3_5
 
-        from rl.kernels.gpu.backward import pinned_fla
+        from lockstep.rl.kernels.gpu.backward import pinned_fla
 
         assert modeling_qwen3_5.chunk_gated_delta_rule is not None, "it would run without FLA"
         if not tune_fla:

@@ -85,7 +85,8 @@ def as_text(report: Summary) -> str:
         verdict = "not measured" if ratio is None else f"{ratio:.2f} x {peer}" + ", SHORT" * (ratio < target)
         lines.append(f"{key:24}at least {target}: {verdict}")
     for key in (*LIMITS, "logprob_difference"):
-        value, limit = report[key]["value"], report[key]["limit"]
+        value = report[key]["value"]
+        limit = report[key]["limit"]
         verdict = (
             "not measured"
             if None in (value, limit)

@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.cards import cached_kernels
 from benchmarks.comparison.workload import Figures
-from launch.reaper import end_with_descendants
+from lockstep.launch.cluster.cleanup import end_with_descendants
 
 _hosted: list[Any] = []
 
@@ -52,7 +52,8 @@ def _import(modules: Sequence[str]) -> None:
 
 class Host:
     def __init__(self, side: Side) -> None:
-        self.side, self.pool = side, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.side = side
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.pool.submit(_import, side.imports)
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -86,7 +87,8 @@ def waves(hosts: Sequence[Host], gib: float) -> Iterator[list[Host]]:
 
 def measure(wave: Sequence[Host], rounds: int, context_rounds: int, timeout: float, found: Measurements) -> None:
     """A side that fails is recorded and dropped, so that it costs no other side's figures."""
-    alive, started = list(wave), time.monotonic()
+    alive = list(wave)
+    started = time.monotonic()
 
     def result(host: Host, pending: Future[Any], seconds: float) -> Any:
         try:

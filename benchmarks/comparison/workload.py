@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl.model.adapter import AdapterSpec
-from rl.model.checkpoint import Checkpoint
-from rl.model.geometry import layer_types
-from rl.model.synth import synthesize
-from rl.samples import Tokens
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.synth import synthesize
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.geometry import layer_types
+from lockstep.rl.samples import Tokens
 
-REQUESTS, PROMPT_TOKENS, NEW_TOKENS, RANK = 64, 256, 512, 32
+REQUESTS = 64
+PROMPT_TOKENS = 256
+NEW_TOKENS = 512
+RANK = 32
 FEW_REQUESTS = 8
 # All that stock SGLang can serve: it has no LoRA on in_proj_a and in_proj_b.
 MIXER_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
@@ -57,7 +60,8 @@ class Model:
     @property
     def config(self) -> dict[str, Any]:
         kind, name = ("qwen3_5_moe", "Qwen3_5Moe") if self.has_experts else ("qwen3_5", "Qwen3_5")
-        sizes, head = MOE_SIZES if self.has_experts else DENSE_SIZES, {"tie_word_embeddings": not self.has_experts}
+        sizes = MOE_SIZES if self.has_experts else DENSE_SIZES
+        head = {"tie_word_embeddings": not self.has_experts}
         layers = {"num_hidden_layers": self.num_layers, "layer_types": layer_types(self.num_layers, 4)}
         return head | {
             "model_type": kind,
@@ -80,7 +84,8 @@ class Model:
 
 
 def non_zero_adapter(spec: AdapterSpec) -> dict[str, Tensor]:
-    tensors, generator = spec.fresh(0), torch.Generator().manual_seed(0)
+    tensors = spec.fresh(0)
+    generator = torch.Generator().manual_seed(0)
     for name in (name for name in tensors if "lora_B" in name):
         tensors[name].normal_(0, 0.002, generator=generator)
     return tensors
@@ -88,5 +93,6 @@ def non_zero_adapter(spec: AdapterSpec) -> dict[str, Tensor]:
 
 def random_tokens(count: int, length: int, num_ids: int = SHARED_SIZES["eos_token_id"]) -> list[Tokens]:
     """Sequences that share no prefix."""
-    generator, ids = random.Random(length), range(num_ids)
+    generator = random.Random(length)
+    ids = range(num_ids)
     return [(first, *generator.choices(ids, k=length - 1)) for first in generator.sample(ids, count)]

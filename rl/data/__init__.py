@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rl.data.spec import data_name, resolve_data
+from lockstep.rl.data.spec import data_name, resolve_data
 
 if TYPE_CHECKING:
-    from rl.data.held_out import held_out_prompts
-    from rl.data.prompts import PromptSet, Survey
-    from rl.data.rows import Rows, read_rows
+    from lockstep.rl.data.held_out import held_out_prompts
+    from lockstep.rl.data.prompts import PromptSet, Survey
+    from lockstep.rl.data.rows import Rows, read_rows
 
 __all__ = ["PromptSet", "Rows", "Survey", "data_name", "held_out_prompts", "read_rows", "resolve_data"]
 _HOMES = {

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import orjson
 import pyarrow as pa
 
-from rl.errors import UserError
+from lockstep.rl.errors import UserError
 
 MAX_ROW_SIZE = 16_000_000  # characters; in Parquet, bytes
 MAX_DEPTH = 64

@@ -6,7 +6,7 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
-from rl.data.blocks import BadRow, load_json
+from lockstep.rl.data.blocks import BadRow, load_json
 
 MARKED = re.compile(r"\(?([A-Za-z]|\d+)[.):]")
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
-from rl.data.blocks import BadRow, Record, load_json
+from lockstep.rl.data.blocks import BadRow, Record, load_json
 
 type Key = tuple[str, ...]  # the way to a value, as the file spells it
 

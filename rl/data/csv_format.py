@@ -11,10 +11,10 @@ from itertools import chain, islice
 
 import orjson
 
-from rl.data.blocks import BLOCK_SIZE, MAX_ROW_SIZE, TOO_LARGE, Block, Packed, Record, packed_lines
-from rl.data.columns import as_object, fold
-from rl.data.text import split_lines
-from rl.errors import UserError
+from lockstep.rl.data.blocks import BLOCK_SIZE, MAX_ROW_SIZE, TOO_LARGE, Block, Packed, Record, packed_lines
+from lockstep.rl.data.columns import as_object, fold
+from lockstep.rl.data.text import split_lines
+from lockstep.rl.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,8 @@ def read_csv(head: str, rest: Iterator[str], file: str, prompt_keys: Sequence[st
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     delimiters = "\t,;|" if ".tsv" in file.lower() else ",;\t|"
     if declared := SEPARATOR_LINE.match(head):
-        delimiters, head = declared[1], head[declared.end() - 1 :]
+        delimiters = declared[1]
+        head = head[declared.end() - 1 :]
     wanted = {fold(name) for key in prompt_keys for name in (key, key.partition(".")[0])}
     headers = [header for delimiter in delimiters if (header := _find_header(head, delimiter, wanted))]
     if not headers:
@@ -70,7 +71,10 @@ def read_csv(head: str, rest: Iterator[str], file: str, prompt_keys: Sequence[st
     if any(line.strip() for line in list(islice(lines, header.line - 1))):
         log.info("%s: the header is line %d, and what is above it is skipped.", file, header.line)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
-    numbers, rows, size, line = array("q"), list[bytes](), 0, header.line
+    numbers = array("q")
+    rows = list[bytes]()
+    size = 0
+    line = header.line
     try:
         repeated = next(reader)
         line = header.line + reader.line_num
@@ -87,7 +91,9 @@ def read_csv(head: str, rest: Iterator[str], file: str, prompt_keys: Sequence[st
                 rows.append(orjson.dumps(cells, option=orjson.OPT_APPEND_NEWLINE))
                 if (size := size + len(content)) >= BLOCK_SIZE:
                     yield CsvBlock(file, numbers, Packed.of(b"".join(rows)), names, header.delimiter)
-                    numbers, rows, size = array("q"), [], 0
+                    numbers = array("q")
+                    rows = []
+                    size = 0
             line = header.line + reader.line_num
     except csv.Error as error:
         problem = TOO_LARGE if "limit" in str(error) else f"has a quote that does not close at a cell's end. {QUOTING}"
@@ -99,7 +105,8 @@ def read_csv(head: str, rest: Iterator[str], file: str, prompt_keys: Sequence[st
 def _find_header(head: str, delimiter: str, wanted: Collection[str]) -> Header | None:
     """A title is narrower than the header. Without that rule, data with the cell "question" could pass for one."""
     reader = csv.reader((line + "\n" for line in head.split("\n")), delimiter=delimiter)
-    rows, line = list[tuple[int, list[str]]](), 1
+    rows = list[tuple[int, list[str]]]()
+    line = 1
     with suppress(csv.Error):
         for cells in reader:
             if "".join(cells).strip():
@@ -107,7 +114,8 @@ def _find_header(head: str, delimiter: str, wanted: Collection[str]) -> Header |
             if len(rows) > MAX_TITLE_ROWS + 1:
                 break
             line = reader.line_num + 1
-    headers, widest = [], 0
+    headers = []
+    widest = 0
     for index, (line, cells) in enumerate(rows[: MAX_TITLE_ROWS + 1]):
         if (width := sum(bool(cell.strip()) for cell in cells)) > widest:
             has_prompt = any(fold(cell.strip(' "')) in wanted for cell in cells)

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_128
 
-from rl.data.blocks import BLOCK_SIZE, Block
-from rl.data.csv_format import CsvBlock, read_csv
-from rl.data.json_format import read_json
-from rl.data.parquet_format import read_parquet
-from rl.data.splits import DataFile
-from rl.data.text import read_text
-from rl.errors import UserError
+from lockstep.rl.data.blocks import BLOCK_SIZE, Block
+from lockstep.rl.data.csv_format import CsvBlock, read_csv
+from lockstep.rl.data.json_format import read_json
+from lockstep.rl.data.parquet_format import read_parquet
+from lockstep.rl.data.splits import DataFile
+from lockstep.rl.data.text import read_text
+from lockstep.rl.errors import UserError
 
 STARTS_AS_JSON = re.compile(r'\s*(\{\s*["\'}]|\[\s*[{\]])')
 OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {

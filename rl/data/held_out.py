@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from rl.data.prompts import Measured, PromptSet
-from rl.errors import UserError
-from rl.samples import Prompt
+from lockstep.rl.data.prompts import Measured, PromptSet
+from lockstep.rl.errors import UserError
+from lockstep.rl.samples import Prompt
 
 
 def held_out_prompts(sets: Mapping[str, PromptSet], max_positions: int, max_new_tokens: int) -> dict[str, list[Prompt]]:

@@ -12,9 +12,9 @@ import httpx
 from huggingface_hub import HfApi, cached_assets_path
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from rl.data.spec import OnHub
-from rl.errors import UserError
-from rl.files import write_file
+from lockstep.rl.data.spec import OnHub
+from lockstep.rl.errors import UserError
+from lockstep.rl.files import write_file
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,8 @@ class Repository:
                     raise
                 log.warning("The hub does not answer, so %s is read as it was last downloaded.", place.repo)
                 return cls(place.repo, *json.loads(kept.read_text()))
-        commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
+        commit = str(info.sha)
+        names = [file.rfilename for file in info.siblings or ()]
         with suppress(OSError):  # a cache may be read-only
             write_file(_listing(place.repo, revision), json.dumps([commit, names]))
         return cls(place.repo, commit, names)

@@ -10,7 +10,7 @@ from itertools import chain
 
 import orjson
 
-from rl.data.blocks import (
+from lockstep.rl.data.blocks import (
     BLOCK_SIZE,
     DECODER,
     MAX_DEPTH,
@@ -24,8 +24,8 @@ from rl.data.blocks import (
     load_json,
     packed_lines,
 )
-from rl.data.text import split_lines
-from rl.errors import UserError
+from lockstep.rl.data.text import split_lines
+from lockstep.rl.errors import UserError
 
 # For `bytes.translate`: keeps line ends and turns each opening bracket into `{`. Few of those mean shallow nesting.
 OPENING_BRACKETS = bytes.maketrans(b"[", b"{"), bytes(set(range(256)) - set(b"[{\n"))
@@ -68,7 +68,10 @@ def read_json(head: str, rest: Iterator[str], file: str) -> Iterator[Block]:
     """The content decides between the forms, since files are often named for the other."""
     first_line, newline, _ = head.lstrip().partition("\n")
     by_line = not first_line.startswith("[") and (not newline or first_line.rstrip().endswith("}"))
-    numbers, texts, size, first_row = array("q"), list[str](), 0, 1
+    numbers = array("q")
+    texts = list[str]()
+    size = 0
+    first_row = 1
 
     def block() -> JsonBlock:
         return JsonBlock(file, numbers, Packed.of("\n".join([*texts, ""]).encode()), None if by_line else first_row)
@@ -91,24 +94,30 @@ def _lines(pieces: Iterator[str], file: str) -> Iterator[tuple[int, str]]:
 
 def _values(pieces: Iterator[str], file: str) -> Iterator[tuple[int, str]]:
     """Each value's first line and its text. It reads ahead by about one row, whatever the size of the array."""
-    text, start, line, in_array = "", 0, 1, False
+    text = ""
+    start = 0
+    line = 1
+    in_array = False
 
     def read_more() -> bool:
         """Doubles what is in hand, so that a long row is not parsed many times."""
         nonlocal text, start
         more = [piece for _ in range(1 + (len(text) - start) // BLOCK_SIZE) if (piece := next(pieces, ""))]
-        text, start = "".join([text[start:], *more]), 0
+        text = "".join([text[start:], *more])
+        start = 0
         return bool(more)
 
     while True:
         gap = BETWEEN_ROWS.match(text, start)
         assert gap
-        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        line = line + text.count("\n", start, gap.end())
+        start = gap.end()
         if start == len(text):
             if not read_more():
                 break
         elif text[start] == ("]" if in_array else "["):
-            start, in_array = start + 1, not in_array
+            start = start + 1
+            in_array = not in_array
         else:
             try:
                 end = DECODER.raw_decode(text, start)[1]
@@ -125,6 +134,7 @@ def _values(pieces: Iterator[str], file: str) -> Iterator[tuple[int, str]]:
             if end - start > MAX_ROW_SIZE:
                 raise UserError(f"{file}, line {line} {TOO_LARGE}")
             yield line, text[start:end].replace("\n", " ")
-            line, start = line + text.count("\n", start, end), end
+            line = line + text.count("\n", start, end)
+            start = end
     if in_array:
         raise UserError(f"{file}, line {line} ends the file inside its array. It was cut short; copy it again.")

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rl.data.blocks import BadRow, Record
-from rl.data.columns import Key, find_key, fold, listed, no_such_column, value_at
-from rl.data.messages import checked_tools, content_text, decoded_prompt
-from rl.data.prompt_template import PromptTemplate
-from rl.data.question_parts import MEDIA, SYSTEM, is_blank, is_question_part, is_within, question_parts
-from rl.samples import Row
+from lockstep.rl.data.blocks import BadRow, Record
+from lockstep.rl.data.columns import Key, find_key, fold, listed, no_such_column, value_at
+from lockstep.rl.data.messages import checked_tools, content_text, decoded_prompt
+from lockstep.rl.data.prompt_template import PromptTemplate
+from lockstep.rl.data.question_parts import MEDIA, SYSTEM, is_blank, is_question_part, is_within, question_parts
+from lockstep.rl.samples import Row
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 LABEL_KEYS = ("label", "reward_model.ground_truth", "answer", "ground_truth")

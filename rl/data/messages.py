@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from rl.backslashes import strings_in
-from rl.data.blocks import BadRow, Record, load_json
-from rl.tool_calls import plain_call
+from lockstep.rl.backslashes import strings_in
+from lockstep.rl.chat.tool_calls import plain_call
+from lockstep.rl.data.blocks import BadRow, Record, load_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 MESSAGES_AS_TEXT = re.compile(

@@ -10,8 +10,18 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rl.data.blocks import BLOCK_SIZE, MAX_DEPTH, MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, BadRow, Block, Packed, Record
-from rl.errors import UserError
+from lockstep.rl.data.blocks import (
+    BLOCK_SIZE,
+    MAX_DEPTH,
+    MAX_ROW_SIZE,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    Block,
+    Packed,
+    Record,
+)
+from lockstep.rl.errors import UserError
 
 MAX_BLOCK_ROWS = 512
 

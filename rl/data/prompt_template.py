@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rl.data.blocks import BadRow, Record
-from rl.data.cell_text import as_choices, cell_text
-from rl.data.columns import Key, find_key, fold, no_such_column, value_at
-from rl.data.messages import content_text, decoded_prompt, describe_prompt
-from rl.data.question_parts import CHOICES, MEDIA, TEXT
-from rl.errors import UserError
+from lockstep.rl.data.blocks import BadRow, Record
+from lockstep.rl.data.cell_text import as_choices, cell_text
+from lockstep.rl.data.columns import Key, find_key, fold, no_such_column, value_at
+from lockstep.rl.data.messages import content_text, decoded_prompt, describe_prompt
+from lockstep.rl.data.question_parts import CHOICES, MEDIA, TEXT
+from lockstep.rl.errors import UserError
 
 FLAG = "--prompt-template"
 OMIT = "omit"

@@ -7,13 +7,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from rl.backslashes import strings_in
-from rl.chat import ChatFormat
-from rl.chat_checks import check_shown, check_text
-from rl.data.rows import Rows
-from rl.errors import UserError
-from rl.samples import Prompt, Row
-from rl.seeds import derive_seed
+from lockstep.rl.backslashes import strings_in
+from lockstep.rl.chat.checks import check_shown, check_text
+from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.data.rows import Rows
+from lockstep.rl.errors import UserError
+from lockstep.rl.samples import Prompt, Row
+from lockstep.rl.seeds import derive_seed
 
 MAX_EXACT_ROWS = 10_000
 MAX_SURVEY_CHARACTERS = 4_000_000

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rl.data.blocks import BadRow
-from rl.data.columns import fold
+from lockstep.rl.data.blocks import BadRow
+from lockstep.rl.data.columns import fold
 
 SYSTEM = re.compile(r"system([_ ]?(prompt|message|instruction))?")
 CHOICES = re.compile(r"(answer_?)?(choices|options)|candidates|endings|mc[12]_targets")

@@ -5,12 +5,12 @@ from array import array
 from itertools import chain
 from typing import Any
 
-from rl.backslashes import lost_backslash, strings_in
-from rl.chat_markup import clues
-from rl.data.blocks import BadRow, Block, Record
-from rl.data.layout import Layout, is_usable_label, with_system
-from rl.data.messages import describe_prompt
-from rl.data.question_parts import check_placeholders
+from lockstep.rl.backslashes import lost_backslash, strings_in
+from lockstep.rl.chat.markup import clues
+from lockstep.rl.data.blocks import BadRow, Block, Record
+from lockstep.rl.data.layout import Layout, is_usable_label, with_system
+from lockstep.rl.data.messages import describe_prompt
+from lockstep.rl.data.question_parts import check_placeholders
 
 # `shape` stands for the order of roles and whether there are tools. The hashes hold within one process only.
 FACTS = ("prompt_hash", "shape", "num_characters", "has_label")

@@ -9,17 +9,17 @@ from typing import Any, overload
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from rl.data.blocks import BadRow, Block
-from rl.data.columns import no_such_column
-from rl.data.csv_format import CsvBlock
-from rl.data.formats import read_blocks
-from rl.data.layout import PROMPT_KEYS, Layout
-from rl.data.prompt_template import names_in
-from rl.data.row_checks import FACTS, RowChecker
-from rl.data.spec import Local, data_name, parse_spec
-from rl.data.splits import find_files
-from rl.errors import UserError
-from rl.samples import Row
+from lockstep.rl.data.blocks import BadRow, Block
+from lockstep.rl.data.columns import no_such_column
+from lockstep.rl.data.csv_format import CsvBlock
+from lockstep.rl.data.formats import read_blocks
+from lockstep.rl.data.layout import PROMPT_KEYS, Layout
+from lockstep.rl.data.prompt_template import names_in
+from lockstep.rl.data.row_checks import FACTS, RowChecker
+from lockstep.rl.data.spec import Local, data_name, parse_spec
+from lockstep.rl.data.splits import find_files
+from lockstep.rl.errors import UserError
+from lockstep.rl.samples import Row
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from rl.data.spec import DATA_SUFFIX, Local, OnHub
-from rl.errors import UserError
+from lockstep.rl.data.spec import DATA_SUFFIX, Local, OnHub
+from lockstep.rl.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Split:
 
 def find_files(place: Local | OnHub, split: str) -> list[DataFile]:
     if isinstance(place, OnHub):
-        from rl.data.hub import Repository
+        from lockstep.rl.data.hub import Repository
 
         repository = Repository.open(place)
         chosen = _choose(place.repo, repository.names, repository.fetch, place.choice, split)
@@ -93,7 +93,8 @@ def _declared(card: Path, files: Sequence[str]) -> list[Split]:
     splits = []
     try:
         for config in (metadata_load(card) or {})["configs"]:
-            name, entries = str(config.get("config_name", "default")), config["data_files"]
+            name = str(config.get("config_name", "default"))
+            entries = config["data_files"]
             if isinstance(entries, str) or isinstance(entries[0], str):
                 entries = [{"split": "train", "path": entries}]
             for entry in entries:

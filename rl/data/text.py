@@ -5,13 +5,14 @@ import io
 import json
 from collections.abc import Iterable, Iterator
 
-from rl.data.blocks import BLOCK_SIZE, MAX_ROW_SIZE, TOO_LARGE
-from rl.errors import UserError
+from lockstep.rl.data.blocks import BLOCK_SIZE, MAX_ROW_SIZE, TOO_LARGE
+from lockstep.rl.errors import UserError
 
 
 def read_text(stream: io.BufferedReader | gzip.GzipFile, file: str) -> Iterator[str]:
     """Older encodings are refused, because their bytes do not say which of them it is, and a guess garbles text."""
-    encoding, line = json.detect_encoding(stream.peek(4)[:4]), 1
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    line = 1
     is_utf8 = encoding.startswith("utf-8")
     fix = 'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
     with io.TextIOWrapper(stream, encoding, "surrogateescape" if is_utf8 else "surrogatepass") as text:
@@ -34,7 +35,9 @@ def read_text(stream: io.BufferedReader | gzip.GzipFile, file: str) -> Iterator[
 
 def split_lines(pieces: Iterable[str], file: str) -> Iterator[list[str]]:
     """Whole lines without their ends. A line over the limit is refused before the rest of it is read."""
-    number, size, unfinished = 1, 0, list[str]()
+    number = 1
+    size = 0
+    unfinished = list[str]()
     for piece in pieces:
         head, newline, _ = piece.partition("\n")
         if (size := size + len(head)) > MAX_ROW_SIZE:
@@ -44,6 +47,8 @@ def split_lines(pieces: Iterable[str], file: str) -> Iterator[list[str]]:
             # Files that were joined with `cat` have a byte order mark at each seam.
             *lines, rest = "".join(unfinished).removeprefix("\ufeff").replace("\n\ufeff", "\n").split("\n")
             yield lines
-            number, size, unfinished = number + len(lines), len(rest), [rest]
+            number = number + len(lines)
+            size = len(rest)
+            unfinished = [rest]
     if size:
         yield ["".join(unfinished)]

@@ -16,7 +16,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from rl.kernels.records import Heads, Int4, LowRank, Rotation, Routes, Sequences, Weight
+from lockstep.rl.kernels.records import Heads, Int4, LowRank, Rotation, Routes, Sequences, Weight
 
 
 class Backend(Protocol):
@@ -150,4 +150,4 @@ BACKENDS = {"cpu": "cpu", "cuda": "gpu"}
 
 @cache
 def for_device(device: torch.device) -> Backend:
-    return cast(Backend, import_module(f"rl.kernels.{BACKENDS[device.type]}"))
+    return cast(Backend, import_module(f"lockstep.rl.kernels.{BACKENDS[device.type]}"))

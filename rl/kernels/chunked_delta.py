@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rl.kernels.records import Sequences
-from rl.kernels.reference import widen
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.kernels.reference import widen
 
 CHUNK = 64
 
@@ -28,7 +28,8 @@ def chunked_delta_rule(
     outputs = []
     operands = (queries, keys, values, log_decay[..., None], beta[..., None])
     for q, k, v, g, b in zip(*map(chunks, operands), strict=True):
-        state, g = state[: len(q)], g.cumsum(2)
+        state = state[: len(q)]
+        g = g.cumsum(2)
         decay = (g - g.mT).masked_fill(future, -torch.inf).exp()
         wanted = b * (v - g.exp() * (k @ state.mT))
         writes = torch.linalg.solve_triangular(b * (k @ k.mT) * decay, wanted, upper=False, unitriangular=True)

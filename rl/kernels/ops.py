@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl.kernels import reference
-from rl.kernels.backend import for_device
-from rl.kernels.records import Heads, Rotation, Sequences
+from lockstep.rl.kernels import reference
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 
 LOGITS_CHUNK = 1024
 
@@ -71,7 +71,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
-        out, ctx.sequences = for_device(queries.device).attention(queries, keys, values, sequences), sequences
+        out = for_device(queries.device).attention(queries, keys, values, sequences)
+        ctx.sequences = sequences
         ctx.save_for_backward(queries, keys, values, out)
         return out
 
@@ -101,7 +102,8 @@ def attention(
 def causal_conv(
     x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor | None = None
 ) -> Tensor:
-    backend, history = for_device(x.device), x.new_empty(1, len(taps), taps.shape[1] - 1) if pool is None else pool
+    backend = for_device(x.device)
+    history = x.new_empty(1, len(taps), taps.shape[1] - 1) if pool is None else pool
     return _apply(
         lambda x: backend.causal_conv(x, taps, num_key_heads, key_dim, sequences, history),
         lambda grads, x: [backend.causal_conv_gradient(grads[0], x, taps, num_key_heads, key_dim, sequences)],
@@ -127,13 +129,17 @@ def delta_rule(
     sequences: Sequences,
     pool: Tensor | None = None,
 ) -> Tensor:
-    backend, num_heads, key_width = for_device(qkv.device), beta.shape[1], num_key_heads * key_dim
+    backend = for_device(qkv.device)
+    num_heads = beta.shape[1]
+    key_width = num_key_heads * key_dim
     value_width = qkv.shape[1] - 2 * key_width
     states = beta.new_empty(1, num_heads, value_width // num_heads, key_dim) if pool is None else pool
 
     def formula(qkv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         q, k, v = qkv.split([key_width, key_width, value_width], 1)
-        q, k, v = q.unflatten(1, (-1, key_dim)), k.unflatten(1, (-1, key_dim)), v.unflatten(1, (num_heads, -1))
+        q = q.unflatten(1, (-1, key_dim))
+        k = k.unflatten(1, (-1, key_dim))
+        v = v.unflatten(1, (num_heads, -1))
         return backend.differentiable_delta_rule(q, k, v, log_decay, beta, sequences).flatten(1)
 
     return _exact(
@@ -168,7 +174,8 @@ class _OfLogits(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, measure: Callable[..., Any], temperature: float, chunk: int
     ) -> Tensor:
-        values, slopes = [], []
+        values = []
+        slopes = []
         for rows in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
             value, slope = measure(logits(hidden[rows], head), rows, ctx.needs_input_grad[0])
             values.append(value)

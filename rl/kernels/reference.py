@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rl.kernels.records import PLANE, Heads, Int4, Rotation, Sequences
+from lockstep.rl.kernels.records import PLANE, Heads, Int4, Rotation, Sequences
 
 UNIT_EPS = 1e-6  # under the root when a delta-rule head is given unit length
 
 # SplitMix64: its stride and its two multipliers.
-STRIDE, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+STRIDE = 0x9E3779B97F4A7C15
+MIX_1 = 0xBF58476D1CE4E5B9
+MIX_2 = 0x94D049BB133111EB
 
 
 def widen(x: Tensor) -> Tensor:
@@ -69,7 +71,9 @@ def split_heads(qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequen
     grouped = widen(qkv).unflatten(1, (heads.num_groups, -1, heads.dim))
     queries, gates, keys, values = (t.flatten(1, 2) for t in grouped.split(heads.sections, 2))
     angles = (sequences.positions[:, None, None].float() * rotation.frequencies).to(grouped.dtype)
-    cos, sin, half = angles.cos(), angles.sin(), len(rotation.frequencies)
+    cos = angles.cos()
+    sin = angles.sin()
+    half = len(rotation.frequencies)
 
     def rotate(x: Tensor, gain: Tensor | None) -> Tensor:
         x = x if gain is None else rms_norm(x, gain, rotation.eps)
@@ -89,7 +93,8 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequence
 
 
 def causal_conv(x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences) -> Tensor:
-    x, width = widen(x), taps.shape[1]
+    x = widen(x)
+    width = taps.shape[1]
     total = x * taps[:, -1]
     for back in range(1, width):
         earlier = F.pad(x, (0, 0, back, 0))[: len(x)]
@@ -110,7 +115,8 @@ def delta_rule(
     queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences
 ) -> Tensor:
     """Operands are [rows, heads, dim]; each key head serves consecutive value heads."""
-    values, outputs = widen(values), []
+    values = widen(values)
+    outputs = []
     queries, keys = (widen(t).repeat_interleave(values.shape[1] // t.shape[1], 1) for t in (queries, keys))
     state = empty = values.new_zeros(*values.shape[1:], keys.shape[2])
     for row, position in enumerate(sequences.positions.tolist()):

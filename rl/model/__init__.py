@@ -1,1 +1,1 @@
-"""Checkpoints, adapters and the layers' arithmetic, shared by the trainer and the sampler."""
+"""The model's geometry, names and arithmetic, shared by the trainer and the sampler. It reads no weights itself."""

@@ -4,19 +4,25 @@ import difflib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from rl.errors import UserError
-from rl.model.quantization import Format
-from rl.seeds import derive_seed
-from rl.sync.names import NameTable, Shape, factor_name, is_mtp, leaf
+from lockstep.rl.errors import UserError
+from lockstep.rl.model.names import NameTable, Shape, factor_name, is_mtp, leaf
+from lockstep.rl.seeds import derive_seed
 
 AUTO = "auto"
 ALL_LINEAR = "all-linear"
 EXPERTS = "experts"
 NOT_ADAPTED_BY_SGLANG = ("in_proj_a", "in_proj_b", "shared_expert_gate")
+
+
+class StoredForm(Protocol):
+    """What the choice of targets has to know of a checkpoint's quantization."""
+
+    SGLANG_ADAPTS_EXPERTS: ClassVar[bool]
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class AdapterSpec:
         rank: int,
         alpha: float,
         expert_rank: int | None = None,
-        form: Format | None = None,
+        form: StoredForm | None = None,
     ) -> "AdapterSpec":
         """The modules that `--lora.targets` names. `form` is the checkpoint's format, on which `auto` depends.
 
@@ -112,7 +118,8 @@ class AdapterSpec:
         """PEFT's start: A uniform within 1 / sqrt(inputs), B zero. Each tensor has its own seed."""
         tensors = {name: torch.zeros(shape) for name, shape in self.shapes().items()}
         for module, lora in self.modules.items():
-            generator, bound = torch.Generator().manual_seed(derive_seed(seed, module)), lora.weight[-1] ** -0.5
+            generator = torch.Generator().manual_seed(derive_seed(seed, module))
+            bound = lora.weight[-1] ** -0.5
             tensors[factor_name(module, "lora_A")].uniform_(-bound, bound, generator=generator)
         return tensors
 
@@ -122,7 +129,7 @@ def ends_in(name: str, target: str) -> bool:
     return f".{name}".endswith(f".{target}")
 
 
-def unservable_kind(module: str, shape: Shape, form: Format | None) -> str | None:
+def unservable_kind(module: str, shape: Shape, form: StoredForm | None) -> str | None:
     """What kind of module this is, if stock SGLang cannot serve LoRA on it in a checkpoint of this format."""
     if len(shape) == 3:
         return "routed experts"
@@ -134,7 +141,7 @@ def unservable_kind(module: str, shape: Shape, form: Format | None) -> str | Non
     return None
 
 
-def _matches(target: str, module: str, shape: Shape, form: Format | None = None) -> bool:
+def _matches(target: str, module: str, shape: Shape, form: StoredForm | None = None) -> bool:
     """Routed experts match only a target that says `experts`."""
     is_stack = len(shape) == 3
     if target == AUTO:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rl.kernels.records import Sequences
-from rl.model.layers import Attention, GatedDeltaNet, Norm, Pools, join_for_mtp, mlp_class
-from rl.model.weights import Weights
-from rl.sync.names import MTP_KEY
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model.layers import Attention, GatedDeltaNet, Norm, Pools, join_for_mtp, mlp_class
+from lockstep.rl.model.names import MTP_KEY
+from lockstep.rl.model.weight_source import WeightSource
 
 
 class Layer(nn.Module):
-    def __init__(self, weights: Weights, key: str, is_attention: bool) -> None:
+    def __init__(self, weights: WeightSource, key: str, is_attention: bool) -> None:
         super().__init__()
         self.input_layernorm = Norm(weights, f"{key}.input_layernorm")
         self.self_attention = (Attention if is_attention else GatedDeltaNet)(weights, f"{key}.self_attention")
@@ -29,7 +29,7 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: WeightSource) -> None:
         super().__init__()
         g = weights.geometry
         self.embedding = weights.tensor("embedding.word_embeddings.weight", torch.bfloat16)
@@ -41,7 +41,8 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, sequences: Sequences, pools: Sequence[Pools] | None = None) -> Tensor:
         """The hidden states that `head` turns into logits."""
-        x, update = self.embedding[tokens], None
+        x = self.embedding[tokens]
+        update = None
         for index, layer in enumerate(self.layers):
             x, update = layer(x, update, sequences, pools[index] if pools else None)
         return self.final_layernorm.of_sum(x, update)[1]
@@ -50,9 +51,10 @@ class Decoder(nn.Module):
 class MtpHead(nn.Module):
     """Guesses the decoder's next hidden state. It shares the decoder's embedding and head."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: WeightSource) -> None:
         super().__init__()
-        self.enorm, self.hnorm = Norm(weights, f"{MTP_KEY}.enorm"), Norm(weights, f"{MTP_KEY}.hnorm")
+        self.enorm = Norm(weights, f"{MTP_KEY}.enorm")
+        self.hnorm = Norm(weights, f"{MTP_KEY}.hnorm")
         self.eh_proj = weights.projection(f"{MTP_KEY}.eh_proj")
         self.mtp_model_layer = Layer(weights, f"{MTP_KEY}.mtp_model_layer", is_attention=True)
         self.final_layernorm = Norm(weights, f"{MTP_KEY}.final_layernorm")

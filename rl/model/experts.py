@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl.kernels.backend import for_device
-from rl.kernels.records import Routes, Weight
-from rl.model.adapter import AdapterSpec
-from rl.model.projection import Adapted
-from rl.sync.layout import Cut
-from rl.sync.names import Entry, factor_name
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Routes, Weight
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.names import Entry, factor_name
+from lockstep.rl.model.projection import Adapted
+from lockstep.rl.model.sharding import Shard
 
 RANK_ALIGNMENT = 8
 
@@ -20,12 +20,13 @@ class ExpertStack(Adapted):
     """`a` is [experts, rank, inputs] and `b` [experts, outputs, rank]. The output has one row per routed pair."""
 
     def __init__(
-        self, entry: Entry, weight: Weight, adapter: AdapterSpec, cuts: Mapping[str, Cut], device: torch.device
+        self, entry: Entry, weight: Weight, adapter: AdapterSpec, cuts: Mapping[str, Shard], device: torch.device
     ) -> None:
         super().__init__(entry, adapter, cuts)
         ((self.name, (num_experts, num_outputs, num_inputs)),) = entry.parts.items()
         lora = self.loras.get(self.name)
-        self.weight, self.rank = weight, lora.rank if lora else 0
+        self.weight = weight
+        self.rank = lora.rank if lora else 0
         padded = self.rank + -self.rank % RANK_ALIGNMENT
         self.scale = torch.full((padded,), lora.scale if lora else 0, dtype=torch.float32, device=device)
         self.a = torch.zeros(num_experts, padded, num_inputs, dtype=torch.bfloat16, device=device)
@@ -38,7 +39,8 @@ class ExpertStack(Adapted):
         return _Backward.apply(self, routes, x, *self.masters().values())
 
     def multiply(self, x: Tensor, routes: Routes) -> tuple[Tensor, Tensor]:
-        backend, (out, h) = for_device(x.device), (x.new_empty(len(routes.order), n) for n in self.b.shape[1:])
+        backend = for_device(x.device)
+        out, h = (x.new_empty(len(routes.order), n) for n in self.b.shape[1:])
         if self.rank:
             backend.grouped_matmul(x, self.a.flatten(0, 1), h, routes, scale=self.scale)
         backend.grouped_matmul(x, self.weight, out, routes, (h, self.b.flatten(0, 1)) if self.rank else None)
@@ -56,14 +58,19 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stack: ExpertStack, routes: Routes, x: Tensor, *masters: Tensor) -> Tensor:
         out, h = stack.multiply(x, routes)
-        ctx.stack, ctx.routes, ctx.num_rows = stack, routes, len(x)
+        ctx.stack = stack
+        ctx.routes = routes
+        ctx.num_rows = len(x)
         ctx.save_for_backward(*([x, h] if masters else []))
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        stack, routes, backend = ctx.stack, ctx.routes, for_device(grad.device)
-        grad_x, pair = backend.grouped_mm(grad, stack.weight, routes), {}
+        stack = ctx.stack
+        routes = ctx.routes
+        backend = for_device(grad.device)
+        grad_x = backend.grouped_mm(grad, stack.weight, routes)
+        pair = {}
         if stack.rank:
             x, h = ctx.saved_tensors
             grad_h = (backend.grouped_mm(grad, stack.b.flatten(0, 1), routes) * stack.scale).bfloat16()

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl.errors import UserError
-from rl.kernels.records import Heads
-from rl.model.rotary import rope_frequencies
+from lockstep.rl.errors import UserError
+from lockstep.rl.kernels.records import Heads
+from lockstep.rl.model.rotary import rope_frequencies
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,8 @@ def read_geometry(folder: Path) -> Geometry:
 def parse_geometry(config: dict[str, Any]) -> Geometry:
     if config["model_type"] not in FAMILIES:
         raise UserError(f"model_type {config['model_type']!r} is not supported; these are: {', '.join(FAMILIES)}.")
-    family, text = FAMILIES[config["model_type"]], config.get("text_config", config)
+    family = FAMILIES[config["model_type"]]
+    text = config.get("text_config", config)
     # Some text-only exports keep the wrapper's model_type. The class that they name decides their modules' names.
     named = [other for other in FAMILIES.values() if [other.architecture] == config.get("architectures")]
     family = next((f for f in named if (f.hybrid, f.has_experts) == (family.hybrid, family.has_experts)), family)

@@ -10,15 +10,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from rl.kernels import ops
-from rl.kernels.backend import for_device
-from rl.kernels.records import Rotation, Routes, Sequences
-from rl.model.weights import Weights
+from lockstep.rl.kernels import ops
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Rotation, Routes, Sequences
+from lockstep.rl.model.weight_source import WeightSource
 
 type Pools = tuple[Tensor, Tensor]
 
 
-def _gain(weights: Weights, key: str) -> Tensor:
+def _gain(weights: WeightSource, key: str) -> Tensor:
     """Qwen3.5 scales by 1 + w. The sum stays in fp32: bf16 would round a small w away."""
     return weights.tensor(f"{key}.weight") + weights.geometry.family.hybrid
 
@@ -28,9 +28,10 @@ def add_residual(update: Tensor, residual: Tensor) -> Tensor:
 
 
 class Norm(nn.Module):
-    def __init__(self, weights: Weights, key: str) -> None:
+    def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__()
-        self.gain, self.eps = _gain(weights, key), weights.geometry.norm_eps
+        self.gain = _gain(weights, key)
+        self.eps = weights.geometry.norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.gain, self.eps)
@@ -41,7 +42,7 @@ class Norm(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, weights: Weights, key: str) -> None:
+    def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__()
         self.ranks = weights.ranks
         self.linear_fc1 = weights.projection(f"{key}.linear_fc1")
@@ -52,13 +53,13 @@ class Mlp(nn.Module):
 
 
 class SharedExpert(Mlp):
-    def __init__(self, weights: Weights, key: str) -> None:
+    def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__(weights, key)
         self.gate = weights.projection(f"{key}.gate")
 
 
 class RoutedExperts(nn.Module):
-    def __init__(self, weights: Weights, key: str) -> None:
+    def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__()
         self.linear_fc1 = weights.experts(f"{key}.linear_fc1")
         self.linear_fc2 = weights.experts(f"{key}.linear_fc2")
@@ -68,10 +69,11 @@ class RoutedExperts(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, weights: Weights, key: str) -> None:
+    def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__()
         assert weights.geometry.experts is not None
-        self.top_k, self.ranks = weights.geometry.experts.top_k, weights.ranks
+        self.top_k = weights.geometry.experts.top_k
+        self.ranks = weights.ranks
         self.router = weights.tensor(f"{key}.router.weight", torch.bfloat16)
         self.shared_experts = SharedExpert(weights, f"{key}.shared_experts")
         self.experts = RoutedExperts(weights, f"{key}.experts")
@@ -83,12 +85,14 @@ class MixtureOfExperts(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, weights: Weights, key: str) -> None:
+    def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__()
-        g, self.ranks = weights.own_geometry, weights.ranks
+        g = weights.own_geometry
+        self.ranks = weights.ranks
         query_gain, key_gain = (_gain(weights, f"{key}.{x}_layernorm") if g.family.hybrid else None for x in "qk")
         frequencies = torch.tensor(g.rope_frequencies, dtype=torch.float32, device=weights.device)
-        self.heads, self.rotation = g.heads, Rotation(frequencies, query_gain, key_gain, g.norm_eps)
+        self.heads = g.heads
+        self.rotation = Rotation(frequencies, query_gain, key_gain, g.norm_eps)
         self.linear_qkv = weights.projection(f"{key}.linear_qkv")
         self.linear_proj = weights.projection(f"{key}.linear_proj")
 
@@ -102,18 +106,22 @@ class Attention(nn.Module):
 
 
 class GatedDeltaNet(nn.Module):
-    def __init__(self, weights: Weights, key: str) -> None:
+    def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__()
         assert weights.own_geometry.delta is not None
-        self.heads, self.eps, self.ranks = weights.own_geometry.delta, weights.geometry.norm_eps, weights.ranks
+        self.heads = weights.own_geometry.delta
+        self.eps = weights.geometry.norm_eps
+        self.ranks = weights.ranks
         self.in_proj = weights.projection(f"{key}.in_proj")
         self.taps = weights.tensor(f"{key}.conv1d.weight")[:, 0]
-        self.a_log, self.dt_bias = weights.tensor(f"{key}.A_log"), weights.tensor(f"{key}.dt_bias")
+        self.a_log = weights.tensor(f"{key}.A_log")
+        self.dt_bias = weights.tensor(f"{key}.dt_bias")
         self.gain = weights.tensor(f"{key}.out_norm.weight")  # the one norm that scales by w itself
         self.out_proj = weights.projection(f"{key}.out_proj")
 
     def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
-        h, fused = self.heads, self.in_proj(self.ranks.all_rows(x))
+        h = self.heads
+        fused = self.in_proj(self.ranks.all_rows(x))
         qkv, z, beta_alpha = fused.split([h.conv_channels, h.value_width, 2 * h.num_value_heads], 1)
         mix = partial(self._mix, qkv, beta_alpha, pools)
         if sequences.replays is not None:
@@ -121,7 +129,8 @@ class GatedDeltaNet(nn.Module):
         return self.out_proj(ops.rms_norm(mix(sequences), self.gain, self.eps, gate=z))
 
     def _mix(self, qkv: Tensor, beta_alpha: Tensor, pools: Pools | None, sequences: Sequences) -> Tensor:
-        h, (conv_pool, state_pool) = self.heads, pools or (None, None)
+        h = self.heads
+        conv_pool, state_pool = pools or (None, None)
         qkv = ops.causal_conv(qkv, self.taps, h.num_key_heads, h.key_dim, sequences, conv_pool)
         log_decay, beta = ops.delta_gates(beta_alpha, self.a_log, self.dt_bias)
         return ops.delta_rule(qkv, log_decay, beta, h.num_key_heads, h.key_dim, sequences, state_pool)
@@ -132,5 +141,5 @@ def join_for_mtp(head: nn.Module, embedded: Tensor, hidden: Tensor) -> Tensor:
     return head.eh_proj(torch.cat([head.enorm(embedded), head.hnorm(hidden)], -1))  # type: ignore[operator]
 
 
-def mlp_class(weights: Weights) -> type[Mlp] | type[MixtureOfExperts]:
+def mlp_class(weights: WeightSource) -> type[Mlp] | type[MixtureOfExperts]:
     return MixtureOfExperts if weights.geometry.experts else Mlp

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl.kernels.backend import for_device
-from rl.kernels.records import Int4, Weight
-from rl.model.adapter import AdapterSpec
-from rl.model.ranks import Ranks
-from rl.sync.layout import Cut, take
-from rl.sync.names import FACTORS, Entry, factor_name, leaf
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Int4, Weight
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.collectives import Ranks
+from lockstep.rl.model.names import FACTORS, Entry, factor_name, leaf
+from lockstep.rl.model.sharding import Shard, take
 
 RANK_ALIGNMENT = 16
 
@@ -28,12 +28,13 @@ class Adapted(nn.Module, ABC):
     a: Tensor
     b: Tensor
 
-    def __init__(self, entry: Entry, adapter: AdapterSpec, cuts: Mapping[str, Cut]) -> None:
+    def __init__(self, entry: Entry, adapter: AdapterSpec, cuts: Mapping[str, Shard]) -> None:
         """`entry` is this rank's share of the weight, and `cuts` say where its modules lie in the whole ones."""
         super().__init__()
         self.loras = {m: replace(adapter.modules[m], weight=s) for m, s in entry.parts.items() if m in adapter.modules}
         self.shapes = AdapterSpec(self.loras).shapes()
-        self.lora_A, self.lora_B = nn.ParameterDict(), nn.ParameterDict()
+        self.lora_A = nn.ParameterDict()
+        self.lora_B = nn.ParameterDict()
         self.cuts = {  # the same for the pairs, by serving name: B has the outputs, A the inputs and both the experts
             factor_name(module, factor): cut
             for module, cut in cuts.items()
@@ -59,7 +60,7 @@ class Adapted(nn.Module, ABC):
         self._fill(self.masters(), self.master_cuts)
 
     @torch.no_grad()
-    def _fill(self, tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> None:
+    def _fill(self, tensors: Mapping[str, Tensor], cuts: Mapping[str, Shard]) -> None:
         for name, view in self.views(self.a, self.b).items():
             view.copy_(take(cuts.get(name), tensors[name]).reshape(view.shape))
 
@@ -79,12 +80,15 @@ class Projection(Adapted):
     """`a` stacks the modules' A, and `b` holds each module's B in its own rows and columns and zeros elsewhere."""
 
     def __init__(
-        self, entry: Entry, blocks: list[Weight], adapter: AdapterSpec, cuts: Mapping[str, Cut], device: torch.device
+        self, entry: Entry, blocks: list[Weight], adapter: AdapterSpec, cuts: Mapping[str, Shard], device: torch.device
     ) -> None:
         """`blocks` are consecutive runs of the fused weight's rows."""
         super().__init__(entry, adapter, cuts)
-        self.blocks, self.widths = blocks, [block.shape[0] for block in blocks]
-        self.entry, self.ranks, scales = entry, dict[str, slice](), list[float]()
+        self.blocks = blocks
+        self.widths = [block.shape[0] for block in blocks]
+        self.entry = entry
+        self.ranks = dict[str, slice]()
+        scales = list[float]()
         for module, lora in self.loras.items():
             self.ranks[module] = slice(len(scales), len(scales) + lora.rank)
             scales += [lora.scale] * lora.rank
@@ -103,14 +107,16 @@ class Projection(Adapted):
         return for_device(x.device).project(x, self.blocks, self.a, self.scale, self.b)
 
     def views(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
-        rows, views = self.entry.views(b), dict[str, Tensor]()
+        rows = self.entry.views(b)
+        views = dict[str, Tensor]()
         for module, ranks in self.ranks.items():
             views |= {factor_name(module, "lora_A"): a[ranks], factor_name(module, "lora_B"): rows[module][..., ranks]}
         return views
 
     def gradients(self, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
         """For the input and then the masters, in fp32 as if they had not been rounded."""
-        backend, pairs = for_device(grad.device), dict[str, Tensor]()
+        backend = for_device(grad.device)
+        pairs = dict[str, Tensor]()
         products = list(zip(grad.split(self.widths, 1), map(_expanded, self.blocks), strict=True))
         if self.loras:
             x, h = saved
@@ -135,19 +141,20 @@ class SplitProjection(Projection):
         entry: Entry,
         blocks: list[Weight],
         adapter: AdapterSpec,
-        cuts: Mapping[str, Cut],
+        cuts: Mapping[str, Shard],
         ranks: Ranks,
         device: torch.device,
     ) -> None:
         super().__init__(entry, blocks[:1], adapter, cuts, device)
-        self.blocks, self.peers, self.a = blocks, ranks, self.a.repeat(len(blocks), 1, 1)
+        self.blocks = blocks
+        self.peers = ranks
+        self.a = self.a.repeat(len(blocks), 1, 1)
 
     def multiply(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        backend, count = for_device(x.device), len(self.blocks)
-        parts, h = (
-            x.new_empty(count, len(x), len(self.b), dtype=torch.float32),
-            x.new_empty(count, len(x), len(self.scale)),
-        )
+        backend = for_device(x.device)
+        count = len(self.blocks)
+        parts = x.new_empty(count, len(x), len(self.b), dtype=torch.float32)
+        h = x.new_empty(count, len(x), len(self.scale))
         for index, (inputs, block) in enumerate(zip(x.chunk(count, 1), self.blocks, strict=True)):
             inputs = inputs.contiguous()
             if self.loras:
@@ -159,7 +166,9 @@ class SplitProjection(Projection):
         return super().views(a.transpose(0, 1), b)
 
     def gradients(self, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
-        backend, grad, pairs = for_device(grad.device), self.peers.all_rows(grad.contiguous()), dict[str, Tensor]()
+        backend = for_device(grad.device)
+        grad = self.peers.all_rows(grad.contiguous())
+        pairs = dict[str, Tensor]()
         grad_x = torch.cat([backend.mm(grad, _expanded(block), torch.bfloat16) for block in self.blocks], 1)
         if self.loras:
             x, h = saved

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rl.errors import UserError
+from lockstep.rl.errors import UserError
 
 DEFAULT_THETA = 10000.0
 SECTIONS = ("rope_parameters", "rope_scaling")

@@ -1,5 +1,5 @@
 """Runs the user's code in worker processes, where a time limit can stop it. Imports nothing heavy."""
 
-from rl.pool.dispatch import CallFailed, Pool
+from lockstep.rl.pool.dispatch import CallFailed, Pool
 
 __all__ = ["CallFailed", "Pool"]

@@ -18,10 +18,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from rl.pool.messages import Kind
-from rl.pool.process import WorkerProcess
-from rl.pool.scratch import Scratch
-from rl.pool.user_code import pickled, user_traceback
+from lockstep.rl.pool.messages import Kind
+from lockstep.rl.pool.process import WorkerProcess
+from lockstep.rl.pool.scratch import Scratch
+from lockstep.rl.pool.user_code import pickled, user_traceback
 
 IMPORT_SECONDS = 600.0
 CALLS_PER_WORKER = 64  # async calls at once

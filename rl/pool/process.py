@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rl.pool.messages import KILLED_BY, Kind, Message, encode, take_messages
-from rl.pool.scratch import Scratch
-from rl.pool.signals import STOP_SIGNAL, signals_blocked
-from rl.pool.user_code import Imports
+from lockstep.rl.pool.messages import KILLED_BY, Kind, Message, encode, take_messages
+from lockstep.rl.pool.scratch import Scratch
+from lockstep.rl.pool.signals import STOP_SIGNAL, signals_blocked
+from lockstep.rl.pool.user_code import Imports
 
 STOP_SECONDS = 5.0
 STDERR = 2
@@ -30,7 +30,7 @@ class WorkerProcess:
         self._imports = Imports.of_driver(pinned)
         self.unsent = bytearray(encode(Kind.IMPORTS, body=self._imports))
         program = (
-            f"import sys; sys.path[:] = {self._imports.folders!r}; from rl.pool.worker import main; "
+            f"import sys; sys.path[:] = {self._imports.folders!r}; from lockstep.rl.pool.worker import main; "
             f"main({theirs.fileno()}, {scratch.lifeline}, {os.getpid()}, {beat})"
         )
         with theirs, signals_blocked():

@@ -7,7 +7,7 @@ import os
 import subprocess
 import tempfile
 
-from rl.pool.signals import signals_blocked
+from lockstep.rl.pool.signals import signals_blocked
 
 SWEEP = 'trap "" HUP INT TERM; read -r _; chmod -R u+rwx "$1"; rm -rf "$1"'
 

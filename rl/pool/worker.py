@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rl.pool.messages import KILLED_BY, Kind, encode, take_messages
-from rl.pool.signals import DRIVER_SIGNALS, STOP_SIGNAL, ignore_driver_signals
-from rl.pool.user_code import add_files, add_folders, import_from_pinned, pickled, user_traceback
+from lockstep.rl.pool.messages import KILLED_BY, Kind, encode, take_messages
+from lockstep.rl.pool.signals import DRIVER_SIGNALS, STOP_SIGNAL, ignore_driver_signals
+from lockstep.rl.pool.user_code import add_files, add_folders, import_from_pinned, pickled, user_traceback
 
 PR_SET_CHILD_SUBREAPER = 36
 WATCHED = {signal.SIGCHLD, STOP_SIGNAL}

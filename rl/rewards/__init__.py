@@ -1,1 +1,1 @@
-"""Rewards: the built-in ones, one to a file, and `scoring`, which finds any reward and calls it in `rl.pool`."""
+"""Rewards: the built-in ones, one to a file, and `scoring`, which finds any reward and calls it in the pool."""

@@ -1,7 +1,7 @@
 """The `exact` reward: 1 if the final text is the label, else 0."""
 
-from rl.rewards.text import final_text, is_right
-from rl.samples import Sample
+from lockstep.rl.rewards.text import final_text, is_right
+from lockstep.rl.samples import Sample
 
 
 def reward(sample: Sample) -> float:

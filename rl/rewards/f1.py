@@ -5,9 +5,9 @@ import string
 import unicodedata
 from collections import Counter
 
-from rl.rewards.numerals import CURRENCY_SIGNS, MINUS_SIGNS, plain_number
-from rl.rewards.text import final_text, right_spellings, visible
-from rl.samples import Sample
+from lockstep.rl.rewards.numerals import CURRENCY_SIGNS, MINUS_SIGNS, plain_number
+from lockstep.rl.rewards.text import final_text, right_spellings, visible
+from lockstep.rl.samples import Sample
 
 ARTICLES = {"a", "an", "the"}
 # Thai and Lao, Myanmar, Khmer, kana and Han are written without spaces, so each character counts as a word.

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rl.errors import UserError
-from rl.samples import Group, Scored
+from lockstep.rl.errors import UserError
+from lockstep.rl.samples import Group, Scored
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from enum import Enum
 from inspect import Parameter, Signature
 from typing import Any
 
-from rl.errors import UserError
+from lockstep.rl.errors import UserError
 
 
 class Form(Enum):

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from rl.rewards.numerals import CURRENCY_SIGNS, MINUS_SIGNS
-from rl.rewards.text import visible
+from lockstep.rl.rewards.numerals import CURRENCY_SIGNS, MINUS_SIGNS
+from lockstep.rl.rewards.text import visible
 
 MAX_NUMBER = 60  # characters, with its unit
 MAX_WORDS = 30  # in a label for `math` that marks no answer

@@ -6,8 +6,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rl.errors import UserError
-from rl.pool.user_code import add_folders, import_file, user_traceback
+from lockstep.rl.errors import UserError
+from lockstep.rl.pool.user_code import add_folders, import_file, user_traceback
 
 
 def resolve_spec(spec: str) -> str:
@@ -30,7 +30,7 @@ def load_module(spec: str, flag: str) -> ModuleType:
         return importlib.import_module(location)
     except (Exception, SystemExit) as error:
         ported = isinstance(error, ModuleNotFoundError) and error.name in ("miles", "slime")
-        hint = "\nIn place of its Sample, use `from rl.rewards.miles import Sample`." * ported
+        hint = "\nIn place of its Sample, use `from lockstep.rl.rewards.miles import Sample`." * ported
         raise UserError(f"{flag} {spec} cannot be imported:\n{user_traceback(error)}{hint}") from None
 
 

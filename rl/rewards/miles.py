@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from rl import samples
+from lockstep.rl import samples
 
 SETTINGS = {  # Miles' name: ours
     "hf_checkpoint": "model",

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from rl.errors import UserError
-from rl.rewards.numerals import MINUS_SIGNS
-from rl.rewards.text import final_text, is_right
-from rl.samples import Sample
+from lockstep.rl.errors import UserError
+from lockstep.rl.rewards.numerals import MINUS_SIGNS
+from lockstep.rl.rewards.text import final_text, is_right
+from lockstep.rl.samples import Sample
 
 NUMBER = re.compile(
     rf"""

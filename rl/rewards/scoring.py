@@ -14,24 +14,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl.errors import UserError
-from rl.pool import Pool
-from rl.pool.user_code import pickled
-from rl.rewards.forms import Form, form_of
-from rl.rewards.loading import load_object, resolve_spec
-from rl.rewards.miles import miles_args, miles_sample
-from rl.rewards.results import Result, read_result
-from rl.rewards.secrets import hide_secrets, looks_like_url
-from rl.rewards.sources import find_sources, source_of
-from rl.samples import Sample, Scored
+from lockstep.rl.errors import UserError
+from lockstep.rl.pool import Pool
+from lockstep.rl.pool.user_code import pickled
+from lockstep.rl.redaction import hide_secrets, looks_like_url
+from lockstep.rl.rewards.forms import Form, form_of
+from lockstep.rl.rewards.loading import load_object, resolve_spec
+from lockstep.rl.rewards.miles import miles_args, miles_sample
+from lockstep.rl.rewards.results import Result, read_result
+from lockstep.rl.rewards.sources import find_sources, source_of
+from lockstep.rl.samples import Sample, Scored
 
 BUILT_IN = {  # each compares with the label, and only the workers import it
-    "math": "rl.rewards.math:reward",
-    "exact": "rl.rewards.exact:reward",
-    "f1": "rl.rewards.f1:reward",
+    "math": "lockstep.rl.rewards.math:reward",
+    "exact": "lockstep.rl.rewards.exact:reward",
+    "f1": "lockstep.rl.rewards.f1:reward",
 }
 BY_PREFIX = {  # built-in too: each makes, of the whole spec, a reward that has `needs_label`
-    "regex:": "rl.rewards.regex:build",
+    "regex:": "lockstep.rl.rewards.regex:build",
 }
 SCHEMES = ("http://", "https://")
 SPECS = f"{', '.join(BUILT_IN)}, regex:PATTERN, an http:// or https:// URL, file.py:function or package.module:function"
@@ -56,7 +56,7 @@ class Scorer:
         if isinstance(reward, str) and (reward in BUILT_IN or reward.startswith(tuple(BY_PREFIX))):
             call = self._open_built_in(reward)
         elif isinstance(reward, str) and _is_service(reward):
-            from rl.rewards import service  # aiohttp is slow to import
+            from lockstep.rl.rewards import service  # aiohttp is slow to import
 
             call = service.build(reward, pool.timeout)
         else:

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from rl.errors import UserError
-from rl.rewards.miles import miles_metadata
-from rl.rewards.results import BadResult, Result, read_result
-from rl.rewards.secrets import MARKER, has_hidden_secrets, hide_secrets, query_values, scrub
-from rl.samples import Sample
+from lockstep.rl.errors import UserError
+from lockstep.rl.redaction import MARKER, has_hidden_secrets, hide_secrets, query_values, scrub
+from lockstep.rl.rewards.miles import miles_metadata
+from lockstep.rl.rewards.results import BadResult, Result, read_result
+from lockstep.rl.samples import Sample
 
 TOKEN_VARIABLE = "LOCKSTEP_REWARD_TOKEN"
 CONNECT_SECONDS = 5.0

@@ -18,9 +18,9 @@ from typing import Any
 
 import xxhash
 
-from rl.pool.user_code import FILES
-from rl.rewards.loading import load_module
-from rl.rewards.user_files import Code, Importer, find_user_files, is_library, nested_code
+from lockstep.rl.pool.user_code import FILES
+from lockstep.rl.rewards.loading import load_module
+from lockstep.rl.rewards.user_files import Code, Importer, find_user_files, is_library, nested_code
 
 DEEPEST = 40  # levels of values within values
 LARGEST_ARRAY = 1 << 16  # elements

@@ -5,8 +5,8 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from rl.rewards.numerals import SPACES, plain_number
-from rl.samples import Sample
+from lockstep.rl.rewards.numerals import SPACES, plain_number
+from lockstep.rl.samples import Sample
 
 # Soft hyphens, zero-width spaces, direction marks and byte-order marks. The joiners stay: they are part of spelling.
 INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")

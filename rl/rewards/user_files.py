@@ -15,10 +15,11 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
-ROOT = Path(__file__).resolve().parents[2]
+PACKAGE = Path(__file__).parents[2]
 NOT_THE_USERS = (
     Path(sysconfig.get_path("stdlib")).resolve(),
-    *(ROOT / package for package in ("launch", "lockstep", "rl", "rollout", "trainer")),
+    PACKAGE.resolve(),
+    *((PACKAGE / link).resolve() for link in ("launch", "rl", "rollout", "trainer")),
 )
 INSTALLED = {"site-packages", "dist-packages"}
 IMPORT_FUNCTIONS = ("import_module", "__import__")

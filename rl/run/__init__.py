@@ -1,1 +1,1 @@
-"""What a run leaves behind: its folder, its checkpoints, its metrics and its wandb record."""
+"""What a run leaves behind: its folder, its metrics, its report and its wandb record."""

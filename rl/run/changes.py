@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rl.errors import UserError
-from rl.files import write_file
+from lockstep.rl.errors import UserError
+from lockstep.rl.files import write_file
 
 CHANGES = "changes.json"
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from rl.errors import UserError
-from rl.export.adapter_folder import RUN_ADAPTER, load_adapter
-from rl.model.checkpoint import Checkpoint
-from rl.run.identity import RUN
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.adapter_folder import RUN_ADAPTER, load_adapter
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.run_file import RUN
 
 
 def refuse_to_drop_saved_steps(run: Path, saved_step: int, found_step: int) -> None:

@@ -14,19 +14,15 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from rl.config import Config, to_table, to_toml
-from rl.errors import UserError
-from rl.export.adapter_folder import write_adapter_folder
-from rl.export.origin import Origin
-from rl.files import PARTIAL, flush, write_file
-from rl.layouts import split_of
-from rl.model.adapter import AdapterSpec
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import Adapter
-from rl.report import write_report
-from rl.run import checkpoints
-from rl.run.changes import Change, read_changes, write_changes
-from rl.run.checkpoints import (
+from lockstep.rl.config import Config, to_table, to_toml
+from lockstep.rl.errors import UserError
+from lockstep.rl.files import PARTIAL, flush, write_file
+from lockstep.rl.formats import run_checkpoint as checkpoints
+from lockstep.rl.formats.adapter_folder import write_adapter_folder
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.origin import Origin
+from lockstep.rl.formats.peft_format import Adapter
+from lockstep.rl.formats.run_checkpoint import (
     CHECKPOINTS,
     DamagedCheckpoint,
     Identity,
@@ -36,12 +32,16 @@ from rl.run.checkpoints import (
     checkpoint_paths,
     step_of,
 )
-from rl.run.deletions import refuse_to_drop_saved_steps, saved_step_of_format_1
-from rl.run.identity import RunFile, describe_mismatch, read_run_file, write_run_file
-from rl.run.metrics import Metrics
-from rl.run.resume import SCORING, describe_changes
-from rl.run.sample_files import EVALUATIONS, SAMPLES
-from rl.workers import TrainerState
+from lockstep.rl.formats.run_file import RunFile, describe_mismatch, read_run_file, write_run_file
+from lockstep.rl.layouts import split_of
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.protocols import TrainerState
+from lockstep.rl.run.changes import Change, read_changes, write_changes
+from lockstep.rl.run.deletions import refuse_to_drop_saved_steps, saved_step_of_format_1
+from lockstep.rl.run.metrics import Metrics
+from lockstep.rl.run.report import write_report
+from lockstep.rl.run.resume import SCORING, describe_changes
+from lockstep.rl.run.sample_files import EVALUATIONS, SAMPLES
 
 log = logging.getLogger(__name__)
 

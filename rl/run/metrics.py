@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
-from rl.algorithms import has_variance
-from rl.samples import DraftCount, Example, Group, Sample, Scored
-from rl.workers import TrainStats
+from lockstep.rl.algorithms.table import has_variance
+from lockstep.rl.protocols import TrainStats
+from lockstep.rl.samples import DraftCount, Example, Group, Sample, Scored
 
 type Metrics = dict[str, float]
 
@@ -104,7 +104,8 @@ class Stopwatch:
     """Times one step. Only the `perf/` metrics may differ between two runs of the same command."""
 
     def __init__(self, announce: Callable[[str], None]) -> None:
-        self.announce, self.start = announce, time.perf_counter()
+        self.announce = announce
+        self.start = time.perf_counter()
         self.times: Metrics = {}
 
     @contextmanager

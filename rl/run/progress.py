@@ -5,12 +5,13 @@ from types import TracebackType
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from rl.run.metrics import Metrics
+from lockstep.rl.run.metrics import Metrics
 
 
 class ProgressLine:
     def __init__(self, first_step: int, last_step: int, console: Console | None = None) -> None:
-        self.console, self.last_step = console or Console(highlight=False, markup=False, soft_wrap=True), last_step
+        self.console = console or Console(highlight=False, markup=False, soft_wrap=True)
+        self.last_step = last_step
         self.bar = Progress(
             *(TextColumn("step"), MofNCompleteColumn(), BarColumn(12), TimeRemainingColumn()),
             TextColumn("{task.fields[summary]}  [dim]{task.description}"),

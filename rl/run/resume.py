@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rl.config import OPERATIONAL, Config, LoraConfig, flag, flatten, to_table
-from rl.data import data_name
-from rl.rewards.secrets import hide_secrets
-from rl.run.checkpoints import DamagedCheckpoint, Saved, checkpoint_paths, read_state
-from rl.run.sample_files import SAMPLES
+from lockstep.rl.config import OPERATIONAL, Config, LoraConfig, flag, flatten, to_table
+from lockstep.rl.data import data_name
+from lockstep.rl.formats.run_checkpoint import DamagedCheckpoint, Saved, checkpoint_paths, read_state
+from lockstep.rl.redaction import hide_secrets
+from lockstep.rl.run.sample_files import SAMPLES
 
 log = logging.getLogger(__name__)
 

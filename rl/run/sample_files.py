@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl.files import write_file
-from rl.samples import Example, Group
+from lockstep.rl.files import write_file
+from lockstep.rl.samples import Example, Group
 
-SAMPLES, EVALUATIONS = "samples", "eval"
+SAMPLES = "samples"
+EVALUATIONS = "eval"
 
 
 def write_samples(run: Path, step: int, groups: Sequence[Group], examples: Sequence[Example]) -> None:

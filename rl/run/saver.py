@@ -5,11 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from rl.interrupts import saving, uninterrupted
-from rl.run.checkpoints import Position
-from rl.run.folder import RunFolder
-from rl.run.metrics import Metrics
-from rl.workers import TrainerState
+from lockstep.rl.formats.run_checkpoint import Position
+from lockstep.rl.interrupts import saving, uninterrupted
+from lockstep.rl.protocols import TrainerState
+from lockstep.rl.run.folder import RunFolder
+from lockstep.rl.run.metrics import Metrics
 
 UNSAVED_SECONDS = 45.0  # with room for a slower step and for the write, a death then loses at most a minute
 

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Literal
 
-from rl.errors import UserError
-from rl.files import write_file
+from lockstep.rl.errors import UserError
+from lockstep.rl.files import write_file
 
 STATUS = "status.json"
 LOCK = ".lock"

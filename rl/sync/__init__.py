@@ -1,1 +1,1 @@
-"""The weight-sync service, and the table between Megatron's keys and serving (Hugging Face) names."""
+"""The weight-sync service, which takes the adapter from the trainer's Megatron keys to the sampler's serving names."""

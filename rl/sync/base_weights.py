@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from rl.errors import SyncError
-from rl.sync.names import Entry, NameTable, canonical
+from lockstep.rl.errors import SyncError
+from lockstep.rl.model.names import Entry, NameTable, canonical
 
 
 def megatron_keys(entry: Entry) -> list[str]:
@@ -21,7 +21,8 @@ def megatron_keys(entry: Entry) -> list[str]:
 
 def to_megatron(names: NameTable, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Experts may be stacked or single. Part of an entry without the rest, or an unknown name, is an error."""
-    left, converted = dict(tensors), dict[str, Tensor]()
+    left = dict(tensors)
+    converted = dict[str, Tensor]()
     for entry in names.entries.values():
         if parts := _take(left, list(entry.tensors())):
             fused = list(parts[0]) if entry.is_experts else [entry.fuse(parts)]

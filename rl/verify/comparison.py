@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rl.verify.policy import BlockRun, Policy
-from rl.verify.reference import Reference, Rotary
+from lockstep.rl.verify.local_model import BlockRun, Policy
+from lockstep.rl.verify.reference import Reference, Rotary
 
 log = logging.getLogger(__name__)
 

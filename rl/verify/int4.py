@@ -1,4 +1,4 @@
-"""Unpacks int4 weights as the serving engines do. It shares no code with `rl.model.quantization`, which it checks."""
+"""Unpacks int4 weights as the serving engines do. It shares no code with `rl.formats.quantization`, which it checks."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

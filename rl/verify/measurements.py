@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from rl.chat import ChatFormat
-from rl.verify.comparison import Gap, compare
-from rl.verify.perplexity import Perplexity, measure_perplexity, text_tokens
-from rl.verify.policy import Policy
-from rl.verify.reference import Reference
-from rl.verify.rotary import RotaryFit, probe_distance, three_readings
-from rl.verify.synthetic import is_synthetic
-from rl.verify.updates import lockstep_updates, update_gaps
+from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.verify.comparison import Gap, compare
+from lockstep.rl.verify.local_model import Policy
+from lockstep.rl.verify.perplexity import Perplexity, measure_perplexity, text_tokens
+from lockstep.rl.verify.reference import Reference
+from lockstep.rl.verify.rotary import RotaryFit, probe_distance, three_readings
+from lockstep.rl.verify.synthetic import is_synthetic
+from lockstep.rl.verify.updates import lockstep_updates, update_gaps
 
 MAX_TOKENS = 512  # the whole text, unless the tokenizer has a token for each byte
 MAX_LOGPROB_GAP = 0.25  # in nats, on average

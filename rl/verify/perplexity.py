@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rl.chat import ChatFormat
+from lockstep.rl.chat.format import ChatFormat
 
 TEXT = '''\
 The library in our town opens at nine in the morning and closes at six in the evening. It is a small brick building \

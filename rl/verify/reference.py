@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
-from rl.verify.stored import StoredTensors
-from rl.verify.updates import Updates, peft_updates
+from lockstep.rl.verify.stored import StoredTensors
+from lockstep.rl.verify.updates import Updates, peft_updates
 
 type Rotary = tuple[Tensor, Tensor]  # cosines and sines, [batch, tokens, rotated channels]
 

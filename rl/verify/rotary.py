@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rl.verify.reference import Reference, Rotary
+from lockstep.rl.verify.reference import Reference, Rotary
 
 MAX_DISTANCE = 16384
 THETA_FACTOR = 0.1

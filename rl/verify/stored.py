@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from rl.verify.int4 import Settings, unpack
+from lockstep.rl.verify.int4 import Settings, unpack
 
 PREFIX = re.compile(r"^model\.(language_model\.)*")
 EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")

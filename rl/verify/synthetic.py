@@ -6,7 +6,7 @@ int4 format, rotary setting or tokenizer has a say in: the embedding and the fin
 
 import torch
 
-from rl.model.checkpoint import Checkpoint
+from lockstep.rl.formats.checkpoint import Checkpoint
 
 SAMPLED_ROWS = 4096
 SAMPLED_CHANNELS = 256

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from rl.chat import ChatFormat
-from rl.verify.perplexity import TEXT
+from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.verify.perplexity import TEXT
 
 # Text on which the rules for splitting differ between tokenizers.
 VARIED = "It's 12345.678 km.\tA naïve café,   你好, नमस्ते, x² ≤ 10 🙂\r\n\n  I'LL END "

@@ -10,9 +10,9 @@ from peft import LoraConfig, inject_adapter_in_model, load_peft_weights, set_pef
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
-from rl.model.peft_format import Adapter
-from rl.sync.names import factor_name
-from rl.verify.stored import PREFIX
+from lockstep.rl.formats.peft_format import Adapter
+from lockstep.rl.model.names import factor_name
+from lockstep.rl.verify.stored import PREFIX
 
 ADAPTER_NAME = "default"
 NUM_PROBES = 4

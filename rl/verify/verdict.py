@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rl.verify.measurements import Measurements
+from lockstep.rl.verify.measurements import Measurements
 
 LABEL_WIDTH = 14
 

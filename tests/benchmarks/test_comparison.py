@@ -14,10 +14,10 @@ from benchmarks import compare, random_weights
 from benchmarks.comparison import report, sides
 from benchmarks.comparison.floors import Card
 from benchmarks.comparison.workload import Model, random_tokens
-from rl.model.checkpoint import Checkpoint
-from rl.model.geometry import parse_geometry
-from rl.model.shards import Stored
-from rl.sync.names import NameTable
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.safetensors_files import Stored
+from lockstep.rl.model.geometry import parse_geometry
+from lockstep.rl.model.names import NameTable
 
 
 def runs(*times):
@@ -104,7 +104,8 @@ def test_the_models_have_the_published_geometry(real, tmp_path, name, has_expert
 
 
 def test_the_floors_of_4b_match_a_count_by_hand(tmp_path):
-    config, card = Model(tmp_path, False, 32, None).config, Card("", 80, 3e12, 8e14)
+    config = Model(tmp_path, False, 32, None).config
+    card = Card("", 80, 3e12, 8e14)
     (tmp_path / "config.json").write_text(json.dumps(config))
     shapes = {n: s for entry in NameTable(parse_geometry(config)).trunk.values() for n, s in entry.tensors().items()}
     model = Checkpoint(tmp_path, {name: Stored(tmp_path, name, "BF16", shape) for name, shape in shapes.items()})
@@ -118,7 +119,8 @@ def test_no_two_prompts_share_a_prefix():
 
 
 def test_a_side_that_fails_costs_no_other_its_figures_and_no_process_stays():
-    before, found = set(psutil.Process().children()), sides.Measurements()
+    before = set(psutil.Process().children())
+    found = sides.Measurements()
     good = sides.Side("good", {"seconds": 1.0}.copy, 30, {"work": methodcaller("copy")}, {"once": methodcaller("copy")})
     later = replace(good, name="later", gib=10, passing_gib=11)
     hosts = list(map(sides.Host, [replace(good, name="dies", start=partial(os._exit, 1)), good, later]))

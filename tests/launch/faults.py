@@ -23,7 +23,8 @@ EARLY = ("trainer", "sampler", "driver")  # these may also strike while workers 
 
 def survive(arguments, folder, faults, draw, early_share=0.0, **variables):
     """Each fault strikes a few steps after the last one, or else soon after it. Returns all the output."""
-    faults, output = list(faults), ""
+    faults = list(faults)
+    output = ""
     while True:
         with Isolated(arguments, folder, **variables) as command:
             while faults and command.process.poll() is None:
@@ -50,9 +51,11 @@ def strike(command, fault, draw, early_share=0.0):
         found[:] = [process for process in command.alive() if title in " ".join(_title(process))]
         return found
 
-    (title, number), found = VICTIMS[fault], []
+    title, number = VICTIMS[fault]
+    found = []
     is_early = fault in EARLY and draw.random() < early_share
-    moment, wanted = time.monotonic() + draw.uniform(1, 25), num_steps() + draw.randint(2, 4)
+    moment = time.monotonic() + draw.uniform(1, 25)
+    wanted = num_steps() + draw.randint(2, 4)
     command.wait_until(lambda: num_steps() >= wanted or (is_early and time.monotonic() > moment), 400)
     time.sleep(draw.uniform(0, 0.6))
     print(f"{fault} after {num_steps()} steps of this start", flush=True)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LOCKSTEP = [sys.executable, "-m", "launch.cli"]
+LOCKSTEP = [sys.executable, "-m", "lockstep.launch.cli"]
 NOT_INHERITED = ("RAY_", "WANDB_", "TORCHINDUCTOR_")
 UNSHARE = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 # SIOCSIFFLAGS with IFF_UP | IFF_RUNNING on lo, then the command itself.
@@ -38,7 +38,8 @@ class Isolated:
     def __init__(self, command, folder, **variables):
         if not can_isolate():
             pytest.skip("needs `unshare --net`, to keep Ray off the network")
-        self.mark, self.log = uuid.uuid4().hex, folder / f"output-{time.time_ns()}.log"
+        self.mark = uuid.uuid4().hex
+        self.log = folder / f"output-{time.time_ns()}.log"
         self.temporary = tempfile.TemporaryDirectory(dir="/tmp")  # a short path, as Ray's sockets need
         (folder / "home").mkdir(exist_ok=True)
         environment = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}

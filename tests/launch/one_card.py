@@ -8,9 +8,10 @@ import os
 import sys
 from functools import partial
 
-from launch import cli, cluster
-from rollout import actor as sampler_actor
-from trainer import actor as trainer_actor
+from lockstep.launch import cli
+from lockstep.launch.cluster import connect as cluster
+from lockstep.rollout import actor as sampler_actor
+from lockstep.trainer import actor as trainer_actor
 
 PRETENDED_GPUS = 4
 
@@ -25,7 +26,7 @@ def start_trainer(*args):
 
 
 def run_scheduler(spec, mailbox, arguments, ports, _gpu, *others):
-    from rollout import hooks
+    from lockstep.rollout.patches import hooks
 
     pose_as_a_host()
     hooks._run_scheduler(spec, mailbox, arguments, ports, 0, *others)
@@ -33,7 +34,7 @@ def run_scheduler(spec, mailbox, arguments, ports, _gpu, *others):
 
 def start_sampler(*args):
     os.environ.update(sampler_actor.ENVIRONMENT)
-    from rollout import hooks
+    from lockstep.rollout.patches import hooks
 
     hooks._run_scheduler = run_scheduler
     return sampler_actor.start_sampler(*args)
@@ -42,10 +43,11 @@ def start_sampler(*args):
 def main():
     card = os.environ.pop("CUDA_VISIBLE_DEVICES")
     os.environ.update(cluster.ALWAYS | cluster.PRIVATE)
-    from launch import crews, workers
+    from lockstep.launch.cluster import actor_group as crews
+    from lockstep.launch.cluster import workers
 
     cluster._init = partial(cluster._init, num_gpus=PRETENDED_GPUS)
-    crews.Site.gpus = lambda _, seats: [[card]] * len(seats)
+    crews.Reservation.gpus = lambda _, seats: [[card]] * len(seats)
     workers.start_trainer = start_trainer
     workers.start_sampler = start_sampler
     return cli.main()

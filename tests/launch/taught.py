@@ -1,8 +1,8 @@
 import shutil
 from dataclasses import replace
 
-from launch import demo
-from launch.settings import DEMO
+from lockstep.launch.demo import task as demo
+from lockstep.launch.settings.resolve import DEMO
 from tests.launch.isolated import LOCKSTEP
 
 

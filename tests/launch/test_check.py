@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import lockstep
-from launch.cli import main
-from rl.chat import CHATML, write_byte_tokenizer
-from rl.collect import blank_sample
-from rl.config import Config
-from rl.task import open_task
+from lockstep.launch.cli import main
+from lockstep.rl.chat.format import CHATML, write_byte_tokenizer
+from lockstep.rl.config import Config
+from lockstep.rl.sampling.episodes import blank_sample
+from lockstep.rl.task.task import open_task
 from tests.launch.isolated import ROOT
 from tests.rl.model.test_hub import FIRST, hub  # noqa: F401
 
@@ -28,7 +28,8 @@ def flags(models, tmp_path, monkeypatch):
 
 
 def test_it_says_what_the_run_would_do_and_starts_nothing(flags):
-    script = "import sys, launch.cli as c; s = c.main(); assert not {'ray', 'sglang', 'megatron'} & {*sys.modules}"
+    script = "import sys, lockstep.launch.cli as c; s = c.main(); "
+    script += "assert not {'ray', 'sglang', 'megatron'} & {*sys.modules}"
     arguments = [*flags, "--json", "--lora.targets", "q_proj", "in_proj_a"]
     output = subprocess.check_output([sys.executable, "-c", script, *arguments], timeout=120)
     found = json.loads(output)

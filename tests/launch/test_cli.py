@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from launch.cli import main
-from launch.miles_flags import MILES_FLAGS
-from launch.reference import pages
-from launch.settings import DEMO, parse_settings, settings_from
-from rl.config import Config, flag, flatten, to_toml
-from rl.errors import UserError
-from rl.model.checkpoint import Checkpoint
-from rl.run.progress import ProgressLine
+from lockstep.launch.cli import main
+from lockstep.launch.settings.miles_flags import MILES_FLAGS
+from lockstep.launch.settings.reference import pages
+from lockstep.launch.settings.resolve import DEMO, parse_settings, settings_from
+from lockstep.rl.config import Config, flag, flatten, to_toml
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.run.progress import ProgressLine
 from tests.models import CONFIGS
 
 ROOT = Path(__file__).parents[2]
@@ -61,7 +61,8 @@ def test_the_recipes_are_valid(recipe):
 def test_the_tables_in_the_docs_are_those_of_the_code():
     for path, text in pages().items():
         assert path.read_text() == text, "run: python -m launch.reference"
-    page, keys = (ROOT / "docs/settings.md").read_text(), flatten(asdict(Config()))
+    page = (ROOT / "docs/settings.md").read_text()
+    keys = flatten(asdict(Config()))
     assert [key for key in keys if f"`{flag(key)}`" not in page] == [] and "None |" not in page
 
 

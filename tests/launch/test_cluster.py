@@ -15,8 +15,8 @@ start = cluster._init
 cluster._init = lambda **options: start(num_gpus=2, **options)
 with mock.patch("os.cpu_count", lambda: 96), mock.patch("multiprocessing.cpu_count", lambda: 96), cluster.ray_cluster():
     import ray
-    from launch.crews import Crew, reserve
-    from rl.config import Config, RolloutConfig, TrainerConfig
+    from lockstep.launch.cluster.actor_group import ActorGroup, reserve
+    from lockstep.rl.config import Config, RolloutConfig, TrainerConfig
     found = {"cpus": ray.cluster_resources()["CPU"]}
     for name, config in dict(
         apart=Config(), shared=Config(trainer=TrainerConfig(dp=2), rollout=RolloutConfig(tp=2)),
@@ -25,7 +25,7 @@ with mock.patch("os.cpu_count", lambda: 96), mock.patch("multiprocessing.cpu_cou
         began = time.monotonic()
         try:
             with reserve(config, None, True) as site:
-                crew = Crew(site, "worker", site.placement.trainer + site.placement.replicas, None)
+                crew = ActorGroup(site, "worker", site.placement.trainer + site.placement.replicas, None)
                 crew.hire()
                 found[name] = [crew.run(rank, os.getenv, "CUDA_VISIBLE_DEVICES") for rank in range(len(crew.actors))]
                 crew.dismiss()
@@ -40,7 +40,7 @@ with mock.patch("os.cpu_count", lambda: 96), mock.patch("multiprocessing.cpu_cou
         os._exit(1)
 
     with reserve(Config(), None, True) as site:
-        crew = Crew(site, "worker", site.placement.trainer + site.placement.replicas, None)
+        crew = ActorGroup(site, "worker", site.placement.trainer + site.placement.replicas, None)
         crew.hire()
         found["litter"] = crew.run(0, tempfile.mkdtemp)
         cases = [("fails", [fail, int], 60), ("hangs", [lambda: time.sleep(2)], 0.2), ("dies", [fail, die], 60)]

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from rl.config import MtpConfig
+from lockstep.rl.config import MtpConfig
 from tests.launch.faults import survive
 from tests.launch.isolated import Isolated
 from tests.launch.taught import demo_command
@@ -41,7 +41,8 @@ def test_a_head_that_trains_along_keeps_more_of_its_drafts(runs):
         lengths = [row["rollout/spec_accept_length"] for row in read_jsonl(runs / name / "metrics.jsonl")[1:]]
         return [round(fmean(lengths[i * len(lengths) // 4 : (i + 1) * len(lengths) // 4]), 2) for i in range(4)]
 
-    frozen, trained = by_quarter("frozen"), by_quarter("trained")
+    frozen = by_quarter("frozen")
+    trained = by_quarter("trained")
     print(f"accept length by quarter of the run: {frozen} frozen, {trained} trained")
     assert all(1.5 < without < along for without, along in zip(frozen, trained, strict=True))
 

@@ -16,11 +16,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from launch.settings import DEMO
-from rl.errors import UserError
-from rl.model.hub import locate
-from rl.run.checkpoints import checkpoint_paths, read_checkpoint
-from rl.run.status import Status, read_status
+from lockstep.launch.settings.resolve import DEMO
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.hub import locate
+from lockstep.rl.formats.run_checkpoint import checkpoint_paths, read_checkpoint
+from lockstep.rl.run.status import Status, read_status
 from tests import peft_reference
 from tests.launch.faults import strike
 from tests.launch.isolated import LOCKSTEP, ROOT, Isolated
@@ -99,7 +99,8 @@ def test_peft_reproduces_the_runs_logprobs_from_its_adapter(demo, tmp_path):
             [peft_reference.logprobs(model, s["prompt_tokens"], s["response_tokens"], 1.0) for s in samples]
         )
 
-    ours, wanted = torch.tensor([logprob for sample in samples for logprob in sample["logprobs"]]), score(fp32)
+    ours = torch.tensor([logprob for sample in samples for logprob in sample["logprobs"]])
+    wanted = score(fp32)
     error = (ours - wanted).abs().mean()
     assert error < 1.5 * (score(bf16) - wanted).abs().mean()
     with fp32.disable_adapter():
@@ -134,11 +135,13 @@ def test_lost_workers_and_a_kill_during_a_save_end_in_the_same_files_and_wandb_r
 
 
 def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_to_every_process_saves(demo, tmp_path):
-    source, site = copy_of_checkout(tmp_path / "source"), tmp_path / "site"
+    source = copy_of_checkout(tmp_path / "source")
+    site = tmp_path / "site"
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=source, check=True, timeout=120)
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
     out = with_model_of(demo.out, tmp_path / "run")
-    script = f"import sys, launch.cli as cli; assert cli.__file__.startswith('{site}'); sys.exit(cli.main())"
+    script = f"import sys, lockstep.launch.cli as cli; "
+    script += f"assert cli.__file__.startswith('{site}'); sys.exit(cli.main())"
     flags = ["train", "--out", out, "--lr", "0", "--eval-every", "3", "--save-every", "0"]
     with Isolated([sys.executable, "-c", script, *flags], tmp_path, PYTHONPATH=str(site)) as command:
         command.wait_until(lambda: "step 4/" in command.log.read_text())

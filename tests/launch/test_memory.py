@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.comparison.workload import TARGETS, Model
-from launch.memory import GIB, estimate
-from launch.placement import Placement
-from rl.config import Config, MtpConfig, RolloutConfig, TrainerConfig
-from rl.model.adapter import AdapterSpec
-from rl.model.checkpoint import Checkpoint
-from rl.model.quantization import FORMATS
-from rl.model.synth import KEPT_DENSE
-from rl.sync.names import leaf
+from lockstep.launch.cluster.placement import Placement
+from lockstep.launch.memory import GIB, estimate
+from lockstep.rl.config import Config, MtpConfig, RolloutConfig, TrainerConfig
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.quantization import FORMATS
+from lockstep.rl.formats.synth import KEPT_DENSE
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.names import leaf
 from tests.rl.model.test_real_listings import imagined
 
 

@@ -46,7 +46,8 @@ def runs(models, tmp_path_factory):
 def test_a_layout_is_exact_and_samples_and_learns_as_one_rank_does(runs, layout):
     for _, status, output in (runs[""], runs[layout]):
         assert status == 0 and "GPUs" in output and "cuda graphs" in output, output
-    alone, sharded = runs[""][0], runs[layout][0]
+    alone = runs[""][0]
+    sharded = runs[layout][0]
     rows = read_jsonl(sharded / "metrics.jsonl")
     assert [(row["train/train_rollout_logprob_max_diff"], row["train/grad_norm"] > 0) for row in rows] == [
         (0, True)

@@ -34,8 +34,10 @@ def runs_in(folder, pid):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    train, folder = demo_command(tmp_path_factory.mktemp("taught")), tmp_path_factory.mktemp("runs")
-    plans, holders = {folder / f"run-{index}": own for index, own in enumerate([(), *FAULTS])}, set()
+    train = demo_command(tmp_path_factory.mktemp("taught"))
+    folder = tmp_path_factory.mktemp("runs")
+    plans = {folder / f"run-{index}": own for index, own in enumerate([(), *FAULTS])}
+    holders = set()
     with ThreadPoolExecutor(len(plans)) as pool:
         calls = [
             pool.submit(survive, train(out, FLAGS), folder, own, random.Random(seed), 0.2, CUDA_VISIBLE_DEVICES=CARD)

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from launch import model_copies
-from launch.placement import Placement
-from rl.config import Config, RolloutConfig, TrainerConfig
-from rl.errors import UserError
+from lockstep.launch.cluster import model_copies
+from lockstep.launch.cluster.placement import Placement
+from lockstep.rl.config import Config, RolloutConfig, TrainerConfig
+from lockstep.rl.errors import UserError
 
 SIZES = st.sampled_from([1, 2, 4])
 
@@ -47,7 +47,8 @@ def test_no_side_uses_a_gpu_twice_and_tensor_parallel_ranks_share_a_machine(dp, 
 def test_a_model_is_copied_once_to_a_machine_that_lacks_it(models, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(model_copies, "PIECE_BYTES", 100_000)
-    folder, calls = models("text"), []
+    folder = models("text")
+    calls = []
 
     def elsewhere(function, *args):
         calls.append(function)

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from launch import demo, requirements
-from launch.cli import main
-from launch.settings import DEMO
+from lockstep.launch.cli import main
+from lockstep.launch.cluster import requirements
+from lockstep.launch.demo import task as demo
+from lockstep.launch.settings.resolve import DEMO
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pytest
 
-from rl.run.checkpoints import read_checkpoint
+from lockstep.rl.formats.run_checkpoint import read_checkpoint
 from tests.launch.faults import EARLY, VICTIMS, survive
 from tests.launch.isolated import Isolated
 from tests.launch.taught import demo_command
@@ -88,7 +88,9 @@ def test_with_staleness_one_the_demo_still_learns(train, tmp_path):
 
 
 def test_no_process_keeps_growing_over_500_steps(train, tmp_path):
-    metrics, seen, names = tmp_path / "run/metrics.jsonl", defaultdict(dict), {}
+    metrics = tmp_path / "run/metrics.jsonl"
+    seen = defaultdict(dict)
+    names = {}
     with Isolated(train(tmp_path / "run", "--steps 500 --eval-prompts 50"), tmp_path) as command:
         for step in range(105, 500, 10):
             command.wait_until(lambda step=step: metrics.exists() and metrics.read_bytes().count(b"\n") > step)

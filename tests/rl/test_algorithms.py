@@ -9,13 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.algorithms import ALGORITHMS, DECAYS, algorithm_of, learning_rate, to_examples
-from rl.config import Config, LossConfig
-from rl.losses import LossInputs, policy_loss
-from rl.run.metrics import eval_metrics, pass_at, rollout_metrics
+from lockstep.rl.algorithms.losses import LossInputs, policy_loss
+from lockstep.rl.algorithms.table import ALGORITHMS, DECAYS, algorithm_of, learning_rate, to_examples
+from lockstep.rl.config import Config, LossConfig
+from lockstep.rl.run.metrics import eval_metrics, pass_at, rollout_metrics
+from lockstep.trainer.batching import pack
 from tests.papers import paper_loss
 from tests.samples import scored
-from trainer.batching import pack
 
 
 def groups_of(*rewards):
@@ -31,7 +31,8 @@ def test_every_choice_of_the_settings_has_its_row():
 @given(seed=st.integers(0, 1 << 30), budget=st.integers(1, 40))
 def test_each_loss_and_gradient_is_the_papers_however_the_samples_are_cut(algorithm, seed, budget):
     """Off-policy, so that the clips bite. The paper's gradient is taken by finite differences."""
-    draw, config = random.Random(seed), Config(algorithm=algorithm, max_new_tokens=9)
+    draw = random.Random(seed)
+    config = Config(algorithm=algorithm, max_new_tokens=9)
     drift = 1e-3 if algorithm == "gspo" else 0.4
     rewards = [[0.0, 1.0, draw.random()], [0.5] * 3, [draw.random() for _ in range(3)]]
     old = [[[-3 * draw.random() for _ in range(draw.randint(1, 6))] for _ in group] for group in rewards]
@@ -42,7 +43,8 @@ def test_each_loss_and_gradient_is_the_papers_however_the_samples_are_cut(algori
     total = 0
     for indices in pack(list(map(len, leaves)), budget):
         columns = [(p, e.advantage, e.weight) for e in (examples[i] for i in indices) for p in e.logprobs]
-        known, lengths = torch.tensor(columns, dtype=torch.float64).T, [len(leaves[i]) for i in indices]
+        known = torch.tensor(columns, dtype=torch.float64).T
+        lengths = [len(leaves[i]) for i in indices]
         x = LossInputs(torch.cat([leaves[i] for i in indices]), *known, lengths)
         total = total + policy_loss(x, algorithm_of(config).objective).loss
     total.backward()

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from rl.backslashes import check_backslashes, lost_backslash
-from rl.config import Config
-from rl.data import read_rows
-from rl.errors import UserError
-from rl.recipes import merge, read_recipe
-from rl.tool_schemas import read_tools
+from lockstep.launch.settings.recipe_files import merge, read_recipe
+from lockstep.rl.backslashes import check_backslashes, lost_backslash
+from lockstep.rl.config import Config
+from lockstep.rl.data import read_rows
+from lockstep.rl.errors import UserError
+from lockstep.rl.task.tool_schemas import read_tools
 from tests.rl.data.test_files import jsonl, parquet, table
 
 LOST = [

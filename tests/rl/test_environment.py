@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from examples.calculator import Calculator
 from lockstep import Environment, tool
-from rl.environment import take_step
-from rl.errors import UserError
-from rl.tool_schemas import load_environment, read_tools, schemas_of
+from lockstep.rl.errors import UserError
+from lockstep.rl.task.environment import take_step
+from lockstep.rl.task.tool_schemas import load_environment, read_tools, schemas_of
 from tests.samples import scored
 
 

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rl import interrupts
-from rl.errors import WorkerLost
-from rl.interrupts import Terminated, interruptible, uninterrupted
+from lockstep.rl import interrupts
+from lockstep.rl.errors import WorkerLost
+from lockstep.rl.interrupts import Terminated, interruptible, uninterrupted
 
 either_signal = pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 
@@ -44,7 +44,8 @@ def test_a_second_signal_does_not_wait_under_pythons_own_handler(clock):
 
 @either_signal
 def test_a_signal_interrupts_and_its_echo_does_not(clock, number):
-    before, wanted = signal.getsignal(number), Terminated if number == signal.SIGTERM else KeyboardInterrupt
+    before = signal.getsignal(number)
+    wanted = Terminated if number == signal.SIGTERM else KeyboardInterrupt
     with interruptible():
         assert [raised_by(number) for clock.now in (0, 0.5, 5)] == [wanted, None, wanted]
     assert signal.getsignal(number) == before

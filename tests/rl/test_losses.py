@@ -3,15 +3,16 @@ import math
 import pytest
 import torch
 
-from rl.errors import ExactnessError
-from rl.exactness import check_exact
-from rl.losses import LossInputs, Objective, policy_loss, sequence_ratio
-from rl.samples import Example
+from lockstep.rl.algorithms.losses import LossInputs, Objective, policy_loss, sequence_ratio
+from lockstep.rl.errors import ExactnessError
+from lockstep.rl.exactness import check_exact
+from lockstep.rl.samples import Example
 
 
 def test_the_clipped_loss_and_its_gradient_by_hand():
     logprobs = torch.tensor([1.0, 1.5, 1.5, 0.5, 1.25]).log().requires_grad_()
-    advantages, weights = torch.tensor([2.0, 1, -1, -1, 1]), torch.tensor([1, 0.25, 0.25, 0.25, 0.25])
+    advantages = torch.tensor([2.0, 1, -1, -1, 1])
+    weights = torch.tensor([1, 0.25, 0.25, 0.25, 0.25])
     out = policy_loss(LossInputs(logprobs, torch.zeros(5), advantages, weights, [1, 4]), Objective(clip_high=0.28))
     assert out.loss.item() == pytest.approx(-2 + (-1.28 + 1.5 + 0.8 - 1.25) / 4)
     assert out.num_clipped.item() == 2

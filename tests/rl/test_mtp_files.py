@@ -8,24 +8,26 @@ import torch
 from safetensors.torch import load_file
 
 import lockstep
-from launch.cli import main
-from rl.config import Config, LoraConfig, MtpConfig, RolloutConfig
-from rl.errors import UserError
-from rl.model.checkpoint import Checkpoint
-from rl.run.folder import RunFolder
-from rl.sync.names import is_mtp
-from rl.task import open_task
+from lockstep.launch.cli import main
+from lockstep.rl.config import Config, LoraConfig, MtpConfig, RolloutConfig
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.model.names import is_mtp
+from lockstep.rl.run.folder import RunFolder
+from lockstep.rl.task.task import open_task
 from tests import peft_reference
 from tests.models import edited_copy, model_spec, random_adapter, with_mtp
 from tests.rl.export.support import saved_run
 
-TRAINS, SPECULATES = {"mtp": MtpConfig(train=True)}, {"rollout": RolloutConfig(speculate=2)}
+TRAINS = {"mtp": MtpConfig(train=True)}
+SPECULATES = {"rollout": RolloutConfig(speculate=2)}
 
 
 @pytest.fixture
 def config(models, tmp_path):
     (data := tmp_path / "d.jsonl").write_text(json.dumps({"prompt": "a", "label": "1"}))
-    model, lora = str(models("vision")), LoraConfig(rank=4, alpha=8.0, targets=("all-linear",))
+    model = str(models("vision"))
+    lora = LoraConfig(rank=4, alpha=8.0, targets=("all-linear",))
     return Config(model=model, data=str(data), reward="exact", max_new_tokens=8, lora=lora, out=str(tmp_path / "run"))
 
 
@@ -70,7 +72,8 @@ def test_settings_that_make_no_sense_are_refused(config, capsys, flags, message)
 
 def test_check_counts_the_head_and_its_memory(models, config):
     common = dict(model=str(models("moe", "awq+mtp")), data=config.data, reward="exact", max_new_tokens=8)
-    plain, both = lockstep.check(**common), lockstep.check(**common, mtp={"train": True}, rollout={"speculate": 3})
+    plain = lockstep.check(**common)
+    both = lockstep.check(**common, mtp={"train": True}, rollout={"speculate": 3})
     assert not any(map(is_mtp, {**plain.adapted, **plain.quantized}))
     assert both.adapted.items() > plain.adapted.items() and both.adapted["mtp.fc"] == both.quantized["mtp.q_proj"] == 1
 

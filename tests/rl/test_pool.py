@@ -16,9 +16,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.pool import CallFailed, Pool, dispatch
-from rl.pool.messages import Kind, encode, take_messages
-from rl.rewards.loading import load_object
+from lockstep.rl.pool import CallFailed, Pool, dispatch
+from lockstep.rl.pool.messages import Kind, encode, take_messages
+from lockstep.rl.rewards.loading import load_object
 
 WAIT = 60
 USER_FILE = """
@@ -135,7 +135,9 @@ def running(path):
 
 @given(st.lists(st.binary(), max_size=5), st.integers(1, 40))
 def test_messages_survive_being_cut_anywhere(bodies, size):
-    data, received, found = b"".join(encode(Kind.CALL, 7, body) for body in bodies), bytearray(), []
+    data = b"".join(encode(Kind.CALL, 7, body) for body in bodies)
+    received = bytearray()
+    found = []
     for start in range(0, len(data), size):
         received += data[start : start + size]
         found += take_messages(received)
@@ -203,7 +205,8 @@ def test_whatever_goes_wrong_fails_that_call_alone(pool, user):
         ((id, threading.Lock()), "cannot be sent"),
         ((threading.Lock,), "cannot pickle"),
     ]:
-        failed, after = pool.submit(*call), pool.submit(abs, -1)
+        failed = pool.submit(*call)
+        after = pool.submit(abs, -1)
         assert cause in failure(failed)
         assert after.result(WAIT) == 1
 
@@ -211,7 +214,8 @@ def test_whatever_goes_wrong_fails_that_call_alone(pool, user):
 @pytest.mark.parametrize("name", ["c_loop", "swallow"])
 def test_the_time_limit_stops_a_call_and_all_that_it_started(user, tmp_path, name):
     with Pool(1, 1.0) as pool:
-        stuck, queued = pool.submit(user.start_daemon, tmp_path / "pids", getattr(user, name)), pool.submit(abs, -1)
+        stuck = pool.submit(user.start_daemon, tmp_path / "pids", getattr(user, name))
+        queued = pool.submit(abs, -1)
         assert failure(stuck) == "timed out after 1 s"
         assert running(tmp_path / "pids") == []
         assert queued.result(WAIT) == 1
@@ -222,11 +226,9 @@ def test_the_time_limit_stops_a_call_and_all_that_it_started(user, tmp_path, nam
 )
 def test_a_bad_async_call_does_not_fail_those_beside_it(user, name):
     with Pool(1, 0.6) as pool:
-        first, bad, last = (
-            pool.submit(user.later, 0.15, abs, -1),
-            pool.submit(getattr(user, name)),
-            pool.submit(user.later, 0.15, abs, -2),
-        )
+        first = pool.submit(user.later, 0.15, abs, -1)
+        bad = pool.submit(getattr(user, name))
+        last = pool.submit(user.later, 0.15, abs, -2)
         assert failure(bad) == ("its process exited with status 3" if name == "crash" else "timed out after 0.6 s")
         assert (first.result(WAIT), last.result(WAIT)) == (1, 2)
 
@@ -329,7 +331,7 @@ def test_closing_lets_an_idle_worker_flush_its_files(tmp_path):
 
 
 def test_workers_and_their_files_go_with_a_killed_driver_whose_script_they_never_run(user, tmp_path, temporary):
-    script = "import mine\nfrom rl.pool import Pool\nprint('ran', file=open('runs', 'a'), flush=True)\n"
+    script = "import mine\nfrom lockstep.rl.pool import Pool\nprint('ran', file=open('runs', 'a'), flush=True)\n"
     (tmp_path / "main.py").write_text(script + "Pool(1, 99).submit(mine.start_daemon, 'pids', mine.c_loop).result()")
     with subprocess.Popen([sys.executable, "main.py"], cwd=tmp_path) as driver:
         try:

@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 from lockstep import Environment, tool
-from rl.chat import CHATML
-from rl.config import Config
-from rl.errors import UserError
-from rl.export.adapter_folder import write_adapter_folder
-from rl.export.origin import Origin
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import Adapter
-from rl.recipes import read_recipe
-from rl.task import UserCode, open_task
+from lockstep.launch.settings.recipe_files import read_recipe
+from lockstep.rl.chat.format import CHATML
+from lockstep.rl.config import Config
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.adapter_folder import write_adapter_folder
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.origin import Origin
+from lockstep.rl.formats.peft_format import Adapter
+from lockstep.rl.task.task import UserCode, open_task
 from tests.models import model_spec
 from tests.rl.test_tool_calls import BARE, template_with
 

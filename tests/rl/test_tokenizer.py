@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from rl.chat import CHATML, SPECIAL_TOKENS, ChatFormat, write_byte_tokenizer
-from rl.errors import UserError
+from lockstep.rl.chat.format import CHATML, SPECIAL_TOKENS, ChatFormat, write_byte_tokenizer
+from lockstep.rl.errors import UserError
 
 
 def change(path, **changes):

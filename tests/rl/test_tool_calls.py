@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from lockstep import Environment, tool
-from rl.chat import CHATML, ChatFormat, write_byte_tokenizer
-from rl.chat_checks import check_tool_calls, written_call
-from rl.environment import use_call_style
-from rl.errors import UserError
-from rl.tool_calls import CallStyle, ToolCall, read_tool_calls
+from lockstep.rl.chat.checks import check_tool_calls, written_call
+from lockstep.rl.chat.format import CHATML, ChatFormat, write_byte_tokenizer
+from lockstep.rl.chat.tool_calls import CallStyle, ToolCall, read_tool_calls
+from lockstep.rl.errors import UserError
+from lockstep.rl.task.environment import use_call_style
 
 
 def template_with(call):

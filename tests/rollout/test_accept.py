@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout.speculation import count_accepted
+from lockstep.rollout.speculation.step import count_accepted
 
 TOKENS = st.lists(st.integers(0, 1), min_size=5, max_size=5)
 

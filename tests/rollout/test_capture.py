@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 import torch
 
-from rl.config import MAX_DRAFTS
-from rl.kernels import ops
-from rl.kernels.gpu.tiles import attention_tile_for
-from rl.model.decoder import Decoder, MtpHead
-from rl.model.weights import Weights
-from rollout.speculation import Requests, Speculator
+from lockstep.rl.config import MAX_DRAFTS
+from lockstep.rl.formats.weights import Weights
+from lockstep.rl.kernels import ops
+from lockstep.rl.kernels.gpu.tiles import attention_tile_for
+from lockstep.rl.model.decoder import Decoder, MtpHead
+from lockstep.rollout.speculation.step import Requests, Speculator
 from tests.dry_card import DRY, dry_card
 from tests.models import EVERYTHING, model_spec, with_mtp
 from tests.rl.kernels.dry_runs import empty_pools
@@ -23,13 +23,16 @@ from tests.rl.kernels.dry_runs import empty_pools
 @torch.no_grad()
 def test_a_step_never_waits_for_the_card_and_leaves_states_to_the_replay(models, config, num_drafts, split, compiles):
     spec = model_spec(models(config, "awq+mtp"), EVERYTHING if config == "moe" else ("all-linear",), storage="packed")
-    whole, real = torch.empty(5, dtype=torch.int32, device=DRY), torch.empty(5, device=DRY)
+    whole = torch.empty(5, dtype=torch.int32, device=DRY)
+    real = torch.empty(5, device=DRY)
     requests = Requests(
         whole.long(), whole.long(), whole.new_empty(5, 700), whole, whole, real, whole.long(), whole, real
     )
     with dry_card(compiles) as launches:
         weights = Weights(replace(with_mtp(spec), split=split), DRY)
-        g, decoder, head = weights.geometry, Decoder(weights), MtpHead(weights)
+        g = weights.geometry
+        decoder = Decoder(weights)
+        head = MtpHead(weights)
         pools = [empty_pools(g, layer) for layer in range(g.num_layers)]
         speculator = Speculator(
             decoder, head, partial(ops.logits, head=decoder.head), pools, pools[-1], num_drafts, 256

@@ -4,14 +4,14 @@ import multiprocessing
 
 import pytest
 
-from rl.config import RolloutConfig
-from rl.errors import RunError, UserError
-from rollout.actor import start_sampler
+from lockstep.rl.config import RolloutConfig
+from lockstep.rl.errors import RunError, UserError
+from lockstep.rollout.actor import start_sampler
 from tests.models import model_spec
 
 
 def hook_something_that_is_gone():
-    from rollout import hooks
+    from lockstep.rollout.patches import hooks
 
     hooks.apply({"layers.sampler.no_such_function": lambda: None})
 
@@ -20,7 +20,7 @@ def start_with_stock_sampler():
     from types import SimpleNamespace
     from unittest import mock
 
-    from rollout import hooks
+    from lockstep.rollout.patches import hooks
 
     def start(self, **_):
         report = {"live_classes": [*hooks.LIVE_CLASSES[:2], "Sampler"]}
@@ -53,7 +53,7 @@ def positions_where_sglangs_kernel_cannot_be_built():
     import torch
     from sglang.srt.model_executor import forward_batch_info
 
-    from rollout import hooks
+    from lockstep.rollout.patches import hooks
 
     def build_with_nvcc(lengths):
         raise FileNotFoundError("nvcc")

@@ -10,7 +10,7 @@ def sent_by(script):
     """Runs in a host, since importing SGLang changes a process."""
     from sglang.srt.managers import io_struct
 
-    from rollout.outbox import Outbox
+    from lockstep.rollout.patches.outbox import Outbox
 
     def request(name):
         kind = io_struct.TokenizedGenerateReqInput

@@ -3,20 +3,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.config import RolloutConfig
-from rl.errors import UserError
-from rl.model.geometry import parse_geometry
-from rollout import settings
-from rollout.sampler import narrow
+from lockstep.rl.config import RolloutConfig
+from lockstep.rl.errors import UserError
+from lockstep.rl.model.geometry import parse_geometry
+from lockstep.rollout import server_args as settings
+from lockstep.rollout.draw import narrow
 from tests.models import CONFIGS
 
 GEOMETRY = parse_geometry(CONFIGS["text"])
-TOKEN_BYTES, STATE_BYTES = 2 * 2 * 32 * 2, 3 * (4 * 32 * 64 * 4 + 384 * 3 * 2)
+TOKEN_BYTES = 2 * 2 * 32 * 2
+STATE_BYTES = 3 * (4 * 32 * 64 * 4 + 384 * 3 * 2)
 
 
 @pytest.mark.parametrize(("capability", "says_blackwell"), [((10, 0), True), ((12, 0), True), ((9, 0), False)])
 def test_flashinfer_is_switched_to_triton_with_the_reason(caplog, capability, says_blackwell):
-    config, sizes = RolloutConfig(attention_backend="flashinfer"), settings.CacheSizes(8, 1000, 0)
+    config = RolloutConfig(attention_backend="flashinfer")
+    sizes = settings.CacheSizes(8, 1000, 0)
     assert settings.engine_arguments(GEOMETRY, config, sizes, capability, 1.0)["attention_backend"] == "triton"
     assert "Switching from flashinfer" in caplog.text and ("Blackwell" in caplog.text) == says_blackwell
 

@@ -9,17 +9,18 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from launch.cli import main
-from rl.kernels.records import Sequences
-from rl.model.decoder import MtpHead
-from rl.model.projection import projections
-from rl.model.weights import Weights
-from rollout.actor import ENVIRONMENT
+from lockstep.launch.cli import main
+from lockstep.rl.formats.weights import Weights
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model.decoder import MtpHead
+from lockstep.rl.model.projection import projections
+from lockstep.rollout.actor import ENVIRONMENT
 from tests.models import model_spec, random_adapter, random_tokens, with_mtp
 from tests.rl.export.support import saved_run
 from tests.rl.kernels.support import noise, relative_error
 
-CPU, TOKENS = torch.device("cpu"), torch.tensor(random_tokens(70))
+CPU = torch.device("cpu")
+TOKENS = torch.tensor(random_tokens(70))
 
 
 def causal_attention(layer, q, k, v, batch):
@@ -76,15 +77,18 @@ def run_stock(folder, embedding, hidden):
 @pytest.mark.parametrize(("config", "quant"), [("vision", None), ("moe", None), ("moe", "awq+mtp")])
 @torch.no_grad()
 def test_our_adapted_head_is_sglangs_on_the_merged_export(host, models, tmp_path, config, quant):
-    spec, merged = with_mtp(model_spec(models(config, quant))), tmp_path / "merged"
+    spec = with_mtp(model_spec(models(config, quant)))
+    merged = tmp_path / "merged"
     adapter = {name: 4 * factor for name, factor in random_adapter(spec).items()}  # so that every pair matters
     assert main(["export", str(saved_run(tmp_path / "run", spec, adapter)), str(merged), "--merge"]) == 0
     published = json.loads((merged / "config.json").read_text())
     published["text_config"] |= {"full_attention_interval": 2, "hidden_act": "silu"}
     (merged / "config.json").write_text(json.dumps(published))
 
-    weights, hidden = Weights(spec, CPU), noise(CPU, len(TOKENS), 128)
-    head, embedding = MtpHead(weights), weights.tensor("embedding.word_embeddings.weight", torch.bfloat16)
+    weights = Weights(spec, CPU)
+    hidden = noise(CPU, len(TOKENS), 128)
+    head = MtpHead(weights)
+    embedding = weights.tensor("embedding.word_embeddings.weight", torch.bfloat16)
     theirs = host.run(run_stock, merged, embedding, hidden)
 
     def error(tensors):

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl.sync.bundle import Bundle
-from trainer.batching import MicroBatch
+from lockstep.rl.flat_tensors import FlatTensors
+from lockstep.trainer.batching import MicroBatch
 
 
 def gradients(trainer):
-    return Bundle.of({key: master.main_grad for key, master in trainer.state.masters.items()}, torch.float32)
+    return FlatTensors.of({key: master.main_grad for key, master in trainer.state.masters.items()}, torch.float32)
 
 
 def has_mtp_block(trainer):
@@ -25,7 +25,8 @@ class _OpsByCaller(TorchDispatchMode):
         self.seen = {"megatron": set(), "other": set()}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        out, frame = op(*args, **(kwargs or {})), sys._getframe(1)
+        out = op(*args, **(kwargs or {}))
+        frame = sys._getframe(1)
         while "torch" in Path(frame.f_code.co_filename).parts:
             frame = frame.f_back
         if isinstance(out, torch.Tensor) and out.is_floating_point() and not op.is_view:
@@ -45,7 +46,8 @@ def recompute_only(trainer, count):
 
 
 def layer_calls(trainer, examples):
-    calls, layers = [], trainer.model.module.decoder.layers
+    calls = []
+    layers = trainer.model.module.decoder.layers
     hooks = [layer.mlp.register_forward_hook(lambda *_, i=i: calls.append(i)) for i, layer in enumerate(layers)]
     trainer.train(examples, 0.0)
     for hook in hooks:

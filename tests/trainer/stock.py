@@ -53,7 +53,8 @@ def build(g):
     from megatron.core.transformer import multi_token_prediction as mtp
     from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-    d, e = g.delta, g.experts
+    d = g.delta
+    e = g.experts
     moe = e and dict(num_moe_experts=e.count, moe_router_topk=e.top_k, moe_ffn_hidden_size=e.size)
     moe = moe and moe | dict(moe_shared_expert_intermediate_size=g.mlp_size, moe_shared_expert_gate=True)
     config = TransformerConfig(
@@ -83,8 +84,8 @@ def build(g):
 @torch.no_grad()
 def through_stock_model(g, tensors):
     """The model's state dict once it has loaded `tensors`, and the MTP layer's query, key, value and gate weights."""
-    from rl.config import TrainerConfig
-    from trainer.runtime import initialize
+    from lockstep.rl.config import TrainerConfig
+    from lockstep.trainer.distributed import initialize
 
     initialize(torch.device("cpu"), TrainerConfig())
     model = build(g)

@@ -3,19 +3,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.kernels.records import Sequences
-from rl.model.decoder import Layer
-from rl.model.geometry import read_geometry
-from rl.model.projection import projections
-from rl.model.weights import Weights
+from lockstep.rl.formats.weights import Weights
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model.decoder import Layer
+from lockstep.rl.model.geometry import read_geometry
+from lockstep.rl.model.projection import projections
+from lockstep.trainer.recompute import MemoryBudget, layer_bytes, layers_to_recompute
 from tests.models import EVERYTHING, model_spec
-from trainer.activations import Room, layer_bytes, layers_to_recompute
 
 ROWS = 50
 
 
 def saved_bytes(weights, index):
-    layer, storages = Layer(weights, f"decoder.layers.{index}", weights.geometry.is_attention(index)), {}
+    layer = Layer(weights, f"decoder.layers.{index}", weights.geometry.is_attention(index))
+    storages = {}
     for projection in projections(layer):
         projection.add_masters()
 
@@ -46,7 +47,8 @@ def test_the_layers_that_are_kept_fit_and_more_room_keeps_no_fewer(models, num_t
 
 
 def test_the_memory_of_a_lost_sampler_is_not_taken(monkeypatch):
-    room, free = Room(torch.device("cuda")), iter([500, 900, 400])
+    room = MemoryBudget(torch.device("cuda"))
+    free = iter([500, 900, 400])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (next(free), 1000))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 100)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 80)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import write_adapter
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.peft_format import write_adapter
 from tests import peft_reference
 from tests.hosts import make_trainer, on_policy
 from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens

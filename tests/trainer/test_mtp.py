@@ -7,15 +7,15 @@ from statistics import median
 import pytest
 import torch
 
-from rl.errors import RunError
-from rl.kernels import ops
-from rl.kernels.records import Sequences
-from rl.losses import Objective
-from rl.model.checkpoint import Checkpoint
-from rl.model.decoder import Decoder, MtpHead
-from rl.model.projection import projections
-from rl.model.weights import Weights
-from rl.sync.names import is_mtp
+from lockstep.rl.algorithms.losses import Objective
+from lockstep.rl.errors import RunError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.weights import Weights
+from lockstep.rl.kernels import ops
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model.decoder import Decoder, MtpHead
+from lockstep.rl.model.names import is_mtp
+from lockstep.rl.model.projection import projections
 from tests.hosts import make_trainer, on_policy
 from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens, with_mtp
 from tests.rl.kernels.support import relative_error
@@ -45,9 +45,11 @@ def tensors(bundle, spec, of_mtp):
 
 def test_five_steps_leave_the_same_policy_bytes_and_the_mtp_loss_falls(build, spec):
     """With a clip that acts, two updates a step and a KL pass, since each could carry the head into the policy."""
-    objective, runs = Objective(kl_coef=0.1, mtp_depth=2, mtp_lr=3e-3), []
+    objective = Objective(kl_coef=0.1, mtp_depth=2, mtp_lr=3e-3)
+    runs = []
     for own in (spec, replace(spec, adapter=spec.adapter.policy)):
-        trainer, stats = build(own, objective, max_grad_norm=0.01, tokens_per_batch=80), []
+        trainer = build(own, objective, max_grad_norm=0.01, tokens_per_batch=80)
+        stats = []
         for _ in range(5):
             batch = [replace(e, update=i % 2) for i, e in enumerate(on_policy(trainer, PAIRS, ADVANTAGES))]
             stats.append(trainer.train(batch, 1e-3))
@@ -69,8 +71,11 @@ def test_without_advantages_every_mtp_tensor_has_a_gradient_and_no_other(build, 
 
 def loss_sample_by_sample(spec, device, batch, depth):
     """On the sampler's modules, with no rows but those that a target needs. Returns the gradients too."""
-    weights, masters, terms = Weights(spec, device), {}, []
-    decoder, head = Decoder(weights), MtpHead(weights)
+    weights = Weights(spec, device)
+    masters = {}
+    terms = []
+    decoder = Decoder(weights)
+    head = MtpHead(weights)
     for projection in projections(decoder) + projections(head):
         projection.load_adapter(random_adapter(spec))
     for projection in projections(head):

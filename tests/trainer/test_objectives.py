@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rl.algorithms import ALGORITHMS, algorithm_of, to_examples
-from rl.config import Config, LossConfig
-from rl.errors import ExactnessError
-from rl.kernels import ops
-from rl.losses import Objective
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import write_adapter
+from lockstep.rl.algorithms.losses import Objective
+from lockstep.rl.algorithms.table import ALGORITHMS, algorithm_of, to_examples
+from lockstep.rl.config import Config, LossConfig
+from lockstep.rl.errors import ExactnessError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.peft_format import write_adapter
+from lockstep.rl.kernels import ops
 from tests import peft_reference
 from tests.hosts import make_trainer, on_policy
 from tests.models import model_spec, random_adapter, random_tokens
@@ -58,7 +58,9 @@ def flat(tensors):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_an_algorithms_gradient_is_its_papers_under_any_token_budget(build, peft, spec, tmp_path_factory, algorithm):
-    config, gradients, losses = Config(algorithm=algorithm, max_new_tokens=64), [], []
+    config = Config(algorithm=algorithm, max_new_tokens=64)
+    gradients = []
+    losses = []
     for budget in (1000, 40, 1):
         trainer = build(objective=algorithm_of(config).objective, tokens_per_batch=budget, max_grad_norm=0.0)
         drawn = zip(REWARDS, on_policy(trainer, PAIRS, REWARDS), strict=True)
@@ -78,7 +80,8 @@ def test_an_algorithms_gradient_is_its_papers_under_any_token_budget(build, peft
 @pytest.mark.parametrize("term", ["kl", "entropy"])
 def test_kl_and_entropy_and_their_gradients_leave_out_observations(build, peft, spec, tmp_path_factory, term):
     objective = algorithm_of(Config(loss=LossConfig(**{f"{term}_coef": 0.5}))).objective
-    masks, wanted = [tuple(int(i % 4 in (0, 3)) for i in range(len(response))) for _, response in PAIRS], 0
+    masks = [tuple(int(i % 4 in (0, 3)) for i in range(len(response))) for _, response in PAIRS]
+    wanted = 0
     for (prompt, response), mask in zip(PAIRS, masks, strict=True):
         if term == "kl":
             with peft.disable_adapter(), torch.no_grad():
@@ -106,7 +109,8 @@ def test_kl_and_entropy_and_their_gradients_leave_out_observations(build, peft, 
 def test_entropy_and_its_gradient_across_chunks(device):
     generator = torch.Generator().manual_seed(0)
     hidden, head = (torch.randn(n, 32, generator=generator).bfloat16() for n in (ops.LOGITS_CHUNK + 5, 100))
-    ours, exact = hidden.to(device, copy=True).requires_grad_(), hidden.double().requires_grad_()
+    ours = hidden.to(device, copy=True).requires_grad_()
+    exact = hidden.double().requires_grad_()
     found = ops.entropies(ours, head.to(device), 3.0)
     wanted = torch.distributions.Categorical(logits=exact @ head.double().T / 3).entropy()
     (found.sum() + wanted.sum().to(device)).backward()
@@ -117,7 +121,8 @@ def test_entropy_and_its_gradient_across_chunks(device):
 
 
 def test_later_updates_are_off_policy_and_checked_before_the_first(build):
-    trainer, twin = build(objective=Objective(clip_low=0.01, clip_high=0.01)), build()
+    trainer = build(objective=Objective(clip_low=0.01, clip_high=0.01))
+    twin = build()
     first = on_policy(trainer, PAIRS, [1.0, -1.0, 1.0, -1.0])
     second = [replace(example, update=1) for example in first]
     planted = replace(second[3], logprobs=(-1.0, *second[3].logprobs[1:]))

@@ -5,14 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.errors import ExactnessError, RunError
-from rl.losses import Objective
-from rl.model.checkpoint import Checkpoint
+from lockstep.rl.algorithms.losses import Objective
+from lockstep.rl.errors import ExactnessError, RunError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.trainer.batching import pack, share_out
 from tests.hosts import make_trainer, on_policy
 from tests.models import CONFIGS, EVERYTHING, make_model, model_spec, random_adapter, random_tokens
 from tests.rl.kernels.support import relative_error
 from tests.trainer import inside
-from trainer.batching import pack, share_out
 
 PAIRS = [(random_tokens(n), random_tokens(3 + n % 7, seed=n)) for n in (1, 20, 70, 9)]
 ADVANTAGES = [1.0, -1.0, 0.5, -0.25]
@@ -66,7 +66,8 @@ def test_recompute_changes_no_gradient_bit_and_reaches_every_tensor(trainer_host
 
 
 def test_recomputing_some_layers_changes_no_gradient_bit(build, device):
-    default, some = build(), build()
+    default = build()
+    some = build()
     some.apply(inside.recompute_only, 3)
     examples = on_policy(some, PAIRS, ADVANTAGES)
     assert some.apply(inside.layer_calls, examples) == [2, 2, 2, 1]
@@ -87,7 +88,8 @@ def test_the_host_does_not_wait_for_the_card_in_a_micro_batch(trainer_host, devi
 
 
 def test_the_token_budget_changes_no_logprob_and_hardly_the_gradient(build):
-    whole, cut = build(), build(tokens_per_batch=16)
+    whole = build()
+    cut = build(tokens_per_batch=16)
     examples = on_policy(whole, PAIRS, ADVANTAGES)
     assert whole.train(examples, 0.0).logprob_max_diff == cut.train(examples, 0.0).logprob_max_diff == 0
     assert relative_error(flat(cut.apply(inside.gradients)), flat(whole.apply(inside.gradients))) < 0.01
@@ -120,11 +122,13 @@ def test_loaded_masters_survive_a_step_at_learning_rate_zero(build, spec):
 
 
 def test_another_trainer_continues_from_the_state_bit_for_bit(build, spec):
-    first, second = build(), build(random_adapter(spec, seed=1))
+    first = build()
+    second = build(random_adapter(spec, seed=1))
     step(first, 1e-3), step(first, 1e-3), step(second, 1e-2)
     second.load_state(first.export_state())
     assert [step(first, 1e-3) for _ in range(2)] == [step(second, 1e-3) for _ in range(2)]
-    a, b = first.export_state(), second.export_state()
+    a = first.export_state()
+    b = second.export_state()
     assert [x.checksum() for x in (a.masters, *a.moments)] == [x.checksum() for x in (b.masters, *b.moments)]
     assert a.num_updates == b.num_updates == 4
 

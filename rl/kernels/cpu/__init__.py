@@ -1,9 +1,9 @@
 """The CPU back end: Numba loops that sum in index order, so no BLAS, vector width or thread count changes a bit."""
 
-from rl.kernels.chunked_delta import chunked_delta_rule as differentiable_delta_rule
-from rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
-from rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
-from rl.kernels.cpu.gradients import (
+from lockstep.rl.kernels.chunked_delta import chunked_delta_rule as differentiable_delta_rule
+from lockstep.rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
+from lockstep.rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
+from lockstep.rl.kernels.cpu.gradients import (
     attention_gradients,
     causal_conv_gradient,
     delta_gates_gradient,
@@ -13,11 +13,11 @@ from rl.kernels.cpu.gradients import (
     split_heads_gradient,
     swiglu_gradient,
 )
-from rl.kernels.cpu.heads import attention, split_heads
-from rl.kernels.cpu.products import add_mm, matmul, mm, project
-from rl.kernels.cpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu
-from rl.kernels.cpu.sampling import draw, token_logprobs
-from rl.kernels.reference import expand
+from lockstep.rl.kernels.cpu.heads import attention, split_heads
+from lockstep.rl.kernels.cpu.products import add_mm, matmul, mm, project
+from lockstep.rl.kernels.cpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu
+from lockstep.rl.kernels.cpu.sampling import draw, token_logprobs
+from lockstep.rl.kernels.reference import expand
 
 __all__ = [
     "add_and_norm",

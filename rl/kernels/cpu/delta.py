@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.kernels.cpu.scalar import (
+from lockstep.rl.kernels.cpu.scalar import (
     Array,
     add_multiple,
     bits,
@@ -23,8 +23,8 @@ from rl.kernels.cpu.scalar import (
     sigmoid,
     sum_of_squares,
 )
-from rl.kernels.records import Sequences
-from rl.kernels.reference import UNIT_EPS
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.kernels.reference import UNIT_EPS
 
 type Slots = tuple[Array, Array, Array, Array, bool]
 
@@ -44,9 +44,12 @@ def _copy(source: Array, target: Array) -> None:
 @kernel
 def _causal_conv(x: Array, taps: Array, num_unit: int, key_dim: int, slots: Slots, pool: Array) -> Array:
     starts, states, snapshots, snapshot_rows, keeps_state = slots
-    out, kept = np.zeros(x.shape, f32), len(taps) - 1
+    out = np.zeros(x.shape, f32)
+    kept = len(taps) - 1
     for sequence in range(len(states)):
-        first, count, slot = starts[sequence], starts[sequence + 1] - starts[sequence], states[sequence]
+        first = starts[sequence]
+        count = starts[sequence + 1] - starts[sequence]
+        slot = states[sequence]
         window = np.zeros((kept + count, x.shape[1]), np.uint16)
         if slot >= 0:
             _copy(pool[slot].T, window[:kept])
@@ -80,7 +83,8 @@ def causal_conv(
 @kernel
 def _delta_gates(beta_alpha: Array, a_log: Array, dt_bias: Array) -> tuple[Array, Array]:
     num_heads = len(a_log)
-    log_decay, beta = np.empty((len(beta_alpha), num_heads), f32), np.empty((len(beta_alpha), num_heads), f32)
+    log_decay = np.empty((len(beta_alpha), num_heads), f32)
+    beta = np.empty((len(beta_alpha), num_heads), f32)
     for row in range(len(beta_alpha)):
         for head in range(num_heads):
             step = beta_alpha[row, num_heads + head] + dt_bias[head]
@@ -99,7 +103,8 @@ def _advance(state: Array, q: Array, k: Array, v: Array, decay: float, beta: flo
     """One token of one head. `state` is [key dim, value dim]."""
     write[:] = 0
     for i in range(len(k)):
-        row, key = state[i], k[i]
+        row = state[i]
+        key = k[i]
         for j in range(len(v)):
             row[j] *= decay
             write[j] += row[j] * key
@@ -113,15 +118,18 @@ def _advance(state: Array, q: Array, k: Array, v: Array, decay: float, beta: flo
 @kernel
 def _delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, slots: Slots, pool: Array) -> Array:
     starts, states, snapshots, snapshot_rows, keeps_state = slots
-    out, write = np.zeros_like(v), np.empty(v.shape[2], f32)
+    out = np.zeros_like(v)
+    write = np.empty(v.shape[2], f32)
     for sequence in range(len(states)):
         for head in range(v.shape[1]):
-            state, slot = np.zeros((k.shape[2], v.shape[2]), f32), states[sequence]
+            state = np.zeros((k.shape[2], v.shape[2]), f32)
+            slot = states[sequence]
             shared = head // (v.shape[1] // k.shape[1])
             if slot >= 0:
                 _copy(pool[slot, head].T, state)
             for row in range(starts[sequence], starts[sequence + 1]):
-                decay, strength = exp(log_decay[row, head]), beta[row, head]
+                decay = exp(log_decay[row, head])
+                strength = beta[row, head]
                 _advance(state, q[row, shared], k[row, shared], v[row, head], decay, strength, write, out[row, head])
                 if row + 1 - starts[sequence] == snapshot_rows[sequence]:
                     _copy(state, pool[snapshots[sequence], head].T)

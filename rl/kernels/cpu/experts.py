@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.kernels import reference
-from rl.kernels.cpu.products import matmul, mm
-from rl.kernels.cpu.scalar import Array, add_multiple, exp, f32, floats, kernel, rounded, sigmoid
-from rl.kernels.records import Int4, LowRank, Routes, Weight
+from lockstep.rl.kernels import reference
+from lockstep.rl.kernels.cpu.products import matmul, mm
+from lockstep.rl.kernels.cpu.scalar import Array, add_multiple, exp, f32, floats, kernel, rounded, sigmoid
+from lockstep.rl.kernels.records import Int4, LowRank, Routes, Weight
 
 
 @kernel
@@ -37,7 +37,8 @@ def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
 
 @kernel
 def _combine(routed: Array, weights: Array, shared: Array, shared_gate: Array) -> Array:
-    out, top_k = np.zeros_like(shared), weights.shape[1]
+    out = np.zeros_like(shared)
+    top_k = weights.shape[1]
     for row in range(len(out)):
         for j in range(top_k):
             add_multiple(out[row], weights[row, j], routed[row * top_k + j])
@@ -61,10 +62,8 @@ def grouped_matmul(
 ) -> None:
     out.zero_()  # the rows of other ranks' experts; NumPy would warn of whatever they held
     for pairs, own in _busy_experts(routes, out.shape[1]):
-        result, own_low_rank = (
-            out.new_empty(len(pairs), out.shape[1]),
-            low_rank and (low_rank[0][pairs], low_rank[1][own]),
-        )
+        result = out.new_empty(len(pairs), out.shape[1])
+        own_low_rank = low_rank and (low_rank[0][pairs], low_rank[1][own])
         matmul(x[pairs // (len(out) // len(x))], weight[own], result, own_low_rank, scale)
         out[pairs] = result
 

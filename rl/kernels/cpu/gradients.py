@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from rl.kernels import reference
-from rl.kernels.records import Heads, Rotation, Sequences
+from lockstep.rl.kernels import reference
+from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 
 
 def swiglu_gradient(grad: Tensor, gate_up: Tensor) -> Tensor:

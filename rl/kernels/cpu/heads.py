@@ -10,22 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.kernels.cpu.rowwise import normalize
-from rl.kernels.cpu.scalar import Array, add_multiple, bits, exp, f32, floats, from_bf16, kernel, rounded
-from rl.kernels.records import Heads, Rotation, Sequences
+from lockstep.rl.kernels.cpu.rowwise import normalize
+from lockstep.rl.kernels.cpu.scalar import Array, add_multiple, bits, exp, f32, floats, from_bf16, kernel, rounded
+from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 
 
 @kernel
 def _rotate(x: Array, gain: Array, eps: float, frequencies: Array, positions: Array) -> Array:
-    out, half = x.copy(), len(frequencies)
+    out = x.copy()
+    half = len(frequencies)
     for row in range(len(x)):
         for head in range(x.shape[1] if len(gain) else 0):
             normalize(x[row, head], gain, eps, out[row, head])
         for i in range(half):
             angle = np.float64(f32(positions[row]) * frequencies[i])
-            cos, sin = f32(math.cos(angle)), f32(math.sin(angle))
+            cos = f32(math.cos(angle))
+            sin = f32(math.sin(angle))
             for head in range(x.shape[1]):
-                first, second = out[row, head, i], out[row, head, half + i]
+                first = out[row, head, i]
+                second = out[row, head, half + i]
                 out[row, head, i], out[row, head, half + i] = first * cos - second * sin, second * cos + first * sin
     return out
 
@@ -50,7 +53,9 @@ def _attend(query: Array, keys_by_channel: Array, values: Array, scores: Array, 
     scores[:] = 0
     for channel in range(len(query)):
         add_multiple(scores, query[channel], keys_by_channel[channel])
-    top, scale, total = scores.max(), f32(1 / math.sqrt(len(query))), f32(0)
+    top = scores.max()
+    scale = f32(1 / math.sqrt(len(query)))
+    total = f32(0)
     for key in range(len(scores)):
         scores[key] = exp((scores[key] - top) * scale)
     for key in range(len(scores)):
@@ -63,14 +68,18 @@ def _attend(query: Array, keys_by_channel: Array, values: Array, scores: Array, 
 @kernel
 def _attention(queries: Array, keys: Array, values: Array, starts: Array, positions: Array, pages: Array) -> Array:
     out = np.zeros_like(queries)
-    num_groups, dim = keys.shape[1], keys.shape[2]
+    num_groups = keys.shape[1]
+    dim = keys.shape[2]
     per_group = queries.shape[1] // num_groups
     for sequence in range(len(starts) - 1):
         length = positions[starts[sequence + 1] - 1] + 1
-        k, v, scores = np.empty((dim, length), f32), np.empty((length, dim), f32), np.empty(length, f32)
+        k = np.empty((dim, length), f32)
+        v = np.empty((length, dim), f32)
+        scores = np.empty(length, f32)
         for group in range(num_groups):
             for position in range(length):
-                key, value = keys[pages[sequence, position], group], values[pages[sequence, position], group]
+                key = keys[pages[sequence, position], group]
+                value = values[pages[sequence, position], group]
                 for channel in range(dim):
                     k[channel, position], v[position, channel] = from_bf16(key[channel]), from_bf16(value[channel])
             for row in range(starts[sequence], starts[sequence + 1]):

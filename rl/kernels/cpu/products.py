@@ -17,8 +17,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from rl.kernels.cpu.scalar import Array, bits, f32, floats, from_bf16, kernel, to_bf16
-from rl.kernels.records import BLOCK, PLANE, Int4, LowRank, Weight
+from lockstep.rl.kernels.cpu.scalar import Array, bits, f32, floats, from_bf16, kernel, to_bf16
+from lockstep.rl.kernels.records import BLOCK, PLANE, Int4, LowRank, Weight
 
 LANES = 16  # rows of x in one vector
 DEPTH = 6  # outputs in one tile: with AVX2 their sums fill 12 of the 16 registers
@@ -37,8 +37,10 @@ def _tile_of(num_panels: int) -> Any:
         w, x, out, ahead = (
             context.make_array(t)(context, builder, a) for t, a in zip(signature.args, args, strict=True)
         )
-        vector, length = ir.VectorType(ir.FloatType(), LANES), builder.extract_value(x.shape, 1)
-        first_lane, word = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None), ir.IntType(32)
+        vector = ir.VectorType(ir.FloatType(), LANES)
+        length = builder.extract_value(x.shape, 1)
+        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None)
+        word = ir.IntType(32)
         totals = [cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in range(num_panels * DEPTH)]
         hint = ir.FunctionType(ir.VoidType(), [ahead.data.type, word, word, word])
         prefetch = cgutils.get_or_insert_function(builder.module, hint, "llvm.prefetch.p0")
@@ -67,7 +69,8 @@ def _tile_of(num_panels: int) -> Any:
     return intrinsic(lambda _, weights, panels, sums, ahead: (numba.void(weights, panels, sums, ahead), generate))
 
 
-_tile, _tiles_together = _tile_of(1), _tile_of(TOGETHER)
+_tile = _tile_of(1)
+_tiles_together = _tile_of(TOGETHER)
 
 
 @kernel
@@ -80,15 +83,19 @@ def _convert(halves: Array, out: Array) -> None:
 def _unpack(words: Array, scales: Array, zeros: Array, out: Array) -> None:
     group_size = 4 * len(words) // len(scales)
     for first in range(0, 4 * len(words), PLANE):
-        scale, zero = scales[first // group_size], zeros[first // group_size]
-        source, target, shift = words[first // BLOCK * PLANE :], out[first:], first % BLOCK // PLANE * 4
+        scale = scales[first // group_size]
+        zero = zeros[first // group_size]
+        source = words[first // BLOCK * PLANE :]
+        target = out[first:]
+        shift = first % BLOCK // PLANE * 4
         for j in range(PLANE):
             target[j] = from_bf16(to_bf16((f32(source[j] >> shift & 15) - zero) * scale))
 
 
 @kernel
 def _multiply(panels: Array, w: Array, scales: Array, zeros: Array, b: Array, out: Array, start: int, end: int) -> None:
-    weights, sums = np.zeros((DEPTH, panels.shape[1]), f32), np.empty((TOGETHER, DEPTH, LANES), f32)
+    weights = np.zeros((DEPTH, panels.shape[1]), f32)
+    sums = np.empty((TOGETHER, DEPTH, LANES), f32)
     for first_panel in range(0, len(panels), PANELS):
         for first in range(start, end, DEPTH):
             depth = min(DEPTH, end - first)
@@ -99,7 +106,9 @@ def _multiply(panels: Array, w: Array, scales: Array, zeros: Array, b: Array, ou
                     _convert(w[first + n], weights[n])
                 if b.size:
                     _convert(b[first + n], weights[n, panels.shape[1] - b.shape[1] :])
-            panel, last, ahead = first_panel, min(first_panel + PANELS, len(panels)), w[first + depth :]
+            panel = first_panel
+            last = min(first_panel + PANELS, len(panels))
+            ahead = w[first + depth :]
             while panel < last:
                 count = TOGETHER if panel + TOGETHER <= last else 1
                 if count == 1:
@@ -125,7 +134,8 @@ def _panels(x: Array, h: Array) -> Array:
     return panels
 
 
-_NO_FLOATS, _NO_BITS = np.empty((0, 0), f32), np.empty((0, 0), np.uint16)
+_NO_FLOATS = np.empty((0, 0), f32)
+_NO_BITS = np.empty((0, 0), np.uint16)
 
 
 @cache
@@ -142,7 +152,8 @@ def matmul(
     else:
         stored = bits(weight), _NO_FLOATS, _NO_FLOATS
     sums = out if out.dtype == torch.float32 and out.is_contiguous() else torch.empty(out.shape, dtype=torch.float32)
-    panels, width = _panels(bits(x.contiguous()), h), out.shape[1]
+    panels = _panels(bits(x.contiguous()), h)
+    width = out.shape[1]
     arrays = (panels, *stored, b, sums.numpy())
     num_threads = max(1, min(torch.get_num_threads(), panels.size * width // MIN_WORK_PER_THREAD))
     cuts = [width * i // num_threads for i in range(num_threads + 1)]
@@ -154,7 +165,9 @@ def matmul(
 
 
 def project(x: Tensor, blocks: Sequence[Weight], a: Tensor, scale: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    out, h, widths = x.new_empty(len(x), len(b)), x.new_empty(len(x), len(a)), [block.shape[0] for block in blocks]
+    out = x.new_empty(len(x), len(b))
+    h = x.new_empty(len(x), len(a))
+    widths = [block.shape[0] for block in blocks]
     if len(a):
         matmul(x, a, h, scale=scale)
     for block, columns, own in zip(blocks, out.split(widths, 1), b.split(widths), strict=True):

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from rl.kernels.cpu.scalar import Array, f32, floats, kernel, rounded, sigmoid, sum_of_squares
+from lockstep.rl.kernels.cpu.scalar import Array, f32, floats, kernel, rounded, sigmoid, sum_of_squares
 
 
 @kernel

@@ -7,19 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.kernels.cpu.scalar import Array, exp, f32, floats, kernel
-from rl.kernels.reference import MIX_1, MIX_2, STRIDE
+from lockstep.rl.kernels.cpu.scalar import Array, exp, f32, floats, kernel
+from lockstep.rl.kernels.reference import MIX_1, MIX_2, STRIDE
 
 u64 = np.uint64
-_STRIDE, _MIX_1, _MIX_2 = u64(STRIDE), u64(MIX_1), u64(MIX_2)
+_STRIDE = u64(STRIDE)
+_MIX_1 = u64(MIX_1)
+_MIX_2 = u64(MIX_2)
 
 
 @kernel
 def _token_logprobs(logits: Array, temperatures: Array, tokens: Array) -> Array:
-    out, weights = np.empty(len(logits), f32), np.empty(logits.shape[1], f32)
+    out = np.empty(len(logits), f32)
+    weights = np.empty(logits.shape[1], f32)
     for row in range(len(logits)):
-        scores, temperature = logits[row], temperatures[row]
-        top, total = scores.max() / temperature, 0.0
+        scores = logits[row]
+        temperature = temperatures[row]
+        top = scores.max() / temperature
+        total = 0.0
         for token in range(len(scores)):
             weights[token] = exp(scores[token] / temperature - top)
         for token in range(len(scores)):
@@ -44,7 +49,8 @@ def _mix(key: Any, counter: int) -> Any:
 def _draw(logits: Array, temperatures: Array, seeds: Array, positions: Array) -> Array:
     tokens = np.zeros(len(logits), np.int64)
     for row in range(len(logits)):
-        key, best = _mix(seeds[row], positions[row]), -np.inf
+        key = _mix(seeds[row], positions[row])
+        best = -np.inf
         for token in range(logits.shape[1]):
             uniform = min(((_mix(key, token) >> u64(32)) + 0.5) * 2.0**-32, 1 - 2.0**-24)
             scaled = logits[row, token] / temperatures[row]

@@ -4,13 +4,13 @@ The order of a long `tl.sum` follows the compiled layout, so kernels that have o
 that depend on the model alone. The others sum with `tl.dot` or in pairs, and take their shapes from `tiles`.
 """
 
-from rl.kernels.gpu.attention import attention
-from rl.kernels.gpu.attention_gradients import attention_gradients
-from rl.kernels.gpu.backward import add_mm, differentiable_delta_rule, mm
-from rl.kernels.gpu.convolution import causal_conv
-from rl.kernels.gpu.delta import delta_gates, delta_rule
-from rl.kernels.gpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
-from rl.kernels.gpu.gradients import (
+from lockstep.rl.kernels.gpu.attention import attention
+from lockstep.rl.kernels.gpu.attention_gradients import attention_gradients
+from lockstep.rl.kernels.gpu.backward import add_mm, differentiable_delta_rule, mm
+from lockstep.rl.kernels.gpu.convolution import causal_conv
+from lockstep.rl.kernels.gpu.delta import delta_gates, delta_rule
+from lockstep.rl.kernels.gpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
+from lockstep.rl.kernels.gpu.gradients import (
     causal_conv_gradient,
     delta_gates_gradient,
     logprob_slopes,
@@ -18,10 +18,10 @@ from rl.kernels.gpu.gradients import (
     sigmoid_gate_gradients,
     swiglu_gradient,
 )
-from rl.kernels.gpu.heads import split_heads, split_heads_gradient
-from rl.kernels.gpu.products import expand, matmul, project
-from rl.kernels.gpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu
-from rl.kernels.gpu.sampling import draw, token_logprobs
+from lockstep.rl.kernels.gpu.heads import split_heads, split_heads_gradient
+from lockstep.rl.kernels.gpu.products import expand, matmul, project
+from lockstep.rl.kernels.gpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu
+from lockstep.rl.kernels.gpu.sampling import draw, token_logprobs
 
 __all__ = [
     "add_and_norm",

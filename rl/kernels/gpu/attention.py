@@ -14,12 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl.kernels.gpu.device import can_overlap, take_turn
-from rl.kernels.gpu.tiles import attention_tile_for
-from rl.kernels.records import Sequences
+from lockstep.rl.kernels.gpu.device import can_overlap, take_turn
+from lockstep.rl.kernels.gpu.tiles import attention_tile_for
+from lockstep.rl.kernels.records import Sequences
 
 SEGMENT = 512
-_SEGMENT, _KEY_BLOCK, _NOTHING = tl.constexpr(SEGMENT), tl.constexpr(64), tl.constexpr(-1e30)
+_SEGMENT = tl.constexpr(SEGMENT)
+_KEY_BLOCK = tl.constexpr(64)
+_NOTHING = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -31,7 +33,8 @@ def _empty(BQ: tl.constexpr, BD: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     top = tl.maximum(earlier[0], later[0])
-    fade, share = tl.exp2(earlier[0] - top), tl.exp2(later[0] - top)
+    fade = tl.exp2(earlier[0] - top)
+    share = tl.exp2(later[0] - top)
     return top, tl.fma(earlier[1], fade, later[1] * share), tl.fma(earlier[2], fade[:, None], later[2] * share[:, None])
 
 
@@ -49,7 +52,8 @@ def _segment(
     DIM: tl.constexpr,
 ) -> tl.tuple:
     top, denominator, mixed = _empty(query.shape[0], query.shape[1])
-    channel, ones = tl.arange(0, query.shape[1])[None, :], tl.full((_KEY_BLOCK, 16), 1.0, tl.bfloat16)
+    channel = tl.arange(0, query.shape[1])[None, :]
+    ones = tl.full((_KEY_BLOCK, 16), 1.0, tl.bfloat16)
     for first in range(start, tl.minimum(start + _SEGMENT, length), _KEY_BLOCK):
         key = first + tl.arange(0, _KEY_BLOCK)
         # Past the end the last key is read again, which is faster than a mask. It counts as a future key.
@@ -58,7 +62,8 @@ def _segment(
         scores = tl.dot(query, tl.trans(tl.load(keys + at, mask=present, other=0.0))) * scale
         scores = tl.where(key[None, :] <= position[:, None], scores, _NOTHING)
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]).to(tl.bfloat16), tl.exp2(top - new_top)
+        weights = tl.exp2(scores - new_top[:, None]).to(tl.bfloat16)
+        fade = tl.exp2(top - new_top)
         denominator = tl.fma(denominator, fade, tl.max(tl.dot(weights, ones), 1))
         mixed = tl.dot(weights, tl.load(values + at, mask=present, other=0.0), mixed * fade[:, None])
         top = new_top
@@ -90,18 +95,25 @@ def _attention(
     With `parts`, `num_splits` programs share a tile's segments and leave them there unmerged.
     """
     take_turn()
-    sequence, group, index = tl.program_id(2), tl.program_id(1), tl.num_programs(0) - 1 - tl.program_id(0)
+    sequence = tl.program_id(2)
+    group = tl.program_id(1)
+    index = tl.num_programs(0) - 1 - tl.program_id(0)
     start, tile = tl.load(starts + sequence), index // num_splits  # the longest tiles come first
     num_pairs = (tl.load(starts + sequence + 1) - start) * PER_GROUP
     if tile * BQ >= num_pairs:
         return
-    pair, channel = tl.minimum(tile * BQ + tl.arange(0, BQ), num_pairs - 1), tl.arange(0, BD)[None, :]
-    row, is_pair = (start + pair // PER_GROUP).to(tl.int64), tile * BQ + tl.arange(0, BQ) < num_pairs
+    pair = tl.minimum(tile * BQ + tl.arange(0, BQ), num_pairs - 1)
+    channel = tl.arange(0, BD)[None, :]
+    row = (start + pair // PER_GROUP).to(tl.int64)
+    is_pair = tile * BQ + tl.arange(0, BQ) < num_pairs
     head = (row * GROUPS + group) * PER_GROUP + pair % PER_GROUP
     query = tl.load(queries + head[:, None] * DIM + channel, mask=channel < DIM, other=0.0)
     position = tl.load(positions + row).to(tl.int32)
-    length, table = tl.max(position) + 1, pages + sequence.to(tl.int64) * pages_stride
-    keys, values, merged = keys + group * DIM, values + group * DIM, _empty(BQ, BD)
+    length = tl.max(position) + 1
+    table = pages + sequence.to(tl.int64) * pages_stride
+    keys = keys + group * DIM
+    values = values + group * DIM
+    merged = _empty(BQ, BD)
     for segment in range(index % num_splits, tl.cdiv(length, _SEGMENT), num_splits):
         own = _segment(query, position, keys, values, table, segment * _SEGMENT, length, scale, GROUPS * DIM, DIM)
         if parts is None:
@@ -126,7 +138,9 @@ def _merge_parts(
     BD: tl.constexpr,
 ) -> None:
     take_turn()
-    row, channel, merged = tl.program_id(0).to(tl.int64), tl.arange(0, BD)[None, :], _empty(1, BD)
+    row = tl.program_id(0).to(tl.int64)
+    channel = tl.arange(0, BD)[None, :]
+    merged = _empty(1, BD)
     head = row * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
     for segment in tl.range(tl.load(positions + row).to(tl.int32) // _SEGMENT + 1, loop_unroll_factor=4):
         part = parts + (head * num_segments + segment) * (BD + 4)
@@ -135,9 +149,13 @@ def _merge_parts(
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
-    out, s, (_, num_groups, dim) = queries.new_empty(queries.shape), sequences, keys.shape
-    per_group, num_segments = queries.shape[1] // num_groups, triton.cdiv(s.pages.shape[1], SEGMENT)
-    num_pairs, padded = s.max_rows * per_group, max(16, triton.next_power_of_2(dim))
+    out = queries.new_empty(queries.shape)
+    s = sequences
+    _, num_groups, dim = keys.shape
+    per_group = queries.shape[1] // num_groups
+    num_segments = triton.cdiv(s.pages.shape[1], SEGMENT)
+    num_pairs = s.max_rows * per_group
+    padded = max(16, triton.next_power_of_2(dim))
     tile = attention_tile_for(num_pairs, num_groups * len(s.states), num_segments, dim, out.device)
     parts = out.new_empty(*out.shape[:2], num_segments, padded + 4, dtype=torch.float32) if tile.splits > 1 else None
     # Without this each tile shape may fuse other products into sums.

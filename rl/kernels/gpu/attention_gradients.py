@@ -18,15 +18,17 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rl.kernels import reference
-from rl.kernels.gpu.device import is_hopper
-from rl.kernels.records import Sequences
+from lockstep.rl.kernels import reference
+from lockstep.rl.kernels.gpu.device import is_hopper
+from lockstep.rl.kernels.records import Sequences
 
 TILE, STEP = 128, 32  # the rows whose gradient a program owns, and those of the other side that it takes at a time
 MAX_DIM = 256  # with which a tile and three steps fill the shared memory
 ALIGNMENT = 8  # the copy engine starts at multiples of 16 bytes
-_TILE, _STEP = tl.constexpr(TILE), tl.constexpr(STEP)
-_LOG2_E, _NOTHING = tl.constexpr(math.log2(math.e)), tl.constexpr(-1e30)
+_TILE = tl.constexpr(TILE)
+_STEP = tl.constexpr(STEP)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_NOTHING = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -57,24 +59,33 @@ def _attention_query_gradient(
     BD: tl.constexpr,
 ) -> None:
     """Also leaves each query's `log_sums` (of its weights, in base 2) and `means` (of its weights' gradients)."""
-    head, sequence = tl.program_id(0), tl.program_id(1)
-    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    head = tl.program_id(0)
+    sequence = tl.program_id(1)
+    start = tl.load(starts + sequence)
+    end = tl.load(starts + sequence + 1)
     first = start + (tl.num_programs(2) - 1 - tl.program_id(2)) * _TILE  # the longest tiles come first
     if first >= end:
         return
-    row, column = first + tl.arange(0, _TILE), head // PER_GROUP * DIM
+    row = first + tl.arange(0, _TILE)
+    column = head // PER_GROUP * DIM
     at, inside = _cells(row, end, head, GROUPS * PER_GROUP, DIM, BD)
-    q, g = tl.load(queries + at, mask=inside, other=0.0), tl.load(grad + at, mask=inside, other=0.0)
+    q = tl.load(queries + at, mask=inside, other=0.0)
+    g = tl.load(grad + at, mask=inside, other=0.0)
     mean = tl.sum(tl.load(out + at, mask=inside, other=0.0).to(tl.float32) * g.to(tl.float32), 1)
-    top, denominator = tl.full((_TILE,), _NOTHING, tl.float32), tl.zeros((_TILE,), tl.float32)
+    top = tl.full((_TILE,), _NOTHING, tl.float32)
+    denominator = tl.zeros((_TILE,), tl.float32)
     total = tl.zeros((_TILE, BD), tl.float32)
     for first_key in range(start, tl.minimum(first + _TILE, end), _STEP):
-        k, v = key_steps.load([first_key, column]), value_steps.load([first_key, column])
-        scores, slopes = tl.dot(q, k.T) * (scale * _LOG2_E), tl.dot(g, v.T)
+        k = key_steps.load([first_key, column])
+        v = value_steps.load([first_key, column])
+        scores = tl.dot(q, k.T) * (scale * _LOG2_E)
+        slopes = tl.dot(g, v.T)
         scores = tl.where(first_key + tl.arange(0, _STEP)[None, :] <= row[:, None], scores, _NOTHING)
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, denominator = new_top, denominator * fade + tl.sum(weights, 1)
+        weights = tl.exp2(scores - new_top[:, None])
+        fade = tl.exp2(top - new_top)
+        top = new_top
+        denominator = denominator * fade + tl.sum(weights, 1)
         total = tl.dot((weights * (slopes - mean[:, None])).to(k.dtype), k, total * fade[:, None])
     tl.store(log_sums + head * num_rows + row, top + tl.log2(denominator), mask=row < end)
     tl.store(means + head * num_rows + row, mean, mask=row < end)
@@ -100,21 +111,28 @@ def _attention_key_or_value_gradient(
     OF_KEYS: tl.constexpr,
 ) -> None:
     """Every tile starts at its sequence's end, so programs that run together find their steps in the cache."""
-    group, sequence = tl.program_id(0), tl.program_id(1)
-    first, end = tl.load(starts + sequence) + tl.program_id(2) * _TILE, tl.load(starts + sequence + 1)
+    group = tl.program_id(0)
+    sequence = tl.program_id(1)
+    first = tl.load(starts + sequence) + tl.program_id(2) * _TILE
+    end = tl.load(starts + sequence + 1)
     if first >= end:
         return
-    key, num_steps = first + tl.arange(0, _TILE), tl.cdiv(end - first, _STEP)
+    key = first + tl.arange(0, _TILE)
+    num_steps = tl.cdiv(end - first, _STEP)
     at, inside = _cells(key, end, group, GROUPS, DIM, BD)
-    k, v = tl.load(keys + at, mask=inside, other=0.0), tl.load(values + at, mask=inside, other=0.0)
+    k = tl.load(keys + at, mask=inside, other=0.0)
+    v = tl.load(values + at, mask=inside, other=0.0)
     total = tl.zeros((_TILE, BD), tl.float32)
     for index in range(num_steps * PER_GROUP):
-        first_row, head = first + (num_steps - 1 - index // PER_GROUP) * _STEP, group * PER_GROUP + index % PER_GROUP
+        first_row = first + (num_steps - 1 - index // PER_GROUP) * _STEP
+        head = group * PER_GROUP + index % PER_GROUP
         row = first_row + tl.arange(0, _STEP)
-        q, g = query_steps.load([first_row, head * DIM]), grad_steps.load([first_row, head * DIM])
+        q = query_steps.load([first_row, head * DIM])
+        g = grad_steps.load([first_row, head * DIM])
         log_sum = tl.load(log_sums + head * num_rows + row, mask=row < end, other=-_NOTHING)
         mean = tl.load(means + head * num_rows + row, mask=row < end, other=0.0)
-        scores, slopes = tl.dot(k, q.T) * (scale * _LOG2_E), tl.dot(v, g.T)
+        scores = tl.dot(k, q.T) * (scale * _LOG2_E)
+        slopes = tl.dot(v, g.T)
         weights = tl.where(key[:, None] <= row[None, :], tl.exp2(scores - log_sum[None, :]), 0.0)
         if OF_KEYS:
             total = tl.dot((weights * (slopes - mean[None, :])).to(q.dtype), q, total)
@@ -126,19 +144,22 @@ def _attention_key_or_value_gradient(
 def attention_gradients(
     grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences
 ) -> list[Tensor]:
-    (num_rows, num_heads, dim), num_groups = queries.shape, keys.shape[1]
+    num_rows, num_heads, dim = queries.shape
+    num_groups = keys.shape[1]
     is_usual = dim <= MAX_DIM and dim % ALIGNMENT == 0
     if not (is_usual and is_hopper(out.device)):
         formula = _flash_attention if is_usual else reference.attention
         return reference.gradients(partial(formula, sequences=sequences), [grad], queries, keys, values)
     grad, queries, keys, values, out = (t.contiguous() for t in (grad, queries, keys, values, out))
-    results, padded = [torch.empty_like(t) for t in (queries, keys, values)], max(16, triton.next_power_of_2(dim))
+    results = [torch.empty_like(t) for t in (queries, keys, values)]
+    padded = max(16, triton.next_power_of_2(dim))
     grad_steps, query_steps, key_steps, value_steps = (
         TensorDescriptor.from_tensor(t.flatten(1), [STEP, padded]) for t in (grad, queries, keys, values)
     )
     log_sums, means = (out.new_empty(num_heads, num_rows, dtype=torch.float32) for _ in range(2))
     shared = log_sums, means, sequences.starts, num_rows, dim**-0.5, num_groups, num_heads // num_groups, dim, padded
-    tiles, options = (len(sequences.states), triton.cdiv(sequences.max_rows, TILE)), {"num_warps": 8, "num_stages": 3}
+    tiles = (len(sequences.states), triton.cdiv(sequences.max_rows, TILE))
+    options = {"num_warps": 8, "num_stages": 3}
     _attention_query_gradient[num_heads, *tiles](
         grad, queries, key_steps, value_steps, out, results[0], *shared, **options
     )
@@ -150,7 +171,8 @@ def attention_gradients(
 
 
 def _flash_attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
-    starts, longest = sequences.starts, sequences.max_rows
+    starts = sequences.starts
+    longest = sequences.max_rows
     out = varlen_attn(queries, keys, values, starts, starts, longest, longest, window_size=(-1, 0))
     assert isinstance(out, Tensor)
     return out

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.runtime import Autotuner, KernelInterface, OutOfResources
 
-from rl.kernels import reference
-from rl.kernels.chunked_delta import chunked_delta_rule
-from rl.kernels.gpu.device import is_after_hopper
-from rl.kernels.records import Sequences
+from lockstep.rl.kernels import reference
+from lockstep.rl.kernels.chunked_delta import chunked_delta_rule
+from lockstep.rl.kernels.gpu.device import is_after_hopper
+from lockstep.rl.kernels.records import Sequences
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,8 @@ def differentiable_delta_rule(
 def _fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences) -> Tensor:
     """Squeezing, unlike indexing, has a gradient that copies nothing."""
     operands = (t.unsqueeze(0) for t in (q, k, v, log_decay, beta))
-    rule, chunks = _hurried_fla(), _fla_chunks(sequences.host_starts, q.device)
+    rule = _hurried_fla()
+    chunks = _fla_chunks(sequences.host_starts, q.device)
     out, _ = rule(
         *operands, cu_seqlens=sequences.starts, chunk_indices=chunks, chunk_size=FLA_CHUNK, disable_recompute=True
     )
@@ -62,8 +63,10 @@ def _fla_chunks(host_starts: Tensor, device: torch.device) -> Tensor:
 @cache
 def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
     """Triton 3.6 miscompiles some shapes of FLA's backward, so a shape is used only once it has matched fp64."""
-    device, lengths = torch.device("cuda"), [200, 1, 64, 135]
-    sequences, generator = Sequences.whole(lengths, device), torch.Generator(device).manual_seed(0)
+    device = torch.device("cuda")
+    lengths = [200, 1, 64, 135]
+    sequences = Sequences.whole(lengths, device)
+    generator = torch.Generator(device).manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(sum(lengths), *shape, device=device, generator=generator)
@@ -111,7 +114,8 @@ def pinned_fla() -> Callable[..., Any]:
         return [config.num_warps != 4, abs(config.num_stages - 2), -blocks]
 
     for tuner in _fla_tuners():
-        tuner._bench, tuner.cache_results = rank, False
+        tuner._bench = rank
+        tuner.cache_results = False
     return chunk_gated_delta_rule
 
 

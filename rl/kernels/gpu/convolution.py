@@ -9,10 +9,10 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rl.kernels.gpu.device import can_overlap, take_turn
-from rl.kernels.gpu.rowwise import silu
-from rl.kernels.records import Sequences
-from rl.kernels.reference import UNIT_EPS
+from lockstep.rl.kernels.gpu.device import can_overlap, take_turn
+from lockstep.rl.kernels.gpu.rowwise import silu
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.kernels.reference import UNIT_EPS
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
 _ROWS = 16
@@ -79,17 +79,22 @@ def _convolve(
     """Some rows of one head. Only the first rows of a sequence have to look in the pool."""
     first = gl.program_id(0).to(gl.int64) * BT
     offset, within = _axes(BT, BD)
-    row, channel = gl.minimum(first + offset, num_rows - 1), gl.program_id(1) * DIM + within
-    inside, is_unit = (within < DIM) & (channel < CHANNELS), gl.program_id(1) < UNIT_HEADS
+    row = gl.minimum(first + offset, num_rows - 1)
+    channel = gl.program_id(1) * DIM + within
+    inside = (within < DIM) & (channel < CHANNELS)
+    is_unit = gl.program_id(1) < UNIT_HEADS
     last_start = gl.load(starts + gl.load(owners + gl.minimum(first + BT, num_rows) - 1))
     if first - last_start >= KEPT:
         window: tl.tuple = ()
         for tap in gl.static_range(KEPT + 1):
             window += (gl.load(x + (row + tap - KEPT) * STRIDE + channel, mask=inside, other=0.0),)
     else:
-        sequence, window = gl.load(owners + row), ()
-        start, slot = gl.load(starts + sequence).to(gl.int64), gl.load(states + sequence).to(gl.int64)
-        new, history = x + start * STRIDE, pool + slot * CHANNELS * KEPT
+        sequence = gl.load(owners + row)
+        window = ()
+        start = gl.load(starts + sequence).to(gl.int64)
+        slot = gl.load(states + sequence).to(gl.int64)
+        new = x + start * STRIDE
+        history = pool + slot * CHANNELS * KEPT
         for tap in gl.static_range(KEPT + 1):
             window += (_input(new, history, row - start + tap - KEPT, channel, inside, slot, STRIDE, KEPT),)
     gl.store(out + row * CHANNELS + channel, _activate(window, taps, channel, inside, is_unit, KEPT), mask=inside)
@@ -111,12 +116,15 @@ def _keep_inputs(
     KEEPS_STATE: tl.constexpr,
 ) -> None:
     sequence = gl.program_id(0)
-    start, slot = gl.load(starts + sequence).to(gl.int64), gl.load(states + sequence).to(gl.int64)
-    count, snapshot_row = gl.load(starts + sequence + 1) - start, gl.load(snapshot_rows + sequence).to(gl.int64)
+    start = gl.load(starts + sequence).to(gl.int64)
+    slot = gl.load(states + sequence).to(gl.int64)
+    count = gl.load(starts + sequence + 1) - start
+    snapshot_row = gl.load(snapshot_rows + sequence).to(gl.int64)
     channel, kept = _axes(BC, BK)
     channel += gl.program_id(1) * BC
     inside = (channel < CHANNELS) & (kept < KEPT) & (slot >= 0)
-    new, history = x + start * STRIDE, pool + slot * CHANNELS * KEPT
+    new = x + start * STRIDE
+    history = pool + slot * CHANNELS * KEPT
     if snapshot_row > 0:
         earlier = _input(new, history, snapshot_row - KEPT + kept, channel, inside, slot, STRIDE, KEPT)
         snapshot = pool + gl.load(snapshots + sequence).to(gl.int64) * CHANNELS * KEPT
@@ -150,10 +158,13 @@ def _convolve_and_keep(
     """Some heads of a sequence that has one new row, as in decoding."""
     take_turn()
     head, within = _axes(BH, BD)
-    row, head = gl.program_id(0).to(gl.int64), gl.program_id(1) * BH + head
-    channel, slot = head * DIM + within, gl.load(states + row).to(gl.int64)
+    row = gl.program_id(0).to(gl.int64)
+    head = gl.program_id(1) * BH + head
+    channel = head * DIM + within
+    slot = gl.load(states + row).to(gl.int64)
     inside = (within < DIM) & (channel < CHANNELS)
-    new, history = x + row * STRIDE, pool + slot * CHANNELS * KEPT
+    new = x + row * STRIDE
+    history = pool + slot * CHANNELS * KEPT
     window: tl.tuple = ()
     for tap in gl.static_range(KEPT):
         window += (gl.load(history + channel * KEPT + tap, mask=inside & (slot >= 0), other=0.0),)
@@ -175,10 +186,14 @@ def _convolve_and_keep(
 def causal_conv(
     x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor
 ) -> Tensor:
-    out, s, (_, num_channels, kept) = x.new_empty(x.shape), sequences, pool.shape
-    sizes, num_heads = (x.stride(0), num_channels, kept), triton.cdiv(num_channels, key_dim)
+    out = x.new_empty(x.shape)
+    s = sequences
+    _, num_channels, kept = pool.shape
+    sizes = (x.stride(0), num_channels, kept)
+    num_heads = triton.cdiv(num_channels, key_dim)
     heads = 2 * num_key_heads, key_dim, triton.next_power_of_2(key_dim)
-    slots, padded = (s.states, s.snapshots, s.snapshot_rows), triton.next_power_of_2(kept)
+    slots = (s.states, s.snapshots, s.snapshot_rows)
+    padded = triton.next_power_of_2(kept)
     if s.max_rows == 1 and s.keeps_state:
         _convolve_and_keep[len(x), triton.cdiv(num_heads, 4)](
             x,

@@ -13,10 +13,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
-from rl.kernels.gpu.device import can_overlap, prefetch, take_turn
-from rl.kernels.gpu.rowwise import load_fp32
-from rl.kernels.gpu.tiles import delta_channels_for
-from rl.kernels.records import Sequences
+from lockstep.rl.kernels.gpu.device import can_overlap, prefetch, take_turn
+from lockstep.rl.kernels.gpu.rowwise import load_fp32
+from lockstep.rl.kernels.gpu.tiles import delta_channels_for
+from lockstep.rl.kernels.records import Sequences
 
 _RUN = tl.constexpr(32)
 _AHEAD = tl.constexpr(16)  # how many tokens ahead the cache is filled
@@ -34,8 +34,10 @@ def _delta_gates(
     BH: tl.constexpr,
 ) -> None:
     take_turn()
-    row, head = tl.program_id(0).to(tl.int64), tl.arange(0, BH)
-    inside, source = head < HEADS, beta_alpha + row * stride + head
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.arange(0, BH)
+    inside = head < HEADS
+    source = beta_alpha + row * stride + head
     step = load_fp32(source + HEADS, inside) + load_fp32(dt_bias + head, inside)
     softplus = tl.where(step > 20, step, libdevice.log1p(tl.exp(step)))
     tl.store(log_decay + row * HEADS + head, -tl.exp(load_fp32(a_log + head, inside)) * softplus, mask=inside)
@@ -112,22 +114,32 @@ def _delta_rule(
     """A warp owns BV value channels of one head. It loads the next token while it works on the current one."""
     take_turn()
     LAYOUT: tl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [1, 1], [1, 0])
-    head, sequence = gl.program_id(1), gl.program_id(2)
-    start, slot = gl.load(starts + sequence).to(gl.int64), gl.load(states + sequence).to(gl.int64)
-    count, snapshot_row = gl.load(starts + sequence + 1) - start.to(gl.int32), gl.load(snapshot_rows + sequence)
+    head = gl.program_id(1)
+    sequence = gl.program_id(2)
+    start = gl.load(starts + sequence).to(gl.int64)
+    slot = gl.load(states + sequence).to(gl.int64)
+    count = gl.load(starts + sequence + 1) - start.to(gl.int32)
+    snapshot_row = gl.load(snapshot_rows + sequence)
     dv = gl.program_id(0) * BV + gl.arange(0, BV, gl.SliceLayout(1, LAYOUT))
-    lane, inside = gl.arange(0, _RUN, gl.SliceLayout(0, LAYOUT))[None, :], dv[:, None] < DV
+    lane = gl.arange(0, _RUN, gl.SliceLayout(0, LAYOUT))[None, :]
+    inside = dv[:, None] < DV
     cells = pool + (head * DV + dv[:, None]) * DK
     state = _load_runs(cells + slot * HEADS * DV * DK, lane, inside & (slot >= 0), DK)
 
     WIDTH: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
-    row, gate = qkv + start * WIDTH, start * HEADS + head
-    q_at, head_at = head // (HEADS // KEY_HEADS) * DK, 2 * KEY_HEADS * DK + head * DV
-    k_at, v_at = q_at + KEY_HEADS * DK, head_at + gl.minimum(dv, DV - 1)
+    row = qkv + start * WIDTH
+    gate = start * HEADS + head
+    q_at = head // (HEADS // KEY_HEADS) * DK
+    head_at = 2 * KEY_HEADS * DK + head * DV
+    k_at = q_at + KEY_HEADS * DK
+    v_at = head_at + gl.minimum(dv, DV - 1)
     line = gl.arange(0, 8, gl.BlockedLayout([1], [32], [1], [0]))
     lines = gl.where(line < 4, gl.where(line < 2, q_at, k_at) + line % 2 * (DK - 1), head_at + gl.program_id(0) * BV)
-    k, v = _widen(_load_runs(row + k_at, lane, None, DK)), gl.load(row + v_at)
-    q, g, b = _widen(_load_runs(row + q_at, lane, None, DK)), gl.load(log_decay + gate), gl.load(beta + gate)
+    k = _widen(_load_runs(row + k_at, lane, None, DK))
+    v = gl.load(row + v_at)
+    q = _widen(_load_runs(row + q_at, lane, None, DK))
+    g = gl.load(log_decay + gate)
+    b = gl.load(beta + gate)
     for part in range(2):  # up to the snapshot, and from there
         for done in range(snapshot_row * part, gl.where(part == 0, snapshot_row, count)):
             ahead = gl.minimum(count - 1 - done, _AHEAD)
@@ -135,12 +147,19 @@ def _delta_rule(
             prefetch(gl.where(line == 0, log_decay, beta) + gate + ahead * HEADS)
             row += gl.minimum(ahead, 1) * WIDTH
             next_gate = gate + gl.minimum(ahead, 1) * HEADS
-            next_k, next_q = _load_runs(row + k_at, lane, None, DK), _load_runs(row + q_at, lane, None, DK)
-            next_v, next_g, next_b = gl.load(row + v_at), gl.load(log_decay + next_gate), gl.load(beta + next_gate)
+            next_k = _load_runs(row + k_at, lane, None, DK)
+            next_q = _load_runs(row + q_at, lane, None, DK)
+            next_v = gl.load(row + v_at)
+            next_g = gl.load(log_decay + next_gate)
+            next_b = gl.load(beta + next_gate)
             if done < count:  # always, but without a branch the assembler moves the loads down to their first use
                 state = _write(state, k, v, g, b)
                 gl.store(out + gate * DV + dv, _read(state, q) * scale, mask=dv < DV)
-            q, k, v, g, b = _widen(next_q), _widen(next_k), next_v, next_g, next_b
+            q = _widen(next_q)
+            k = _widen(next_k)
+            v = next_v
+            g = next_g
+            b = next_b
             gate += HEADS
         target = gl.where(part == 0, gl.load(snapshots + sequence).to(gl.int64), slot)
         if gl.where(part == 0, snapshot_row > 0, slot >= 0 if KEEPS_STATE else False):
@@ -152,7 +171,8 @@ def _delta_rule(
 def delta_rule(
     qkv: Tensor, log_decay: Tensor, beta: Tensor, num_key_heads: int, sequences: Sequences, pool: Tensor
 ) -> Tensor:
-    s, (_, num_heads, value_dim, key_dim) = sequences, pool.shape
+    s = sequences
+    _, num_heads, value_dim, key_dim = pool.shape
     out = qkv.new_empty(len(qkv), num_heads * value_dim)
     channels = delta_channels_for(len(s.states) * out.shape[1], out.device)
     _delta_rule[triton.cdiv(value_dim, channels), num_heads, len(s.states)](

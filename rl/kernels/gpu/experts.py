@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl.kernels.gpu.device import can_overlap, take_turn
-from rl.kernels.gpu.products import add_low_rank, base_product, stored
-from rl.kernels.gpu.rowwise import load_fp32
-from rl.kernels.gpu.tiles import expert_tile_for
-from rl.kernels.records import BLOCK, PLANE, LowRank, Routes, Weight
+from lockstep.rl.kernels.gpu.device import can_overlap, take_turn
+from lockstep.rl.kernels.gpu.products import add_low_rank, base_product, stored
+from lockstep.rl.kernels.gpu.rowwise import load_fp32
+from lockstep.rl.kernels.gpu.tiles import expert_tile_for
+from lockstep.rl.kernels.records import BLOCK, PLANE, LowRank, Routes, Weight
 
-_PLANE, _BLOCK = tl.constexpr(PLANE), tl.constexpr(BLOCK)
+_PLANE = tl.constexpr(PLANE)
+_BLOCK = tl.constexpr(BLOCK)
 
 
 @triton.jit
@@ -29,7 +30,9 @@ def _route(
     BK: tl.constexpr,
 ) -> None:
     take_turn()
-    row, expert, place = tl.program_id(0).to(tl.int64), tl.arange(0, BE), tl.arange(0, BK)
+    row = tl.program_id(0).to(tl.int64)
+    expert = tl.arange(0, BE)
+    place = tl.arange(0, BK)
     left = tl.load(logits + row * EXPERTS + expert, mask=expert < EXPERTS, other=-float("inf"))
     best = tl.full((BK,), -float("inf"), tl.float32)
     for j in tl.static_range(TOP_K):
@@ -37,14 +40,16 @@ def _route(
         # The bound keeps a row of NaN, which padding may hold, from naming an expert that does not exist.
         chosen = tl.min(tl.where(left == top, expert, EXPERTS - 1))
         tl.store(choices + row * TOP_K + j, chosen)
-        best, left = tl.where(place == j, top, best), tl.where(expert == chosen, -float("inf"), left)
+        best = tl.where(place == j, top, best)
+        left = tl.where(expert == chosen, -float("inf"), left)
     shares = tl.exp(best - tl.max(best))
     tl.store(weights + row * TOP_K + place, shares / tl.sum(shares), mask=place < TOP_K)
 
 
 def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     weights = logits.new_empty(len(logits), top_k)
-    choices, sizes = torch.empty_like(weights, dtype=torch.int64), (logits.shape[1], top_k)
+    choices = torch.empty_like(weights, dtype=torch.int64)
+    sizes = (logits.shape[1], top_k)
     _route[(len(logits),)](
         logits.contiguous(),
         choices,
@@ -69,8 +74,10 @@ def _combine(
     BW: tl.constexpr,
 ) -> None:
     take_turn()
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BW + tl.arange(0, BW)
-    total, inside = tl.zeros((BW,), tl.float32), column < WIDTH
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BW + tl.arange(0, BW)
+    total = tl.zeros((BW,), tl.float32)
+    inside = column < WIDTH
     for j in tl.static_range(TOP_K):
         pair = row * TOP_K + j
         total = tl.fma(load_fp32(routed + pair * WIDTH + column, inside), tl.load(weights + pair), total)
@@ -80,7 +87,8 @@ def _combine(
 
 
 def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
-    out, inputs = shared.new_empty(shared.shape), (t.contiguous() for t in (routed, weights, shared, shared_gate))
+    out = shared.new_empty(shared.shape)
+    inputs = (t.contiguous() for t in (routed, weights, shared, shared_gate))
     _combine[len(out), triton.cdiv(out.shape[1], 1024)](
         *inputs, out, out.shape[1], weights.shape[1], 1024, launch_pdl=can_overlap(out.device)
     )
@@ -133,8 +141,10 @@ def _grouped_matmul(
     expert, first, end = _find_tile(starts, tl.program_id(0) // tl.cdiv(N, BN), EXPERTS, BE, BM)
     if end == 0:
         return
-    m, n = first + tl.arange(0, BM), tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
-    pair, output = tl.load(order + tl.minimum(m, end - 1)), expert * N + tl.minimum(n, N - 1)
+    m = first + tl.arange(0, BM)
+    n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
+    pair = tl.load(order + tl.minimum(m, end - 1))
+    output = expert * N + tl.minimum(n, N - 1)
     total = base_product(x, w, scales, zeros, pair // PAIRS_PER_ROW, output, K, GROUP, SPAN, BK)
     if h is not None:
         total = add_low_rank(total, h, b, pair, output, RANK)
@@ -148,7 +158,9 @@ def grouped_matmul(
     x: Tensor, weight: Weight, out: Tensor, routes: Routes, low_rank: LowRank | None = None, scale: Tensor | None = None
 ) -> None:
     assert out.is_contiguous()
-    (num_pairs, num_outputs), num_experts, (tensors, groups) = out.shape, routes.num_experts, stored(weight)
+    num_pairs, num_outputs = out.shape
+    num_experts = routes.num_experts
+    tensors, groups = stored(weight)
     tile = expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, groups[0] > 0, x.device)
     _grouped_matmul[(_most_tiles(routes, tile.rows) * triton.cdiv(num_outputs, tile.outputs),)](
         *(x.contiguous(), *tensors, *(low_rank or (None, None)), scale, out, routes.order, routes.starts),
@@ -183,8 +195,10 @@ def _grouped_mm(
     expert, first, end = _find_tile(starts, tl.program_id(0) // BLOCKS, EXPERTS, BE, BM)
     if end == 0:
         return
-    m, block = first + tl.arange(0, BM), tl.program_id(0) % BLOCKS
-    pair, k = tl.load(order + tl.minimum(m, end - 1)), block * _BLOCK + tl.arange(0, _BLOCK)
+    m = first + tl.arange(0, BM)
+    block = tl.program_id(0) % BLOCKS
+    pair = tl.load(order + tl.minimum(m, end - 1))
+    k = block * _BLOCK + tl.arange(0, _BLOCK)
     total = tl.zeros((BM, _BLOCK), tl.float32)
     for n_first in range(0, N, BN):
         n = n_first + tl.arange(0, BN)
@@ -196,14 +210,16 @@ def _grouped_mm(
             words = tl.load(w + output * (K // 4) + block * _PLANE + tl.arange(0, _PLANE)[None, :])
             codes = (words[:, None, :] >> 4 * plane[:, :, None] & 15).to(tl.float32)
             group = output * (K // GROUP) + (block * _BLOCK + plane * _PLANE) // GROUP
-            scale, zero = tl.load(scales + group).to(tl.float32), tl.load(zeros + group).to(tl.float32)
+            scale = tl.load(scales + group).to(tl.float32)
+            zero = tl.load(zeros + group).to(tl.float32)
             weights = tl.reshape(((codes - zero[:, :, None]) * scale[:, :, None]).to(tl.bfloat16), (BN, _BLOCK))
         total = tl.dot(tl.load(grad + pair[:, None] * N + n[None, :], mask=n[None, :] < N, other=0.0), weights, total)
     tl.store(out + pair[:, None] * K + k[None, :], total, mask=(m[:, None] < end) & (k[None, :] < K))
 
 
 def grouped_mm(grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
-    out, (tensors, (group_size, _)) = grad.new_empty(len(grad), weight.shape[1]), stored(weight)
+    out = grad.new_empty(len(grad), weight.shape[1])
+    tensors, (group_size, _) = stored(weight)
     _grouped_mm[(_most_tiles(routes, 128) * triton.cdiv(out.shape[1], BLOCK),)](
         *(grad.contiguous(), *tensors, out, routes.order, routes.starts, grad.shape[1], out.shape[1]),
         *(routes.num_experts, triton.next_power_of_2(routes.num_experts), group_size, 128, 64),
@@ -228,8 +244,10 @@ def _grouped_outer(
 ) -> None:
     """A program walks all of one expert's pairs in order, so there is no atomic and every run gives the same bits."""
     expert = tl.program_id(2).to(tl.int64)
-    n, k = (tl.program_id(0) * BN + tl.arange(0, BN))[:, None], (tl.program_id(1) * BK + tl.arange(0, BK))[None, :]
-    end, total = tl.load(starts + expert + 1), tl.zeros((BN, BK), tl.float32)
+    n = (tl.program_id(0) * BN + tl.arange(0, BN))[:, None]
+    k = (tl.program_id(1) * BK + tl.arange(0, BK))[None, :]
+    end = tl.load(starts + expert + 1)
+    total = tl.zeros((BN, BK), tl.float32)
     for first in range(tl.load(starts + expert), end, 32):
         m = first + tl.arange(0, 32)
         pair = tl.load(order + m, mask=m < end, other=0)
@@ -241,10 +259,8 @@ def _grouped_outer(
 
 def grouped_outer(left: Tensor, right: Tensor, routes: Routes) -> Tensor:
     widths = left.shape[1], right.shape[1]
-    out, blocks = (
-        left.new_empty(routes.num_experts, *widths, dtype=torch.float32),
-        [128 if n > 64 else 16 for n in widths],
-    )
+    out = left.new_empty(routes.num_experts, *widths, dtype=torch.float32)
+    blocks = [128 if n > 64 else 16 for n in widths]
     _grouped_outer[*map(triton.cdiv, widths, blocks), routes.num_experts](
         left.contiguous(),
         right.contiguous(),

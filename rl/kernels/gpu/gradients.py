@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from rl.kernels.gpu.rowwise import WIDE, load_fp32, norm_launch, silu
-from rl.kernels.records import Sequences
-from rl.kernels.reference import UNIT_EPS
+from lockstep.rl.kernels.gpu.rowwise import WIDE, load_fp32, norm_launch, silu
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.kernels.reference import UNIT_EPS
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
 _CONV_ROWS = 16
@@ -24,9 +24,12 @@ def _silu_slope(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _swiglu(grad: tl.tensor, gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, BW: tl.constexpr) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BW + tl.arange(0, BW)
-    inside, at = column < width, 2 * row * width + column
-    g, gate = load_fp32(grad + row * width + column, inside), load_fp32(gate_up + at, inside)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BW + tl.arange(0, BW)
+    inside = column < width
+    at = 2 * row * width + column
+    g = load_fp32(grad + row * width + column, inside)
+    gate = load_fp32(gate_up + at, inside)
     tl.store(out + at, g * load_fp32(gate_up + at + width, inside) * _silu_slope(gate), mask=inside)
     tl.store(out + at + width, g * silu(gate), mask=inside)
 
@@ -50,7 +53,8 @@ def _sigmoid_gate(
     BW: tl.constexpr,
 ) -> None:
     column = tl.program_id(1) * BW + tl.arange(0, BW)
-    inside, at = column < width, tl.program_id(0).to(tl.int64) * width + column
+    inside = column < width
+    at = tl.program_id(0).to(tl.int64) * width + column
     share = tl.sigmoid(load_fp32(gate + at, inside))
     g = load_fp32(grad + at, inside) * share
     tl.store(grad_x + at, g, mask=inside)
@@ -58,7 +62,8 @@ def _sigmoid_gate(
 
 
 def sigmoid_gate_gradients(grad: Tensor, x: Tensor, gate: Tensor) -> list[Tensor]:
-    grads, inputs = [x.new_empty(x.shape) for _ in range(2)], (t.contiguous() for t in (grad, x, gate))
+    grads = [x.new_empty(x.shape) for _ in range(2)]
+    inputs = (t.contiguous() for t in (grad, x, gate))
     _sigmoid_gate[len(x), triton.cdiv(x.shape[1], WIDE)](*inputs, *grads, x.shape[1], WIDE)
     return grads
 
@@ -73,15 +78,19 @@ def _logits(
     VOCAB: tl.constexpr,
     BW: tl.constexpr,
 ) -> None:
-    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BW + tl.arange(0, BW)
-    chosen, logprob, scores = tl.load(tokens + row), tl.load(logprobs + row), logits + row * VOCAB
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * BW + tl.arange(0, BW)
+    chosen = tl.load(tokens + row)
+    logprob = tl.load(logprobs + row)
+    scores = logits + row * VOCAB
     share = tl.exp((load_fp32(scores + token, token < VOCAB) - tl.load(scores + chosen)) * coldness + logprob)
     slope = -tl.where(token == chosen, libdevice.expm1(logprob), share)
     tl.store(out + row * VOCAB + token, slope, mask=token < VOCAB)
 
 
 def logprob_slopes(logits: Tensor, temperature: float, tokens: Tensor, logprobs: Tensor) -> Tensor:
-    out, vocab_size = torch.empty_like(logits, dtype=torch.bfloat16), logits.shape[1]
+    out = torch.empty_like(logits, dtype=torch.bfloat16)
+    vocab_size = logits.shape[1]
     _logits[len(out), triton.cdiv(vocab_size, 4 * WIDE)](
         logits, tokens.contiguous(), logprobs, out, 1 / temperature, vocab_size, 4 * WIDE
     )
@@ -103,12 +112,16 @@ def _rms_norm(
     BR: tl.constexpr,
     BW: tl.constexpr,
 ) -> None:
-    row, run, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BR + tl.arange(0, BR), tl.arange(0, BW)
-    inside, column = (run[:, None] < RUNS) & (channel[None, :] < WIDTH), run[:, None] * WIDTH + channel[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    run = tl.program_id(1) * BR + tl.arange(0, BR)
+    channel = tl.arange(0, BW)
+    inside = (run[:, None] < RUNS) & (channel[None, :] < WIDTH)
+    column = run[:, None] * WIDTH + channel[None, :]
     at = row * RUNS * WIDTH + column
     values = load_fp32(x + at, inside)
     factor = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
-    unit, g = values * factor, load_fp32(grad + at, inside) * load_fp32(gain + channel, channel < WIDTH)[None, :]
+    unit = values * factor
+    g = load_fp32(grad + at, inside) * load_fp32(gain + channel, channel < WIDTH)[None, :]
     if gate is not None:
         gates = load_fp32(gate + row * GATE_STRIDE + column, inside)
         tl.store(grad_gate + at, g * unit * _silu_slope(gates), mask=inside)
@@ -117,7 +130,8 @@ def _rms_norm(
 
 
 def rms_norm_gradients(grad: Tensor, x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> list[Tensor]:
-    grad_x, grad_gate = x.new_empty(x.shape), None if gate is None else x.new_empty(x.shape)
+    grad_x = x.new_empty(x.shape)
+    grad_gate = None if gate is None else x.new_empty(x.shape)
     grid, options = norm_launch(x, gain, gate)
     _rms_norm[grid](grad.contiguous(), x.contiguous(), gain, gate, grad_x, grad_gate, eps, **options)
     return [grad_x] if grad_gate is None else [grad_x, grad_gate]
@@ -143,7 +157,8 @@ def _conv_activation(
     row = (tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT))[:, None]
     channel = (tl.program_id(1) * DIM + tl.arange(0, BD))[None, :]
     is_channel = (tl.arange(0, BD)[None, :] < DIM) & (channel < CHANNELS)
-    inside, position = is_channel & (row < num_rows), tl.load(positions + row, mask=row < num_rows, other=0)
+    inside = is_channel & (row < num_rows)
+    position = tl.load(positions + row, mask=row < num_rows, other=0)
     total = tl.zeros((BT, BD), tl.float32)
     for back in tl.static_range(TAPS):
         earlier = load_fp32(x + (row - back) * STRIDE + channel, inside & (position >= back))
@@ -170,7 +185,8 @@ def _conv_taps(
 ) -> None:
     """Each input gathers from the later rows of its own sequence."""
     row = (tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT))[:, None]
-    channel, total = (tl.program_id(1) * BC + tl.arange(0, BC))[None, :], tl.zeros((BT, BC), tl.float32)
+    channel = (tl.program_id(1) * BC + tl.arange(0, BC))[None, :]
+    total = tl.zeros((BT, BC), tl.float32)
     for ahead in tl.static_range(TAPS):
         reaches = tl.load(positions + row + ahead, mask=row + ahead < num_rows, other=-1) >= ahead
         later = load_fp32(grad + (row + ahead) * CHANNELS + channel, reaches & (channel < CHANNELS))
@@ -181,8 +197,10 @@ def _conv_taps(
 def causal_conv_gradient(
     grad: Tensor, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences
 ) -> Tensor:
-    (num_rows, num_channels), bands = x.shape, triton.cdiv(len(x), _CONV_ROWS)
-    before_silu, out = x.new_empty(x.shape), x.new_empty(x.shape)
+    num_rows, num_channels = x.shape
+    bands = triton.cdiv(len(x), _CONV_ROWS)
+    before_silu = x.new_empty(x.shape)
+    out = x.new_empty(x.shape)
     _conv_activation[bands, triton.cdiv(num_channels, key_dim)](
         *(grad.contiguous(), x, taps, sequences.positions, before_silu, num_rows, x.stride(0), *taps.shape),
         *(2 * num_key_heads, key_dim, _CONV_ROWS, triton.next_power_of_2(key_dim)),
@@ -205,9 +223,13 @@ def _delta_gates(
     HEADS: tl.constexpr,
     BH: tl.constexpr,
 ) -> None:
-    row, head = tl.program_id(0).to(tl.int64), tl.arange(0, BH)
-    inside, source, at = head < HEADS, beta_alpha + row * stride + head, row * HEADS + head
-    write, step = load_fp32(source, inside), load_fp32(source + HEADS, inside) + load_fp32(dt_bias + head, inside)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.arange(0, BH)
+    inside = head < HEADS
+    source = beta_alpha + row * stride + head
+    at = row * HEADS + head
+    write = load_fp32(source, inside)
+    step = load_fp32(source + HEADS, inside) + load_fp32(dt_bias + head, inside)
     for_write = load_fp32(grad_beta + at, inside) * tl.sigmoid(write) * tl.sigmoid(-write)
     for_step = load_fp32(grad_log_decay + at, inside) * -tl.exp(load_fp32(a_log + head, inside)) * tl.sigmoid(step)
     tl.store(out + 2 * row * HEADS + head, for_write, mask=inside)
@@ -215,7 +237,8 @@ def _delta_gates(
 
 
 def delta_gates_gradient(grads: Sequence[Tensor], beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
-    out, sizes = beta_alpha.new_empty(beta_alpha.shape), (len(a_log), triton.next_power_of_2(len(a_log)))
+    out = beta_alpha.new_empty(beta_alpha.shape)
+    sizes = (len(a_log), triton.next_power_of_2(len(a_log)))
     inputs = *(grad.contiguous() for grad in grads), beta_alpha, a_log, dt_bias
     _delta_gates[(len(out),)](*inputs, out, beta_alpha.stride(0), *sizes, num_warps=1)
     return out

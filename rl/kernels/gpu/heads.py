@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl.kernels.gpu.device import can_overlap, take_turn
-from rl.kernels.gpu.rowwise import load_fp32
-from rl.kernels.records import Heads, Rotation, Sequences
+from lockstep.rl.kernels.gpu.device import can_overlap, take_turn
+from lockstep.rl.kernels.gpu.rowwise import load_fp32
+from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 
 
 @triton.jit
@@ -26,8 +26,10 @@ def _rotated(
     BD: tl.constexpr,
 ) -> tl.tensor:
     channel = tl.arange(0, BD)
-    turns, partner = channel < 2 * HALF, tl.where(channel < HALF, channel + HALF, channel - HALF)
-    own, other = load_fp32(head + channel, channel < DIM), load_fp32(head + partner, turns)
+    turns = channel < 2 * HALF
+    partner = tl.where(channel < HALF, channel + HALF, channel - HALF)
+    own = load_fp32(head + channel, channel < DIM)
+    other = load_fp32(head + partner, turns)
     if gain is not None:
         factor = tl.rsqrt(tl.sum(own * own) / DIM + eps)
         own = own * factor * load_fp32(gain + channel, channel < DIM)
@@ -58,17 +60,22 @@ def _split_heads(
 ) -> None:
     """One program per query head and its gate, and one more per group for the key and the value."""
     take_turn()
-    row, group, index = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    channel, position = tl.arange(0, BD), tl.load(positions + row)
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1)
+    index = tl.program_id(2)
+    channel = tl.arange(0, BD)
+    position = tl.load(positions + row)
     inside = channel < DIM
     first = qkv + (row * GROUPS + group) * (PER_GROUP * (1 + GATED) + 2) * DIM
     if index < PER_GROUP:
-        query, head = first + index * DIM, ((row * GROUPS + group) * PER_GROUP + index) * DIM + channel
+        query = first + index * DIM
+        head = ((row * GROUPS + group) * PER_GROUP + index) * DIM + channel
         tl.store(queries + head, _rotated(query, query_gain, frequencies, position, eps, DIM, HALF, BD), mask=inside)
         if GATED:
             tl.store(gates + head, tl.load(query + PER_GROUP * DIM + channel, mask=inside), mask=inside)
     else:
-        key, slot = first + PER_GROUP * (1 + GATED) * DIM, (tl.load(written + row) * GROUPS + group) * DIM + channel
+        key = first + PER_GROUP * (1 + GATED) * DIM
+        slot = (tl.load(written + row) * GROUPS + group) * DIM + channel
         tl.store(keys + slot, _rotated(key, key_gain, frequencies, position, eps, DIM, HALF, BD), mask=inside)
         tl.store(values + slot, tl.load(key + DIM + channel, mask=inside), mask=inside)
 
@@ -101,11 +108,13 @@ def _unrotated(
     BD: tl.constexpr,
 ) -> tl.tensor:
     """The gradient of `_rotated`: a turn the other way, and then back through the norm."""
-    g, channel = _rotated(grad, None, frequencies, -position, eps, DIM, HALF, BD), tl.arange(0, BD)
+    g = _rotated(grad, None, frequencies, -position, eps, DIM, HALF, BD)
+    channel = tl.arange(0, BD)
     if gain is not None:
         own = load_fp32(head + channel, channel < DIM)
         factor = tl.rsqrt(tl.sum(own * own) / DIM + eps)
-        unit, g = own * factor, g * load_fp32(gain + channel, channel < DIM)
+        unit = own * factor
+        g = g * load_fp32(gain + channel, channel < DIM)
         g = factor * (g - unit * (tl.sum(g * unit) / DIM))
     return g
 
@@ -130,16 +139,22 @@ def _join_gradients(
     HALF: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
-    row, index, channel = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.arange(0, BD)
-    group, position, inside = row * GROUPS + tl.program_id(1), tl.load(positions + row), channel < DIM
+    row = tl.program_id(0).to(tl.int64)
+    index = tl.program_id(2)
+    channel = tl.arange(0, BD)
+    group = row * GROUPS + tl.program_id(1)
+    position = tl.load(positions + row)
+    inside = channel < DIM
     first = group * (PER_GROUP * (1 + GATED) + 2) * DIM
     if index < PER_GROUP:
-        at, head = first + index * DIM, (group * PER_GROUP + index) * DIM
+        at = first + index * DIM
+        head = (group * PER_GROUP + index) * DIM
         grad = _unrotated(queries + head, qkv + at, query_gain, frequencies, position, eps, DIM, HALF, BD)
         if GATED:
             tl.store(out + at + PER_GROUP * DIM + channel, tl.load(gates + head + channel, mask=inside), mask=inside)
     else:
-        at, head = first + PER_GROUP * (1 + GATED) * DIM, group * DIM
+        at = first + PER_GROUP * (1 + GATED) * DIM
+        head = group * DIM
         grad = _unrotated(keys + head, qkv + at, key_gain, frequencies, position, eps, DIM, HALF, BD)
         tl.store(out + at + DIM + channel, tl.load(values + head + channel, mask=inside), mask=inside)
     tl.store(out + at + channel, grad, mask=inside)

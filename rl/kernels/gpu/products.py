@@ -13,11 +13,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rl.kernels.gpu.device import can_overlap, prefetch, release_next, take_turn, wait_for_previous
-from rl.kernels.gpu.tiles import Tile, product_tile_for
-from rl.kernels.records import BLOCK, PLANE, Int4, LowRank, Weight
+from lockstep.rl.kernels.gpu.device import can_overlap, prefetch, release_next, take_turn, wait_for_previous
+from lockstep.rl.kernels.gpu.tiles import Tile, product_tile_for
+from lockstep.rl.kernels.records import BLOCK, PLANE, Int4, LowRank, Weight
 
-_PLANE, _BLOCK = tl.constexpr(PLANE), tl.constexpr(BLOCK)
+_PLANE = tl.constexpr(PLANE)
+_BLOCK = tl.constexpr(BLOCK)
 EXPAND_ABOVE_ROWS = 256  # with more rows, unpacking once into scratch memory beats unpacking in every tile
 
 
@@ -36,10 +37,12 @@ def _accumulate(
 ) -> tl.tensor:
     """total[outputs, rows] += w @ x.T, given a pointer to each row of both."""
     k = tl.arange(0, STEP)
-    w_tile, x_tile = w_rows[:, None] + k[None, :], x_rows[None, :] + k[:, None]
+    w_tile = w_rows[:, None] + k[None, :]
+    x_tile = x_rows[None, :] + k[:, None]
     for first in range(0, LENGTH, STEP):
         if LENGTH % STEP == 0:
-            w, x = tl.load(w_tile), tl.load(x_tile, cache_modifier=".cg")
+            w = tl.load(w_tile)
+            x = tl.load(x_tile, cache_modifier=".cg")
         else:
             w = tl.load(w_tile, mask=k[None, :] < LENGTH - first, other=0.0)
             x = tl.load(x_tile, mask=k[:, None] < LENGTH - first, other=0.0, cache_modifier=".cg")
@@ -69,8 +72,10 @@ def base_product(
     else:
         # One product per plane: given planes joined in registers, Triton reorders the sum in narrow tiles.
         STEP: tl.constexpr = BK if K % BK == 0 else _BLOCK
-        k, groups_at = tl.arange(0, _PLANE), output[:, None] * (K // GROUP)
-        w_tile, x_tile = w + output[:, None] * (K // 4) + k[None, :], x + row[None, :] * K + k[:, None]
+        k = tl.arange(0, _PLANE)
+        groups_at = output[:, None] * (K // GROUP)
+        w_tile = w + output[:, None] * (K // 4) + k[None, :]
+        x_tile = x + row[None, :] * K + k[:, None]
         for first in range(0, K, STEP):
             for block in tl.static_range(0, STEP, _BLOCK):
                 words = tl.load(w_tile + block // 4)
@@ -117,11 +122,15 @@ def _matmul(
 ) -> None:
     # Programs sweep the outputs for eight tiles of rows at a time, which keeps both operands in L2.
     per_band = 8 * tl.cdiv(N, BN)
-    band, within = tl.program_id(0) // per_band * 8, tl.program_id(0) % per_band
+    band = tl.program_id(0) // per_band * 8
+    within = tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(M, BM) - band, 8)
-    first_row, first_output = (band + within % height) * BM, within // height * BN
-    m, n = first_row + tl.arange(0, BM), first_output + tl.arange(0, BN)
-    row, output = tl.minimum(m, M - 1).to(tl.int64), tl.minimum(n, N - 1).to(tl.int64)
+    first_row = (band + within % height) * BM
+    first_output = within // height * BN
+    m = first_row + tl.arange(0, BM)
+    n = first_output + tl.arange(0, BN)
+    row = tl.minimum(m, M - 1).to(tl.int64)
+    output = tl.minimum(n, N - 1).to(tl.int64)
 
     if X_IS_READY:
         release_next()
@@ -171,10 +180,13 @@ def matmul(
     x_is_ready: bool = False,
 ) -> None:
     """`x_is_ready` promises that the kernel before this one took its turn after `x` and `weight` were written."""
-    (num_rows, num_inputs), num_outputs = x.shape, weight.shape[0]
+    num_rows, num_inputs = x.shape
+    num_outputs = weight.shape[0]
     if isinstance(weight, Int4) and num_rows > EXPAND_ABOVE_ROWS and tile is None:
-        weight, x_is_ready = expand(weight), False
-    x, ((w, scales, zeros), groups) = x.contiguous(), stored(weight)
+        weight = expand(weight)
+        x_is_ready = False
+    x = x.contiguous()
+    (w, scales, zeros), groups = stored(weight)
     tile = tile or product_tile_for(num_rows, num_outputs, isinstance(weight, Int4), x.device)
     described = _descriptors(x, weight, tile)
     _matmul[(-(-num_rows // tile.rows) * -(-num_outputs // tile.outputs),)](
@@ -215,7 +227,8 @@ def _expand(
     SPAN: tl.constexpr,
 ) -> None:
     output = tl.minimum(tl.program_id(0) * 64 + tl.arange(0, 64), N - 1).to(tl.int64)[:, None]
-    first, k = tl.program_id(1) * _BLOCK, tl.arange(0, _PLANE)[None, :]
+    first = tl.program_id(1) * _BLOCK
+    k = tl.arange(0, _PLANE)[None, :]
     words = tl.load(w + output * (K // 4) + tl.program_id(1) * _PLANE + k)
     for plane in tl.static_range(4):
         group = output * (K // GROUP) + (first + plane * _PLANE // SPAN * SPAN) // GROUP
@@ -224,6 +237,7 @@ def _expand(
 
 
 def expand(weight: Int4) -> Tensor:
-    out, (tensors, groups) = weight.words.new_empty(weight.shape, dtype=torch.bfloat16), stored(weight)
+    out = weight.words.new_empty(weight.shape, dtype=torch.bfloat16)
+    tensors, groups = stored(weight)
     _expand[triton.cdiv(out.shape[0], 64), out.shape[1] // BLOCK](*tensors, out, *out.shape, *groups)
     return out

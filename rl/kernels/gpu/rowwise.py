@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl.kernels.gpu.device import can_overlap, prefetch, take_turn
+from lockstep.rl.kernels.gpu.device import can_overlap, prefetch, take_turn
 
 WIDE = 1024
 
@@ -36,12 +36,16 @@ def _rms_norm(
     BW: tl.constexpr,
 ) -> None:
     """`adds` is not a constant, so that a norm is the same compiled code with and without the sum before it."""
-    row, run, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BR + tl.arange(0, BR), tl.arange(0, BW)
-    inside, column = (run[:, None] < RUNS) & (channel[None, :] < WIDTH), run[:, None] * WIDTH + channel[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    run = tl.program_id(1) * BR + tl.arange(0, BR)
+    channel = tl.arange(0, BW)
+    inside = (run[:, None] < RUNS) & (channel[None, :] < WIDTH)
+    column = run[:, None] * WIDTH + channel[None, :]
     at = row * RUNS * WIDTH + column
     prefetch(gain + tl.minimum(tl.arange(0, 256) * 32, WIDTH - 1))
     take_turn()
-    gains, values = load_fp32(gain + channel, channel < WIDTH), load_fp32(x + at, inside)
+    gains = load_fp32(gain + channel, channel < WIDTH)
+    values = load_fp32(x + at, inside)
     sums = (values + load_fp32(update + at, inside & (adds != 0))).to(x.dtype.element_ty)
     tl.store(total + at, sums, mask=inside & (adds != 0))
     values = tl.where(adds != 0, sums.to(tl.float32), values)
@@ -53,7 +57,8 @@ def _rms_norm(
 
 def norm_launch(x: Tensor, gain: Tensor, gate: Tensor | None) -> tuple[tuple[int, int], dict[str, int]]:
     """The grid and the options. Only the number of programs depends on the batch."""
-    num_runs, width = x.shape[1] // len(gain), triton.next_power_of_2(len(gain))
+    num_runs = x.shape[1] // len(gain)
+    width = triton.next_power_of_2(len(gain))
     sizes = {"RUNS": num_runs, "WIDTH": len(gain), "BR": max(1, WIDE // width), "BW": width}
     options = {"GATE_STRIDE": 0 if gate is None else gate.stride(0), "num_warps": 4 if width <= 2048 else 8}
     return (len(x), triton.cdiv(num_runs, sizes["BR"])), sizes | options
@@ -87,7 +92,8 @@ def _join(
     BW: tl.constexpr,
 ) -> None:
     take_turn()
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BW + tl.arange(0, BW)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BW + tl.arange(0, BW)
     values = load_fp32(x + row * stride + column, column < width)
     others = load_fp32(other + row * stride + column, column < width)
     values *= silu(others) if HOW == "silu" else tl.sigmoid(others)
@@ -95,7 +101,8 @@ def _join(
 
 
 def _joined(x: Tensor, other: Tensor, how: str) -> Tensor:
-    out, width = x.new_empty(x.shape), x.shape[-1]
+    out = x.new_empty(x.shape)
+    width = x.shape[-1]
     _join[len(x), triton.cdiv(width, WIDE)](
         x, other, out, x.stride(0), width, how, WIDE, launch_pdl=can_overlap(x.device)
     )

@@ -10,11 +10,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from rl.kernels.reference import MIX_1, MIX_2, STRIDE
+from lockstep.rl.kernels.reference import MIX_1, MIX_2, STRIDE
 
 VOCAB_BLOCK = 4096
 _VOCAB_BLOCK = tl.constexpr(VOCAB_BLOCK)
-_STRIDE, _MIX_1, _MIX_2 = tl.constexpr(STRIDE), tl.constexpr(MIX_1), tl.constexpr(MIX_2)
+_STRIDE = tl.constexpr(STRIDE)
+_MIX_1 = tl.constexpr(MIX_1)
+_MIX_2 = tl.constexpr(MIX_2)
 
 
 @triton.jit
@@ -29,7 +31,8 @@ def _scores(
 def _block_sums(
     logits: tl.tensor, temperatures: tl.tensor, tops: tl.tensor, sums: tl.tensor, VOCAB: tl.constexpr
 ) -> None:
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
     scores = _scores(logits, temperatures, row, block * _VOCAB_BLOCK + tl.arange(0, _VOCAB_BLOCK), VOCAB)
     top = tl.max(scores)
     tl.store(tops + row * tl.num_programs(1) + block, top)
@@ -48,7 +51,8 @@ def _token_logprobs(
     BLOCKS: tl.constexpr,
     BB: tl.constexpr,
 ) -> None:
-    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BB)
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.arange(0, BB)
     block_tops = tl.load(tops + row * BLOCKS + block, mask=block < BLOCKS, other=-float("inf"))
     top = tl.max(block_tops)
     total = tl.sum(tl.load(sums + row * BLOCKS + block, mask=block < BLOCKS, other=0.0) * tl.exp(block_tops - top))
@@ -56,10 +60,12 @@ def _token_logprobs(
 
 
 def token_logprobs(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
-    (num_rows, vocab_size), logits = logits.shape, logits.contiguous()
+    num_rows, vocab_size = logits.shape
+    logits = logits.contiguous()
     num_blocks = triton.cdiv(vocab_size, VOCAB_BLOCK)
     tops, sums = (logits.new_empty(num_rows, num_blocks) for _ in range(2))
-    out, temperatures = logits.new_empty(num_rows), temperatures.contiguous()
+    out = logits.new_empty(num_rows)
+    temperatures = temperatures.contiguous()
     _block_sums[num_rows, num_blocks](logits, temperatures, tops, sums, vocab_size, num_warps=8)
     _token_logprobs[(num_rows,)](
         *(logits, temperatures, tokens.contiguous(), tops, sums, out),
@@ -87,7 +93,8 @@ def _block_draws(
     tokens: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
     token = block * _VOCAB_BLOCK + tl.arange(0, _VOCAB_BLOCK)
     bits = (_mix(_mix(tl.load(seeds + row), tl.load(positions + row)), token) >> 32).to(tl.uint32)
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
@@ -99,7 +106,8 @@ def _block_draws(
 
 def draw(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     shape = len(logits), triton.cdiv(logits.shape[1], VOCAB_BLOCK)
-    bests, tokens = logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
+    bests = logits.new_empty(shape)
+    tokens = logits.new_empty(shape, dtype=torch.int64)
     inputs = (t.contiguous() for t in (logits, temperatures, seeds, positions))
     _block_draws[shape](*inputs, bests, tokens, logits.shape[1], num_warps=8)
     return tokens.gather(1, bests.argmax(1, keepdim=True))[:, 0]

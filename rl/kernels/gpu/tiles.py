@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from rl.kernels.gpu.device import has_large_shared_memory, has_tensor_memory, num_processors
+from lockstep.rl.kernels.gpu.device import has_large_shared_memory, has_tensor_memory, num_processors
 
 
 class Tile(NamedTuple):
@@ -93,7 +93,8 @@ def attention_tile_for(
     num_pairs: int, num_groups: int, num_segments: int, dim: int, device: torch.device
 ) -> AttentionTile:
     """A sequence has up to `num_pairs` (row, query head) pairs in each of the batch's `num_groups` key-value heads."""
-    large_memory, small_stages = has_large_shared_memory(device), 2 if dim <= 128 else 1
+    large_memory = has_large_shared_memory(device)
+    small_stages = 2 if dim <= 128 else 1
     splits = min(num_segments, max(1, 3 * num_processors(device) // (num_groups * math.ceil(num_pairs / 16))))
     if num_pairs <= 16 or (num_pairs <= DRAFT_PAIRS and splits > 1):
         return AttentionTile(16, 4, 3 if large_memory else small_stages, splits)

@@ -7,11 +7,11 @@
 from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
 
-from rl.rewards.math.comparison import is_equal
-from rl.rewards.math.marks import final_answer, label_answer
-from rl.rewards.math.units import without_asked_scale
-from rl.rewards.text import final_text, right_answers, visible
-from rl.samples import Sample
+from lockstep.rl.rewards.math.comparison import is_equal
+from lockstep.rl.rewards.math.marks import final_answer, label_answer
+from lockstep.rl.rewards.math.units import without_asked_scale
+from lockstep.rl.rewards.text import final_text, right_answers, visible
+from lockstep.rl.samples import Sample
 
 SECONDS = 5  # for one response
 

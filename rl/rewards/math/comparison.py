@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import sympy
 from math_verify.grader import sympy_expr_eq
 
-from rl.rewards.math import latex
-from rl.rewards.math.quantities import is_rounding, same_expression, same_quantity
-from rl.rewards.math.reading import read
-from rl.rewards.math.spelling import TEXT_MARK, respell
-from rl.rewards.math.values import (
+from lockstep.rl.rewards.math import latex
+from lockstep.rl.rewards.math.quantities import is_rounding, same_expression, same_quantity
+from lockstep.rl.rewards.math.reading import read
+from lockstep.rl.rewards.math.spelling import TEXT_MARK, respell
+from lockstep.rl.rewards.math.values import (
     Bracketed,
     Choice,
     Listing,
@@ -27,7 +27,7 @@ from rl.rewards.math.values import (
     Time,
     Value,
 )
-from rl.rewards.math.vocabulary import measure
+from lockstep.rl.rewards.math.vocabulary import measure
 
 COMPOUND_NAME = re.compile(r"[-+^/]|\\frac|^[a-z]{2}$")  # with one of these, `name = value` is an equation
 OPTION = re.compile("[A-Ja-j]")

@@ -8,9 +8,9 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from latex2sympy2_extended.math_normalization import NormalizationConfig, normalize_latex
 
-from rl.rewards.math.spelling import TEXT_MARK, depths
-from rl.rewards.math.vocabulary import could_be_product
-from rl.rewards.numerals import plain_number
+from lockstep.rl.rewards.math.spelling import TEXT_MARK, depths
+from lockstep.rl.rewards.math.vocabulary import could_be_product
+from lockstep.rl.rewards.numerals import plain_number
 
 MAX_LENGTH = 1000  # a longer answer is compared as text
 MAX_DEPTH = 12  # of brackets. The parser takes seconds on more.

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from rl.rewards.math import prose
-from rl.rewards.math.spelling import closing_index
+from lockstep.rl.rewards.math import prose
+from lockstep.rl.rewards.math.spelling import closing_index
 
 BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s*")
 TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE)

@@ -2,9 +2,9 @@
 
 import re
 
-from rl.rewards.math.spelling import TEXT_MARK
-from rl.rewards.math.values import Date, Numeral, Text, Time, Value
-from rl.rewards.math.vocabulary import NUMBER_WORDS, month
+from lockstep.rl.rewards.math.spelling import TEXT_MARK
+from lockstep.rl.rewards.math.values import Date, Numeral, Text, Time, Value
+from lockstep.rl.rewards.math.vocabulary import NUMBER_WORDS, month
 
 YEAR_FIRST = re.compile(r"(\d{4})([-/.])(\d\d?)\2(\d\d?)(?:[ T]00:00(?::00)?)?")
 YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4})")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from rl.rewards.math import vocabulary
+from lockstep.rl.rewards.math import vocabulary
 
 MAX_SENTENCE = 1500  # characters
 MAX_ENDING = 3000  # characters at the end of a response in which an unmarked value counts

@@ -5,8 +5,8 @@ import re
 import sympy
 from sympy.core.evalf import PrecisionExhausted
 
-from rl.rewards.math.values import Quantity, Unit
-from rl.rewards.math.vocabulary import CURRENCIES
+from lockstep.rl.rewards.math.values import Quantity, Unit
+from lockstep.rl.rewards.math.vocabulary import CURRENCIES
 
 MIN_DECIMALS = 6  # that a decimal needs to stand for the value that it rounds
 MIN_DIGITS = 4  # significant ones, likewise

@@ -6,11 +6,11 @@ import re
 import sympy
 from sympy.core.function import AppliedUndef
 
-from rl.rewards.math import latex
-from rl.rewards.math.notation import read_notation
-from rl.rewards.math.spelling import TEXT_MARK, closing_index, depths, trimmed
-from rl.rewards.math.units import split_amount
-from rl.rewards.math.values import (
+from lockstep.rl.rewards.math import latex
+from lockstep.rl.rewards.math.notation import read_notation
+from lockstep.rl.rewards.math.spelling import TEXT_MARK, closing_index, depths, trimmed
+from lockstep.rl.rewards.math.units import split_amount
+from lockstep.rl.rewards.math.values import (
     Bracketed,
     Choice,
     Listing,
@@ -24,8 +24,8 @@ from rl.rewards.math.values import (
     Text,
     Value,
 )
-from rl.rewards.math.vocabulary import NUMBER_WORDS, could_be_product
-from rl.rewards.numerals import plain_number
+from lockstep.rl.rewards.math.vocabulary import NUMBER_WORDS, could_be_product
+from lockstep.rl.rewards.numerals import plain_number
 
 OR = re.compile(r",?[ ~]*(?<![A-Za-z])or(?![A-Za-z])|或")
 SEMICOLON = re.compile(";")

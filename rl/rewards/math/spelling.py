@@ -4,8 +4,8 @@ import itertools
 import re
 import unicodedata
 
-from rl.rewards.math.vocabulary import FUNCTIONS, GREEK
-from rl.rewards.numerals import MINUS_SIGNS
+from lockstep.rl.rewards.math.vocabulary import FUNCTIONS, GREEK
+from lockstep.rl.rewards.numerals import MINUS_SIGNS
 
 TEXT_MARK = "~"  # stands where a \text{} began, which tells the unit of `\frac12\text{ m}` from a variable
 

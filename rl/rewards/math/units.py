@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from rl.rewards.math import vocabulary
-from rl.rewards.math.spelling import TEXT_MARK, trimmed
-from rl.rewards.math.values import Unit
-from rl.rewards.numerals import CURRENCY_SIGNS
+from lockstep.rl.rewards.math import vocabulary
+from lockstep.rl.rewards.math.spelling import TEXT_MARK, trimmed
+from lockstep.rl.rewards.math.values import Unit
+from lockstep.rl.rewards.numerals import CURRENCY_SIGNS
 
 CURRENCY_CODES = "USD|EUR|GBP|CHF|INR|JPY|CNY|CAD|AUD|PLN|Rs|kr"
 LEADING_CURRENCY = re.compile(

@@ -14,17 +14,17 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from rl.config import Config, to_table
-from rl.errors import UserError
-from rl.interrupts import before_forced_exit
-from rl.report.secrets import without_secrets
-from rl.rewards.secrets import hide_secrets
-from rl.run.changes import read_changes
-from rl.run.tracking.messages import Failure, Mode, Request
-from rl.run.tracking.process import WriterProcess
+from lockstep.rl.config import Config, to_table
+from lockstep.rl.errors import UserError
+from lockstep.rl.interrupts import before_forced_exit
+from lockstep.rl.redaction import hide_secrets
+from lockstep.rl.run.changes import read_changes
+from lockstep.rl.run.report.secrets import without_secrets
+from lockstep.rl.run.tracking.messages import Failure, Mode, Request
+from lockstep.rl.run.tracking.process import WriterProcess
 
 if TYPE_CHECKING:  # it imports torch, which the writer has no use for
-    from rl.run.metrics import Metrics
+    from lockstep.rl.run.metrics import Metrics
 
 log = logging.getLogger(__name__)
 

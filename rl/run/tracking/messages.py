@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from rl.run.tracking.scratch import Scratch
+from lockstep.rl.run.tracking.scratch import Scratch
 
 type Mode = Literal["online", "offline"]
 

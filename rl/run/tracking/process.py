@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from rl.run.tracking.scratch import Scratch
+from lockstep.rl.run.tracking.scratch import Scratch
 
 EXIT_TIMEOUT = 0.5  # for a killed process to go
 
@@ -20,7 +20,14 @@ class WriterProcess:
     def __init__(self, run: Path) -> None:
         self.scratch = Scratch.create(run)
         self.connection, theirs = Pipe()
-        command = [sys.executable, "-P", "-m", "rl.run.tracking.writer", str(theirs.fileno()), str(os.getpid())]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "lockstep.rl.run.tracking.writer",
+            str(theirs.fileno()),
+            str(os.getpid()),
+        ]
         try:
             self.process = psutil.Popen(
                 command,

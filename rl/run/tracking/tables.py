@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from rl.report.excerpts import Limits, read_excerpt
-from rl.report.samples import Answer, Group, Message
+from lockstep.rl.run.report.excerpts import Limits, read_excerpt
+from lockstep.rl.run.report.samples import Answer, Group, Message
 
 LIMITS = Limits(search=32 * 10**6, text=4_000, size=200_000, samples=32)
 MAX_TABLES = 100

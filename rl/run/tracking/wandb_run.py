@@ -6,8 +6,8 @@ import signal
 
 import wandb
 
-from rl.run.tracking.messages import Request
-from rl.run.tracking.tables import Schedule, table_rows
+from lockstep.rl.run.tracking.messages import Request
+from lockstep.rl.run.tracking.tables import Schedule, table_rows
 
 AXES = {"train": "train/step", "rollout": "rollout/step", "perf": "rollout/step", "eval": "eval/step"}
 

@@ -6,8 +6,8 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from rl.run.tracking.messages import Failure, Request
-from rl.run.tracking.scratch import Scratch
+from lockstep.rl.run.tracking.messages import Failure, Request
+from lockstep.rl.run.tracking.scratch import Scratch
 
 
 def main(connection: Connection, parent: int) -> None:
@@ -26,7 +26,10 @@ def main(connection: Connection, parent: int) -> None:
 
 def _record(connection: Connection, request: Request, parent: int) -> Failure | None:
     """Says when wandb is loaded and when it has started, and then logs rows until the run's exit code comes."""
-    from rl.run.tracking.wandb_run import WandbRun, is_mistake  # importing wandb already makes temporary folders
+    from lockstep.rl.run.tracking.wandb_run import (  # importing wandb already makes temporary folders
+        WandbRun,
+        is_mistake,
+    )
 
     try:
         connection.send(None)

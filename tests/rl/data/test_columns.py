@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.data import read_rows
-from rl.errors import UserError
+from lockstep.rl.data import read_rows
+from lockstep.rl.errors import UserError
 from tests.rl.data.test_files import jsonl, parquet, table
 
 

@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.large_data import records, write
-from rl.data import read_rows
-from rl.data.blocks import BLOCK_SIZE, MAX_DEPTH, MAX_ROW_SIZE
-from rl.errors import UserError
+from lockstep.rl.data import read_rows
+from lockstep.rl.data.blocks import BLOCK_SIZE, MAX_DEPTH, MAX_ROW_SIZE
+from lockstep.rl.errors import UserError
 
 MESSAGES = [{"role": "user", "content": "Q"}]
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "number"}}}}}
@@ -343,7 +343,8 @@ def test_editing_the_file_does_not_change_rows_that_were_read(read):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
 def test_many_rows_cost_about_what_parsing_them_does_and_less_memory_than_their_text(tmp_path, suffix):
-    rows, path = list(records(10_000, as_messages=True)), tmp_path / f"data.{suffix}"
+    rows = list(records(10_000, as_messages=True))
+    path = tmp_path / f"data.{suffix}"
     write(path, iter(rows))
     lines = jsonl(rows).splitlines()
 

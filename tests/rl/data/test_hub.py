@@ -12,8 +12,8 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import constants
 
-from rl.data import data_name, read_rows, resolve_data
-from rl.errors import UserError
+from lockstep.rl.data import data_name, read_rows, resolve_data
+from lockstep.rl.errors import UserError
 
 COMMIT = "c0" * 20
 CARD = """---
@@ -203,8 +203,6 @@ def test_a_path_is_made_absolute_and_keeps_a_links_name(tmp_path, monkeypatch):
 
 
 def test_naming_data_imports_nothing_heavy(pytestconfig):
-    code = (
-        "import sys; from rl.data import data_name, resolve_data; data_name(resolve_data('a/b')); print(*sys.modules)"
-    )
+    code = "import sys, lockstep.rl.data as data; data.data_name(data.resolve_data('a/b')); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath, text=True, timeout=60)
     assert not {"torch", "transformers", "pyarrow", "numpy", "huggingface_hub"} & set(modules.split())

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.chat import CHATML, ChatFormat, write_byte_tokenizer
-from rl.data import PromptSet, held_out_prompts, read_rows
-from rl.errors import UserError
-from rl.seeds import derive_seed
+from lockstep.rl.chat.format import CHATML, ChatFormat, write_byte_tokenizer
+from lockstep.rl.data import PromptSet, held_out_prompts, read_rows
+from lockstep.rl.errors import UserError
+from lockstep.rl.seeds import derive_seed
 
 MESSAGES = [{"role": "user", "content": "Q"}]
 TEMPLATE_TOKENS = 19  # of ChatML around one message, a byte a token
@@ -34,7 +34,9 @@ def texts(prompts):
 
 @given(num_rows=st.integers(1, 9), counts=st.lists(st.integers(1, 12), min_size=1, max_size=4), seed=st.integers(0, 9))
 def test_the_stream_fills_every_batch_and_sees_each_row_once_a_pass(prompt_set, num_rows, counts, seed):
-    prompts, drawn, position = prompt_set(map(str, range(num_rows))), [], 0
+    prompts = prompt_set(map(str, range(num_rows)))
+    drawn = []
+    position = 0
     for count in counts:
         batch, position = prompts.take(position, count, seed)
         drawn += batch
@@ -69,7 +71,9 @@ def test_the_order_of_a_pass_is_fixed_by_the_seed(prompt_set):
 
 
 def test_a_pass_is_shuffled_once_however_many_batches_it_gives(prompt_set, monkeypatch):
-    prompts, seeds, generator = prompt_set(map(str, range(50))), [], np.random.RandomState
+    prompts = prompt_set(map(str, range(50)))
+    seeds = []
+    generator = np.random.RandomState
     monkeypatch.setattr(np.random, "RandomState", lambda seed: seeds.append(seed) or generator(seed))
     for position in range(0, 50, 5):
         prompts.take(position, 5, seed=123456)
@@ -77,7 +81,7 @@ def test_a_pass_is_shuffled_once_however_many_batches_it_gives(prompt_set, monke
 
 
 def test_a_large_file_of_long_prompts_is_refused_without_tokenizing_it_all(prompt_set, monkeypatch):
-    monkeypatch.setattr("rl.data.prompts.MAX_SKIPPED", 30)
+    monkeypatch.setattr("lockstep.rl.data.prompts.MAX_SKIPPED", 30)
     with pytest.raises(UserError, match=r"Nearly every prompt in .*f.jsonl has over 40 tokens"):
         prompt_set(["x" * 50] * 1000).take(0, 1, seed=0)
 
@@ -113,7 +117,7 @@ def test_a_huge_file_is_surveyed_from_a_fixed_sample_of_all_of_it(prompt_set):
 
 
 def test_a_few_very_long_prompts_are_sampled_too(prompt_set, monkeypatch):
-    monkeypatch.setattr("rl.data.prompts.MAX_SURVEY_CHARACTERS", 3_000)
+    monkeypatch.setattr("lockstep.rl.data.prompts.MAX_SURVEY_CHARACTERS", 3_000)
     survey = prompt_set(["x" * 100] * 60).survey()
     assert (survey.num_measured, survey.num_too_long, survey.is_estimate) == (30, 60, True)
 
@@ -149,7 +153,7 @@ def test_a_huge_row_is_never_tokenized_whole(prompt_set, monkeypatch):
 
 
 def test_a_long_prompt_that_fits_is_tokenized_whole(prompt_set, monkeypatch):
-    monkeypatch.setattr("rl.data.prompts.MAX_WHOLE_CHARACTERS", 100)
+    monkeypatch.setattr("lockstep.rl.data.prompts.MAX_WHOLE_CHARACTERS", 100)
     (prompt,), _ = prompt_set(["x" * 3000], max_tokens=3000 + TEMPLATE_TOKENS).take(0, 1, seed=0)
     assert len(prompt.tokens) == 3000 + TEMPLATE_TOKENS
 

@@ -1,11 +1,11 @@
 import torch
 
-from rl.config import Config
-from rl.model.checkpoint import Checkpoint
-from rl.run.checkpoints import Position
-from rl.run.folder import RunFolder
-from rl.sync.bundle import Bundle
-from rl.workers import TrainerState
+from lockstep.rl.config import Config
+from lockstep.rl.flat_tensors import FlatTensors
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.run_checkpoint import Position
+from lockstep.rl.protocols import TrainerState
+from lockstep.rl.run.folder import RunFolder
 
 
 def saved_run(out, spec, adapter):
@@ -13,5 +13,5 @@ def saved_run(out, spec, adapter):
     out.mkdir()
     folder = RunFolder(Config(model=str(spec.folder), out=str(out)), Checkpoint(spec.folder), spec.adapter, {})
     folder.rewind()
-    folder.save(Position(step=3), TrainerState(Bundle.of(adapter, torch.float32)))
+    folder.save(Position(step=3), TrainerState(FlatTensors.of(adapter, torch.float32)))
     return out

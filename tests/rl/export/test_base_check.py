@@ -7,16 +7,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rl.config import Config
-from rl.errors import UserError
-from rl.export.adapter_folder import load_adapter, write_adapter_folder
-from rl.export.base_check import check_base
-from rl.export.origin import Origin
-from rl.export.run import export_run
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import Adapter, write_adapter
-from rl.model.shards import read_headers
-from rl.task import open_task
+from lockstep.rl.config import Config
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.adapter_folder import load_adapter, write_adapter_folder
+from lockstep.rl.formats.base_check import check_base
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.export.run import export_run
+from lockstep.rl.formats.origin import Origin
+from lockstep.rl.formats.peft_format import Adapter, write_adapter
+from lockstep.rl.formats.safetensors_files import read_headers
+from lockstep.rl.task.task import open_task
 from tests.models import edited_copy, model_spec, random_adapter, with_mtp
 from tests.rl.export.support import saved_run
 

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from launch.cli import main
-from rl.export.run import export_obstacles
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import read_adapter
-from rl.model.shards import read_headers
+from lockstep.launch.cli import main
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.export.run import export_obstacles
+from lockstep.rl.formats.peft_format import read_adapter
+from lockstep.rl.formats.safetensors_files import read_headers
 from tests import peft_reference
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
 from tests.rl.export.support import saved_run
@@ -72,12 +72,11 @@ def test_transformers_loads_the_merged_model_as_the_adapted_one(models, tmp_path
 
 
 def test_the_sglang_export_keeps_each_product_and_completes_fused_projections(models, tmp_path):
-    spec, layers = model_spec(models("vision"), ("in_proj_qkv", "v_proj")), "model.language_model.layers."
+    spec = model_spec(models("vision"), ("in_proj_qkv", "v_proj"))
+    layers = "model.language_model.layers."
     assert export(saved_run(tmp_path / "run", spec, adapter := random_adapter(spec)), tmp_path / "out", "--sglang") == 0
-    tensors, config = (
-        load_file(tmp_path / "out/adapter_model.safetensors"),
-        json.loads((tmp_path / "out/adapter_config.json").read_text()),
-    )
+    tensors = load_file(tmp_path / "out/adapter_model.safetensors")
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
 
     def update(source, stem, scale):
         return scale * source[f"{stem}.lora_B.weight"] @ source[f"{stem}.lora_A.weight"]

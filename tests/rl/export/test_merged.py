@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from launch.cli import main
-from rl.export import rounding
-from rl.export.rounding import Tally, add_update
-from rl.model.checkpoint import Checkpoint
+from lockstep.launch.cli import main
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.export import rounding
+from lockstep.rl.formats.export.rounding import Tally, add_update
 from tests import peft_reference
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
 from tests.rl.export.support import saved_run

@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
-from launch.cli import main
-from rl.model.geometry import layer_types
-from rollout.actor import ENVIRONMENT
+from lockstep.launch.cli import main
+from lockstep.rl.model.geometry import layer_types
+from lockstep.rollout.actor import ENVIRONMENT
 from tests.hosts import Host, make_trainer, on_policy
 from tests.models import CONFIGS, VISION, make_model, model_spec, random_adapter, random_tokens
 from tests.rl.export.support import saved_run
@@ -58,7 +58,8 @@ def serve(model, adapter, store):
 def test_its_logprobs_are_near_ours_and_far_from_the_bases(trainer_host, device, tmp_path, family):
     sizes = {key: value for key, value in SIZES.items() if key != "num_experts" or family == "moe"}
     config = CONFIGS[family] | {"text_config": CONFIGS[family]["text_config"] | sizes, "vision_config": TOWER}
-    spec, host = model_spec(make_model(tmp_path / "model", config), TARGETS, rank=12), Host()
+    spec = model_spec(make_model(tmp_path / "model", config), TARGETS, rank=12)
+    host = Host()
     run = saved_run(tmp_path / "run", spec, adapter := random_adapter(spec))
     assert main(["export", str(run), str(tmp_path / "export"), "--sglang"]) == 0
     try:
@@ -75,7 +76,8 @@ def test_its_logprobs_are_near_ours_and_far_from_the_bases(trainer_host, device,
         )
         return float((torch.tensor([logprob for e in examples for logprob in e.logprobs]) - theirs).abs().mean())
 
-    near, far = gap(adapter), gap(spec.adapter.fresh(0))
+    near = gap(adapter)
+    far = gap(spec.adapter.fresh(0))
     without_delta_net = gap({name: tensor * ("in_proj" not in name) for name, tensor in adapter.items()})
     print(f"mean logprob gap: {near:.4f} to ours, {far:.4f} to the base, {without_delta_net:.4f} without in_proj")
     assert near < 0.05 and far > 20 * near and without_delta_net > 3 * near

@@ -9,21 +9,21 @@ from unittest import mock
 
 import torch
 
-from rl.config import MAX_DRAFTS
-from rl.kernels import ops
-from rl.kernels.backend import for_device
-from rl.kernels.gpu import backward
-from rl.kernels.records import Sequences
-from rl.model import weights as weights_module
-from rl.model.adapter import AdapterSpec
-from rl.model.decoder import Decoder, MtpHead
-from rl.model.geometry import parse_geometry
-from rl.model.projection import projections
-from rl.model.quantization import Quantized
-from rl.model.ranks import Ranks
-from rl.model.weights import ModelSpec, Weights
-from rl.sync.names import NameTable, leaf
-from rollout.speculation import Requests, Speculator
+from lockstep.rl.config import MAX_DRAFTS
+from lockstep.rl.formats import weights as weights_module
+from lockstep.rl.formats.quantization import Quantized
+from lockstep.rl.formats.weights import ModelSpec, Weights
+from lockstep.rl.kernels import ops
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.gpu import backward
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.collectives import Ranks
+from lockstep.rl.model.decoder import Decoder, MtpHead
+from lockstep.rl.model.geometry import parse_geometry
+from lockstep.rl.model.names import NameTable, leaf
+from lockstep.rl.model.projection import projections
+from lockstep.rollout.speculation.step import Requests, Speculator
 from tests.dry_card import DRY, dry_card, dry_driver
 
 CONTEXT = 8192

@@ -1,7 +1,7 @@
 import torch
 
-from rl.kernels.backend import for_device
-from rl.kernels.records import Int4
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Int4
 
 
 def noise(device, *shape, seed=0, dtype=torch.bfloat16):
@@ -13,9 +13,11 @@ def relative_error(got, wanted):
 
 
 def random_int4(device, num_outputs, num_inputs, group_size, dtype=torch.float16):
-    generator, groups = torch.Generator().manual_seed(1), (num_outputs, num_inputs // group_size)
+    generator = torch.Generator().manual_seed(1)
+    groups = (num_outputs, num_inputs // group_size)
     codes = torch.randint(16, (num_outputs, num_inputs), generator=generator)
-    scales, zeros = torch.rand(groups, generator=generator).to(dtype), torch.randint(16, groups, generator=generator)
+    scales = torch.rand(groups, generator=generator).to(dtype)
+    zeros = torch.randint(16, groups, generator=generator)
     return Int4.pack(*(t.to(device) for t in (codes, scales, zeros))), (codes, scales, zeros)
 
 

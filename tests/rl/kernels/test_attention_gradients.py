@@ -6,9 +6,9 @@ from importlib import import_module
 import pytest
 import torch
 
-from rl.kernels import reference
-from rl.kernels.backend import for_device
-from rl.kernels.records import Sequences
+from lockstep.rl.kernels import reference
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Sequences
 from tests.dry_card import DRY, dry_card
 from tests.rl.kernels.support import noise, relative_error
 
@@ -19,7 +19,8 @@ HEADS = [(4, 4, 256), (2, 8, 256), (1, 6, 256), (2, 4, 128), (3, 1, 80), (3, 3, 
 def operands(device, lengths, num_groups, per_group, dim, sharpness=1):
     counts = num_groups * per_group, num_groups * per_group, num_groups, num_groups
     grad, q, k, v = (noise(device, sum(lengths), count, dim, seed=seed) for seed, count in enumerate(counts))
-    q, sequences = q * sharpness, Sequences.whole(lengths, device)
+    q = q * sharpness
+    sequences = Sequences.whole(lengths, device)
     return grad, q, k, v, for_device(device).attention(q, k, v, sequences), sequences
 
 
@@ -52,7 +53,7 @@ def test_scores_that_overflow_an_exponential_and_a_batch_of_one_row(device):
 )
 def test_long_sequences_match_fp64_and_repeat(as_other_card, dim, monkeypatch):
     if as_other_card:
-        monkeypatch.setattr(import_module("rl.kernels.gpu.attention_gradients"), "is_hopper", lambda _: False)
+        monkeypatch.setattr(import_module("lockstep.rl.kernels.gpu.attention_gradients"), "is_hopper", lambda _: False)
     given = operands(device := torch.device("cuda"), [*LENGTHS, 4000], 2, 8, dim)
     torch.use_deterministic_algorithms(True)
     try:

@@ -1,12 +1,15 @@
 import pytest
 import torch
 
-from rl.kernels import ops, reference
-from rl.kernels.backend import for_device
-from rl.kernels.records import Routes
+from lockstep.rl.kernels import ops, reference
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Routes
 from tests.rl.kernels.support import noise, product, random_int4, relative_error
 
-EXPERTS, TOP_K, OUTPUTS, INPUTS = 10, 3, 328, 256
+EXPERTS = 10
+TOP_K = 3
+OUTPUTS = 328
+INPUTS = 256
 
 
 def routed(device, num_rows):
@@ -35,10 +38,12 @@ def test_a_row_of_nan_still_names_experts_that_exist(device):
 
 
 def test_routing_and_combining_match_fp64_and_rows_are_independent(device):
-    x, router = noise(device, 40, 128).requires_grad_(), noise(device, 256, 128, seed=1) / 8
+    x = noise(device, 40, 128).requires_grad_()
+    router = noise(device, 256, 128, seed=1) / 8
     others = [noise(device, *shape, seed=2 + i) for i, shape in enumerate([(40 * 8, 96), (40, 96), (40, 1)])]
     choices, weights = ops.route(x, router, 8)
-    got, wide = ops.combine(others[0], weights, *others[1:]), x.detach().double().requires_grad_()
+    got = ops.combine(others[0], weights, *others[1:])
+    wide = x.detach().double().requires_grad_()
     assert torch.equal(choices, (wide @ router.double().T).topk(8).indices)
     wanted = reference.combine(others[0].double(), reference.route_weights(wide, router, choices), *others[1:])
     seed = noise(device, 40, 96, seed=9)
@@ -51,12 +56,11 @@ def test_routing_and_combining_match_fp64_and_rows_are_independent(device):
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("num_rows", [1, 40, 300, 1000])
 def test_a_pair_has_the_bits_of_its_own_experts_product(device, packed, num_rows):
-    (experts, routes), (weight, dense) = routed(device, num_rows), stack(device, packed)
-    x, h, b = (
-        noise(device, num_rows, INPUTS),
-        noise(device, len(experts), 8, seed=1),
-        noise(device, *dense.shape[:2], 8),
-    )
+    experts, routes = routed(device, num_rows)
+    weight, dense = stack(device, packed)
+    x = noise(device, num_rows, INPUTS)
+    h = noise(device, len(experts), 8, seed=1)
+    b = noise(device, *dense.shape[:2], 8)
     per_pair = x.repeat_interleave(TOP_K, 0)
     for rows in (x, per_pair):
         out = torch.full((len(experts), OUTPUTS), torch.nan, device=device)
@@ -68,8 +72,11 @@ def test_a_pair_has_the_bits_of_its_own_experts_product(device, packed, num_rows
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_backward_products_match_fp64(device, packed):
-    (experts, routes), (weight, dense), backend = routed(device, 150), stack(device, packed), for_device(device)
-    grad, x = noise(device, len(experts), OUTPUTS), noise(device, 150, 8, seed=1)
+    experts, routes = routed(device, 150)
+    weight, dense = stack(device, packed)
+    backend = for_device(device)
+    grad = noise(device, len(experts), OUTPUTS)
+    x = noise(device, 150, 8, seed=1)
     wanted = torch.einsum("pn,enk->pek", grad.double(), dense.double())[torch.arange(len(experts)), experts]
     assert relative_error(backend.grouped_mm(grad, weight, routes), wanted) < 0.003
     belongs = torch.nn.functional.one_hot(experts, EXPERTS).double()

@@ -14,10 +14,10 @@ import pytest
 import torch
 from triton.runtime import JITFunction
 
-from rl.kernels import gpu
-from rl.kernels.gpu import tiles
-from rl.kernels.records import Int4
-from rl.model.geometry import read_geometry
+from lockstep.rl.kernels import gpu
+from lockstep.rl.kernels.gpu import tiles
+from lockstep.rl.kernels.records import Int4
+from lockstep.rl.model.geometry import read_geometry
 from tests.dry_card import B200, CARDS, DRY, H200, L40S, dry_card
 from tests.rl.kernels.dry_runs import GEOMETRIES, Run, launches_of
 from tests.rl.kernels.resources import allocate, assemble, specialization

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from triton.runtime import Autotuner, JITFunction
 
-from rl.kernels import ops, reference
-from rl.kernels.backend import for_device
-from rl.kernels.records import Heads, Rotation, Sequences
+from lockstep.rl.kernels import ops, reference
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 from tests.rl.kernels.support import noise, relative_error
 
 LENGTHS = [1, 63, 64, 65, 130]
@@ -113,9 +113,11 @@ def continuing(device, spans):
 
 
 def test_values_and_gradients_match_fp64(device, mixer):
-    x, sequences = noise(device, sum(LENGTHS), mixer.width).requires_grad_(), Sequences.whole(LENGTHS, device)
+    x = noise(device, sum(LENGTHS), mixer.width).requires_grad_()
+    sequences = Sequences.whole(LENGTHS, device)
     wide = x.detach().double().requires_grad_()
-    got, wanted = mixer(x, sequences), mixer.formula(wide, sequences)
+    got = mixer(x, sequences)
+    wanted = mixer.formula(wide, sequences)
     seed = noise(device, *got.shape, seed=9)
     assert relative_error(got.detach(), wanted.detach()) < 0.01
     assert relative_error(*torch.autograd.grad(got, x, seed), *torch.autograd.grad(wanted, wide, seed.double())) < 0.015
@@ -129,7 +131,8 @@ def test_packed_sequences_do_not_see_each_other(device, mixer):
 
 @torch.no_grad()
 def test_decoding_equals_one_pass(device, mixer):
-    x, pools = noise(device, 200, mixer.width), mixer.pools(device)
+    x = noise(device, 200, mixer.width)
+    pools = mixer.pools(device)
     steps = [mixer(x[i : i + 1].clone(), continuing(device, [(1, i, i + 1)]), pools) for i in range(200)]
     assert torch.equal(torch.cat(steps), mixer(x, Sequences.whole([200], device)))
 
@@ -138,7 +141,8 @@ def test_decoding_equals_one_pass(device, mixer):
 @given(cuts=st.lists(st.lists(st.integers(1, 139), min_size=3, max_size=3, unique=True), min_size=2, max_size=2))
 @torch.no_grad()
 def test_any_cut_into_chunks_equals_one_pass(device, mixer, cuts):
-    x, pools = noise(device, 2, 140, mixer.width), mixer.pools(device)
+    x = noise(device, 2, 140, mixer.width)
+    pools = mixer.pools(device)
     whole = mixer(x.flatten(0, 1), Sequences.whole([140, 140], device)).unflatten(0, (2, 140))
     for pair in zip(*(pairwise([0, *sorted(own), 140]) for own in cuts), strict=True):
         spans = [(owner, *span) for owner, span in enumerate(pair)]
@@ -149,10 +153,13 @@ def test_any_cut_into_chunks_equals_one_pass(device, mixer, cuts):
 @pytest.mark.parametrize("name", ["qwen-attention", "odd-attention"])
 @torch.no_grad()
 def test_decoding_over_several_segments_of_keys_equals_one_pass(device, name):
-    mixer, length = MIXERS[name], 1600
-    x, whole = noise(device, length, mixer.width), Sequences.whole([length], device)
+    mixer = MIXERS[name]
+    length = 1600
+    x = noise(device, length, mixer.width)
+    whole = Sequences.whole([length], device)
     pools = tuple(x.new_empty(length, mixer.heads.num_groups, mixer.heads.dim) for _ in range(2))
-    wanted, rows = mixer(x, whole, pools), torch.tensor([0, 510, 511, 512, 513, 1023, 1024, 1599], device=device)
+    wanted = mixer(x, whole, pools)
+    rows = torch.tensor([0, 510, 511, 512, 513, 1023, 1024, 1599], device=device)
     steps = replace(Sequences.whole([1] * 8, device), positions=rows, written=rows, pages=whole.pages.repeat(8, 1))
     assert torch.equal(mixer(x[rows], steps, pools), wanted[rows])
     assert relative_error(wanted[1024:], mixer.formula(x.double(), whole)[1024:]) < 0.01
@@ -162,7 +169,8 @@ def test_decoding_over_several_segments_of_keys_equals_one_pass(device, name):
 @torch.no_grad()
 def test_a_snapshot_resumes_like_the_sequence_it_was_taken_from(device, kept):
     mixer = MIXERS["odd-delta"]
-    x, pools = noise(device, 120, mixer.width), mixer.pools(device)
+    x = noise(device, 120, mixer.width)
+    pools = mixer.pools(device)
     mixer(x[:10], continuing(device, [(0, 0, 10)]), pools)
     slot, rows = (torch.tensor([n], dtype=torch.int32, device=device) for n in (3, kept))
     mixer(x[10:100].clone(), replace(continuing(device, [(0, 10, 100)]), snapshots=slot, snapshot_rows=rows), pools)
@@ -173,7 +181,8 @@ def test_a_snapshot_resumes_like_the_sequence_it_was_taken_from(device, kept):
 @torch.no_grad()
 def test_a_snapshot_taken_while_decoding_resumes_too(device):
     mixer = MIXERS["odd-delta"]
-    x, pools = noise(device, 20, mixer.width), mixer.pools(device)
+    x = noise(device, 20, mixer.width)
+    pools = mixer.pools(device)
     mixer(x[:10], continuing(device, [(0, 0, 10)]), pools)
     slot, rows = (torch.tensor([n], dtype=torch.int32, device=device) for n in (3, 1))
     mixer(x[10:11].clone(), replace(continuing(device, [(0, 10, 11)]), snapshots=slot, snapshot_rows=rows), pools)
@@ -185,8 +194,10 @@ def test_a_snapshot_taken_while_decoding_resumes_too(device):
 @given(width=st.integers(1, 9), counts=st.lists(st.integers(1, 9), min_size=3, max_size=3))
 @torch.no_grad()
 def test_a_trial_leaves_the_state_and_accepting_some_rows_equals_decoding_them(device, name, width, counts):
-    mixer, counts = MIXERS[name], [min(count, width) for count in counts]
-    x, pools = noise(device, 3, 5 + width, mixer.width), mixer.pools(device)
+    mixer = MIXERS[name]
+    counts = [min(count, width) for count in counts]
+    x = noise(device, 3, 5 + width, mixer.width)
+    pools = mixer.pools(device)
     mixer(x[:, :5].flatten(0, 1), continuing(device, [(i, 0, 5) for i in range(3)]), pools)
     before, decoded = ([pool.clone() for pool in pools] for _ in range(2))
     trial = replace(continuing(device, [(i, 5, 5 + width) for i in range(3)]), keeps_state=False)
@@ -210,7 +221,8 @@ def test_the_convolution_stops_at_a_sample_boundary(device):
 
 def test_gradients_repeat_bit_for_bit(device, mixer):
     lengths = [700, 3, 321]
-    x, sequences = noise(device, sum(lengths), mixer.width).requires_grad_(), Sequences.whole(lengths, device)
+    x = noise(device, sum(lengths), mixer.width).requires_grad_()
+    sequences = Sequences.whole(lengths, device)
     torch.use_deterministic_algorithms(True)
     try:
         first, second = (torch.autograd.grad(mixer(x, sequences).float().square().sum(), x)[0] for _ in range(2))
@@ -223,9 +235,11 @@ def test_gradients_repeat_bit_for_bit(device, mixer):
 @pytest.mark.parametrize("name", ["qwen-attention", "llama-attention"])
 @torch.no_grad()
 def test_every_attention_tile_that_can_be_chosen_gives_the_same_bits(name, monkeypatch):
-    from rl.kernels.gpu import tiles
+    from lockstep.rl.kernels.gpu import tiles
 
-    mixer, device, choices = MIXERS[name], torch.device("cuda"), set()
+    mixer = MIXERS[name]
+    device = torch.device("cuda")
+    choices = set()
     for large_memory in {False, tiles.has_large_shared_memory(device)}:
         with monkeypatch.context() as patch:
             patch.setattr(tiles, "has_large_shared_memory", lambda _, answer=large_memory: answer)
@@ -233,11 +247,14 @@ def test_every_attention_tile_that_can_be_chosen_gives_the_same_bits(name, monke
                 tiles.attention_tile_for(*sizes, mixer.heads.dim, device)
                 for sizes in product((4, 99), (1, 999), (2, 4))
             }
-    x, sequences = noise(device, 2000, mixer.width), Sequences.whole([1700, 300], device)
+    x = noise(device, 2000, mixer.width)
+    sequences = Sequences.whole([1700, 300], device)
     wanted = mixer(x, sequences)
     assert {tile.splits for tile in choices} == {1, 2, 4}
     for tile in choices:
-        monkeypatch.setattr(import_module("rl.kernels.gpu.attention"), "attention_tile_for", lambda *_, tile=tile: tile)
+        monkeypatch.setattr(
+            import_module("lockstep.rl.kernels.gpu.attention"), "attention_tile_for", lambda *_, tile=tile: tile
+        )
         assert torch.equal(mixer(x, sequences), wanted), tile
 
 
@@ -245,9 +262,11 @@ def test_every_attention_tile_that_can_be_chosen_gives_the_same_bits(name, monke
 @pytest.mark.parametrize("name", ["qwen-delta", "odd-delta"])
 @torch.no_grad()
 def test_every_delta_rule_tile_that_can_be_chosen_leaves_the_same_state(name, monkeypatch):
-    from rl.kernels.gpu import delta, tiles
+    from lockstep.rl.kernels.gpu import delta, tiles
 
-    mixer, device, results = MIXERS[name], torch.device("cuda"), []
+    mixer = MIXERS[name]
+    device = torch.device("cuda")
+    results = []
     for channels in {tiles.delta_channels_for(2**power, device) for power in range(30)}:
         monkeypatch.setattr(delta, "delta_channels_for", lambda *_, channels=channels: channels)
         pools = mixer.pools(device)
@@ -258,7 +277,7 @@ def test_every_delta_rule_tile_that_can_be_chosen_leaves_the_same_state(name, mo
 
 @pytest.mark.gpu
 def test_fla_passes_its_check_and_is_not_tuned_by_timing(monkeypatch):
-    from rl.kernels.gpu import backward
+    from lockstep.rl.kernels.gpu import backward
 
     assert for_device(torch.device("cuda")).differentiable_delta_rule is backward.differentiable_delta_rule
     assert backward.fla_is_accurate(2, 4)
@@ -267,7 +286,8 @@ def test_fla_passes_its_check_and_is_not_tuned_by_timing(monkeypatch):
     assert timings and not any(isinstance(value, float) for timing in timings for value in timing)
 
     def binaries():
-        launched, run = [], JITFunction.run
+        launched = []
+        run = JITFunction.run
 
         def launch(*args, **options):
             launched.append(run(*args, **options))

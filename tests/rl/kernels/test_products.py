@@ -3,15 +3,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.kernels.backend import for_device
+from lockstep.rl.kernels.backend import for_device
 from tests.dry_card import DRY, dry_card
 from tests.rl.kernels.support import noise, product, random_int4, relative_error
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs", "rank"), [(1, 7, 40, 3), (70, 336, 576, 8), (600, 528, 256, 96)])
 def test_product_with_low_rank_term_and_scale_matches_fp64(device, rows, outputs, inputs, rank):
-    x, w = noise(device, rows, inputs), noise(device, outputs, inputs, seed=1)
-    h, b = noise(device, rows, rank, seed=2), noise(device, outputs, rank, seed=3)
+    x = noise(device, rows, inputs)
+    w = noise(device, outputs, inputs, seed=1)
+    h = noise(device, rows, rank, seed=2)
+    b = noise(device, outputs, rank, seed=3)
     scale = noise(device, outputs, seed=4, dtype=torch.float32)
     wanted = (x.double() @ w.double().T + h.double() @ b.double().T) * scale
     assert relative_error(product(x, w, (h, b), scale=scale), wanted) < 1e-5
@@ -19,18 +21,23 @@ def test_product_with_low_rank_term_and_scale_matches_fp64(device, rows, outputs
 
 @given(first=st.integers(0, 299), count=st.sampled_from([1, 2, 15, 16, 17, 64, 65, 257, 300]))
 def test_a_row_keeps_its_bits_in_any_batch(device, first, count):
-    x, w = noise(device, 600, 768), noise(device, 320, 768, seed=1)
-    h, b, rows = noise(device, 600, 48, seed=2), noise(device, 320, 48, seed=3), slice(first, first + count)
+    x = noise(device, 600, 768)
+    w = noise(device, 320, 768, seed=1)
+    h = noise(device, 600, 48, seed=2)
+    b = noise(device, 320, 48, seed=3)
+    rows = slice(first, first + count)
     assert torch.equal(product(x[rows], w, (h[rows], b)), product(x, w, (h, b))[rows])
 
 
 def test_an_output_keeps_its_bits_when_the_weight_is_sharded(device):
-    x, w = noise(device, 33, 768), noise(device, 1024, 768, seed=1)
+    x = noise(device, 33, 768)
+    w = noise(device, 1024, 768, seed=1)
     assert torch.equal(torch.cat([product(x, shard) for shard in w.chunk(8)], 1), product(x, w))
 
 
 def test_only_the_given_columns_are_written(device):
-    x, w = noise(device, 5, 64), noise(device, 16, 64, seed=1)
+    x = noise(device, 5, 64)
+    w = noise(device, 16, 64, seed=1)
     out = torch.zeros(5, 48, dtype=torch.bfloat16, device=device)
     for_device(device).matmul(x, w, out[:, 16:32])
     assert torch.equal(out[:, 16:32], product(x, w).bfloat16())
@@ -44,12 +51,14 @@ def test_packed_and_expanded_weights_give_the_same_bits(device, group_size, dtyp
     expanded = for_device(device).expand(packed)
     assert torch.equal(expanded.cpu(), wanted.flatten(1).bfloat16())
     for rows in (1, 16, 100, 300):
-        x, low_rank = noise(device, rows, 1024), (noise(device, rows, 32, seed=2), noise(device, 1040, 32, seed=3))
+        x = noise(device, rows, 1024)
+        low_rank = (noise(device, rows, 32, seed=2), noise(device, 1040, 32, seed=3))
         assert torch.equal(product(x, packed, low_rank), product(x, expanded, low_rank))
 
 
 def test_the_cpu_sums_in_index_order_with_any_number_of_threads():
-    x, w = noise("cpu", 64, 512), noise("cpu", 1024, 512, seed=1)
+    x = noise("cpu", 64, 512)
+    w = noise("cpu", 1024, 512, seed=1)
     wanted = torch.zeros(64, 1024)
     for k in range(512):
         wanted += x[:, k, None].float() * w[:, k].float()
@@ -65,12 +74,13 @@ def test_the_cpu_sums_in_index_order_with_any_number_of_threads():
 @pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
 def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
-    from rl.kernels.gpu import tiles as tables
+    from lockstep.rl.kernels.gpu import tiles as tables
 
     small = tables.PACKED_IN_SMALL_MEMORY if packed else tables.DENSE_IN_SMALL_MEMORY
     tiles = {*small.values(), *tables.product_table_for(packed, torch.device("cuda")).values()}
     int4, _ = random_int4("cuda", 2560, 9216, 128)
-    dense, x = for_device(torch.device("cuda")).expand(int4), noise("cuda", 300, 9216)
+    dense = for_device(torch.device("cuda")).expand(int4)
+    x = noise("cuda", 300, 9216)
     low_rank = noise("cuda", 300, 96, seed=2), noise("cuda", 2560, 96, seed=3)
     wanted = product(x, dense, low_rank)
     assert [t for t in tiles if not torch.equal(product(x, int4 if packed else dense, low_rank, tile=t), wanted)] == []
@@ -79,13 +89,15 @@ def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 300), (5, 4100), (17, 300), (40, 4100), (1100, 300)])
 def test_the_copy_engine_changes_no_bit_at_a_tiles_edges_and_leaves_unaligned_rows_alone(rows, outputs):
-    from rl.kernels.gpu.tiles import product_tile_for
+    from lockstep.rl.kernels.gpu.tiles import product_tile_for
 
-    x, w = noise("cuda", rows, 2560), noise("cuda", outputs, 2560, seed=1)
+    x = noise("cuda", rows, 2560)
+    w = noise("cuda", outputs, 2560, seed=1)
     low_rank = noise("cuda", rows, 16, seed=2), noise("cuda", outputs, 16, seed=3)
     if not (tile := product_tile_for(rows, outputs, False, x.device)).tma:
         pytest.skip("needs a card with large shared memory")
-    wanted, shifted = product(x, w, low_rank, tile=tile._replace(tma=False)), x.new_empty(x.numel() + 4)[4:].view_as(x)
+    wanted = product(x, w, low_rank, tile=tile._replace(tma=False))
+    shifted = x.new_empty(x.numel() + 4)[4:].view_as(x)
     assert torch.equal(product(x, w, low_rank), wanted)
     assert torch.equal(product(shifted.copy_(x), w, low_rank), wanted)
 

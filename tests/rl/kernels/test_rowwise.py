@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from rl.kernels import ops, reference
-from rl.kernels.cpu import scalar
+from lockstep.rl.kernels import ops, reference
+from lockstep.rl.kernels.cpu import scalar
 from tests.rl.kernels.support import noise, relative_error
 
 
@@ -24,7 +24,8 @@ def test_values_and_gradients_match_fp64_and_rows_are_independent(device, case):
     width, apply = CASES[case]
     x = (3 * noise(device, 37, width)).requires_grad_()
     wide = x.detach().double().requires_grad_()
-    got, wanted = apply(ops, x), apply(reference, wide)
+    got = apply(ops, x)
+    wanted = apply(reference, wide)
     seed = noise(device, *got.shape, seed=2)
     assert relative_error(got.detach(), wanted.detach()) < 0.003
     assert relative_error(*torch.autograd.grad(got, x, seed), *torch.autograd.grad(wanted, wide, seed.double())) < 0.003
@@ -34,7 +35,8 @@ def test_values_and_gradients_match_fp64_and_rows_are_independent(device, case):
 @pytest.mark.parametrize("width", [64, 100, 576, 2048, 2560, 5120])
 @torch.no_grad()
 def test_a_sum_and_its_norm_have_the_bits_of_one_after_the_other(device, width):
-    x, update = noise(device, 300, width), noise(device, 300, width, seed=2)
+    x = noise(device, 300, width)
+    update = noise(device, 300, width, seed=2)
     x[0], update[0] = -0.0, -0.0
     wanted = x + update, ops.rms_norm(x + update, gain(x, width), 1e-6)
     found = ops.add_and_norm(x, update, gain(x, width), 1e-6)

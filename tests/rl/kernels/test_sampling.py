@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl.kernels import ops, reference
-from rl.kernels.backend import for_device
+from lockstep.rl.kernels import ops, reference
+from lockstep.rl.kernels.backend import for_device
 from tests.rl.kernels.support import noise, relative_error
 
 QWEN_VOCABULARY = 248320
@@ -16,8 +16,10 @@ def test_temperature_divides_the_logits(device):
 
 
 def test_logprobs_match_fp64_and_rows_are_independent(device):
-    logits, backend = 4 * noise(device, 9, QWEN_VOCABULARY, dtype=torch.float32), for_device(device)
-    temperatures, tokens = torch.full((9,), 0.7, device=device), torch.arange(9, device=device) * 31039
+    logits = 4 * noise(device, 9, QWEN_VOCABULARY, dtype=torch.float32)
+    backend = for_device(device)
+    temperatures = torch.full((9,), 0.7, device=device)
+    tokens = torch.arange(9, device=device) * 31039
     got = backend.token_logprobs(logits, temperatures, tokens)
     assert (got - reference.token_logprobs(logits.double(), temperatures, tokens)).abs().max() < 1e-5
     alone = [
@@ -28,7 +30,8 @@ def test_logprobs_match_fp64_and_rows_are_independent(device):
 
 def test_the_draw_is_gumbel_max_over_seed_and_position(device):
     logits = noise(device, 32, 9000, dtype=torch.float32)
-    seeds, positions = (1 << 62) + torch.arange(32) // 2, torch.arange(32) % 2
+    seeds = (1 << 62) + torch.arange(32) // 2
+    positions = torch.arange(32) % 2
     got = for_device(device).draw(logits, torch.full((32,), 0.7, device=device), seeds.to(device), positions.to(device))
     gumbel = torch.stack([reference.gumbel_noise(int(s), int(p), 9000) for s, p in zip(seeds, positions, strict=True)])
     assert got.tolist() == (logits.cpu() / 0.7 + gumbel).argmax(1).tolist()
@@ -37,18 +40,22 @@ def test_the_draw_is_gumbel_max_over_seed_and_position(device):
 
 @pytest.mark.parametrize("varied", ["seeds", "positions"])
 def test_draws_follow_the_softmax(device, varied):
-    count, logits = 40000, torch.tensor([2.0, 1, 0, -1, -4, -torch.inf], device=device)
+    count = 40000
+    logits = torch.tensor([2.0, 1, 0, -1, -4, -torch.inf], device=device)
     keys = {"seeds": torch.full((count,), 5), "positions": torch.full((count,), 5), varied: torch.arange(count)}
     temperatures = torch.full((count,), 1.3, device=device)
     tokens = for_device(device).draw(logits.expand(count, -1), temperatures, *(t.to(device) for t in keys.values()))
-    seen, expected = tokens.bincount(minlength=6), count * (logits / 1.3).softmax(0)
+    seen = tokens.bincount(minlength=6)
+    expected = count * (logits / 1.3).softmax(0)
     assert seen[5] == 0
     assert ((seen - expected).square() / expected)[:5].sum() < 18.5  # chi-squared, 4 degrees of freedom, p = 0.001
 
 
 def test_the_chunk_size_changes_no_logprob_and_the_gradient_matches_fp64(device):
-    hidden, head = noise(device, 50, 64).requires_grad_(), noise(device, 5000, 64, seed=1) / 4
-    tokens, seed = torch.arange(50, device=device) * 7, noise(device, 50, seed=2, dtype=torch.float32)
+    hidden = noise(device, 50, 64).requires_grad_()
+    head = noise(device, 5000, 64, seed=1) / 4
+    tokens = torch.arange(50, device=device) * 7
+    seed = noise(device, 50, seed=2, dtype=torch.float32)
     got = ops.token_logprobs(hidden, head, tokens, 0.7, chunk=16)
     assert torch.equal(got, ops.token_logprobs(hidden, head, tokens, 0.7))
     wide = hidden.detach().double().requires_grad_()
@@ -61,7 +68,8 @@ class PeakBytes(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.live, self.peak = {}, 0
+        self.live = {}
+        self.peak = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         out = op(*args, **(kwargs or {}))
@@ -74,7 +82,8 @@ class PeakBytes(TorchDispatchMode):
 
 
 def test_logits_memory_does_not_grow_with_the_tokens(device):
-    chunk, head = 32, noise(device, QWEN_VOCABULARY, 16)
+    chunk = 32
+    head = noise(device, QWEN_VOCABULARY, 16)
 
     def peak(num_tokens):
         hidden = noise(device, num_tokens, 16).requires_grad_()
@@ -82,5 +91,6 @@ def test_logits_memory_does_not_grow_with_the_tokens(device):
             ops.token_logprobs(hidden, head, torch.arange(num_tokens, device=device), 1.0, chunk).sum().backward()
         return memory.peak
 
-    short, long = peak(2 * chunk), peak(8 * chunk)
+    short = peak(2 * chunk)
+    long = peak(8 * chunk)
     assert chunk * QWEN_VOCABULARY * 4 < short <= long < 1.01 * short

@@ -8,10 +8,10 @@ from unittest import mock
 
 import pytest
 
-from launch import job
-from rl.config import Config, LoraConfig, RolloutConfig, WandbConfig
-from rl.task import open_task
-from rollout.actor import start_sampler
+from lockstep.launch.commands import train as job
+from lockstep.rl.config import Config, LoraConfig, RolloutConfig, WandbConfig
+from lockstep.rl.task.task import open_task
+from lockstep.rollout.actor import start_sampler
 from tests.hosts import Host, make_trainer
 from tests.models import model_spec
 from tests.runs import write_jsonl
@@ -69,9 +69,9 @@ def run(config, workers):
         standing_in = SimpleNamespace(**vars(workers) | (sides or {}))
         with (
             mock.patch.multiple(job, ray_cluster=nullcontext, open_task=with_stop_tokens),
-            mock.patch("launch.workers.start_workers", lambda *_: nullcontext(standing_in)),
+            mock.patch("lockstep.launch.cluster.workers.start_workers", lambda *_: nullcontext(standing_in)),
             mock.patch.object(job.ProgressLine, "announce", lambda _, phase: announce(phase)),
-            mock.patch("rl.run.saver.UNSAVED_SECONDS", changes.pop("unsaved_seconds", 1e9)),
+            mock.patch("lockstep.rl.run.saver.UNSAVED_SECONDS", changes.pop("unsaved_seconds", 1e9)),
         ):
             job.run_job(replace(config, out=str(out), **changes), code)
         return out
@@ -90,7 +90,7 @@ def said():
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(f"{record.levelname}: {record.getMessage()}")
-    loggers = [logging.getLogger(name) for name in ("launch", "rl")]
+    loggers = [logging.getLogger(name) for name in ("lockstep",)]
     for logger in loggers:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)

@@ -5,9 +5,9 @@ from itertools import groupby
 
 import pytest
 
-from rl.environment import Environment
-from rl.errors import UserError
-from rl.task import UserCode, open_task
+from lockstep.rl.errors import UserError
+from lockstep.rl.task.environment import Environment
+from lockstep.rl.task.task import UserCode, open_task
 from tests.runs import contents, read_jsonl
 
 OFTEN = tuple(range(0, 320, 4))  # stop tokens with which a random model ends its turns

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from rl.config import LoraConfig, RolloutConfig
-from rl.errors import UserError
-from rl.run.changes import Change, read_changes
-from rl.run.checkpoints import read_checkpoint
-from rl.run.folder import RunFolder
-from rl.run.resume import with_stored_settings
-from rl.run.status import Status, locked, read_status
-from rl.task import open_task
+from lockstep.rl.config import LoraConfig, RolloutConfig
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.run_checkpoint import read_checkpoint
+from lockstep.rl.run.changes import Change, read_changes
+from lockstep.rl.run.folder import RunFolder
+from lockstep.rl.run.resume import with_stored_settings
+from lockstep.rl.run.status import Status, locked, read_status
+from lockstep.rl.task.task import open_task
 from tests.models import edited_copy, make_model
 from tests.runs import contents, read_jsonl
 
@@ -54,7 +54,8 @@ def test_another_model_or_adapter_shape_is_refused_and_nothing_changes(unbroken,
         shutil.rmtree(out / "checkpoints")
         shutil.rmtree(out / "adapter")
         (out / "run.json").write_text(json.dumps(json.loads((out / "run.json").read_text()) | {"saved_step": 0}))
-    before, same = contents(out), replace(config, out=str(out))
+    before = contents(out)
+    same = replace(config, out=str(out))
     for change, message in [
         ({"model": str(make_model(tmp_path / "other", "real-heads", "awq", seed=1))}, "another model"),
         ({"lora": replace(config.lora, rank=8)}, "had rank 4 and alpha 8, now rank 8"),

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from rl.config import Config, LossConfig, RolloutConfig
-from rl.errors import UserError
-from rl.losses import Objective
-from rl.recipes import read_recipe
-from rl.task import UserCode, open_task
-from rl.verify.perplexity import text_tokens
+from lockstep.launch.settings.recipe_files import read_recipe
+from lockstep.rl.algorithms.losses import Objective
+from lockstep.rl.config import Config, LossConfig, RolloutConfig
+from lockstep.rl.errors import UserError
+from lockstep.rl.task.task import UserCode, open_task
+from lockstep.rl.verify.perplexity import text_tokens
 from tests import peft_reference
 from tests.hosts import make_trainer
 from tests.models import model_spec

@@ -9,18 +9,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from rl.errors import RunError, UserError, WorkerFailed
-from rl.run.checkpoints import Position, checkpoint_paths, step_of
-from rl.run.saver import Saver
-from rl.run.status import Status, read_status
-from rl.task import UserCode
+from lockstep.rl.errors import RunError, UserError, WorkerFailed
+from lockstep.rl.formats.run_checkpoint import Position, checkpoint_paths, step_of
+from lockstep.rl.run.saver import Saver
+from lockstep.rl.run.status import Status, read_status
+from lockstep.rl.task.task import UserCode
 from tests.rl.report.folders import page_data, tile
 from tests.runs import contents, outcome, read_jsonl
 
 
 def test_a_kill_at_any_moment_ends_in_the_same_files(run, unbroken, tmp_path, monkeypatch):
     """A kill leaves the folder as it is, so a copy taken before each write that counts stands for one."""
-    out, kills = tmp_path / "run", {}
+    out = tmp_path / "run"
+    kills = {}
 
     def copy_first(function):
         def wrapped(*args, **options):

@@ -3,9 +3,9 @@ import torch
 import transformers
 from peft import PeftModel
 
-from rl.errors import UserError
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import write_adapter
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.peft_format import write_adapter
 from tests import peft_reference
 from tests.models import model_spec, random_adapter, random_tokens
 
@@ -28,7 +28,8 @@ def test_a_target_that_matches_nothing_is_an_error(models, target):
 
 
 def test_a_fresh_adapter_changes_nothing_and_depends_only_on_the_seed(models):
-    every, few = model_spec(models("text")).adapter, model_spec(models("text"), ("v_proj",)).adapter
+    every = model_spec(models("text")).adapter
+    few = model_spec(models("text"), ("v_proj",)).adapter
     assert all(tensor.any() == ("lora_A" in name) for name, tensor in every.fresh(0).items())
     assert all(torch.equal(every.fresh(0)[name], tensor) for name, tensor in few.fresh(0).items())
     assert not any(torch.equal(few.fresh(1)[name], t) for name, t in few.fresh(0).items() if "lora_A" in name)
@@ -39,7 +40,8 @@ def test_peft_applies_the_adapter_or_stops_but_never_ignores_it(models, tmp_path
     folder = models("vision")
     spec = model_spec(folder, ("q_proj", "in_proj_a"))
     write_adapter(tmp_path, random_adapter(spec), spec.adapter, str(folder), Checkpoint(folder).geometry.family)
-    model, pair = peft_reference.load(folder, tmp_path, torch.float32), (random_tokens(5), random_tokens(9))
+    model = peft_reference.load(folder, tmp_path, torch.float32)
+    pair = (random_tokens(5), random_tokens(9))
     adapted = peft_reference.logprobs(model, *pair, 1.0)
     with model.disable_adapter():
         assert not torch.allclose(adapted, peft_reference.logprobs(model, *pair, 1.0), atol=1e-3)

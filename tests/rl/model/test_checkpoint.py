@@ -10,15 +10,16 @@ import torch
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
-from rl.errors import UserError
-from rl.kernels.records import Int4, Sequences
-from rl.model import checkpoint, shards, synth
-from rl.model.checkpoint import Checkpoint
-from rl.model.decoder import Decoder
-from rl.model.geometry import parse_geometry
-from rl.model.layers import Norm
-from rl.model.weights import Weights, keeps_packed
-from rl.sync.base_weights import to_megatron, to_serving
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats import checkpoint, synth
+from lockstep.rl.formats import safetensors_files as shards
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.weights import Weights, keeps_packed
+from lockstep.rl.kernels.records import Int4, Sequences
+from lockstep.rl.model.decoder import Decoder
+from lockstep.rl.model.geometry import parse_geometry
+from lockstep.rl.model.layers import Norm
+from lockstep.rl.sync.base_weights import to_megatron, to_serving
 from tests.models import CONFIGS, edited_copy, make_model, model_spec, random_tokens
 
 CPU = torch.device("cpu")
@@ -37,7 +38,8 @@ def hidden(folder, **options):
 def test_the_tensors_decide_what_is_quantized_not_the_ignore_list(models, tmp_path):
     misleading = {"quant_method": "awq", "modules_to_not_convert": ["linear_attn", "mlp"]}
     folder = edited_copy(models("text", "awq"), tmp_path / "m", quantization_config=misleading)
-    checkpoint, layer = Checkpoint(folder), "model.layers.0.linear_attn.in_proj_"
+    checkpoint = Checkpoint(folder)
+    layer = "model.layers.0.linear_attn.in_proj_"
     assert [checkpoint.is_quantized(layer + part) for part in ("qkv", "z", "b", "a")] == [True, True, False, False]
     packed, dense = weights(folder, storage="packed").projection("decoder.layers.0.self_attention.in_proj").blocks
     assert isinstance(packed, Int4) and dense.shape == (8, 128)
@@ -205,7 +207,8 @@ def test_experts_may_be_stacked_single_or_quantized_in_part(models, tmp_path):
 
 
 def test_loading_reads_a_piece_at_a_time(tmp_path, monkeypatch):
-    folder, largest = make_model(tmp_path / "m", CONFIGS["moe-text"] | {"num_experts": 256}, "awq"), []
+    folder = make_model(tmp_path / "m", CONFIGS["moe-text"] | {"num_experts": 256}, "awq")
+    largest = []
     read_stacked = checkpoint.read_stacked
     monkeypatch.setattr(checkpoint, "read_stacked", lambda *a: largest.append((t := read_stacked(*a)).nbytes) or t)
     loaded = Decoder(weights(folder))

@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launch import model_copies
-from rl.model import file_hashes, shards
-from rl.model.checkpoint import Checkpoint
-from rl.model.quantization import FORMATS
+from lockstep.launch.cluster import model_copies
+from lockstep.rl.formats import file_hashes
+from lockstep.rl.formats import safetensors_files as shards
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.quantization import FORMATS
 from tests.models import edited_copy, make_model
 
 

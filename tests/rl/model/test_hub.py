@@ -12,16 +12,16 @@ import torch
 from huggingface_hub import constants, hf_api
 from safetensors.torch import load_file, save_file
 
-from rl.config import Config
-from rl.errors import UserError
-from rl.export.run import export_run
-from rl.model import shards
-from rl.model.checkpoint import Checkpoint
-from rl.model.hub import open_model
-from rl.run.checkpoints import Position
-from rl.run.folder import RunFolder
-from rl.sync.bundle import Bundle
-from rl.workers import TrainerState
+from lockstep.rl.config import Config
+from lockstep.rl.errors import UserError
+from lockstep.rl.flat_tensors import FlatTensors
+from lockstep.rl.formats import safetensors_files as shards
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.export.run import export_run
+from lockstep.rl.formats.hub import open_model
+from lockstep.rl.formats.run_checkpoint import Position
+from lockstep.rl.protocols import TrainerState
+from lockstep.rl.run.folder import RunFolder
 from tests.models import edited_copy, model_spec, random_adapter
 
 FIRST = "a1" * 20
@@ -117,7 +117,7 @@ def test_an_export_takes_the_runs_revision_and_records_it(hub, tmp_path):
     config = Config(model="lab/model", revision=model.revision, out=str(tmp_path / "run"))
     run = RunFolder(config, model, spec.adapter, {})
     run.rewind()
-    run.save(Position(step=1), TrainerState(Bundle.of(random_adapter(spec), torch.float32)))
+    run.save(Position(step=1), TrainerState(FlatTensors.of(random_adapter(spec), torch.float32)))
     hub.branches["main"] = SECOND
 
     export_run(run.path, tmp_path / "out", "peft")

@@ -9,21 +9,23 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from rl.errors import UserError
-from rl.kernels import ops
-from rl.kernels.records import Sequences
-from rl.model.checkpoint import Checkpoint
-from rl.model.decoder import Decoder
-from rl.model.geometry import read_geometry, read_json
-from rl.model.peft_format import read_adapter, write_adapter
-from rl.model.projection import projections
-from rl.model.weights import ModelSpec, Weights
-from rl.sync.names import NameTable
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.peft_format import read_adapter, write_adapter
+from lockstep.rl.formats.weights import ModelSpec, Weights
+from lockstep.rl.kernels import ops
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model.decoder import Decoder
+from lockstep.rl.model.geometry import read_geometry, read_json
+from lockstep.rl.model.names import NameTable
+from lockstep.rl.model.projection import projections
 from tests import peft_reference
 from tests.models import CONFIGS, make_model, random_tokens
 from tests.rl.model.test_real_listings import imagined
 
-CPU, PROMPT, RESPONSE = torch.device("cpu"), random_tokens(10), random_tokens(40)
+CPU = torch.device("cpu")
+PROMPT = random_tokens(10)
+RESPONSE = random_tokens(40)
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
@@ -39,7 +41,8 @@ def made_by_peft(base, folder, safe_serialization=True, **settings):
 
 @torch.no_grad()
 def our_logprobs(folder, adapter):
-    decoder, tokens = Decoder(Weights(ModelSpec(folder, adapter.spec), CPU)), torch.tensor(PROMPT + RESPONSE)
+    decoder = Decoder(Weights(ModelSpec(folder, adapter.spec), CPU))
+    tokens = torch.tensor(PROMPT + RESPONSE)
     for projection in projections(decoder):
         projection.load_adapter(adapter.tensors)
     hidden = decoder(tokens[:-1], Sequences.whole([len(tokens) - 1], CPU))
@@ -69,8 +72,10 @@ def our_logprobs(folder, adapter):
 @torch.no_grad()
 def test_an_adapter_means_what_it_means_to_peft_and_goes_back_unchanged(models, tmp_path, config, settings):
     folder = models(config)
-    model, checkpoint = made_by_peft(peft_reference.load_base(folder), tmp_path / "in", **settings), Checkpoint(folder)
-    adapter, wanted = read_adapter(tmp_path / "in", checkpoint), peft_reference.logprobs(model, PROMPT, RESPONSE, 1.0)
+    model = made_by_peft(peft_reference.load_base(folder), tmp_path / "in", **settings)
+    checkpoint = Checkpoint(folder)
+    adapter = read_adapter(tmp_path / "in", checkpoint)
+    wanted = peft_reference.logprobs(model, PROMPT, RESPONSE, 1.0)
     with model.disable_adapter():
         effect = (peft_reference.logprobs(model, PROMPT, RESPONSE, 1.0) - wanted).abs().median()
     assert (our_logprobs(folder, adapter) - wanted).abs().median() < effect / 5
@@ -152,12 +157,11 @@ def test_a_damaged_adapter_is_refused(models, tmp_path):
     ("name", "prefix"), [("0.8B-all-linear", "model."), ("4B-unsloth-regex", "model.language_model.")]
 )
 def test_published_adapter_configs_are_honoured(real, tmp_path, name, prefix):
-    folder, config = (
-        real / f"configs/Qwen3.5-{name.split('-')[0]}",
-        read_json(real / f"adapters/Qwen3.5-{name}/adapter_config.json"),
-    )
+    folder = real / f"configs/Qwen3.5-{name.split('-')[0]}"
+    config = read_json(real / f"adapters/Qwen3.5-{name}/adapter_config.json")
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    modules, tensors = NameTable(read_geometry(folder)).projections(), {}
+    modules = NameTable(read_geometry(folder)).projections()
+    tensors = {}
     for module, (outputs, inputs) in modules.items():
         stem = "base_model.model." + re.sub(r"^model\.language_model\.", prefix, module)
         tensors |= {
@@ -174,10 +178,14 @@ def test_published_adapter_configs_are_honoured(real, tmp_path, name, prefix):
 def test_expert_factors_from_before_peft_0_19_mean_the_same_update(models, tmp_path):
     """Of the two stacks here, down_proj is square, so only the version tells."""
     made_by_peft(peft_reference.load_base(models("moe-text")), tmp_path, target_modules=[], target_parameters=STACKS)
-    checkpoint, path = Checkpoint(models("moe-text")), tmp_path / "adapter_model.safetensors"
-    new, stored, count = read_adapter(tmp_path, checkpoint), load_file(path), checkpoint.geometry.experts.count
+    checkpoint = Checkpoint(models("moe-text"))
+    path = tmp_path / "adapter_model.safetensors"
+    new = read_adapter(tmp_path, checkpoint)
+    stored = load_file(path)
+    count = checkpoint.geometry.experts.count
     for name in [name for name in stored if "lora_A" in name]:
-        a, b = stored[name].unflatten(0, (count, -1)), stored[name.replace("_A", "_B")].unflatten(1, (-1, count))
+        a = stored[name].unflatten(0, (count, -1))
+        b = stored[name.replace("_A", "_B")].unflatten(1, (-1, count))
         stored[name], stored[name.replace("_A", "_B")] = b.permute(2, 1, 0).flatten(0, 1), a.permute(2, 1, 0).flatten(1)
     save_file({name: tensor.contiguous() for name, tensor in stored.items()}, path)
     config = tmp_path / "adapter_config.json"

@@ -10,9 +10,9 @@ from compressed_tensors.quantization import QuantizationScheme
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.errors import UserError
-from rl.model.checkpoint import Checkpoint
-from rl.model.quantization import FORMATS, Quantized, find_format
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.quantization import FORMATS, Quantized, find_format
 from tests import peft_reference
 from tests.models import edited_copy
 
@@ -49,12 +49,14 @@ def test_awq_equals_sglangs_dequantizer():
 @pytest.mark.parametrize(("num_outputs", "group_size"), [(48, 16), (48, 32), (1, 128), (20, None)])
 def test_compressed_tensors_equals_its_library(symmetric, num_outputs, group_size):
     weights = {"symmetric": symmetric} | ({"group_size": group_size} if group_size else {"strategy": "channel"})
-    config, groups = compressed_config(**weights), (num_outputs, 256 // (group_size or 256))
+    config = compressed_config(**weights)
+    groups = (num_outputs, 256 // (group_size or 256))
     arguments = config["config_groups"]["group_0"]["weights"]
     unpacked = {"weight": torch.randn(num_outputs, 256), "weight_scale": (torch.rand(groups) / 4 + 0.1).bfloat16()}
     unpacked |= {} if symmetric else {"weight_zero_point": torch.randint(-8, 8, groups, dtype=torch.int8)}
     module = PackedQuantizationCompressor.compress(unpacked, QuantizationScheme(targets=["Linear"], weights=arguments))
-    ours, shapes = form("compressed-tensors", **config), {name: tuple(t.shape) for name, t in module.items()}
+    ours = form("compressed-tensors", **config)
+    shapes = {name: tuple(t.shape) for name, t in module.items()}
     assert ours.shapes((num_outputs, 256), ours.num_groups(256, shapes), shapes) == shapes
     assert torch.equal(ours.unpack(module).expand(), peft_reference.expand_compressed(module, **arguments).bfloat16())
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 import pytest
 import torch
 
-from rl.kernels.records import Routes, Sequences
-from rl.model.decoder import Decoder
-from rl.model.projection import projections
-from rl.model.ranks import Ranks, add_in_order
-from rl.model.weights import Weights
+from lockstep.rl.formats.weights import Weights
+from lockstep.rl.kernels.records import Routes, Sequences
+from lockstep.rl.model.collectives import Ranks, add_in_order
+from lockstep.rl.model.decoder import Decoder
+from lockstep.rl.model.projection import projections
 from tests.models import CONFIGS, EVERYTHING, make_model, model_spec, random_adapter, random_tokens
 from tests.rl.kernels.support import relative_error
 
@@ -46,7 +46,8 @@ class InTurn(Ranks):
         return add_in_order(torch.cat(self.table.exchange(self.tp_rank, parts)))
 
     def route(self, x, choices, num_experts, run):
-        routes, count = Routes.of(choices, num_experts), num_experts // self.ep_size
+        routes = Routes.of(choices, num_experts)
+        count = num_experts // self.ep_size
         done = run(x, Routes(routes.order, routes.starts[self.ep_rank * count :][: count + 1]))
         everyone = torch.stack(self.table.exchange(self.ep_rank, done))
         return everyone[choices.flatten() // count, torch.arange(len(done), device=x.device)]
@@ -59,7 +60,8 @@ def spec(tmp_path_factory):
 
 
 def hidden_states(spec, device, lengths, ranks=None, with_gradients=False):
-    decoder, adapter = Decoder(Weights(spec, device, ranks)), random_adapter(spec)
+    decoder = Decoder(Weights(spec, device, ranks))
+    adapter = random_adapter(spec)
     for projection in projections(decoder):
         projection.load_adapter(adapter)
         projection.add_masters()

@@ -5,17 +5,17 @@ import re
 
 import pytest
 
-from launch.settings import RECIPES, parse_settings
-from rl.errors import UserError
-from rl.export.run import export_obstacles
-from rl.model.adapter import AdapterSpec
-from rl.model.checkpoint import Checkpoint
-from rl.model.geometry import read_geometry, read_json
-from rl.model.quantization import find_format
-from rl.model.shards import Stored
-from rl.model.weights import weight_bytes
-from rl.sync.names import NameTable
-from rollout.settings import size_caches
+from lockstep.launch.settings.resolve import RECIPES, parse_settings
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.export.run import export_obstacles
+from lockstep.rl.formats.quantization import find_format
+from lockstep.rl.formats.safetensors_files import Stored
+from lockstep.rl.formats.weights import weight_bytes
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.geometry import read_geometry, read_json
+from lockstep.rl.model.names import NameTable
+from lockstep.rollout.server_args import size_caches
 
 GIB = 1 << 30
 
@@ -27,7 +27,9 @@ def listed(real, name):
 
 def imagined(folder, is_packed=lambda module: False, group_size=lambda module: 128):
     """The headers of a checkpoint of this config in which the chosen modules are quantized."""
-    names, form, headers = NameTable(read_geometry(folder)), find_format(read_json(folder / "config.json")), {}
+    names = NameTable(read_geometry(folder))
+    form = find_format(read_json(folder / "config.json"))
+    headers = {}
     for entry in names.entries.values():
         if entry.is_experts and form is None:
             headers |= {name: Stored(folder, name, "BF16", shape) for name, shape in entry.parts.items()}
@@ -62,7 +64,8 @@ def with_quantization(real, size, quantization, folder):
 def test_every_listed_tensor_is_the_trunks_the_mtp_heads_or_the_vision_towers(real, config, listing, num_mtp):
     headers = listed(real, listing)
     checkpoint = Checkpoint(real / "configs" / config, headers)
-    mtp, vision = checkpoint.account(checkpoint.names.mtp.values()), [name for name in headers if ".visual." in name]
+    mtp = checkpoint.account(checkpoint.names.mtp.values())
+    vision = [name for name in headers if ".visual." in name]
     assert len(mtp) == num_mtp and sorted([*checkpoint.used, *mtp, *vision]) == sorted(headers)
 
 
@@ -94,7 +97,8 @@ def test_the_compressed_tensors_listing_is_packed_where_its_ignore_list_says_oth
     names = set((real / "rebuilt/tensors/Qwen3.6-27B-compressed-tensors.names.txt").read_text().split())
     headers = imagined(folder, lambda m: f"{m}.weight_packed" in names, lambda m: 32 if m.startswith("mtp") else 128)
     assert headers.keys() == {name for name in names if ".visual." not in name}
-    checkpoint, layer = Checkpoint(folder, headers), "model.language_model.layers.0.linear_attn"
+    checkpoint = Checkpoint(folder, headers)
+    layer = "model.language_model.layers.0.linear_attn"
     assert layer in read_json(folder / "config.json")["quantization_config"]["ignore"]
     assert [checkpoint.is_quantized(f"{layer}.in_proj_{part}") for part in ("qkv", "b", "a")] == [True, False, False]
     for entries, count in ((checkpoint.names.trunk, 400), (checkpoint.names.mtp, 7)):
@@ -116,7 +120,8 @@ def quanttrio(real, size, folder):
 
 
 def test_a_fused_projection_is_dense_if_its_parts_are(real, tmp_path):
-    checkpoint, layer = quanttrio(real, "27B", tmp_path), "decoder.layers.3.self_attention"
+    checkpoint = quanttrio(real, "27B", tmp_path)
+    layer = "decoder.layers.3.self_attention"
     qkv, out = (list(checkpoint.names.trunk[f"{layer}.{key}"].parts) for key in ("linear_qkv", "linear_proj"))
     assert (checkpoint.group_size(qkv, 5120), checkpoint.group_size(out, 6144)) == (0, 128)
 
@@ -133,15 +138,14 @@ def test_every_quoted_int4_config_is_accepted(real):
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
 def test_each_recipe_fits_the_card_that_it_names(real, tmp_path, recipe):
     config = parse_settings([recipe.stem, "--data", "train.jsonl"])
-    size, memory = (
-        re.search(r"Qwen3\.5-(.*?)(-AWQ)?$", config.model)[1],
-        int(re.search(r"(\d+) GB", recipe.read_text())[1]) * GIB,
-    )
+    size = re.search(r"Qwen3\.5-(.*?)(-AWQ)?$", config.model)[1]
+    memory = int(re.search(r"(\d+) GB", recipe.read_text())[1]) * GIB
     folder = real / f"configs/Qwen3.5-{size}"
     checkpoint = quanttrio(real, size, tmp_path) if "AWQ" in config.model else Checkpoint(folder, imagined(folder))
     lora = config.lora
     adapter = AdapterSpec.for_targets(checkpoint.names, lora.targets, lora.rank, lora.alpha, form=checkpoint.format)
     assert adapter.modules and not any(export_obstacles(adapter, checkpoint).values())
-    held, context = weight_bytes(checkpoint, config.weights, memory), config.max_prompt_tokens + config.max_new_tokens
+    held = weight_bytes(checkpoint, config.weights, memory)
+    context = config.max_prompt_tokens + config.max_new_tokens
     sizes = size_caches(checkpoint.geometry, config.rollout, context, int(0.55 * memory), held)
     assert sizes.max_batch == config.rollout.max_batch and held + 7 * GIB < 0.45 * memory

@@ -5,8 +5,8 @@ import re
 
 import tomli_w
 
-from rl.report import REPORT, write_report
-from rl.run.status import Status, write_status
+from lockstep.rl.run.report import REPORT, write_report
+from lockstep.rl.run.status import Status, write_status
 from tests.runs import write_jsonl
 
 DIFFERENCE = "train/train_rollout_logprob_max_diff"

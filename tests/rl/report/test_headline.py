@@ -10,10 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.errors import ExactnessError
-from rl.exactness import check_exact
-from rl.run.changes import Change, write_changes
-from rl.run.status import locked, recording_status
+from lockstep.rl.errors import ExactnessError
+from lockstep.rl.exactness import check_exact
+from lockstep.rl.run.changes import Change, write_changes
+from lockstep.rl.run.status import locked, recording_status
 from tests.rl.report.folders import DIFFERENCE, content, make_run, metrics, sample, scores, tile
 
 ROWS = [metrics(1), metrics(2)]

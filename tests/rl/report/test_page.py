@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from rl.report import content, write_report
-from rl.run.changes import Change, write_changes
+from lockstep.rl.run.changes import Change, write_changes
+from lockstep.rl.run.report import content, write_report
 from tests.rl.report.browser import chromium
 from tests.rl.report.folders import DIFFERENCE, TRACEBACK, make_run, metrics, ordinary_run, sample, scores
 
@@ -78,7 +78,8 @@ def test_samples_are_chosen_sorted_filtered_and_searched(tab, tmp_path):
 
 
 def test_whatever_the_run_holds_stays_text(tab, tmp_path):
-    text, name = HOSTILE + " \ud800", "<img src=x onerror=alert(1)>"
+    text = HOSTILE + " \ud800"
+    name = "<img src=x onerror=alert(1)>"
     row = metrics(1) | {f"rollout/reward/{text}": 1, f"eval/{name}": 1, text: 2, "__proto__": 3}
     said = [{"role": text, "content": text}]
     line = sample(0, None, text, prompt=said, label=text, source=text, failure=text, reward_parts={text: 1})

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from rl.errors import UserError
-from rl.report import write_report
-from rl.run.changes import Change, write_changes
+from lockstep.rl.errors import UserError
+from lockstep.rl.run.changes import Change, write_changes
+from lockstep.rl.run.report import write_report
 from tests.launch.isolated import ROOT
 from tests.rl.report.folders import DIFFERENCE, batches, content, make_run, metrics, ordinary_run, sample, tile
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.report import content as content_module
-from rl.report.excerpts import Limits, read_excerpt
+from lockstep.rl.run.report import content as content_module
+from lockstep.rl.run.report.excerpts import Limits, read_excerpt
 from tests.rl.report.folders import batches, content, make_run, sample
 from tests.runs import write_jsonl
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from rl.rewards.scoring import Scorer
-from rl.samples import Sample
+from lockstep.rl.rewards.scoring import Scorer
+from lockstep.rl.samples import Sample
 
 THINKING = "assistant\n<think>\n"
 WAIT = 60

@@ -1,6 +1,6 @@
 import pytest
 
-from rl.pool import Pool
+from lockstep.rl.pool import Pool
 
 
 @pytest.fixture(scope="module")

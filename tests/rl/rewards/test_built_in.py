@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from examples.gsm8k_reward import reward as gsm8k_reward
-from rl.rewards import exact, f1, math, regex
-from rl.rewards.scoring import Scorer
-from rl.rewards.text import visible
+from lockstep.rl.rewards import exact, f1, math, regex
+from lockstep.rl.rewards.scoring import Scorer
+from lockstep.rl.rewards.text import visible
 from tests.rl.rewards.common import THINKING, WAIT, sample, score
 
 # The math reward's own alarm would cancel the one that pytest-timeout sets.

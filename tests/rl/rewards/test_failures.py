@@ -10,16 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.algorithms import to_examples
-from rl.collect import Rollout
-from rl.config import Config
-from rl.environment import Environment
-from rl.errors import UserError
-from rl.pool import Pool
-from rl.rewards.failures import penalize_failures, report_failures
-from rl.rewards.scoring import Scorer, score_with
-from rl.run.metrics import eval_metrics
-from rl.samples import Completion, Prompt, Row, Sampling, Scored
+from lockstep.rl.algorithms.table import to_examples
+from lockstep.rl.config import Config
+from lockstep.rl.errors import UserError
+from lockstep.rl.pool import Pool
+from lockstep.rl.rewards.failures import penalize_failures, report_failures
+from lockstep.rl.rewards.scoring import Scorer, score_with
+from lockstep.rl.run.metrics import eval_metrics
+from lockstep.rl.samples import Completion, Prompt, Row, Sampling, Scored
+from lockstep.rl.sampling.episodes import Rollout
+from lockstep.rl.task.environment import Environment
 from tests.rl.rewards.common import sample
 
 STOP = 0

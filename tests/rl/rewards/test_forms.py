@@ -2,10 +2,10 @@ import functools
 
 import pytest
 
-from rl.environment import Environment
-from rl.errors import UserError
-from rl.rewards.forms import Form, form_of
-from rl.rewards.scoring import Scorer, prepare_environment
+from lockstep.rl.errors import UserError
+from lockstep.rl.rewards.forms import Form, form_of
+from lockstep.rl.rewards.scoring import Scorer, prepare_environment
+from lockstep.rl.task.environment import Environment
 
 
 def taking(parameters):

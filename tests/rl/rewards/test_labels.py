@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.math_reward import read
-from rl.rewards import exact, f1, math, regex
-from rl.rewards.labels import first_label_problem, label_problem
+from lockstep.rl.rewards import exact, f1, math, regex
+from lockstep.rl.rewards.labels import first_label_problem, label_problem
 from tests.rl.rewards.common import sample
 
 # The math reward's own alarm would cancel the one that pytest-timeout sets.

@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.math_reward import disagreements, read
-from rl.rewards import math
+from lockstep.rl.rewards import math
 from tests.rl.rewards.common import sample
 
 # The reward's own alarm would cancel the one that pytest-timeout sets.

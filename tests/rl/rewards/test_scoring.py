@@ -4,19 +4,19 @@ import time
 
 import pytest
 
-from rl.config import Config, to_table
-from rl.errors import UserError
-from rl.pool import Pool
-from rl.rewards.failures import report_failures
-from rl.rewards.loading import load_object
-from rl.rewards.miles import SETTINGS, miles_metadata
-from rl.rewards.scoring import Scorer, resolve_reward, score_with
-from rl.rewards.sources import source_of
-from rl.samples import Scored
+from lockstep.rl.config import Config, to_table
+from lockstep.rl.errors import UserError
+from lockstep.rl.pool import Pool
+from lockstep.rl.rewards.failures import report_failures
+from lockstep.rl.rewards.loading import load_object
+from lockstep.rl.rewards.miles import SETTINGS, miles_metadata
+from lockstep.rl.rewards.scoring import Scorer, resolve_reward, score_with
+from lockstep.rl.rewards.sources import source_of
+from lockstep.rl.samples import Scored
 from tests.rl.rewards.common import WAIT, sample, score
 
 MILES_REWARD = """
-from rl.rewards.miles import Sample
+from lockstep.rl.rewards.miles import Sample
 
 async def reward(args, sample, **kwargs):
     assert isinstance(sample, Sample) and sample.status == Sample.Status.TRUNCATED
@@ -168,7 +168,7 @@ def test_a_reward_that_sleeps_is_cut_off_and_counted(caplog):
         ("import nowhere", r'(?s)last\):\n  File "[^"]*mine\.py".*No module named'),
         ("def reward(s:", "SyntaxError"),
         ("raise SystemExit", "SystemExit"),
-        ("from slime.utils.types import Sample", "from rl.rewards.miles import Sample"),
+        ("from slime.utils.types import Sample", "from lockstep.rl.rewards.miles import Sample"),
     ],
 )
 def test_a_broken_file_is_refused_at_once(pool, spec, source, message):
@@ -207,7 +207,8 @@ def test_many_long_causes_do_not_flood_the_log(caplog):
 
 
 def test_too_many_failures_stop_the_run_and_none_say_nothing(caplog):
-    good, bad = Scored(sample(), 0.0, {}), Scored(sample(), None, {}, "Boom")
+    good = Scored(sample(), 0.0, {})
+    bad = Scored(sample(), None, {}, "Boom")
     report_failures([good], 0.0, "step 1")
     assert not caplog.text
     with pytest.raises(UserError, match=r"(?s)Boom.*--reward-max-failures 0.25"):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.rewards.secrets import hide_secrets, scrub
+from lockstep.rl.redaction import hide_secrets, scrub
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ from urllib.parse import parse_qs, quote, urlsplit
 
 import pytest
 
-from rl.errors import UserError
-from rl.pool import Pool
-from rl.rewards import service
-from rl.rewards.failures import penalize_failures
-from rl.rewards.scoring import Scorer, resolve_reward
-from rl.rewards.secrets import hide_secrets
+from lockstep.rl.errors import UserError
+from lockstep.rl.pool import Pool
+from lockstep.rl.redaction import hide_secrets
+from lockstep.rl.rewards import service
+from lockstep.rl.rewards.failures import penalize_failures
+from lockstep.rl.rewards.scoring import Scorer, resolve_reward
 from tests.rl.rewards.common import WAIT, sample, score
 
 KEY = "made/up+key=0123456789"

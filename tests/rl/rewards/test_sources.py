@@ -8,11 +8,11 @@ import threading
 import numpy as np
 import pytest
 
-from rl.environment import Environment
-from rl.pool import Pool
-from rl.rewards.loading import load_object
-from rl.rewards.scoring import Scorer, prepare_environment
-from rl.rewards.sources import find_sources
+from lockstep.rl.pool import Pool
+from lockstep.rl.rewards.loading import load_object
+from lockstep.rl.rewards.scoring import Scorer, prepare_environment
+from lockstep.rl.rewards.sources import find_sources
+from lockstep.rl.task.environment import Environment
 from tests.rl.rewards.common import WAIT, sample
 
 REWARD = """
@@ -55,7 +55,7 @@ UNUSED = {"notes.py": "", "kit/unused.py": ""}
 SCRIPT = """
 import dataclasses, functools, pathlib, re, sys, threading
 import near
-from rl.rewards.sources import find_sources
+from lockstep.rl.rewards.sources import find_sources
 
 STEPS = {steps}
 WORDS = {{"a", "b", "c", "d", frozenset("xyz")}}

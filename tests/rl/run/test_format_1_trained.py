@@ -12,14 +12,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from launch.cli import main
-from launch.settings import parse_settings
-from rl.errors import UserError
-from rl.run.changes import Change, read_changes
-from rl.run.checkpoints import read_checkpoint
-from rl.run.folder import RunFolder
-from rl.run.resume import with_stored_settings
-from rl.task import open_task
+from lockstep.launch.cli import main
+from lockstep.launch.settings.resolve import parse_settings
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.run_checkpoint import read_checkpoint
+from lockstep.rl.run.changes import Change, read_changes
+from lockstep.rl.run.folder import RunFolder
+from lockstep.rl.run.resume import with_stored_settings
+from lockstep.rl.task.task import open_task
 from tests.launch.isolated import Isolated
 from tests.rl.report.folders import batches, page_data
 from tests.runs import contents, read_jsonl, write_jsonl
@@ -41,7 +41,7 @@ def folder(tmp_path, monkeypatch):
 
 
 SCRIPT = f"""import json, sys, lockstep
-from launch.cli import main
+from lockstep.launch.cli import main
 sys.argv[1:] = {[*TRAIN, "--steps", "3"]}
 assert main() == 0
 odd = lambda sample: sum(token % 2 for token in sample.response_tokens)

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from rl.config import Config
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import read_adapter
-from rl.recipes import read_recipe
-from rl.run.checkpoints import Position, read_checkpoint
+from lockstep.launch.settings.recipe_files import read_recipe
+from lockstep.rl.config import Config
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.peft_format import read_adapter
+from lockstep.rl.formats.run_checkpoint import Position, read_checkpoint
 
 RUN = Path(__file__).with_name("format-1")
 MODULE = "model.layers.1.self_attn.v_proj"

@@ -13,13 +13,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rl.config import Config, WandbConfig, to_table
-from rl.errors import UserError
-from rl.interrupts import Terminated
-from rl.run import tracking
-from rl.run.changes import Change, write_changes
-from rl.run.tracking import wandb_record
-from rl.run.tracking.tables import Schedule
+from lockstep.rl.config import Config, WandbConfig, to_table
+from lockstep.rl.errors import UserError
+from lockstep.rl.interrupts import Terminated
+from lockstep.rl.run import tracking
+from lockstep.rl.run.changes import Change, write_changes
+from lockstep.rl.run.tracking import wandb_record
+from lockstep.rl.run.tracking.tables import Schedule
 from tests.launch.isolated import ROOT
 from tests.rl.run.wandb_server import API_KEY, WandbServer
 from tests.runs import (
@@ -51,7 +51,7 @@ def server(monkeypatch):
         monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server
-    wait_until(lambda: not processes("rl.run.tracking.writer"))
+    wait_until(lambda: not processes("lockstep.rl.run.tracking.writer"))
 
 
 @pytest.fixture(autouse=True)
@@ -275,14 +275,14 @@ def test_a_server_that_comes_back_gets_the_steps_that_it_missed(online, server, 
     [
         ("wandb-core", signal.SIGKILL),
         pytest.param("wandb-core", signal.SIGSTOP, marks=pytest.mark.slow),
-        ("rl.run.tracking.writer", signal.SIGKILL),
+        ("lockstep.rl.run.tracking.writer", signal.SIGKILL),
     ],
 )
 def test_a_killed_or_frozen_wandb_process_loses_no_step(online, warnings, monkeypatch, victim, how):
     monkeypatch.setattr(tracking, "UPLOAD_TIMEOUT", 0.3)
     with wandb_record(online, RUN_ID, []) as log:
         log_steps(log, online, [0])
-        started = processes("wandb-core") + processes("rl.run.tracking.writer")
+        started = processes("wandb-core") + processes("lockstep.rl.run.tracking.writer")
         processes(victim)[0].send_signal(how)
         log_steps(log, online, [1, 2])
     assert len(warnings) == 1 and "wandb sync" in warnings[0]
@@ -308,7 +308,7 @@ def test_a_missing_or_refused_key_is_an_error_before_training(online, server, mo
 def test_sigterm_to_every_process_closes_the_record_at_once_and_a_resume_fills_it_in(offline, warnings):
     with pytest.raises(Terminated), wandb_record(offline, RUN_ID, []) as log:
         log_steps(log, offline, range(3))
-        started = processes("wandb-core") + processes("rl.run.tracking.writer")
+        started = processes("wandb-core") + processes("lockstep.rl.run.tracking.writer")
         for process in started:
             process.terminate()
         start = time.monotonic()
@@ -371,7 +371,7 @@ def test_ten_thousand_steps_get_a_hundred_tables_even_if_each_is_evaluated(tmp_p
 
 def test_a_killed_run_takes_its_wandb_processes_and_their_files_with_it(offline, leftovers):
     script = (
-        "import sys; from rl.config import Config; from rl.run.tracking import wandb_record\n"
+        "import sys; from lockstep.rl.config import Config; from lockstep.rl.run.tracking import wandb_record\n"
         "with wandb_record(Config(out=sys.argv[1]), 'a', []): print(flush=True); input()"
     )
     command = [sys.executable, "-c", script, offline.out]

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.errors import SyncError
-from rl.model.geometry import parse_geometry
-from rl.sync.base_weights import to_megatron, to_serving
-from rl.sync.names import FACTORS, NameTable, factor_name
+from lockstep.rl.errors import SyncError
+from lockstep.rl.model.geometry import parse_geometry
+from lockstep.rl.model.names import FACTORS, NameTable, factor_name
+from lockstep.rl.sync.base_weights import to_megatron, to_serving
 from tests.models import CONFIGS
 from tests.trainer import stock
 
@@ -25,7 +25,9 @@ def same(first, second):
 
 @st.composite
 def tables(draw):
-    config, groups, small = CONFIGS[draw(st.sampled_from(list(CONFIGS)))], draw(st.integers(1, 3)), st.integers(1, 3)
+    config = CONFIGS[draw(st.sampled_from(list(CONFIGS)))]
+    groups = draw(st.integers(1, 3))
+    small = st.integers(1, 3)
     sizes = dict(
         **dict(hidden_size=8, vocab_size=8, intermediate_size=4, moe_intermediate_size=draw(small)),
         **dict(num_key_value_heads=groups, num_attention_heads=groups * draw(small), head_dim=8 * draw(small)),

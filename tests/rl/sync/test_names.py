@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.errors import SyncError
-from rl.kernels.records import Heads
-from rl.model.geometry import parse_geometry, read_geometry
-from rl.sync.names import FACTORS, Entry, NameTable, factor_name
+from lockstep.rl.errors import SyncError
+from lockstep.rl.kernels.records import Heads
+from lockstep.rl.model.geometry import parse_geometry, read_geometry
+from lockstep.rl.model.names import FACTORS, Entry, NameTable, factor_name
 from tests.models import CONFIGS
 
 NAMES = NameTable(parse_geometry(CONFIGS["vision"]))

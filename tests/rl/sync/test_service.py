@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl.errors import SyncError
-from rl.model.checkpoint import Checkpoint
-from rl.sync.bundle import PIECE_BYTES, Bundle, in_buckets
-from rl.sync.service import gather_adapter
+from lockstep.rl.errors import SyncError
+from lockstep.rl.flat_tensors import PIECE_BYTES, FlatTensors, in_buckets
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.sync.service import gather_adapter
 from tests.models import model_spec, random_adapter
 
 
@@ -23,10 +23,11 @@ from tests.models import model_spec, random_adapter
     ],
 )
 def test_nothing_is_sent_unless_the_trainers_adapter_is_whole(models, edit, message):
-    spec, names = model_spec(models("text")), Checkpoint(models("text")).names
+    spec = model_spec(models("text"))
+    names = Checkpoint(models("text")).names
     tensors = {names.to_megatron(name): tensor for name, tensor in random_adapter(spec).items()}
     edit(tensors)
-    trainer = SimpleNamespace(export_adapter=lambda keys: Bundle.of(tensors, torch.bfloat16))
+    trainer = SimpleNamespace(export_adapter=lambda keys: FlatTensors.of(tensors, torch.bfloat16))
     with pytest.raises(SyncError, match=message):
         gather_adapter(trainer, names, spec.adapter, 1)
 
@@ -40,7 +41,7 @@ def test_buckets_keep_the_order_and_the_limit(sizes, limit):
 
 
 def test_a_bundle_of_several_pieces_is_copied_and_checksummed_to_its_last_byte():
-    bundle = Bundle.of({"a": torch.arange(PIECE_BYTES // 2 + 3)}, torch.float32)
+    bundle = FlatTensors.of({"a": torch.arange(PIECE_BYTES // 2 + 3)}, torch.float32)
     copy = replace(bundle, data=np.zeros_like(bundle.data))
     bundle.copy_to(copy.data)
     assert np.array_equal(copy.data, bundle.data) and copy.checksum() == bundle.checksum()
@@ -49,7 +50,7 @@ def test_a_bundle_of_several_pieces_is_copied_and_checksummed_to_its_last_byte()
 
 
 def test_the_checksum_covers_every_bit_and_the_names():
-    bundle = Bundle.of({"a": torch.ones(3), "b": torch.ones(3)}, torch.bfloat16)
+    bundle = FlatTensors.of({"a": torch.ones(3), "b": torch.ones(3)}, torch.bfloat16)
     checksums = {bundle.checksum(), bundle.renamed({"a": "b", "b": "a"}.get).checksum()}
     bundle.data[-2] ^= 1
     assert len(checksums | {bundle.checksum()}) == 3

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import load_file
 
-from launch.verify import run_verification
-from rl.config import Config
-from rl.model.quantization import Quantized
-from rl.model.synth import write_checkpoint
-from rl.model.tokenizer_files import copy_tokenizer
+from lockstep.launch.commands.verify import run_verification
+from lockstep.rl.config import Config
+from lockstep.rl.formats.quantization import Quantized
+from lockstep.rl.formats.synth import write_checkpoint
+from lockstep.rl.formats.tokenizer_files import copy_tokenizer
 from tests.models import edited_copy
 
 FORMATS = ["awq", "compressed-tensors", "gptq"]

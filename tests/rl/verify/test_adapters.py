@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from rl.errors import UserError
-from rl.model.adapter import Lora
-from rl.model.checkpoint import Checkpoint
-from rl.model.peft_format import CONFIG, WEIGHTS, write_adapter
-from rl.model.projection import Adapted
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.peft_format import CONFIG, WEIGHTS, write_adapter
+from lockstep.rl.model.adapter import Lora
+from lockstep.rl.model.projection import Adapted
 from tests.models import EVERYTHING, model_spec, random_adapter
 from tests.rl.verify.support import verify
 

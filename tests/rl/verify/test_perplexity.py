@@ -3,9 +3,9 @@ import math
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from rl.chat import ChatFormat
-from rl.verify.perplexity import TEXT, Perplexity, measure_perplexity, text_tokens
-from rl.verify.tokenizer import tokenizer_problem
+from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.verify.perplexity import TEXT, Perplexity, measure_perplexity, text_tokens
+from lockstep.rl.verify.tokenizer import tokenizer_problem
 
 
 def sentencepiece_chat(folder, adds_start):

@@ -8,26 +8,28 @@ import pytest
 import torch
 import transformers
 
-from launch.verify import run_verification
-from rl.chat import ChatFormat
-from rl.config import Config
-from rl.errors import UserError
-from rl.kernels import ops
-from rl.kernels.records import Sequences
-from rl.model import checkpoint, layers
-from rl.model.adapter import AdapterSpec
-from rl.model.checkpoint import Checkpoint
-from rl.model.decoder import Decoder
-from rl.model.geometry import layer_types
-from rl.model.quantization import FORMATS as READERS
-from rl.model.synth import synthesize
-from rl.model.tokenizer_files import copy_tokenizer
-from rl.model.weights import ModelSpec, Weights
-from rl.verify import comparison, policy
-from rl.verify.measurements import MAX_TOKENS
-from rl.verify.perplexity import measure_perplexity, text_tokens
-from rl.verify.reference import Reference
-from rl.verify.synthetic import is_synthetic
+from lockstep.launch.commands.verify import run_verification
+from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.config import Config
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats import checkpoint
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.quantization import FORMATS as READERS
+from lockstep.rl.formats.synth import synthesize
+from lockstep.rl.formats.tokenizer_files import copy_tokenizer
+from lockstep.rl.formats.weights import ModelSpec, Weights
+from lockstep.rl.kernels import ops
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model import layers
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.decoder import Decoder
+from lockstep.rl.model.geometry import layer_types
+from lockstep.rl.verify import comparison
+from lockstep.rl.verify import local_model as policy
+from lockstep.rl.verify.measurements import MAX_TOKENS
+from lockstep.rl.verify.perplexity import measure_perplexity, text_tokens
+from lockstep.rl.verify.reference import Reference
+from lockstep.rl.verify.synthetic import is_synthetic
 from tests.models import CONFIGS, edited_copy, make_model
 from tests.rl.verify.support import FORMATS, read_config, rounded_copy, symmetric_gptq_copy, verify
 
@@ -72,7 +74,7 @@ def test_a_text_only_export_under_the_wrappers_model_type_passes(models, tmp_pat
 
 
 def test_a_sharded_checkpoint_passes(tmp_path, monkeypatch):
-    monkeypatch.setattr("rl.model.shards.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("lockstep.rl.formats.safetensors_files.SHARD_BYTES", 100_000)
     folder = make_model(tmp_path / "m", "moe-text", "gptq")
     assert len(list(folder.glob("*.safetensors"))) > 2
     assert verify(folder).problems == []

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from rl.errors import UserError
-from rl.model.checkpoint import Checkpoint
-from rl.model.hub import locate
-from rl.verify.synthetic import is_synthetic
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.hub import locate
+from lockstep.rl.verify.synthetic import is_synthetic
 from tests.models import edited_copy
 from tests.rl.verify.support import FORMATS, rounded_copy, verify
 

@@ -1,0 +1,83 @@
+"""Ends a private Ray cluster's processes and removes its files when the driver ends, also by SIGKILL.
+
+It runs as a script beside the driver and learns of the driver's end when its standard input closes.
+"""
+
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+POLL_SECONDS = 0.25
+EXIT_TIMEOUT = 10.0
+
+
+@contextmanager
+def reaping(scratch: Path) -> Iterator[Callable[[], object]]:
+    """Watches the children that the driver starts until it calls the yielded function, and all their descendants."""
+    others = [str(child.pid) for child in psutil.Process().children()]
+    command = [sys.executable, "-P", __file__, str(scratch), str(os.getpid()), *others]
+    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    assert reaper.stdin is not None
+    pipe = reaper.stdin
+    try:
+        yield lambda: pipe.write(b".")
+    finally:
+        reaper.communicate(b"!", 2 * EXIT_TIMEOUT)
+
+
+def _descendants(roots: set[psutil.Process]) -> set[psutil.Process]:
+    found = set(roots)
+    for root in roots:
+        with suppress(psutil.NoSuchProcess):
+            found.update(root.children(recursive=True))
+    return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        # A zombie whose other threads still run has not yet given back its memory.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    return False
+
+
+def end_with_descendants(roots: set[psutil.Process]) -> None:
+    processes = _descendants(roots)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()  # psutil checks that the id has not passed to another process
+    deadline = time.monotonic() + EXIT_TIMEOUT
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _main(driver: psutil.Process, others: set[int]) -> None:
+    roots: set[psutil.Process] = set()
+    watched: set[psutil.Process] = set()
+    is_starting = True
+    message = b"."
+    while message == b".":
+        has_news = select.select([0], [], [], POLL_SECONDS if is_starting else 8 * POLL_SECONDS)[0]
+        if is_starting:
+            with suppress(psutil.NoSuchProcess):
+                roots |= {child for child in driver.children() if child.pid not in others}
+        watched = set(filter(_is_alive, watched | _descendants(roots)))
+        if has_news:
+            is_starting = False
+            message = os.read(0, 1)
+
+    end_with_descendants(watched)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `scancel` sends it to every process
+    _main(psutil.Process(int(sys.argv[2])), {os.getpid(), *map(int, sys.argv[3:])})
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

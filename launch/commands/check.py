@@ -1,0 +1,178 @@
+"""`lockstep check`: what a run would do. It starts no Ray and reads no weights."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from lockstep.launch.cluster.placement import Placement
+from lockstep.launch.cluster.requirements import gpu_problems
+from lockstep.launch.memory import GIB, Estimate, estimate
+from lockstep.rl.config import Config
+from lockstep.rl.data import Survey
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.export.run import export_obstacles
+from lockstep.rl.memory import total_memory
+from lockstep.rl.model.names import is_mtp, leaf
+from lockstep.rl.run.resume import with_stored_settings
+from lockstep.rl.samples import Prompt, Sample
+from lockstep.rl.sampling.episodes import blank_sample
+from lockstep.rl.task.environment import take_step
+from lockstep.rl.task.task import Task, UserCode, open_task
+
+log = logging.getLogger(__name__)
+
+WRONG = "I do not know."
+SHOWN_CHARACTERS = 3000
+EXPORTS = {"peft": "for PEFT", "sglang": "--sglang", "merged": "--merge"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    response: str
+    reward: float | None
+    failure: str | None
+
+    def __str__(self) -> str:
+        outcome = "failed" if self.failure else "left out" if self.reward is None else f"{self.reward:g}"
+        return f"{outcome} for {self.response!r:.100}"
+
+
+@dataclass(frozen=True)
+class Findings:
+    model: str
+    rendered_prompt: str
+    label: Any
+    thinking: bool  # the prompt leaves the model inside <think>
+    stop_tokens: Mapping[str, int]
+    data: Survey
+    eval_prompts: Mapping[str, int]
+    trials: list[Trial]  # the label as a response, bare and boxed, and then a wrong one
+    adapted: Mapping[str, int]  # modules, by kind
+    adapter_parameters: int
+    quantized: Mapping[str, int]
+    exports: Mapping[str, str | None]  # for each form, why it will not work
+    device: str
+    memory_gib: Estimate | None
+    problems: list[str]  # that would stop the run
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        prompt = self.rendered_prompt
+        half = SHOWN_CHARACTERS // 2
+        rows = {
+            "Model": self.model,
+            "Data": str(self.data),
+            "Held out": _counts(self.eval_prompts),
+            "A prompt": prompt if len(prompt) <= 2 * half else f"{prompt[:half]}\n[...]\n{prompt[-half:]}",
+            "Its label": repr(self.label),
+            "Thinking": "on" if self.thinking else "off",
+            "Stop tokens": ", ".join(f"{text} ({id_})" for text, id_ in self.stop_tokens.items()) or "none",
+            "Reward": "\n".join(map(str, self.trials)),
+            "Adapted": f"{_counts(self.adapted)}; {self.adapter_parameters:,} parameters",
+            "Quantized": _counts(self.quantized),
+            "Exports": "\n".join(f"{EXPORTS[form]}: {why_not or 'works'}" for form, why_not in self.exports.items()),
+        }
+        if m := self.memory_gib:
+            rows["Memory"] = (
+                f"{m.peak} GiB of {m.available} on {self.device}, and {m.least} at least\n"
+                f"trainer {m.trainer}, recomputing {m.recomputed_layers} layers; "
+                f"sampler {m.sampler}, for {m.max_batch} requests at a time"
+            )
+        return "\n".join(f"{name:13}" + text.replace("\n", "\n" + " " * 13) for name, text in rows.items())
+
+
+def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | None = None) -> Findings:
+    """`gpu_gib` plans for the fewest GPUs of that size that the layout needs, instead of this machine's devices."""
+    config = with_stored_settings(config)
+    with open_task(config, code, with_weights=False) as task:
+        (prompt,) = task.prompts.take(0, 1, config.seed)[0]
+        g = task.model.geometry
+        thinking = prompt.rendered.rstrip().endswith("<think>")
+        trials = _try_reward(task, prompt, thinking)
+        problems = [f"The reward failed on {t.response!r:.100}:\n{t.failure}" for t in trials if t.failure][:1]
+        problems += _try_step(task, prompt)
+        if len(trials) > 1 and not problems and all(trial.reward == trials[-1].reward for trial in trials):
+            log.warning("The reward scores the label as it does a wrong answer. Is that meant?")
+        if config.device != "cpu" and gpu_gib is None:
+            problems += gpu_problems()
+        device, memory = _plan_memory(config, task, gpu_gib, problems)
+        uses_mtp = config.mtp.train or config.rollout.speculate > 0
+        modules = [m for m in task.model.modules if ".visual." not in m and (uses_mtp or not is_mtp(m))]
+        return Findings(
+            model=f"{config.model}: {g.family.architecture}, {g.num_layers} layers",
+            rendered_prompt=prompt.rendered,
+            label=prompt.row.label,
+            thinking=thinking,
+            stop_tokens={
+                task.chat.tokenizer.convert_ids_to_tokens(id_) or f"id {id_}": id_ for id_ in task.chat.stop_tokens
+            },
+            data=task.prompts.survey(),
+            eval_prompts={name: len(prompts) for name, prompts in task.eval_prompts.items()},
+            trials=trials,
+            adapted=_kinds(task.adapter.modules),
+            adapter_parameters=task.adapter.num_parameters,
+            quantized=_kinds(filter(task.model.is_quantized, modules)),
+            exports=export_obstacles(task.adapter, task.model),
+            device=device,
+            memory_gib=memory,
+            problems=problems,
+        )
+
+
+def _try_reward(task: Task, prompt: Prompt, thinking: bool) -> list[Trial]:
+    label = prompt.row.label[0] if isinstance(prompt.row.label, list) and prompt.row.label else prompt.row.label
+    answers = [WRONG] if label is None else [str(label), f"The answer is \\boxed{{{label}}}.", WRONG]
+    samples = [_sample(task, prompt, f"</think>\n\n{answer}" if thinking else answer) for answer in answers]
+    pending = [task.score(sample, task.environment) for sample in samples]
+    return [Trial(one.sample.response, one.reward, one.failure) for one in (each.result() for each in pending)]
+
+
+def _try_step(task: Task, prompt: Prompt) -> list[str]:
+    if task.environment and (
+        failure := task.pool.submit(take_step, task.environment, _sample(task, prompt, WRONG)).exception()
+    ):
+        return [f"The environment's step failed on {WRONG!r}:\n{failure}"]
+    return []
+
+
+def _sample(task: Task, prompt: Prompt, response: str) -> Sample:
+    tokens = task.chat.encode(response) + task.chat.stop_tokens[-1:]
+    sample = replace(
+        blank_sample(prompt, 0, 0), response=response, response_tokens=tokens, logprobs=(-1.0,) * len(tokens)
+    )
+    turns = [{"role": "assistant", "content": response}]
+    return replace(sample, turns=turns, loss_mask=(1,) * len(tokens)) if task.environment else sample
+
+
+def _plan_memory(config: Config, task: Task, gpu_gib: float | None, problems: list[str]) -> tuple[str, Estimate | None]:
+    sides = config.trainer.num_ranks, config.rollout.replicas * config.rollout.tp
+    count = (sum if config.placement == "separate" else max)(sides) if gpu_gib else torch.cuda.device_count()
+    if config.device == "cuda" and not count:
+        raise UserError("--device cuda, but this machine has no GPU. Plan for one with --gpu-memory GIB.")
+    placement = Placement.choose(replace(config, device="cuda") if gpu_gib else config, count, count)
+    if placement.device == "cuda" and not gpu_gib and not torch.cuda.is_available():
+        return str(placement), None
+    memory = int(gpu_gib * GIB) if gpu_gib else total_memory(torch.device(placement.device))
+    try:
+        found = estimate(config, task, memory, placement)
+    except UserError as error:
+        problems.append(str(error))
+        return str(placement), None
+    if found.least > found.available:
+        advice = "Lower --rollout.memory-fraction or --trainer.tokens-per-batch, or use an int4 checkpoint."
+        problems.append(f"The run needs {found.least} GiB on {placement}, which has {found.available}. {advice}")
+    return str(placement), found
+
+
+def _kinds(modules: Iterable[str]) -> dict[str, int]:
+    return dict(Counter("mtp." * is_mtp(m) + "experts." * (".experts." in m) + leaf(m) for m in modules))
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} x {count:,}" for name, count in counts.items()) or "none"

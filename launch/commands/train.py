@@ -1,0 +1,145 @@
+"""One `lockstep train`, from its settings to its last checkpoint."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from lockstep.launch.cluster.connect import check_own_gpus, ray_cluster
+from lockstep.launch.demo import task as demo
+from lockstep.launch.settings.resolve import DEMO
+from lockstep.rl.config import Config
+from lockstep.rl.errors import WorkerLost
+from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.interrupts import before_forced_exit
+from lockstep.rl.layouts import split_of
+from lockstep.rl.loop import Loop
+from lockstep.rl.run.changes import read_changes
+from lockstep.rl.run.folder import ADAPTER, RunFolder
+from lockstep.rl.run.metrics import Metrics
+from lockstep.rl.run.progress import ProgressLine
+from lockstep.rl.run.report import REPORT
+from lockstep.rl.run.resume import with_stored_settings
+from lockstep.rl.run.status import Status, locked, recording_status, write_status
+from lockstep.rl.run.tracking import wandb_record
+from lockstep.rl.task.task import Task, UserCode, open_task
+
+log = logging.getLogger(__name__)
+
+
+def run_job(config: Config, code: UserCode | None = None) -> RunFolder:
+    assert config.out is not None
+    out = Path(config.out)
+    is_demo = config.model is None
+    config = with_stored_settings(config)
+    with ExitStack() as held:
+        if is_demo:
+            log.info(demo.INTRODUCTION)
+            config = demo.on_a_usable_device(config)
+            check_own_gpus(config)
+            held.enter_context(locked(out))
+            task = held.enter_context(open_task(demo.prepare(config), code))
+        else:
+            check_own_gpus(config)
+            task = held.enter_context(open_task(config, code))  # first, so that bad input leaves no folder behind
+            held.enter_context(locked(out))
+        folder = RunFolder(task.config, task.model, task.adapter, _digests(task))
+        log.info("Run folder: %s", out)
+        with _reporting(folder):
+            if folder.is_finished:
+                log.info("The run is already at step %d. A larger --steps extends it.", folder.position.step)
+                with wandb_record(folder.config, folder.identity.wandb_id, folder.rewind()):
+                    pass  # a kill just after the last save may have left the adapter and the record behind
+            else:
+                _train_on_ray(task, folder, expects_english=not is_demo)
+        _summarize(folder, task)
+    if is_demo:
+        log.info(demo.NEXT_STEP)
+    return folder
+
+
+def _digests(task: Task) -> dict[str, str]:
+    """The demo's reward is in a file of Lockstep's, which any release may change."""
+    digests = task.digests()
+    if task.config.reward == DEMO.reward:
+        del digests["reward's file"]
+    return digests
+
+
+@contextmanager
+def _reporting(folder: RunFolder) -> Iterator[None]:
+    """However the run ends, its status and its report say so."""
+
+    def report_interruption() -> None:
+        write_status(folder.path, Status("interrupted"))
+        folder.write_report()
+
+    try:
+        with before_forced_exit(report_interruption), recording_status(folder.path):
+            yield
+    finally:
+        folder.write_report()
+
+
+def _train_on_ray(task: Task, folder: RunFolder, expects_english: bool) -> None:
+    config = folder.config
+    geometry = task.model.geometry
+    log.info(
+        "%s, %d layers; LoRA on %d modules, %s parameters.",
+        geometry.family.architecture,
+        geometry.num_layers,
+        len(task.adapter.modules),
+        f"{task.adapter.num_parameters:,}",
+    )
+    log.info("%s", task.prompts.survey())
+    if folder.saved:
+        log.info("Resuming after step %d.", folder.position.step)
+    history = folder.rewind()
+    folder.write_report()  # or the last one would go on saying that the run has ended
+    with wandb_record(config, folder.identity.wandb_id, history) as record, ray_cluster():
+        from lockstep.launch.cluster.workers import start_workers  # Ray reads its settings on import
+
+        spec = ModelSpec(task.model.folder, task.adapter, config.weights, split_of(config))
+        furthest = max((row["step"] for row in history), default=-1)
+        with (
+            start_workers(config, spec, task.context) as workers,
+            ProgressLine(folder.position.step, config.steps) as progress,
+        ):
+
+            def report(metrics: Metrics) -> None:
+                nonlocal furthest
+                if metrics["step"] > furthest:  # the steps since a checkpoint come again after a lost trainer
+                    furthest = metrics["step"]
+                    workers.site.num_lost = 0
+                    record(metrics)
+                progress.show(metrics)
+
+            while True:
+                trainer = workers.trainer
+                loop = Loop(config, task, folder, trainer, workers.sampler, report, progress.announce, expects_english)
+                try:
+                    return loop.run()
+                except WorkerLost as error:
+                    trainer.crew.replace(error)
+                    folder.rewind()
+                    log.info("Going on after step %d, the last checkpoint.", folder.position.step)
+
+
+def _summarize(folder: RunFolder, task: Task) -> None:
+    history = folder.history()
+    changes = read_changes(folder.path)
+    last_change = changes[-1].step if changes else -1
+    for name in (f"eval/{name}" for name in task.eval_prompts):
+        rows = [row for row in history if name in row and row["step"] > last_change]
+        scores = [f"{row[name]:.3f} at step {row['step']}" for row in rows]
+        if len(scores) > 1:
+            log.info("%s went from %s to %s.", name, scores[0], scores[-1])
+        elif scores:
+            log.info("%s is %s.", name, scores[0])
+    for change in changes:
+        log.info("After step %d %s, so earlier scores are not compared.", change.step, change.description)
+    key = "train/train_rollout_logprob_max_diff"
+    if differences := [row[key] for row in history if key in row]:
+        log.info("Largest trainer-sampler logprob difference in %d steps: %g.", len(differences), max(differences))
+    log.info("Curves and samples: %s", folder.path / REPORT)
+    log.info("Adapter, in PEFT's format: %s", folder.path / ADAPTER)

@@ -1,0 +1,1 @@
+"""The demo: a tiny model that learns to sort digits, with no download."""

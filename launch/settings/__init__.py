@@ -1,0 +1,1 @@
+"""From recipes, flags and keywords to a checked `Config`."""

@@ -1,0 +1,203 @@
+"""Conversations to tokens and back: the tokenizer, the chat template and the tokens that end a turn."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from lockstep.rl.chat.markup import WELL_KNOWN, Markup, own_markup
+from lockstep.rl.chat.quoting import Quoter, is_quoted
+from lockstep.rl.chat.template import ChatTemplate, parse_date
+from lockstep.rl.chat.tokenizer import Codec
+from lockstep.rl.chat.tool_calls import Schemas, plain_call
+from lockstep.rl.config import Config
+from lockstep.rl.errors import UserError
+from lockstep.rl.model.geometry import read_json
+from lockstep.rl.samples import Messages, Tokens
+
+QUESTION = "THE QUESTION"
+ANSWER = "THE ANSWER"
+EXCHANGE = ({"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER})
+TAG = re.compile(r"<.+>|\[.+\]")
+# The model writes these within its turn, so its earlier turns keep them as tokens even where they are special.
+ASSISTANT_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"})
+
+
+class ChatFormat:
+    """What the model is shown for a conversation, and what its tokens say.
+
+    Only the template makes control tokens: the special ones, and any other that it puts between turns. In a message
+    or a schema their names stay text. Other added tokens, such as Qwen3.5's `<think>`, are vocabulary that a prompt may
+    name on purpose, except in a tool's result, which nobody has vetted.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        system_prompt: str | None = None,
+        thinking: bool | None = None,
+        tools: Schemas = (),
+        date: str = Config.date,
+    ) -> None:
+        self.codec = Codec(folder)
+        self.tokenizer = self.codec.tokenizer
+        self.system_prompt = system_prompt
+        self.tools = tools
+        source = self.tokenizer.chat_template
+        if (system_prompt is not None or tools) and not source:
+            raise UserError(f"A system prompt and tools need a chat template, and {folder} has none.")
+        if thinking is not None and "enable_thinking" not in str(source):
+            raise UserError(f"--thinking has no effect: the chat template in {folder} has no such switch.")
+        self.template = ChatTemplate(self.tokenizer, thinking, parse_date(date)) if source else None
+
+        added = self.tokenizer.added_tokens_decoder
+        added_ids = {token.content: id_ for id_, token in added.items()}
+        self.special = {token.content: id_ for id_, token in added.items() if token.special}
+        tags = {name for name in added_ids if TAG.fullmatch(name)}
+        between_turns = self._between_turns()
+        framing = {name for name in tags - ASSISTANT_TAGS if name in between_turns}
+        self._control = frozenset({*self.special, *framing})
+        in_template = {name for name in tags if name in ASSISTANT_TAGS or name in str(source)}
+        in_results = self._control | in_template
+        self._quoted_in = {"assistant": self._control - ASSISTANT_TAGS, "tool": in_results, "ipython": in_results}
+        self._quoter = Quoter(self.codec.backend, {name: added_ids[name] for name in in_results})
+
+        control_ids = {added_ids[name] for name in self._control}
+        end_of_turn = control_ids.intersection(self.codec.encode(self._after_answer())[:1])
+        self.stop_tokens = tuple(sorted(self._declared_stops(folder) | end_of_turn))
+
+    def render(self, prompt: str | Messages, tools: Schemas | None = None) -> str:
+        """Return the text that the model is shown. Its tokens come from `render_quoted`."""
+        return self.unquote(self.render_quoted(prompt, tools))
+
+    def render_quoted(self, prompt: str | Messages, tools: Schemas | None = None) -> str:
+        """Return the text for `encode`, in which the names of tokens that must stay text are placeholders."""
+        if self.template is None:
+            if tools or not isinstance(prompt, str):
+                raise UserError(
+                    "The model has no chat template, so prompts must be text: no messages, tools or system column."
+                )
+            return prompt
+        messages = [self._quoted(message) for message in self.messages(prompt)]
+        return self.template.apply(messages, self._quoter.quote(tools or self.tools, self._control))
+
+    def unquote(self, quoted: str) -> str:
+        return self._quoter.unquote(quoted)
+
+    def messages(self, prompt: str | Messages) -> list[dict[str, Any]]:
+        """Return the conversation as the template gets it, with the system prompt."""
+        given: Messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = [_normalized(message) for message in given]
+        if self.system_prompt is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system_prompt})
+        return messages
+
+    def observation(self, messages: Messages, after: int) -> Tokens:
+        """Return all that lies between a turn that stopped on the token `after` and the model's next one."""
+        assert self.template is not None
+        readable = [{**message, "content": self._readable(message["content"])} for message in messages]
+        rendered = self.template.apply([*EXCHANGE, *map(self._quoted, readable)])
+        _, found, rest = rendered.partition(ANSWER)
+        if not found:
+            raise UserError("The chat template does not show a turn and then its observation.")
+        tokens = self.encode(rest)
+        stripped = self.encode(rest.lstrip()) if rest[:1].isspace() else tokens
+        return stripped[1:] if stripped[:1] == (after,) else tokens
+
+    def encode(self, rendered: str) -> Tokens:
+        """Tokenize a template's output, or a raw prompt. A token's name becomes that token unless it is quoted."""
+        if is_quoted(rendered):
+            return self._quoter.encode(rendered)
+        return self.codec.encode(rendered, add_special_tokens=self.template is None)
+
+    def decode(self, response: Sequence[int]) -> str:
+        """Return a response's text without its stop token. Ids that only pad the logits have no text."""
+        kept = response[:-1] if response and response[-1] in self.stop_tokens else response
+        return self.codec.decode(kept)
+
+    @cached_property
+    def markups(self) -> tuple[Markup, ...]:
+        """The kinds of chat markup that a prompt may not be in already. Without a template, any is welcome."""
+        if self.template is None:
+            return ()
+        before, _, after = self.template.apply(EXCHANGE[:1]).partition(QUESTION)
+        own = own_markup(before, after)
+        return (*WELL_KNOWN, own) if own else WELL_KNOWN
+
+    def tokenizer_digest(self) -> str:
+        """Hash all that decides the ids of a text, and where a turn stops."""
+        return xxhash.xxh3_64_hexdigest(repr((self.codec.digest(), self.stop_tokens)).encode())
+
+    def _quoted(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        quoted = self._quoter.quote({**message, "content": ""}, self._control)
+        names = self._quoted_in.get(message["role"], self._control)
+        return quoted | {"content": self._quoter.quote(message["content"], names)}
+
+    def _readable(self, text: str) -> str:
+        """Put a question mark for what the tokenizer cannot hold, since an observation is too late to refuse."""
+        whole = text.encode(errors="replace").decode()  # without halves of surrogate pairs
+        return whole.translate({ord(character): "?" for character in self.codec.lost_characters(whole)})
+
+    def _between_turns(self) -> str:
+        """Return the template's text from the end of one user message to the start of the next."""
+        if self.template is None:
+            return ""
+        pieces = self.template.apply([*EXCHANGE, EXCHANGE[0]]).split(QUESTION)
+        return pieces[1] if len(pieces) > 2 else ""
+
+    def _after_answer(self) -> str:
+        if self.template is None:
+            return ""
+        return self.template.apply(EXCHANGE, add_generation_prompt=False).partition(ANSWER)[2].lstrip()
+
+    def _declared_stops(self, folder: Path) -> set[int]:
+        """Collect the end tokens of every file. They disagree: Qwen3.5's config names only the end of a document."""
+        declared = [self.tokenizer.eos_token_id]
+        for path in (folder / "config.json", folder / "generation_config.json"):
+            content = read_json(path) if path.exists() else {}
+            for section in (content, content.get("text_config", {})):
+                ids = section.get("eos_token_id")
+                declared += ids if isinstance(ids, list) else [ids]
+        return {token for token in declared if token is not None}
+
+
+def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Join content that comes in parts, which few templates know, and give tool calls the form that they all read."""
+    content = message["content"]
+    parts = content if isinstance(content, list) else [content]
+    texts = [part["text"] if isinstance(part, dict) else part or "" for part in parts]
+    normalized = {**message, "content": "".join(texts)}
+    try:
+        calls = [{"type": "function", "function": plain_call(call)} for call in message.get("tool_calls") or ()]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError("A message's tool_calls must be a list of calls, each with a name and arguments.") from None
+    if calls:
+        normalized["tool_calls"] = calls
+    return normalized
+
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+BYTE_VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_byte_tokenizer(folder: Path, vocab_size: int, template: str = CHATML) -> None:
+    """Write a tokenizer with one token per byte, for models that come without one."""
+    if vocab_size < BYTE_VOCAB_SIZE:
+        raise UserError(f"Without a tokenizer of its own, a model needs a vocab_size of at least {BYTE_VOCAB_SIZE}.")
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: id_ for id_, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}, indent=2) + "\n")

@@ -1,0 +1,95 @@
+"""The checkpoint's own tokenizer: text to ids and back, with a guard that nothing is lost on the way."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from tokenizers import Regex, Tokenizer, pre_tokenizers
+
+from lockstep.rl.errors import UserError
+
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model")
+PROBE = "What is 6 times 70?\n\nIt is  420 , isn't it ."
+SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+class Codec:
+    """Encodes and decodes with the rules in the checkpoint's tokenizer files. It is safe to share between threads."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.tokenizer = _load(folder)
+        self.backend: Tokenizer = self.tokenizer.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        if getattr(self.backend.model, "dropout", None):
+            self.backend.model.dropout = None  # it would split the same text in another way each time
+        if not self._survives(PROBE):
+            found = self.backend.decode(list(self.encode(PROBE)), skip_special_tokens=False)
+            raise UserError(
+                f"The tokenizer in {folder} loses text: {PROBE!r} comes back as {found!r}. "
+                "Copy the base model's tokenizer.json there."
+            )
+        special = [id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special]
+        self._kept: set[str] = set()  # the characters that are known to survive
+        self._lead = sorted(special)[:1] or list(self.encode("a"))
+        self._lead_length = len(self.backend.decode(self._lead, skip_special_tokens=False))
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> tuple[int, ...]:
+        return tuple(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text that `tokens` add to earlier text.
+
+        SentencePiece drops the space at the start of what it decodes, so a token is put before them and cut off again.
+        """
+        return self.backend.decode([*self._lead, *tokens], skip_special_tokens=False)[self._lead_length :]
+
+    def lost_characters(self, characters: Iterable[str]) -> set[str]:
+        """Return those that the tokenizer drops, or turns into its token for the unknown."""
+        untried = set(characters) - self._kept
+        lost = {character for character in untried if not self._survives(f"a{character}")}
+        self._kept |= untried - lost
+        return lost
+
+    def digest(self) -> str:
+        """Hash the vocabulary, the rules, and the tokens that the config adds or names."""
+        digest = xxhash.xxh3_64()
+        present = [self.folder / name for name in VOCABULARY_FILES if (self.folder / name).exists()]
+        for path in present[:1] if present[0].name == "tokenizer.json" else present:
+            digest.update(path.read_bytes())
+        added = {id_: [token.content, token.special] for id_, token in self.tokenizer.added_tokens_decoder.items()}
+        digest.update(json.dumps([added, self.tokenizer.special_tokens_map], sort_keys=True).encode())
+        return digest.hexdigest()
+
+    def _survives(self, text: str) -> bool:
+        """Whether `text` comes back, but for the file's own normalization and SentencePiece's leading space."""
+        decoded = self.backend.decode(list(self.encode(text)), skip_special_tokens=False)
+        normalizer = self.backend.normalizer
+        normalized = normalizer.normalize_str(text) if normalizer else text
+        return _with_plain_spaces(decoded) in (text, _with_plain_spaces(normalized))
+
+
+def _with_plain_spaces(text: str) -> str:
+    return text.replace(SENTENCEPIECE_SPACE, " ").lstrip(" ")
+
+
+def _load(folder: Path) -> Any:
+    """Load tokenizer.json as it is. The class that the config names would put its own rules in place of the file's."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise UserError(f"{folder} has no tokenizer.json. Copy the base model's tokenizer files there.")
+    try:
+        if (folder / "tokenizer.json").exists():
+            return PreTrainedTokenizerFast.from_pretrained(folder, split_special_tokens=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, split_special_tokens=False, trust_remote_code=False)
+        if pattern := tokenizer.init_kwargs.get("pretokenize_regex"):  # Qwen3.5 names Qwen2's class, with this beside
+            split = pre_tokenizers.Split(Regex(pattern), behavior="isolated")
+            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise UserError(f"The tokenizer in {folder} cannot be loaded: {error}") from None
+    return tokenizer

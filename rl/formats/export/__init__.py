@@ -1,0 +1,1 @@
+"""Writes a run's adapter for PEFT, for stock SGLang, or merged into its base."""

@@ -1,0 +1,67 @@
+"""`lockstep.json`, which says what an adapter was trained on, or what a merged model was made from."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.model.geometry import read_json
+
+ORIGIN = "lockstep.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    base_model: str  # a hub id or an absolute path
+    base_revision: str | None = None
+    base_fingerprint: str
+    base_digest: str | None = None  # format 1 has none
+    wandb_id: str | None = None  # names the run
+    step: int | None = None
+    merged: bool = False
+    merged_adapters: tuple[str, ...] = ()  # the marks of every adapter in a merged model, those of its base included
+
+    @classmethod
+    def of(cls, base: Checkpoint, base_name: str, wandb_id: str | None, step: int | None) -> "Origin":
+        """`base_name` is the `--model` by which `base` was opened."""
+        return cls(
+            base_model=base_name if base.revision else str(base.folder.absolute()),
+            base_revision=base.revision,
+            base_fingerprint=base.fingerprint(),
+            base_digest=base.digest(),
+            wandb_id=wandb_id,
+            step=step,
+        )
+
+    def has_base(self, model: Checkpoint) -> bool:
+        if self.base_fingerprint != model.fingerprint():
+            return False
+        return self.base_digest is None or self.base_digest == model.digest()
+
+    @property
+    def marks(self) -> set[str]:
+        """What names this adapter, or the adapters in this merged model."""
+        own = set() if self.wandb_id is None or self.step is None else {f"run {self.wandb_id} step {self.step}"}
+        return own | set(self.merged_adapters)
+
+
+def write_origin(folder: Path, origin: Origin) -> None:
+    (folder / ORIGIN).write_text(json.dumps(asdict(origin), indent=2) + "\n")
+
+
+def read_origin(folder: Path) -> Origin | None:
+    path = folder / ORIGIN
+    if not path.exists():
+        return None
+    try:
+        return TypeAdapter(Origin).validate_python(read_json(path))
+    except ValidationError:
+        raise UserError(f"{path} is not as Lockstep wrote it. Restore it, or delete it.") from None
+
+
+def merged_origin(model: Checkpoint) -> Origin | None:
+    """What a model was made from, if it is a merged export. No other model has the file."""
+    return read_origin(model.folder)

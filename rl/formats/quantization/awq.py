@@ -1,0 +1,58 @@
+"""AutoAWQ: transposed, with eight outputs to a word, the even ones in its low half and the odd ones in its high."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.quantization.format import Format, Quantized, pack_nibbles, unpack_nibbles
+from lockstep.rl.model.names import Shape
+
+
+def _unpack(words: Tensor) -> Tensor:
+    return unpack_nibbles(words).unflatten(-1, (-1, 2, 4)).mT.flatten(-3).mT
+
+
+def _pack(nibbles: Tensor) -> Tensor:
+    return pack_nibbles(nibbles.T.unflatten(1, (-1, 4, 2)).mT.flatten(1))
+
+
+class AutoAwq(Format):
+    CODES = "qweight"
+    SCALES = "scales"
+    GROUP_AXIS = 0
+    SGLANG_ADAPTS_EXPERTS = False
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        """AutoAWQ, transformers and GPTQModel each have their own names for these settings."""
+        bits = config.get("w_bit", config.get("bits", 4))
+        layout = config.get("version") or config.get("format") or config.get("checkpoint_format") or "gemm"
+        if config.get("backend") == "llm-awq":
+            layout = "llm-awq"
+        found = (bits, str(layout).lower(), config.get("zero_point", True))
+        if found != (4, "gemm", True):
+            raise UserError(f"AWQ is supported with 4 bits, version gemm and zero points, not {found}.")
+        self.group_sizes = {config.get("q_group_size", config.get("group_size"))}
+
+    @staticmethod
+    def config(group_size: int, dense_modules: list[str]) -> dict[str, Any]:
+        fixed = {"quant_method": "awq", "bits": 4, "version": "gemm", "zero_point": True}
+        return fixed | {"group_size": group_size, "modules_to_not_convert": dense_modules}
+
+    def shapes(self, weight: Shape, num_groups: int, stored: Mapping[str, Shape]) -> dict[str, Shape]:
+        outputs, inputs = weight
+        return {
+            "qweight": (inputs, outputs // 8),
+            "scales": (num_groups, outputs),
+            "qzeros": (num_groups, outputs // 8),
+        }
+
+    def unpack(self, tensors: Mapping[str, Tensor]) -> Quantized:
+        return Quantized(_unpack(tensors["qweight"]), tensors["scales"].mT, _unpack(tensors["qzeros"]))
+
+    def pack_codes(self, codes: Tensor) -> Tensor:
+        return _pack(codes)
+
+    def pack_groups(self, scales: Tensor, zeros: Tensor, num_inputs: int) -> dict[str, Tensor]:
+        return {"scales": scales.T.contiguous(), "qzeros": _pack(zeros)}

@@ -1,0 +1,112 @@
+"""compressed-tensors' `pack-quantized`: eight inputs to a word of codes and eight outputs to a word of zeros.
+
+Both are signed values stored plus 8, so their difference is that of the nibbles. A symmetric weight's zero is 8,
+and the engines pass over any zeros that are stored for it.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.quantization.format import (
+    SYMMETRIC_ZERO,
+    Format,
+    Quantized,
+    compile_pattern,
+    pack_nibbles,
+    unpack_nibbles,
+)
+from lockstep.rl.model.names import Shape
+
+SUPPORTED: dict[str, list[Any]] = {
+    "format": ["pack-quantized"],
+    "type": ["int"],
+    "num_bits": [4],
+    "strategy": ["group", "channel"],
+    "actorder": [None, False, "weight", "static"],  # these leave the inputs in order
+    "input_activations": [None],
+    "output_activations": [None],
+    "transform_config": [None, {}],
+}
+
+
+class CompressedTensors(Format):
+    CODES = "weight_packed"
+    SCALES = "weight_scale"
+    GROUP_AXIS = 1
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        groups = list((config.get("config_groups") or {}).values())
+        for group in groups or [{}]:
+            settings = {**config, **{k: v for k, v in group.items() if v is not None}, **(group.get("weights") or {})}
+            for key, allowed in SUPPORTED.items():
+                if (value := settings.get(key)) not in allowed:
+                    raise UserError(f"compressed-tensors with {key} = {value!r} is not supported, only int4 weights.")
+        self.group_sizes = {group["weights"].get("group_size") for group in groups}
+        symmetries = {_is_symmetric(group) for group in groups}
+        if len(symmetries) == 1:
+            self.symmetric = symmetries.pop()
+        else:
+            self.symmetric = None  # a module that no target names has zeros if they are stored
+            self.rules = _rules(groups)
+
+    @staticmethod
+    def config(group_size: int, dense_modules: list[str]) -> dict[str, Any]:
+        weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": group_size, "symmetric": False}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+            "ignore": [f"re:.*{module}.*" for module in dense_modules],
+        }
+
+    def shapes(self, weight: Shape, num_groups: int, stored: Mapping[str, Shape]) -> dict[str, Shape]:
+        outputs, inputs = weight
+        shapes: dict[str, Shape] = {"weight_packed": (outputs, inputs // 8), "weight_scale": (outputs, num_groups)}
+        if self.symmetric and "weight_zero_point" in stored:
+            shapes["weight_zero_point"] = stored["weight_zero_point"]
+        elif self.symmetric is False or "weight_zero_point" in stored:
+            shapes["weight_zero_point"] = (outputs + 7) // 8, num_groups
+        return shapes | ({"weight_shape": (2,)} if "weight_shape" in stored else {})
+
+    def dtypes(self, part: str) -> tuple[str, ...]:
+        return ("I32", "I8") if self.symmetric and part == "weight_zero_point" else super().dtypes(part)
+
+    def unpack(self, tensors: Mapping[str, Tensor]) -> Quantized:
+        scales = tensors["weight_scale"]
+        if "weight_zero_point" in tensors and not self.symmetric:
+            zeros = unpack_nibbles(tensors["weight_zero_point"].mT).mT[..., : scales.shape[-2], :]
+        else:
+            zeros = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
+        return Quantized(unpack_nibbles(tensors["weight_packed"]), scales, zeros)
+
+    def pack_codes(self, codes: Tensor) -> Tensor:
+        return pack_nibbles(codes)
+
+    def pack_groups(self, scales: Tensor, zeros: Tensor, num_inputs: int) -> dict[str, Tensor]:
+        groups = {"weight_scale": scales.contiguous(), "weight_zero_point": pack_nibbles(zeros.T).T.contiguous()}
+        return groups | {"weight_shape": torch.tensor([len(scales), num_inputs])}
+
+
+def _is_symmetric(group: Mapping[str, Any]) -> bool:
+    return bool(group["weights"].get("symmetric", True))
+
+
+def _rules(groups: Sequence[Mapping[str, Any]]) -> list[tuple[re.Pattern[str], bool]]:
+    """The groups' targets in the library's order: whole names, then patterns, then the class of all projections."""
+    targets = {target: _is_symmetric(group) for group in groups for target in group.get("targets") or ()}
+    rules = []
+    for target in sorted(targets, key=lambda target: (target == "Linear", target.startswith("re:"), target)):
+        if target == "Linear":
+            pattern = ""
+        elif target.startswith("re:"):
+            pattern = target.removeprefix("re:")
+        else:
+            pattern = re.escape(target) + "$"
+        rules.append((compile_pattern(pattern), targets[target]))
+    return rules

@@ -1,0 +1,148 @@
+"""Writes checkpoints, and makes up random ones of a given geometry."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import batched
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.rl.chat.format import write_byte_tokenizer
+from lockstep.rl.errors import UserError
+from lockstep.rl.files import new_output
+from lockstep.rl.formats.quantization import CONFIG_KEYS, FORMATS, Format, find_format
+from lockstep.rl.formats.safetensors_files import write_shards
+from lockstep.rl.formats.tokenizer_files import copy_tokenizer
+from lockstep.rl.model.geometry import layer_types, parse_geometry, read_geometry, read_json
+from lockstep.rl.model.names import NameTable, Shape, leaf
+from lockstep.rl.seeds import derive_seed
+
+GROUP_SIZES = (128, 64, 32)
+UNIFORM_CODE_SPREAD = 4.7  # the standard deviation of code - zero
+KEPT_DENSE = ("in_proj_a", "in_proj_b", "shared_expert_gate")  # too narrow for other servers' int4 kernels
+
+
+def synthesize(source: Path, destination: Path, quant: str | None, num_layers: int | None, seed: int = 0) -> None:
+    """A random checkpoint with the geometry of `source/config.json`."""
+    geometry = read_geometry(source)
+    config = read_json(source / "config.json")
+    if num_layers is not None:
+        if num_layers < geometry.attention_interval:
+            raise UserError(f"--layers must be at least {geometry.attention_interval}, to include an attention layer.")
+        text = config.get("text_config", config)
+        text["num_hidden_layers"] = num_layers
+        if "layer_types" in text:
+            text["layer_types"] = layer_types(num_layers, geometry.attention_interval)
+    with new_output(destination) as folder:
+        if any((source / name).exists() for name in ("tokenizer.json", "vocab.json")):
+            copy_tokenizer(source, folder)
+        else:
+            write_byte_tokenizer(folder, geometry.vocab_size)
+        write_checkpoint(folder, config, RandomWeights(geometry.family.hybrid, seed), quant)
+
+
+@dataclass(frozen=True)
+class RandomWeights:
+    zero_centred: bool
+    seed: int
+
+    def dense(self, name: str, shape: Shape) -> Tensor:
+        return random_tensor(name, shape, self.zero_centred, self.seed)
+
+    def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]:
+        """Any bits are valid codes, so they are drawn as they are stored: far quicker than quantizing."""
+        generator = np.random.default_rng(derive_seed(self.seed, name))
+        groups = (shape[0], shape[1] // group_size)
+        words = generator.bit_generator.random_raw(math.prod(shape) // 16).view(np.int32)
+        scales = generator.uniform(0.75, 1.25, groups) * _spread(name, shape[1]) / UNIFORM_CODE_SPREAD
+        zeros = torch.from_numpy(generator.integers(6, 10, groups, np.uint8))
+        codes = torch.from_numpy(words).view(form.shapes(shape, groups[1], {})[form.CODES])
+        return {form.CODES: codes} | form.pack_groups(torch.from_numpy(scales).half(), zeros, shape[1])
+
+
+def _spread(name: str, num_inputs: int) -> float:
+    """Blocks that add as much as the stream already holds make a random model chaotic, which no trained one is."""
+    is_last = name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj"))
+    return (0.05 if is_last else 1) * num_inputs**-0.5
+
+
+def random_tensor(name: str, shape: Shape, zero_centred: bool, seed: int) -> Tensor:
+    """No tensor has the default value that would hide a wrong convention."""
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+    if name.endswith("A_log"):
+        return noise / 2
+    if name.endswith("dt_bias"):
+        return (noise - 2).bfloat16()
+    if name.endswith("linear_attn.norm.weight"):
+        return 1 + noise / 10
+    if name.endswith("conv1d.weight"):  # large, so that silu leaves keys and queries positive and their product off 0
+        return (2 * noise).bfloat16()
+    if name.endswith("model.norm.weight"):  # of either sign, or a tied head would only ever repeat its input
+        return (noise - float(zero_centred)).bfloat16()
+    if len(shape) == 1:
+        return (noise / 10 + (not zero_centred)).bfloat16()
+    return noise.mul_(_spread(name, shape[-1])).bfloat16()
+
+
+class Source(Protocol):
+    def dense(self, name: str, shape: Shape) -> Tensor: ...
+
+    def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]: ...
+
+
+def write_checkpoint(
+    folder: Path, config: Mapping[str, Any], source: Source, quant: str | None, packs_mtp: bool = False
+) -> None:
+    """Write every tensor that `config` implies, with the trunk's projections in the format `quant`.
+
+    As in published checkpoints, bf16 experts are stacked and quantized ones are stored one by one.
+    """
+    written = deepcopy(dict(config))
+    for section in (written, written.get("text_config", {})):
+        for key in CONFIG_KEYS:
+            section.pop(key, None)
+    names = NameTable(parse_geometry(written))
+    packed = dict[str, Shape]()
+    shapes = dict(_vision_shapes(written))
+    for entry in names.entries.values():
+        if not (quant and entry.is_projection and (packs_mtp or entry.key in names.trunk)):
+            shapes |= entry.tensors()
+            continue
+        for modules in entry.single_experts() if entry.is_experts else [entry.parts]:
+            packed |= {f"{module}.weight": shape for module, shape in modules.items() if leaf(module) not in KEPT_DENSE}
+            shapes |= {f"{module}.weight": shape for module, shape in modules.items()}
+    group_size = next((size for size in GROUP_SIZES if all(k % size == 0 == n % 8 for n, k in packed.values())), 0)
+    if quant:
+        if not group_size:
+            raise UserError("To be quantized, projections need a multiple of 32 inputs and of 8 outputs.")
+        dense = [*KEPT_DENSE, "visual", *["mtp"] * (not packs_mtp), "lm_head"]
+        written["quantization_config"] = FORMATS[quant].config(group_size, dense)
+    form = find_format(written)
+
+    def stored(name: str) -> dict[str, Tensor]:
+        if form is None or name not in packed:
+            return {name: source.dense(name, shapes[name])}
+        parts = source.packed(name, shapes[name], form, group_size)
+        return {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+
+    with ThreadPoolExecutor(num_threads := torch.get_num_threads()) as pool:
+        write_shards(folder, (piece for some in batched(shapes, 2 * num_threads) for piece in pool.map(stored, some)))
+    (folder / "config.json").write_text(json.dumps(written, indent=2) + "\n")
+
+
+def _vision_shapes(config: Mapping[str, Any]) -> Iterator[tuple[str, Shape]]:
+    if "vision_config" in config:
+        from transformers import Qwen3_5VisionConfig, Qwen3_5VisionModel
+
+        sizes = {key: value for key, value in config["vision_config"].items() if key != "model_type"}
+        with torch.device("meta"):
+            tower = Qwen3_5VisionModel(Qwen3_5VisionConfig(**sizes))
+        for name, tensor in tower.state_dict().items():
+            yield f"model.visual.{name}", tuple(tensor.shape)

@@ -1,0 +1,188 @@
+"""Reads a file of samples group by group, and turns a group into what people read, with long texts cut."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import xxhash
+
+from lockstep.rl.run.report.lines import as_text, finite, parse_line, to_json
+from lockstep.rl.run.report.secrets import without_secrets
+
+MAX_MESSAGES = 40
+MAX_PARTS = 32
+MAX_NAME = 200  # characters
+MAX_GROUP_SIZE = 500_000  # bytes of JSON
+LOGPROBS = b'"logprobs": ['
+
+# A penalty stands in for a reward that failed, and counts like any other. A sample that is left out counts nowhere.
+type Outcome = Literal["scored", "penalized", "left out"]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # empty for plain text
+    content: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    messages: tuple[Message, ...]
+    outcome: Outcome
+    reward: float | None
+    parts: tuple[tuple[str, float | None], ...]
+    advantage: float | None
+    failure: str
+    num_tokens: int  # those that the model sampled
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Group:
+    key: str
+    index: int
+    source: str
+    prompt: tuple[Message, ...]
+    label: str
+    mean_reward: float | None  # of all its samples, also if `answers` holds only some
+    answers: tuple[Answer, ...]
+
+
+@dataclass
+class StoredGroup:
+    """A group's lines as the file has them, with a count in place of the tokens."""
+
+    key: str  # the same for the same row of data, wherever it stands in the file
+    index: int
+    lines: list[dict[str, Any]]
+    end: int = 0  # how many bytes into the file
+
+    @property
+    def has_failure(self) -> bool:
+        return any(line.get("failure") for line in self.lines)
+
+
+def read_groups(path: Path) -> Iterator[StoredGroup]:
+    """Yields the file's groups in order, and reads no further than it is asked to."""
+    repeats = Counter[str]()
+    group: StoredGroup | None = None
+    position = 0
+    with path.open("rb", buffering=1 << 17) as file:
+        for text in file:
+            position += len(text)
+            line = parse_line(_without_logprobs(text))
+            if not line:
+                continue
+            if group is None or _group_of(line) != _group_of(group.lines[0]):
+                if group:
+                    yield group
+                group = StoredGroup(_row_key(line, repeats), group.index + 1 if group else 0, [])
+            group.lines.append(_without_tokens(line))
+            group.end = position
+    if group:
+        yield group
+
+
+def readable(stored: StoredGroup, max_text: int) -> Group:
+    """Cuts each text to `max_text` characters. A group that is huge even so loses its last samples."""
+    first = stored.lines[0]
+    answers = tuple(_answer(line, max_text) for line in stored.lines)
+    rewards = [answer.reward for answer in answers if answer.reward is not None]
+    group = Group(
+        key=stored.key,
+        index=stored.index,
+        source=clip(first.get("source"), max_text),
+        prompt=_messages(first.get("prompt"), max_text),
+        label=clip(first.get("label"), max_text),
+        mean_reward=sum(rewards) / len(rewards) if rewards else None,
+        answers=answers,
+    )
+    num_fitting = len(answers) * MAX_GROUP_SIZE // size_of(group)
+    return group if num_fitting >= len(answers) else replace(group, answers=answers[: max(1, num_fitting)])
+
+
+def size_of(group: Group) -> int:
+    """Returns the bytes that the group takes in the page."""
+    return len(to_json(group))
+
+
+def clip(value: object, limit: int) -> str:
+    """Returns the value as text, without its middle if it is long. An answer or an error stands at the end."""
+    text = as_text(value)
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[len(text) - half :]}"
+
+
+def _without_logprobs(text: bytes) -> bytes:
+    """Empties the logprobs, which would take most of the time to parse. No string can hold the key's bare quotes."""
+    start = text.rfind(LOGPROBS)
+    if start < 0:
+        return text
+    return text[: start + len(LOGPROBS)] + text[text.find(b"]", start) :]
+
+
+def _group_of(line: dict[str, Any]) -> object:
+    return line.get("group", line.get("prompt"))
+
+
+def _row_key(line: dict[str, Any], repeats: Counter[str]) -> str:
+    """Names a row of data by its prompt and its label. Rows that agree in both are numbered."""
+    content = json.dumps([line.get("prompt"), line.get("label")])
+    digest = xxhash.xxh3_64_hexdigest(content.encode())
+    repeats[digest] += 1
+    return digest if repeats[digest] == 1 else f"{digest}-{repeats[digest]}"
+
+
+def _without_tokens(line: dict[str, Any]) -> dict[str, Any]:
+    line["num_tokens"] = sum(line.get("loss_mask") or ()) or len(line.get("response_tokens") or ())
+    for name in ("prompt_tokens", "response_tokens", "logprobs", "loss_mask"):
+        line.pop(name, None)
+    return line
+
+
+def _answer(line: dict[str, Any], limit: int) -> Answer:
+    reward = finite(line.get("reward"))
+    failure = without_secrets(as_text(line["failure"])) if line.get("failure") else ""
+    parts = list((line.get("reward_parts") or {}).items())[:MAX_PARTS]
+    return Answer(
+        messages=_messages(line.get("turns") or line.get("response"), limit),
+        outcome="left out" if reward is None else "penalized" if failure else "scored",
+        reward=reward,
+        parts=tuple((clip(name, MAX_NAME), finite(value)) for name, value in parts),
+        advantage=finite(line.get("advantage")),
+        failure=clip(failure, limit),
+        num_tokens=line["num_tokens"],
+        truncated=bool(line.get("truncated")),
+    )
+
+
+def _messages(value: object, limit: int) -> tuple[Message, ...]:
+    """Returns a conversation's messages, or a text as one. Together they have about `limit` characters at most."""
+    if not (isinstance(value, list) and all(isinstance(message, dict) for message in value)):
+        return (Message("", clip(value, limit)),)
+    if (excess := len(value) - MAX_MESSAGES) > 0:
+        half = MAX_MESSAGES // 2
+        value = [*value[:half], {"content": f"[… {excess:,} messages left out …]"}, *value[-half:]]
+    roles = [clip(message.get("role"), MAX_NAME) for message in value]
+    texts = [_content(message) for message in value]
+    share = _fair_share([len(text) for text in texts], limit)
+    return tuple(Message(role, clip(text, share)) for role, text in zip(roles, texts, strict=True))
+
+
+def _content(message: dict[str, Any]) -> str:
+    return "\n".join(as_text(message[key]) for key in ("content", "tool_calls") if message.get(key))
+
+
+def _fair_share(lengths: Sequence[int], total: int) -> int:
+    """Returns the length to cut the longest to, so that all fit into `total`."""
+    for done, length in enumerate(sorted(lengths)):
+        share = total // (len(lengths) - done)
+        if length > share:
+            return share
+        total -= length
+    return max(lengths, default=0)

@@ -1,0 +1,1 @@
+"""The user's task: its prompts, reward and environment, opened and checked before any worker starts."""

@@ -1,0 +1,229 @@
+"""Everything that a run's settings point to, opened and checked before any worker starts."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch import Tensor
+
+from lockstep.rl.chat.checks import check_adapters_template, check_settings, check_tool_calls, check_turns
+from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.chat.template import parse_date
+from lockstep.rl.config import Config, to_table
+from lockstep.rl.data import PromptSet, Rows, held_out_prompts, read_rows
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.adapter_folder import check_adapter_folder, load_adapter
+from lockstep.rl.formats.base_check import check_base
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.hub import open_model
+from lockstep.rl.formats.peft_format import MTP_FOLDER, Adapter
+from lockstep.rl.formats.run_checkpoint import checkpoint_paths
+from lockstep.rl.layouts import check_layout, split_of
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.pool import Pool
+from lockstep.rl.redaction import hide_secrets
+from lockstep.rl.rewards.labels import first_label_problem
+from lockstep.rl.rewards.scoring import Scorer, prepare_environment, score_with, source_of
+from lockstep.rl.samples import Prompt, Sample, Scored
+from lockstep.rl.task.environment import Environment, use_call_style
+from lockstep.rl.task.tool_schemas import load_environment, read_tools, schemas_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """Objects from the Python entry point. They go before the settings that would name them."""
+
+    reward: Callable[..., Any] | None = None
+    environment: Environment | type[Environment] | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    config: Config
+    model: Checkpoint
+    adapter: AdapterSpec
+    given: Mapping[str, Tensor]  # the tensors of --adapter
+    chat: ChatFormat
+    training: PromptSet | None  # None if the model is only evaluated
+    eval_prompts: Mapping[str, list[Prompt]]
+    environment: Environment | None
+    scorer: Scorer | None  # None if the environment has a reward of its own
+    pool: Pool
+    context: int  # the longest prompt and response together
+    eval_digests: Mapping[str, str]  # of each evaluation file's rows
+    environment_imports: bytes  # stands for the user's files that the environment imports
+
+    @property
+    def prompts(self) -> PromptSet:
+        assert self.training is not None
+        return self.training
+
+    def first_adapter(self) -> dict[str, Tensor]:
+        return self.adapter.fresh(self.config.seed) | dict(self.given)
+
+    def score(self, sample: Sample, environment: Any) -> Future[Scored]:
+        return self.scorer.submit(sample) if self.scorer else score_with(environment.reward, sample, self.pool)
+
+    def digests(self) -> dict[str, str]:
+        """Hashes of the inputs that can change under an unchanged setting, by the names that messages give them."""
+        inputs = {
+            "chat template": str(self.chat.tokenizer.chat_template).encode(),
+            "tokenizer": self.chat.tokenizer_digest().encode(),
+            "reward's file": self.scorer.source() if self.scorer else b"",
+            "reward's code": self.scorer.imported_sources() if self.scorer else b"",
+        }
+        if self.chat.tools:
+            inputs["list of tools"] = repr(self.chat.tools).encode()
+        if self.environment:
+            inputs["environment"] = source_of(self.environment)
+            inputs["environment's code"] = self.environment_imports
+        if self.given:
+            inputs["starting adapter"] = Adapter(self.adapter.policy, self.given).digest().encode()
+        digests = {"training data": self.prompts.rows.digest}
+        digests |= {f"evaluation file {name}": digest for name, digest in self.eval_digests.items()}
+        digests |= {name: xxhash.xxh3_64_hexdigest(content) for name, content in inputs.items()}
+        if hide_secrets(self.config.reward) != self.config.reward:  # too few digits to give a secret away
+            digests["reward's URL"] = hashlib.sha256(self.config.reward.encode()).hexdigest()[:4]
+        return digests
+
+
+@contextmanager
+def open_task(config: Config, code: UserCode | None = None, with_weights: bool = True) -> Iterator[Task]:
+    """The quick checks come first, and the model, which may be a download, last."""
+    assert config.model is not None
+    code = code or UserCode()
+    parse_date(config.date)
+    with Pool(config.reward_workers, config.reward_timeout) as pool:
+        named_environment = code.environment or config.environment
+        environment = load_environment(named_environment)
+        environment_imports = prepare_environment(environment, named_environment, pool) if environment else b""
+        if has_own_reward := hasattr(environment, "reward"):
+            if config.reward != Config.reward:
+                raise UserError(f"The environment has a reward of its own, so leave out --reward {config.reward}.")
+            pool.warm(environment)
+        scorer = None if has_own_reward else Scorer(code.reward or config.reward, pool, to_table(config))
+        rows, eval_rows = _read_data(config, needs_label=scorer is not None and scorer.needs_label)
+        tools = [*(read_tools(Path(config.tools)) if config.tools else ()), *schemas_of(environment)]
+        if config.adapter:
+            check_adapter_folder(Path(config.adapter))
+
+        model = open_model(config.model, with_weights, config.revision)
+        is_trained = rows is not None
+        is_resumed = is_trained and config.out is not None and bool(checkpoint_paths(Path(config.out)))
+        if config.adapter and not is_resumed:  # a run that has begun has accepted it
+            _check_adapter(Path(config.adapter), model, config.other_base)
+        adapter, given = _choose_adapter(config, model, is_trained)
+        check_layout(config, model.geometry, adapter.policy, with_trainer=is_trained)
+        split_of(config)
+        chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools, config.date)
+        longest = _longest_prompt(config, model, chat)
+        training = PromptSet(rows, chat, longest) if rows else None
+        eval_sets = {name: PromptSet(some, chat, longest) for name, some in eval_rows.items()}
+        _check_chat(chat, environment, [*filter(None, [training]), *eval_sets.values()])
+        if training:
+            training.take(0, config.prompts_per_step, config.seed)
+        held_out = held_out_prompts(eval_sets, model.geometry.max_positions, config.max_new_tokens)
+        yield Task(
+            config=replace(config, revision=model.revision),
+            model=model,
+            adapter=adapter,
+            given=given,
+            chat=chat,
+            training=training,
+            eval_prompts=held_out,
+            environment=environment,
+            scorer=scorer,
+            pool=pool,
+            context=longest + config.max_new_tokens,
+            eval_digests={name: some.digest for name, some in eval_rows.items()},
+            environment_imports=environment_imports,
+        )
+
+
+def _check_chat(chat: ChatFormat, environment: Environment | None, prompt_sets: Sequence[PromptSet]) -> None:
+    """Refuse what the model would not be shown as it is meant. Tell the environment how the template writes calls."""
+    check_settings(chat)
+    if environment:
+        check_turns(chat)
+    for prompts in prompt_sets:
+        prompts.check_template()
+    if chat.tools or any(row.tools for prompts in prompt_sets for row in prompts.rows.one_of_each_shape()):
+        style = check_tool_calls(chat)
+        if environment:
+            use_call_style(environment, style)
+
+
+def _check_adapter(folder: Path, model: Checkpoint, other_base: bool) -> None:
+    check_base(folder, model, other_base)
+    if not other_base:
+        check_adapters_template(folder, model.folder)
+
+
+def _choose_adapter(config: Config, model: Checkpoint, is_trained: bool) -> tuple[AdapterSpec, Mapping[str, Tensor]]:
+    """In a run the MTP head has pairs only if they are trained; an evaluation drafts with those that it is given."""
+    trains_mtp = is_trained and config.mtp.train
+    speculates = config.rollout.speculate > 0
+    lora = config.lora
+    if trains_mtp or speculates:
+        model.require_mtp("--mtp.train" if trains_mtp else "--rollout.speculate")
+    if config.adapter:
+        given = load_adapter(Path(config.adapter), model, with_mtp=trains_mtp if is_trained else speculates)
+        if is_trained and speculates and not trains_mtp and Path(config.adapter, MTP_FOLDER).is_dir():
+            log.warning("Without --mtp.train the drafts come from the bare MTP head, not from that of --adapter.")
+    else:
+        spec = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank, model.format)
+        given = Adapter(spec, {})
+    if trains_mtp and not given.spec.mtp.modules:
+        return given.spec | AdapterSpec.for_mtp(model.names, lora.rank, lora.alpha), given.tensors
+    return given.spec, given.tensors
+
+
+def _read_data(config: Config, needs_label: bool) -> tuple[Rows | None, dict[str, Rows]]:
+    def read(spec: str, split: str, limit: int | None = None) -> Rows:
+        rows = read_rows(spec, config.prompt_key, config.label_key, split, config.prompt_template)
+        if needs_label:  # in the whole file, since the other labels tell how one such as 3,5 is meant
+            _check_labels(rows, config.reward)
+        return rows[:limit]
+
+    training = read(config.data, "train") if config.data else None
+    held_out: dict[str, Rows] = {}
+    for spec in config.eval_data:
+        rows = read(spec, "test", config.eval_prompts)
+        if rows.name in (*held_out, "step"):
+            raise UserError(f"The metric eval/{rows.name} is taken, so {spec} needs another file name.")
+        if training and (rows.is_stand_in or training.is_stand_in) and rows.is_from_same_content(training):
+            raise UserError(
+                f"{spec} has one split, so the run would be evaluated on its training rows. Hold some out in another "
+                f"file or, if that is meant, name the split in --data and --eval-data, as in {spec}:train."
+            )
+        held_out[rows.name] = rows
+    return training, held_out
+
+
+def _check_labels(rows: Rows, reward: str) -> None:
+    """Refuse a label that this built-in reward could never score, or would take for another value."""
+    if row := rows.first_unusable_label():
+        problem = f"{row.source} has the label {row.label!r}, and --reward {reward} needs text or a number"
+        raise UserError(f"{problem}. Name the label's column with --label-key.")
+    if found := first_label_problem(reward, rows.labels(), rows.delimiter):
+        index, problem = found
+        raise UserError(f"{rows[index].source} has the label {rows[index].label!r:.200}, which {problem}")
+
+
+def _longest_prompt(config: Config, model: Checkpoint, chat: ChatFormat) -> int:
+    g = model.geometry
+    if len(chat.tokenizer) > g.vocab_size:
+        sizes = f"{len(chat.tokenizer)} tokens, and the model only {g.vocab_size}"
+        raise UserError(f"The tokenizer in {model.folder} has {sizes}. They do not belong together.")
+    if config.max_new_tokens >= g.max_positions:
+        room = f"the model's {g.max_positions} positions"
+        raise UserError(f"--max-new-tokens {config.max_new_tokens} leaves no room in {room}.")
+    return min(config.max_prompt_tokens, g.max_positions - config.max_new_tokens)

@@ -1,0 +1,1 @@
+"""Every hook into SGLang, and the objects that take the place of its own."""

@@ -1,0 +1,42 @@
+"""Sends the scheduler all requests that are ready together as one message."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.managers.io_struct import BatchTokenizedGenerateReqInput, TokenizedGenerateReqInput
+
+
+class Outbox:
+    """The scheduler prefills whatever has arrived, and a pass over a few tokens costs as much Python as a full one.
+
+    SGLang joins only the requests of one call, which then also return together. Each group needs a call of its own.
+    """
+
+    def __init__(self, send: Callable[[Any], None]) -> None:
+        self.send = send
+        self.held = list[TokenizedGenerateReqInput]()
+
+    def post(self, message: Any) -> None:
+        if not isinstance(message, TokenizedGenerateReqInput | BatchTokenizedGenerateReqInput):
+            self.flush()  # an abort must not overtake the requests that it is meant for
+            self.send(message)
+            return
+        if not self.held:
+            asyncio.get_running_loop().call_soon(self._flush_when_quiet, 0)
+        requests = message.batch if isinstance(message, BatchTokenizedGenerateReqInput) else [message]
+        self.held += map(copy.copy, requests)  # SGLang edits a request once it counts as sent
+
+    def flush(self) -> None:
+        if self.held:
+            requests = self.held
+            self.held = []
+            self.send(BatchTokenizedGenerateReqInput(batch=requests))
+
+    def _flush_when_quiet(self, num_seen: int) -> None:
+        """After a turn of the event loop that added nothing: SGLang wakes those who wait for one reply over several."""
+        if len(self.held) > num_seen:
+            asyncio.get_running_loop().call_soon(self._flush_when_quiet, len(self.held))
+        else:
+            self.flush()
