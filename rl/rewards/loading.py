@@ -30,7 +30,7 @@ def load_module(spec: str, flag: str) -> ModuleType:
         return importlib.import_module(location)
     except (Exception, SystemExit) as error:
         ported = isinstance(error, ModuleNotFoundError) and error.name in ("miles", "slime")
-        hint = "\nIn place of its Sample, use `from lockstep.rl.rewards.miles import Sample`." * ported
+        hint = "\nIn place of its Sample, use `from lockstep import MilesSample as Sample`." * ported
         raise UserError(f"{flag} {spec} cannot be imported:\n{user_traceback(error)}{hint}") from None
 
 

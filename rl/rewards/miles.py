@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from lockstep.rl import samples
+from lockstep.rl.samples import Messages, Sample
 
 SETTINGS = {  # Miles' name: ours
     "hf_checkpoint": "model",
@@ -30,8 +30,11 @@ FIXED = {"apply_chat_template": True, "group_rm": False, "rm_type": None, "rm_ur
 
 
 @dataclass
-class Sample:
-    """Not frozen, since rewards written for Miles assign to it. What they assign stays in the worker."""
+class MilesSample:
+    """A sample in the shape that Miles and slime give a reward.
+
+    It is not frozen, since rewards written for Miles assign to it. What they assign stays in the worker.
+    """
 
     class Status(Enum):
         PENDING = "pending"
@@ -50,7 +53,7 @@ class Sample:
     rollout_log_probs: list[float]
     weight_versions: list[str]
     status: Status
-    turns: samples.Messages
+    turns: Messages
     reward: None = None
     index: None = None
     group_index: None = None
@@ -61,8 +64,8 @@ class Sample:
         return sum(self.loss_mask)
 
 
-def miles_sample(sample: samples.Sample) -> Sample:
-    return Sample(
+def miles_sample(sample: Sample) -> MilesSample:
+    return MilesSample(
         prompt=sample.rendered_prompt,
         response=sample.response,
         label=sample.label,
@@ -72,7 +75,7 @@ def miles_sample(sample: samples.Sample) -> Sample:
         loss_mask=list(sample.loss_mask) or [1] * len(sample.response_tokens),
         rollout_log_probs=list(sample.logprobs),
         weight_versions=[str(sample.weight_version)],
-        status=Sample.Status.TRUNCATED if sample.truncated else Sample.Status.COMPLETED,
+        status=MilesSample.Status.TRUNCATED if sample.truncated else MilesSample.Status.COMPLETED,
         turns=sample.turns,
     )
 

@@ -16,7 +16,7 @@ from lockstep.rl.samples import Scored
 from tests.rl.rewards.common import WAIT, sample, score
 
 MILES_REWARD = """
-from lockstep.rl.rewards.miles import Sample
+from lockstep.rl.rewards.miles import MilesSample as Sample
 
 async def reward(args, sample, **kwargs):
     assert isinstance(sample, Sample) and sample.status == Sample.Status.TRUNCATED
@@ -168,7 +168,7 @@ def test_a_reward_that_sleeps_is_cut_off_and_counted(caplog):
         ("import nowhere", r'(?s)last\):\n  File "[^"]*mine\.py".*No module named'),
         ("def reward(s:", "SyntaxError"),
         ("raise SystemExit", "SystemExit"),
-        ("from slime.utils.types import Sample", "from lockstep.rl.rewards.miles import Sample"),
+        ("from slime.utils.types import Sample", "from lockstep import MilesSample as Sample"),
     ],
 )
 def test_a_broken_file_is_refused_at_once(pool, spec, source, message):
