@@ -280,7 +280,13 @@ class ClusterConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PolicyConfig(ClusterConfig, SamplingConfig, ChatConfig, ModelConfig):
+    """The settings of a model and its adapter on both engines, without a task."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config(
+    PolicyConfig,
     ClusterConfig,
     OutputConfig,
     EvalConfig,

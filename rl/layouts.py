@@ -1,42 +1,58 @@
-"""Whether a layout suits a model and a run, before any worker starts."""
+"""Checks that a parallel layout suits a model and a run, before any worker starts."""
 
 import math
 
-from lockstep.rl.config import Config
+from lockstep.rl.config import ClusterConfig, TrainerConfig
 from lockstep.rl.errors import UserError
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.geometry import Geometry
 from lockstep.rl.model.sharding import check_tensor_parallel, require_divides
 
 
-def check_layout(config: Config, g: Geometry, adapter: AdapterSpec, with_trainer: bool) -> None:
-    check_tensor_parallel("--rollout.tp", config.rollout.tp, g, with_experts=True)
+def check_layout(config: ClusterConfig, geometry: Geometry, adapter: AdapterSpec, with_trainer: bool) -> None:
+    """Refuse a layout that cannot shard this model evenly."""
+    check_tensor_parallel("--rollout.tp", config.rollout.tp, geometry, with_experts=True)
     if config.split:
-        widths = {
-            "attention channels": g.heads.num_groups * g.heads.per_group * g.heads.dim,
-            "MLP channels": g.mlp_size,
-        }
-        require_divides("--split", config.split, widths | ({"value channels": g.delta.value_width} if g.delta else {}))
-    if not with_trainer:
-        return
-    t = config.trainer
-    check_tensor_parallel("--trainer.tp", t.tp, g, with_experts=False)
-    require_divides("--trainer.pp", t.pp, {"layers": g.num_layers})
-    if t.ep > 1 and g.experts is None:
-        raise UserError(f"--trainer.ep {t.ep} shares experts out, and the model has none.")
-    require_divides("--trainer.ep", t.ep, {"experts": g.experts.count} if g.experts else {})
-    stages = {int(module.split("layers.")[1].split(".")[0]) * t.pp // g.num_layers for module in adapter.modules}
-    if len(stages) < t.pp:
-        raise UserError(f"With --trainer.pp {t.pp}, {t.pp - len(stages)} stages would have no adapted module to train.")
+        require_divides("--split", config.split, _summed_widths(geometry))
+    if with_trainer:
+        _check_trainer(config.trainer, geometry, adapter)
+    split_of(config, with_trainer=with_trainer)
 
 
-def split_of(config: Config, stored: int | None = None) -> int:
-    """The one asked for, or else the run's, or else the fewest parts that both sides can share out."""
-    fewest = math.lcm(config.trainer.tp if config.data else 1, config.rollout.tp)
-    if (split := config.split or stored or fewest) % fewest:
-        whose = f"--split is {split}" if config.split else f"The run cuts its sums into {split} parts"
+def split_of(config: ClusterConfig, stored: int | None = None, *, with_trainer: bool = True) -> int:
+    """How many parts each row-parallel sum has: --split, or else the run's, or else the fewest for the layout."""
+    trainer_tp = config.trainer.tp if with_trainer else 1
+    fewest = math.lcm(trainer_tp, config.rollout.tp)
+    split = config.split or stored or fewest
+    if split % fewest:
+        subject = f"--split is {split}" if config.split else f"The run cuts its sums into {split} parts"
         raise UserError(
-            f"{whose}, which --trainer.tp {config.trainer.tp} and --rollout.tp {config.rollout.tp} cannot share out. "
+            f"{subject}, which --trainer.tp {config.trainer.tp} and --rollout.tp {config.rollout.tp} cannot share out. "
             f"Pass --split {math.lcm(split, fewest)}; it changes the last bits of the logprobs from there on."
         )
     return split
+
+
+def _summed_widths(geometry: Geometry) -> dict[str, int]:
+    """The widths that the row-parallel projections sum over."""
+    heads = geometry.heads
+    widths = {"attention channels": heads.num_groups * heads.per_group * heads.dim, "MLP channels": geometry.mlp_size}
+    if geometry.delta:
+        widths["value channels"] = geometry.delta.value_width
+    return widths
+
+
+def _check_trainer(trainer: TrainerConfig, geometry: Geometry, adapter: AdapterSpec) -> None:
+    check_tensor_parallel("--trainer.tp", trainer.tp, geometry, with_experts=False)
+    require_divides("--trainer.pp", trainer.pp, {"layers": geometry.num_layers})
+    if geometry.experts:
+        require_divides("--trainer.ep", trainer.ep, {"experts": geometry.experts.count})
+    elif trainer.ep > 1:
+        raise UserError(f"--trainer.ep {trainer.ep} shards the experts, and the model has none.")
+    adapted_layers = {int(module.split("layers.")[1].split(".")[0]) for module in adapter.modules}
+    adapted_stages = {layer * trainer.pp // geometry.num_layers for layer in adapted_layers}
+    num_idle_stages = trainer.pp - len(adapted_stages)
+    if num_idle_stages:
+        raise UserError(
+            f"With --trainer.pp {trainer.pp}, {num_idle_stages} stages would have no adapted module to train."
+        )

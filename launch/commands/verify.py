@@ -19,7 +19,7 @@ from lockstep.rl.formats.peft_format import Adapter, write_adapter
 from lockstep.rl.formats.weights import ModelSpec, Weights
 from lockstep.rl.layouts import split_of
 from lockstep.rl.model.adapter import AdapterSpec
-from lockstep.rl.verify.local_model import Policy
+from lockstep.rl.verify.local_model import LocalModel
 from lockstep.rl.verify.measurements import measure
 from lockstep.rl.verify.reference import CannotCompare, Reference
 from lockstep.rl.verify.tokenizer import tokenizer_problem
@@ -48,8 +48,8 @@ def run_verification(config: Config) -> Verdict:
     if problem := tokenizer_problem(chat, model.folder, model.geometry.vocab_size):
         return Verdict(title, None, [problem])
 
-    spec = ModelSpec(model.folder, adapter.spec, config.weights, split_of(config))
-    policy = Policy(Weights(spec, device), adapter)
+    spec = ModelSpec(model.folder, adapter.spec, config.weights, split_of(config, with_trainer=False))
+    policy = LocalModel(Weights(spec, device), adapter)
     try:
         with _in_peft_format(adapter_folder, adapter, model) as peft_folder:
             reference = Reference(model.folder, peft_folder, device)

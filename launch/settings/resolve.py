@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from lockstep.launch.settings.miles_flags import MILES_FLAGS
 from lockstep.launch.settings.recipe_files import merge, read_recipe
 from lockstep.launch.settings.usage import USAGES, Command, exit_with_help
 from lockstep.rl.backslashes import check_backslashes
-from lockstep.rl.config import OPERATIONAL, Config, LoraConfig, RolloutConfig, flatten, validate
+from lockstep.rl.config import OPERATIONAL, Config, LoraConfig, PolicyConfig, RolloutConfig, flatten, validate
 from lockstep.rl.data import data_name, resolve_data
 from lockstep.rl.errors import UserError
 from lockstep.rl.rewards.loading import resolve_spec
@@ -54,12 +54,28 @@ def parse_settings(arguments: Sequence[str], command: Command = "train") -> Conf
 
 
 def settings_from(command: Command, recipe: str | None, table: Mapping[str, Any]) -> Config:
+    if command == "policy":
+        _refuse_settings_of_a_task(table)
     return _settle(command, recipe, lambda defaults: merge(defaults, table))
+
+
+def _refuse_settings_of_a_task(table: Mapping[str, Any]) -> None:
+    of_a_task = {field.name for field in fields(Config)} - {field.name for field in fields(PolicyConfig)}
+    for key in table:
+        if key in of_a_task:
+            raise UserError(
+                f"{key} has no effect on a Policy, so leave it out. "
+                "A Policy takes the settings of the model, its adapter, the chat template, sampling and the cluster."
+            )
 
 
 def _settle(command: Command, recipe: str | None, override: Callable[[Config], Config]) -> Config:
     """Paths come back absolute. `model` and `data` stay None for the demo, which makes its own."""
     config = _layered(command, Config(), recipe, override)
+    if command == "policy":
+        config = Config(**{field.name: getattr(config, field.name) for field in fields(PolicyConfig)})
+        if config.model is None:
+            raise UserError("A Policy needs `model`, a checkpoint folder or a hub id.")
     trains = command in ("train", "check")
     if command == "train" and config.model is None and config.data is None:
         config = _layered(command, DEMO, recipe, override)
@@ -84,12 +100,14 @@ def _settle(command: Command, recipe: str | None, override: Callable[[Config], C
         environment=config.environment and resolve_spec(config.environment),
         tools=config.tools and _absolute(config.tools),
     )
+    if command == "policy":
+        return config
     out = config.out or _default_out(config, command)
     return replace(config, out=str((_lasting_directory() / _expanded(out)).resolve()))
 
 
 def _layered(command: Command, defaults: Config, recipe: str | None, override: Callable[[Config], Config]) -> Config:
-    only_reads = command in ("eval", "verify")
+    only_reads = command in ("eval", "verify", "policy")
     if recipe is not None and Path(recipe, "state.json").is_file():
         if not only_reads:
             raise UserError(f"{recipe} is a checkpoint. Name its run to resume that, or start from it with --adapter.")
@@ -106,7 +124,7 @@ def _layered(command: Command, defaults: Config, recipe: str | None, override: C
     if only_reads and recipe is not None and _is_stored(Path(recipe)):  # it was said of the run's starting adapter
         defaults = replace(defaults, other_base=False)
     config = override(defaults)
-    if config.adapter and config.lora != defaults.lora and not only_reads:
+    if config.adapter and config.lora != defaults.lora and command not in ("eval", "verify"):
         raise UserError("--adapter brings its own modules, ranks and scales. Leave out the --lora flags.")
     if defaults.model not in (None, config.model) and config.revision == defaults.revision:
         config = replace(config, revision=None)  # it was the other model's

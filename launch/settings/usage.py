@@ -10,7 +10,7 @@ from tyro._docstrings import get_field_docstring
 from lockstep.rl.config import Config
 from lockstep.rl.redaction import hide_secrets
 
-type Command = Literal["train", "check", "eval", "verify"]
+type Command = Literal["train", "check", "eval", "verify", "policy"]
 
 
 @dataclass(frozen=True)

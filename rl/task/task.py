@@ -1,7 +1,6 @@
 """Everything that a run's settings point to, opened and checked before any worker starts."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -12,19 +11,15 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
-from lockstep.rl.chat.checks import check_adapters_template, check_settings, check_tool_calls, check_turns
+from lockstep.rl.chat.checks import check_settings, check_tool_calls, check_turns
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.chat.template import parse_date
 from lockstep.rl.config import Config, to_table
 from lockstep.rl.data import PromptSet, Rows, held_out_prompts, read_rows
 from lockstep.rl.errors import UserError
-from lockstep.rl.formats.adapter_folder import check_adapter_folder, load_adapter
-from lockstep.rl.formats.base_check import check_base
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.hub import open_model
-from lockstep.rl.formats.peft_format import MTP_FOLDER, Adapter
+from lockstep.rl.formats.peft_format import Adapter
 from lockstep.rl.formats.run_checkpoint import checkpoint_paths
-from lockstep.rl.layouts import check_layout, split_of
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.pool import Pool
 from lockstep.rl.redaction import hide_secrets
@@ -32,9 +27,8 @@ from lockstep.rl.rewards.labels import first_label_problem
 from lockstep.rl.rewards.scoring import Scorer, prepare_environment, score_with, source_of
 from lockstep.rl.samples import Prompt, Sample, Scored
 from lockstep.rl.task.environment import Environment, use_call_style
+from lockstep.rl.task.model import PolicyModel, longest_prompt, open_policy_model
 from lockstep.rl.task.tool_schemas import load_environment, read_tools, schemas_of
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,9 +42,7 @@ class UserCode:
 @dataclass(frozen=True)
 class Task:
     config: Config
-    model: Checkpoint
-    adapter: AdapterSpec
-    given: Mapping[str, Tensor]  # the tensors of --adapter
+    policy_model: PolicyModel
     chat: ChatFormat
     training: PromptSet | None  # None if the model is only evaluated
     eval_prompts: Mapping[str, list[Prompt]]
@@ -62,12 +54,24 @@ class Task:
     environment_imports: bytes  # stands for the user's files that the environment imports
 
     @property
+    def model(self) -> Checkpoint:
+        return self.policy_model.checkpoint
+
+    @property
+    def adapter(self) -> AdapterSpec:
+        return self.policy_model.adapter
+
+    @property
+    def given(self) -> Mapping[str, Tensor]:
+        return self.policy_model.given
+
+    @property
     def prompts(self) -> PromptSet:
         assert self.training is not None
         return self.training
 
     def first_adapter(self) -> dict[str, Tensor]:
-        return self.adapter.fresh(self.config.seed) | dict(self.given)
+        return self.policy_model.first_adapter(self.config.seed)
 
     def score(self, sample: Sample, environment: Any) -> Future[Scored]:
         return self.scorer.submit(sample) if self.scorer else score_with(environment.reward, sample, self.pool)
@@ -112,19 +116,13 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
         scorer = None if has_own_reward else Scorer(code.reward or config.reward, pool, to_table(config))
         rows, eval_rows = _read_data(config, needs_label=scorer is not None and scorer.needs_label)
         tools = [*(read_tools(Path(config.tools)) if config.tools else ()), *schemas_of(environment)]
-        if config.adapter:
-            check_adapter_folder(Path(config.adapter))
 
-        model = open_model(config.model, with_weights, config.revision)
         is_trained = rows is not None
         is_resumed = is_trained and config.out is not None and bool(checkpoint_paths(Path(config.out)))
-        if config.adapter and not is_resumed:  # a run that has begun has accepted it
-            _check_adapter(Path(config.adapter), model, config.other_base)
-        adapter, given = _choose_adapter(config, model, is_trained)
-        check_layout(config, model.geometry, adapter.policy, with_trainer=is_trained)
-        split_of(config)
+        policy_model = open_policy_model(config, is_trained, with_weights, is_resumed=is_resumed)
+        model = policy_model.checkpoint
         chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools, config.date)
-        longest = _longest_prompt(config, model, chat)
+        longest = longest_prompt(config, model, chat)
         training = PromptSet(rows, chat, longest) if rows else None
         eval_sets = {name: PromptSet(some, chat, longest) for name, some in eval_rows.items()}
         _check_chat(chat, environment, [*filter(None, [training]), *eval_sets.values()])
@@ -133,9 +131,7 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
         held_out = held_out_prompts(eval_sets, model.geometry.max_positions, config.max_new_tokens)
         yield Task(
             config=replace(config, revision=model.revision),
-            model=model,
-            adapter=adapter,
-            given=given,
+            policy_model=policy_model,
             chat=chat,
             training=training,
             eval_prompts=held_out,
@@ -159,31 +155,6 @@ def _check_chat(chat: ChatFormat, environment: Environment | None, prompt_sets: 
         style = check_tool_calls(chat)
         if environment:
             use_call_style(environment, style)
-
-
-def _check_adapter(folder: Path, model: Checkpoint, other_base: bool) -> None:
-    check_base(folder, model, other_base)
-    if not other_base:
-        check_adapters_template(folder, model.folder)
-
-
-def _choose_adapter(config: Config, model: Checkpoint, is_trained: bool) -> tuple[AdapterSpec, Mapping[str, Tensor]]:
-    """In a run the MTP head has pairs only if they are trained; an evaluation drafts with those that it is given."""
-    trains_mtp = is_trained and config.mtp.train
-    speculates = config.rollout.speculate > 0
-    lora = config.lora
-    if trains_mtp or speculates:
-        model.require_mtp("--mtp.train" if trains_mtp else "--rollout.speculate")
-    if config.adapter:
-        given = load_adapter(Path(config.adapter), model, with_mtp=trains_mtp if is_trained else speculates)
-        if is_trained and speculates and not trains_mtp and Path(config.adapter, MTP_FOLDER).is_dir():
-            log.warning("Without --mtp.train the drafts come from the bare MTP head, not from that of --adapter.")
-    else:
-        spec = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, lora.expert_rank, model.format)
-        given = Adapter(spec, {})
-    if trains_mtp and not given.spec.mtp.modules:
-        return given.spec | AdapterSpec.for_mtp(model.names, lora.rank, lora.alpha), given.tensors
-    return given.spec, given.tensors
 
 
 def _read_data(config: Config, needs_label: bool) -> tuple[Rows | None, dict[str, Rows]]:
@@ -216,14 +187,3 @@ def _check_labels(rows: Rows, reward: str) -> None:
     if found := first_label_problem(reward, rows.labels(), rows.delimiter):
         index, problem = found
         raise UserError(f"{rows[index].source} has the label {rows[index].label!r:.200}, which {problem}")
-
-
-def _longest_prompt(config: Config, model: Checkpoint, chat: ChatFormat) -> int:
-    g = model.geometry
-    if len(chat.tokenizer) > g.vocab_size:
-        sizes = f"{len(chat.tokenizer)} tokens, and the model only {g.vocab_size}"
-        raise UserError(f"The tokenizer in {model.folder} has {sizes}. They do not belong together.")
-    if config.max_new_tokens >= g.max_positions:
-        room = f"the model's {g.max_positions} positions"
-        raise UserError(f"--max-new-tokens {config.max_new_tokens} leaves no room in {room}.")
-    return min(config.max_prompt_tokens, g.max_positions - config.max_new_tokens)
