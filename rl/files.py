@@ -1,14 +1,36 @@
-"""Writes that a kill or a power cut leaves either done or not done."""
+"""Reading users' text files, and writes that a kill or a power cut leaves either done or not done."""
 
+import io
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from gzip import GzipFile
 from pathlib import Path
 
 from lockstep.rl.errors import UserError
 
 PARTIAL = ".partial"
+
+
+def read_lines(stream: io.BufferedReader | GzipFile, name: str, max_length: int = -1) -> Iterator[str]:
+    """Yield the lines of a UTF-8 or UTF-16 file, without its byte order mark and with `\\n` for every line end.
+
+    A line longer than `max_length` comes in several pieces. `name` stands for the file in errors.
+    """
+    fix = 'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
+    number = 1
+    with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4))) as text:
+        try:
+            while line := text.readline(max_length):
+                if "\0" in line:
+                    raise UserError(f"{name}, line {number} has a zero byte, so it is binary or mixes encodings. {fix}")
+                yield line
+                number += line.endswith("\n")
+        except UnicodeDecodeError as error:
+            number += len(error.object[: error.start + 1].splitlines()) - 1
+            raise UserError(f"{name}, line {number} is not {error.encoding.upper()}. {fix}") from None
 
 
 def flush(path: Path) -> None:
