@@ -6,7 +6,7 @@ from lockstep.launch.cluster.placement import Placement
 from lockstep.rl.algorithms.table import algorithm_of
 from lockstep.rl.config import Config
 from lockstep.rl.formats.weights import weight_bytes
-from lockstep.rl.memory import SPARE_SHARE
+from lockstep.rl.memory import SPARE_FRACTION
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.sharding import rank_geometry
 from lockstep.rl.task.task import Task
@@ -51,7 +51,7 @@ def estimate(config: Config, task: Task, memory: int, placement: Placement) -> E
         fixed += int(mtp_bytes(g, num_tokens, algorithm_of(config).objective.mtp_depth))
     recomputed = fewest = 0 if t.recompute is False else g.num_layers
     if t.recompute is None and placement.device == "cuda":
-        recomputed = layers_to_recompute(g, num_tokens, (1 - SPARE_SHARE) * memory - beside - fixed, t.pp)
+        recomputed = layers_to_recompute(g, num_tokens, (1 - SPARE_FRACTION) * memory - beside - fixed, t.pp)
     trainer, smallest = (fixed + activation_bytes(g, num_tokens, count, t.pp) for count in (recomputed, fewest))
     peak, least = (max(own + beside, sampler + PROCESS_BYTES) for own in (trainer, smallest))
     gib = [round(size / GIB, 1) for size in (trainer, sampler, peak, least, memory)]

@@ -7,7 +7,7 @@ import resource
 import psutil
 import torch
 
-SPARE_SHARE = 0.07  # of a card, left free by the trainer: a sampler needs more for a longer prefill or a top-p draw
+SPARE_FRACTION = 0.07  # of a card, left free by the trainer: a sampler needs more for a longer prefill or a top-p draw
 
 
 def total_memory(device: torch.device) -> int:
@@ -24,11 +24,11 @@ def peak_memory(device: torch.device) -> int:
 
 def leave_spare_memory(device: torch.device) -> None:
     """Batches of many sizes make torch's cache grow. Freeing it is slow, so it waits until the card is full."""
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < SPARE_SHARE / 2 * total_memory(device):
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < SPARE_FRACTION / 2 * total_memory(device):
         torch.cuda.empty_cache()
 
 
-def settle_in() -> None:
+def freeze_garbage_collector() -> None:
     """Once a worker has started. A garbage collection that walks all it has imported idles the card for 0.5 s."""
     gc.collect()
     gc.freeze()

@@ -9,7 +9,7 @@ import torch
 from lockstep.rl.config import RolloutConfig
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.memory import settle_in
+from lockstep.rl.memory import freeze_garbage_collector
 from lockstep.rl.protocols import Sampler
 from lockstep.rollout.patches.scheduler_processes import SpareProcesses
 
@@ -50,5 +50,5 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
         if was_killed:
             raise WorkerLost(f"A scheduler of SGLang's was killed while it started: {error!r}") from None
         raise
-    settle_in()
+    freeze_garbage_collector()
     return sampler

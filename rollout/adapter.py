@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from lockstep.rl.flat_tensors import FlatTensors
-from lockstep.rl.model.projection import Adapted
-from lockstep.rl.model.sharding import take
+from lockstep.rl.model.projection import LoraModule
+from lockstep.rl.model.sharding import take_shard
 
 
 class ServedAdapter:
-    def __init__(self, projections: Sequence[Adapted], device: torch.device) -> None:
+    def __init__(self, projections: Sequence[LoraModule], device: torch.device) -> None:
         self.views = {name: view for p in projections for name, view in p.views(p.a, p.b).items()}
-        self.cuts = {name: cut for p in projections for name, cut in p.cuts.items()}
+        self.shards = {name: cut for p in projections for name, cut in p.shards.items()}
         self.inbox = torch.empty(sum(view.numel() for view in self.views.values()), dtype=torch.bfloat16, device=device)
         self.pieces: dict[str, Tensor] = {}  # of the inbox, in the order of the last bundle
 
@@ -28,9 +28,11 @@ class ServedAdapter:
         adapter.copy_to(host.numpy())
         sent = host.to(self.inbox.device).view(torch.int16)
         inbox = self.inbox.view(torch.int16)
-        if self.cuts:
+        if self.shards:
             whole = zip(adapter.shapes.items(), sent.split(list(map(math.prod, adapter.shapes.values()))), strict=True)
-            sent = torch.cat([take(self.cuts.get(name), piece.view(shape)).flatten() for (name, shape), piece in whole])
+            sent = torch.cat(
+                [take_shard(self.shards.get(name), piece.view(shape)).flatten() for (name, shape), piece in whole]
+            )
         served = [self.views[name] for name in self.pieces]
         arrived = list(self.pieces.values())
         inbox.copy_(sent)

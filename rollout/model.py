@@ -22,7 +22,7 @@ class ServedModel(torch.nn.Module):
         super().__init__()
         self.ranks = SglangRanks.current()
         weights = Weights(spec, device, self.ranks)
-        self.geometry = weights.own_geometry
+        self.geometry = weights.local_geometry
         self.device = device
         self.decoder = Decoder(weights)
         self.mtp = MtpHead(weights) if speculates else None

@@ -10,7 +10,7 @@ import torch
 from lockstep.rl.algorithms.losses import Objective
 from lockstep.rl.config import TrainerConfig
 from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.memory import settle_in
+from lockstep.rl.memory import freeze_garbage_collector
 from lockstep.trainer.rendezvous import Rendezvous
 
 
@@ -38,5 +38,5 @@ def start_trainer(
 
     initialize(torch.device(device), config, rank, rendezvous)
     trainer = MegatronTrainer(spec, config, objective, temperature, torch.device(device))
-    settle_in()
+    freeze_garbage_collector()
     return trainer

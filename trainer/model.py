@@ -185,7 +185,7 @@ def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
     return model
 
 
-def packed(s: Sequences) -> PackedSeqParams:
+def packed_seq_params(s: Sequences) -> PackedSeqParams:
     return _Packed("thd", s.starts, s.starts, max_seqlen_q=s.max_rows, max_seqlen_kv=s.max_rows, sequences=s)
 
 
@@ -203,4 +203,6 @@ def score_responses(
         return output_layer(hidden_states, batch, temperature, with_entropy)
 
     s = batch.sequences
-    return model(batch.tokens[None], s.positions[None], None, packed_seq_params=packed(s), output_processor=head)
+    return model(
+        batch.tokens[None], s.positions[None], None, packed_seq_params=packed_seq_params(s), output_processor=head
+    )

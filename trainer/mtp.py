@@ -27,7 +27,7 @@ from lockstep.rl.model.projection import projections
 from lockstep.rl.samples import Example
 from lockstep.trainer.batching import MicroBatch
 from lockstep.trainer.hooks import without_inference_linears
-from lockstep.trainer.model import EMBEDDING, Embedding, Norm, Observer, layer_spec, packed, slot
+from lockstep.trainer.model import EMBEDDING, Embedding, Norm, Observer, layer_spec, packed_seq_params, slot
 
 
 class _Layer(MultiTokenPredictionLayer):
@@ -101,7 +101,7 @@ class MtpLearner:
         for ahead in range(1, self.depth + 1):
             following = batch.tokens.roll(-ahead)[None]
             hidden = self.layer.forward_single_position(
-                hidden, following, positions[None], self.embedding, packed_seq_params=packed(batch.sequences)
+                hidden, following, positions[None], self.embedding, packed_seq_params=packed_seq_params(batch.sequences)
             )
             earlier = replace(batch, rows=(batch.rows - ahead).clamp(min=0))
             (logprobs,) = self.head(hidden, earlier, self.temperature, False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from lockstep.rl.kernels.ops import LOGITS_CHUNK
-from lockstep.rl.memory import SPARE_SHARE
+from lockstep.rl.memory import SPARE_FRACTION
 from lockstep.rl.model.geometry import Geometry
 
 FRAGMENTATION = 1.1
@@ -55,4 +55,4 @@ class MemoryBudget:
             return 0
         free, total = torch.cuda.mem_get_info(self.device)
         self.others = max(self.others, total - free - torch.cuda.memory_reserved(self.device))
-        return (1 - SPARE_SHARE) * total - self.others - torch.cuda.memory_allocated(self.device)
+        return (1 - SPARE_FRACTION) * total - self.others - torch.cuda.memory_allocated(self.device)

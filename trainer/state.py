@@ -18,19 +18,19 @@ from torch import Tensor
 from lockstep.rl.flat_tensors import FlatTensors, in_buckets
 from lockstep.rl.model.experts import ExpertStack
 from lockstep.rl.model.names import NameTable, Shape, is_mtp
-from lockstep.rl.model.projection import Adapted
-from lockstep.rl.model.sharding import Shard, take
+from lockstep.rl.model.projection import LoraModule
+from lockstep.rl.model.sharding import Shard, take_shard
 from lockstep.rl.protocols import TrainerState
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class AdapterState:
-    def __init__(self, projections: Sequence[Adapted], names: NameTable, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, projections: Sequence[LoraModule], names: NameTable, shapes: Mapping[str, Shape]) -> None:
         """`shapes` are the whole adapter's, by serving name. It marks the masters for DDP, so it comes first."""
         self.shapes = {names.to_megatron(name): shape for name, shape in shapes.items()}
         self.masters = dict[str, torch.nn.Parameter]()
-        self.cuts = dict[str, Shard]()
+        self.shards = dict[str, Shard]()
         self.speaks_for = set[str]()
         self.num_updates = 0
         self.num_mtp_updates = 0
@@ -40,8 +40,8 @@ class AdapterState:
             for name, master in projection.masters().items():
                 self.masters[key := names.to_megatron(name)] = master
                 vars(master).update(allreduce=not is_experts, sum_gradients_across_tp_domain=not is_experts)
-                if is_experts and name in projection.cuts:
-                    self.cuts[key] = projection.cuts[name]
+                if is_experts and name in projection.shards:
+                    self.shards[key] = projection.shards[name]
                 if _is_first_copy(is_experts):
                     self.speaks_for.add(key)
 
@@ -75,7 +75,7 @@ class AdapterState:
         for name, bundle in zip((None, *MOMENTS), (state.masters, *(state.moments or ())), strict=False):
             whole = bundle.tensors()
             for key, master in self.masters.items():
-                own = take(self.cuts.get(key), whole[key])
+                own = take_shard(self.shards.get(key), whole[key])
                 if name is None:
                     master.copy_(own)
                 else:  # Each parameter needs its own step counter: Adam increments them all, in place.
@@ -116,7 +116,7 @@ class AdapterState:
         flat = torch.zeros(sum(sizes := list(map(math.prod, shapes.values()))), dtype=dtype, device=self.device)
         for key, piece in zip(keys, flat.split(sizes), strict=True):
             if key in self.speaks_for:
-                piece.view(shapes[key]).copy_(self.cuts[key].spread(read(key)) if key in self.cuts else read(key))
+                piece.view(shapes[key]).copy_(self.shards[key].spread(read(key)) if key in self.shards else read(key))
         dist.reduce(octets := flat.view(torch.uint8), 0)
         return FlatTensors(shapes, dtype, octets.cpu().numpy()) if dist.get_rank() == 0 else None
 

@@ -55,7 +55,7 @@ class MegatronTrainer:
             model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), model
         )
         mtp_depth = self.mtp.depth if self.mtp else 0
-        self.passes = Passes(self.model, config, objective, temperature, weights.own_geometry, device, mtp_depth)
+        self.passes = Passes(self.model, config, objective, temperature, weights.local_geometry, device, mtp_depth)
         settings = OptimizerConfig(
             lr=0.0,
             weight_decay=config.weight_decay,

@@ -15,7 +15,7 @@ from torch import Tensor
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.file_hashes import hash_ranges
 from lockstep.rl.formats.quantization import Format, Quantized, read_format
-from lockstep.rl.formats.safetensors_files import Stored, read, read_headers, read_stacked
+from lockstep.rl.formats.safetensors_files import StoredTensor, read, read_headers, read_stacked
 from lockstep.rl.kernels.records import Int4
 from lockstep.rl.model.geometry import read_geometry
 from lockstep.rl.model.names import Entry, NameTable, Shape, is_mtp
@@ -26,7 +26,9 @@ FINGERPRINT_BYTES = 4096
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, headers: Mapping[str, Stored] | None = None, revision: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, headers: Mapping[str, StoredTensor] | None = None, revision: str | None = None
+    ) -> None:
         """`headers` stands in for the files', to check a listing of tensors that have not been downloaded."""
         self.folder = folder
         self.revision = revision  # the commit of a hub model
@@ -35,7 +37,7 @@ class Checkpoint:
         self.format = read_format(folder)
         found = read_headers(folder) if headers is None else headers
         self.stored = {geometry.family.serving_name(name): stored for name, stored in found.items()}
-        self.modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+        self.modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for name, stored in self.stored.items():
             module, _, part = name.rpartition(".")
             self.modules[module][part] = stored

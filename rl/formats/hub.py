@@ -16,7 +16,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, Safetensor
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.quantization import SIDE_FILE, read_format
-from lockstep.rl.formats.safetensors_files import INDEX, SINGLE, Stored, listed_files
+from lockstep.rl.formats.safetensors_files import INDEX, SINGLE, StoredTensor, listed_files
 from lockstep.rl.formats.tokenizer_files import TOKENIZER_FILES
 from lockstep.rl.model.geometry import read_geometry
 
@@ -112,11 +112,11 @@ def _download(model: str, folder: Path, names: Iterable[str]) -> None:
         list(pool.map(partial(hf_hub_download, model, revision=folder.name), names))
 
 
-def _read_headers(model: str, folder: Path, names: list[str]) -> dict[str, Stored]:
+def _read_headers(model: str, folder: Path, names: list[str]) -> dict[str, StoredTensor]:
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
         headers = list(pool.map(partial(parse_safetensors_file_metadata, model, revision=folder.name), names))
     return {
-        name: Stored(folder / file, name, tensor.dtype, tuple(tensor.shape))
+        name: StoredTensor(folder / file, name, tensor.dtype, tuple(tensor.shape))
         for file, header in zip(names, headers, strict=True)
         for name, tensor in header.tensors.items()
     }

@@ -40,7 +40,7 @@ DTYPES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredTensor:
     file: Path
     name: str
     dtype: str
@@ -57,7 +57,7 @@ def listed_files(folder: Path) -> dict[str, str]:
     return {file_name: name for name, file_name in reversed(listed.items())}
 
 
-def read_headers(folder: Path) -> dict[str, Stored]:
+def read_headers(folder: Path) -> dict[str, StoredTensor]:
     """By the names in the files. As in transformers, a single file goes before an index."""
     if (folder / SINGLE).exists():
         files = [folder / SINGLE]
@@ -70,7 +70,7 @@ def read_headers(folder: Path) -> dict[str, Stored]:
         files = sorted(folder.glob("model*.safetensors"))
     if not files:
         raise UserError(f"{folder} has no model*.safetensors. To try a config without weights, use `lockstep synth`.")
-    headers: dict[str, Stored] = {}
+    headers: dict[str, StoredTensor] = {}
     for path in files:
         for stored in read_header(path):
             if stored.name in headers:
@@ -81,7 +81,7 @@ def read_headers(folder: Path) -> dict[str, Stored]:
     return headers
 
 
-def read_header(path: Path) -> list[Stored]:
+def read_header(path: Path) -> list[StoredTensor]:
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -89,7 +89,7 @@ def read_header(path: Path) -> list[Stored]:
             header = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
         header.pop("__metadata__", None)
         found = [
-            Stored(path, name, about["dtype"], tuple(about["shape"]), 8 + length + start, end - start)
+            StoredTensor(path, name, about["dtype"], tuple(about["shape"]), 8 + length + start, end - start)
             for name, about in header.items()
             for start, end in [about["data_offsets"]]
         ]
@@ -107,7 +107,7 @@ def read_header(path: Path) -> list[Stored]:
     return found
 
 
-def read_stacked(tensors: Sequence[Stored], device: torch.device | str = "cpu") -> Tensor:
+def read_stacked(tensors: Sequence[StoredTensor], device: torch.device | str = "cpu") -> Tensor:
     """Tensors of one shape and type, along a new first axis."""
     first = tensors[0]
     if first.dtype not in DTYPES:
@@ -122,7 +122,7 @@ def read_stacked(tensors: Sequence[Stored], device: torch.device | str = "cpu") 
     return buffer.to(device).view(DTYPES[first.dtype]).view(len(tensors), *first.shape)
 
 
-def read(stored: Stored, device: torch.device | str = "cpu") -> Tensor:
+def read(stored: StoredTensor, device: torch.device | str = "cpu") -> Tensor:
     return read_stacked([stored], device)[0]
 
 

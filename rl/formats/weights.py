@@ -17,7 +17,7 @@ from lockstep.rl.model.collectives import Ranks
 from lockstep.rl.model.experts import ExpertStack
 from lockstep.rl.model.names import Entry, NameTable
 from lockstep.rl.model.projection import Projection, SplitProjection
-from lockstep.rl.model.sharding import Shard, rank_geometry, shards_of, take
+from lockstep.rl.model.sharding import Shard, rank_geometry, shards_of, take_shard
 
 type Storage = Literal["auto", "packed", "expanded"]
 EXPANDED_SHARE = 0.15  # of a device's memory: up to here one copy of the weights is expanded, because that is faster
@@ -71,15 +71,15 @@ class Weights:
         assert self.split % self.ranks.tp_size == 0
         self.geometry = self.checkpoint.geometry
         self.entries = self.checkpoint.names.entries
-        self.own_geometry = rank_geometry(self.geometry, self.ranks.tp_size, self.ranks.ep_size)
-        self.own_entries = NameTable(self.own_geometry).entries
+        self.local_geometry = rank_geometry(self.geometry, self.ranks.tp_size, self.ranks.ep_size)
+        self.own_entries = NameTable(self.local_geometry).entries
         self.keep_packed = keeps_packed(self.checkpoint, spec.storage, total_memory(device))
         self.keep_experts_packed = spec.storage != "expanded"
 
     def tensor(self, key: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """Norms, gates and the convolution are small and stay exact in fp32; matrices are asked for in bf16."""
         (name,) = self.entries[key].parts
-        return take(self._cuts(key).get(name), self.checkpoint.tensor(name, self.device)).to(dtype)
+        return take_shard(self._cuts(key).get(name), self.checkpoint.tensor(name, self.device)).to(dtype)
 
     def projection(self, key: str) -> Projection:
         """The leading parts that can stay packed as one weight do. Expanding the others changes no bit."""
@@ -94,10 +94,12 @@ class Weights:
         counts = [len(modules)] if entry.heads else range(len(modules), 0, -1)
         count = next((n for n in counts if self.keep_packed and self._can_pack(modules[:n], num_inputs)), 0)
         if stored := {module: self.checkpoint.quantized([module], self.device) for module in modules[:count]}:
-            parts = [[take(cuts.get(m), t[0]) for t in (q.codes, q.scales, q.zeros)] for m, q in stored.items()]
+            parts = [[take_shard(cuts.get(m), t[0]) for t in (q.codes, q.scales, q.zeros)] for m, q in stored.items()]
             blocks.append(Int4.pack(*(entry.fuse(list(field)) for field in zip(*parts, strict=True))))
         if rest := modules[count:]:
-            blocks.append(entry.fuse([take(cuts.get(module), self._dense(f"{module}.weight")) for module in rest]))
+            blocks.append(
+                entry.fuse([take_shard(cuts.get(module), self._dense(f"{module}.weight")) for module in rest])
+            )
         return Projection(entry, blocks, self.adapter, cuts, self.device)
 
     def experts(self, key: str) -> ExpertStack:
@@ -116,7 +118,7 @@ class Weights:
             stacks = (self.checkpoint.quantized(some, self.device) for some in batched(modules, MODULES_PER_READ))
             weight = Int4.cat([Int4.pack(*(t.flatten(0, 1) for t in (q.codes, q.scales, q.zeros))) for q in stacks])
         else:
-            weight = entry.fuse([take(cut, self._dense(name)).flatten(0, -2) for name in sources])
+            weight = entry.fuse([take_shard(cut, self._dense(name)).flatten(0, -2) for name in sources])
         return ExpertStack(entry, weight, self.adapter, cuts, self.device)
 
     def _cuts(self, key: str) -> dict[str, Shard]:

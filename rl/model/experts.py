@@ -10,13 +10,13 @@ from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.records import Routes, Weight
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.names import Entry, factor_name
-from lockstep.rl.model.projection import Adapted
+from lockstep.rl.model.projection import LoraModule
 from lockstep.rl.model.sharding import Shard
 
 RANK_ALIGNMENT = 8
 
 
-class ExpertStack(Adapted):
+class ExpertStack(LoraModule):
     """`a` is [experts, rank, inputs] and `b` [experts, outputs, rank]. The output has one row per routed pair."""
 
     def __init__(

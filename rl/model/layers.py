@@ -87,7 +87,7 @@ class MixtureOfExperts(nn.Module):
 class Attention(nn.Module):
     def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__()
-        g = weights.own_geometry
+        g = weights.local_geometry
         self.ranks = weights.ranks
         query_gain, key_gain = (_gain(weights, f"{key}.{x}_layernorm") if g.family.hybrid else None for x in "qk")
         frequencies = torch.tensor(g.rope_frequencies, dtype=torch.float32, device=weights.device)
@@ -108,8 +108,8 @@ class Attention(nn.Module):
 class GatedDeltaNet(nn.Module):
     def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__()
-        assert weights.own_geometry.delta is not None
-        self.heads = weights.own_geometry.delta
+        assert weights.local_geometry.delta is not None
+        self.heads = weights.local_geometry.delta
         self.eps = weights.geometry.norm_eps
         self.ranks = weights.ranks
         self.in_proj = weights.projection(f"{key}.in_proj")

@@ -13,12 +13,12 @@ from lockstep.rl.kernels.records import Int4, Weight
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.collectives import Ranks
 from lockstep.rl.model.names import FACTORS, Entry, factor_name, leaf
-from lockstep.rl.model.sharding import Shard, take
+from lockstep.rl.model.sharding import Shard, take_shard
 
 RANK_ALIGNMENT = 16
 
 
-class Adapted(nn.Module, ABC):
+class LoraModule(nn.Module, ABC):
     """`y = bf16(x @ W.T + bf16(scale * x @ A.T) @ B.T)`, with both terms of `y` in one fp32 sum.
 
     `a` and `b` are bf16 and never move, so CUDA graphs stay valid. In the trainer they are the rounding of the fp32
@@ -35,13 +35,13 @@ class Adapted(nn.Module, ABC):
         self.shapes = AdapterSpec(self.loras).shapes()
         self.lora_A = nn.ParameterDict()
         self.lora_B = nn.ParameterDict()
-        self.cuts = {  # the same for the pairs, by serving name: B has the outputs, A the inputs and both the experts
+        self.shards = {  # the same for the pairs, by serving name: B has the outputs, A the inputs and both the experts
             factor_name(module, factor): cut
             for module, cut in cuts.items()
             for factor in (FACTORS if entry.is_experts else [FACTORS[1 - cut.axis]])
             if module in self.loras
         }
-        self.master_cuts = {} if entry.is_experts else self.cuts  # only experts' masters are shared out too
+        self.master_cuts = {} if entry.is_experts else self.shards  # only experts' masters are shared out too
 
     @abstractmethod
     def views(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
@@ -54,7 +54,7 @@ class Adapted(nn.Module, ABC):
 
     def load_adapter(self, tensors: Mapping[str, Tensor]) -> None:
         """Copy this weight's share of a whole adapter into `a` and `b`."""
-        self._fill(tensors, self.cuts)
+        self._fill(tensors, self.shards)
 
     def round_masters(self) -> None:
         self._fill(self.masters(), self.master_cuts)
@@ -62,7 +62,7 @@ class Adapted(nn.Module, ABC):
     @torch.no_grad()
     def _fill(self, tensors: Mapping[str, Tensor], cuts: Mapping[str, Shard]) -> None:
         for name, view in self.views(self.a, self.b).items():
-            view.copy_(take(cuts.get(name), tensors[name]).reshape(view.shape))
+            view.copy_(take_shard(cuts.get(name), tensors[name]).reshape(view.shape))
 
     def add_masters(self) -> None:
         pairs = self.unstack(self.a.float(), self.b.float())
@@ -76,7 +76,7 @@ class Adapted(nn.Module, ABC):
         return {factor_name(module, f): held[leaf(module)] for module in self.loras for f, held in factors.items()}
 
 
-class Projection(Adapted):
+class Projection(LoraModule):
     """`a` stacks the modules' A, and `b` holds each module's B in its own rows and columns and zeros elsewhere."""
 
     def __init__(
@@ -196,5 +196,5 @@ class _Backward(torch.autograd.Function):
         return None, *ctx.projection.gradients(grad, *ctx.saved_tensors)
 
 
-def projections(model: nn.Module) -> list[Adapted]:
-    return [module for module in model.modules() if isinstance(module, Adapted)]
+def projections(model: nn.Module) -> list[LoraModule]:
+    return [module for module in model.modules() if isinstance(module, LoraModule)]

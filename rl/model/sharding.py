@@ -37,7 +37,7 @@ class Shard:
         return (whole.narrow(self.axis, start, size) for start, size in zip(self.starts, self.sizes, strict=True))
 
 
-def take(cut: Shard | None, whole: Tensor) -> Tensor:
+def take_shard(cut: Shard | None, whole: Tensor) -> Tensor:
     return cut.take(whole) if cut else whole
 
 

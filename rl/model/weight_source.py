@@ -15,7 +15,7 @@ class WeightSource(Protocol):
     """Gives one rank's shard of each weight, by Megatron key and in Megatron's layout."""
 
     geometry: Geometry
-    own_geometry: Geometry  # of this rank's shard of a layer
+    local_geometry: Geometry  # of this rank's shard of a layer
     ranks: Ranks
     device: torch.device
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.rl.verify.local_model import BlockRun, Policy
+from lockstep.rl.verify.local_model import BlockRun, LocalModel
 from lockstep.rl.verify.reference import Reference, Rotary
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Comparison:
 
 
 @torch.no_grad()
-def compare(policy: Policy, reference: Reference, tokens: Tensor, readings: Rotary) -> Comparison:
+def compare(policy: LocalModel, reference: Reference, tokens: Tensor, readings: Rotary) -> Comparison:
     """`readings` is a batch of rotary embeddings for transformers' own pass. The first must be the config's."""
     rotary = (readings[0][:1], readings[1][:1])
     ours = policy.embed(tokens)

@@ -26,7 +26,7 @@ class BlockRun:
     output: Tensor
 
 
-class Policy:
+class LocalModel:
     """Gives the bits of `rl.model.decoder.Decoder`. Hidden states are [tokens, hidden] in bf16."""
 
     def __init__(self, weights: Weights, adapter: Adapter) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.verify.comparison import Gap, compare
-from lockstep.rl.verify.local_model import Policy
+from lockstep.rl.verify.local_model import LocalModel
 from lockstep.rl.verify.perplexity import Perplexity, measure_perplexity, text_tokens
 from lockstep.rl.verify.reference import Reference
 from lockstep.rl.verify.rotary import RotaryFit, probe_distance, three_readings
@@ -98,7 +98,7 @@ class Measurements:
         return f"{problem} transformers does no better, so {suspects}, config.json and tokenizer do not fit together."
 
 
-def measure(policy: Policy, reference: Reference, chat: ChatFormat) -> Measurements:
+def measure(policy: LocalModel, reference: Reference, chat: ChatFormat) -> Measurements:
     """Run the built-in text through both sides."""
     checkpoint = policy.weights.checkpoint
     max_positions = checkpoint.geometry.max_positions

@@ -24,7 +24,7 @@ from torch import Tensor
 from lockstep.rl.errors import RunError
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.memory import leave_spare_memory, peak_memory, reuse_freed_memory, settle_in
+from lockstep.rl.memory import freeze_garbage_collector, leave_spare_memory, peak_memory, reuse_freed_memory
 from lockstep.rollout.draw import ExactSampler
 from lockstep.rollout.model import ServedModel
 from lockstep.rollout.patches.batch_reader import BatchReader
@@ -163,7 +163,7 @@ def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *others
     # A flush would also free torch's cached memory, which is slow and which the next prefill needs again.
     apply({"managers.scheduler.Scheduler.flush_cache": lambda flush, self, **_: flush(self, False)}, HookType.AROUND)
     apply({"managers.scheduler.Scheduler.get_init_info": _report}, HookType.AFTER)
-    apply({"managers.scheduler.Scheduler.run_event_loop": lambda _: settle_in()}, HookType.BEFORE)
+    apply({"managers.scheduler.Scheduler.run_event_loop": lambda _: freeze_garbage_collector()}, HookType.BEFORE)
     run_scheduler_process(arguments, *others)
 
 

@@ -15,7 +15,7 @@ from benchmarks.comparison import report, sides
 from benchmarks.comparison.floors import Card
 from benchmarks.comparison.workload import Model, random_tokens
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.safetensors_files import Stored
+from lockstep.rl.formats.safetensors_files import StoredTensor
 from lockstep.rl.model.geometry import parse_geometry
 from lockstep.rl.model.names import NameTable
 
@@ -108,7 +108,7 @@ def test_the_floors_of_4b_match_a_count_by_hand(tmp_path):
     card = Card("", 80, 3e12, 8e14)
     (tmp_path / "config.json").write_text(json.dumps(config))
     shapes = {n: s for entry in NameTable(parse_geometry(config)).trunk.values() for n, s in entry.tensors().items()}
-    model = Checkpoint(tmp_path, {name: Stored(tmp_path, name, "BF16", shape) for name, shape in shapes.items()})
+    model = Checkpoint(tmp_path, {name: StoredTensor(tmp_path, name, "BF16", shape) for name, shape in shapes.items()})
     per_step = 2 * 4.206e9 + 64 * (2 * 24 * 2**21 + 512 * 2**15)  # weights, states, keys and values
     assert card.rollout_seconds(model, False, 64) == pytest.approx(512 * per_step / 3e12, rel=0.002)
     assert card.train_seconds(model) == pytest.approx(64 * 4 * (768 * 3.569e9 + 512 * 0.636e9) / 8e14, rel=0.01)

@@ -155,7 +155,7 @@ class DryModel:
         with mock.patch.object(weights_module, "Checkpoint", return_value=checkpoint):
             weights = Weights(spec, DRY, DryRanks(tp_size=run.tp, ep_size=run.tp))
 
-        self.geometry = weights.own_geometry
+        self.geometry = weights.local_geometry
         self.decoder = Decoder(weights)
         self.mtp = MtpHead(weights) if self.geometry.num_mtp_layers else None
         self.pools = [empty_pools(self.geometry, layer) for layer in range(self.geometry.num_layers)]

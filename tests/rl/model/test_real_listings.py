@@ -10,7 +10,7 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.export.run import export_obstacles
 from lockstep.rl.formats.quantization import find_format
-from lockstep.rl.formats.safetensors_files import Stored
+from lockstep.rl.formats.safetensors_files import StoredTensor
 from lockstep.rl.formats.weights import weight_bytes
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.geometry import read_geometry, read_json
@@ -22,7 +22,7 @@ GIB = 1 << 30
 
 def listed(real, name):
     rows = (line.split("\t") for line in (real / f"rebuilt/tensors/{name}.tsv").read_text().splitlines())
-    return {name: Stored(real, name, dtype, tuple(map(int, shape.split("x")))) for name, dtype, shape in rows}
+    return {name: StoredTensor(real, name, dtype, tuple(map(int, shape.split("x")))) for name, dtype, shape in rows}
 
 
 def imagined(folder, is_packed=lambda module: False, group_size=lambda module: 128):
@@ -32,7 +32,7 @@ def imagined(folder, is_packed=lambda module: False, group_size=lambda module: 1
     headers = {}
     for entry in names.entries.values():
         if entry.is_experts and form is None:
-            headers |= {name: Stored(folder, name, "BF16", shape) for name, shape in entry.parts.items()}
+            headers |= {name: StoredTensor(folder, name, "BF16", shape) for name, shape in entry.parts.items()}
             continue
         modules = {m: s for e in entry.single_experts() for m, s in e.items()} if entry.is_experts else entry.parts
         for module, shape in modules.items():
@@ -40,7 +40,7 @@ def imagined(folder, is_packed=lambda module: False, group_size=lambda module: 1
             if entry.is_projection and is_packed(module):
                 parts = form.shapes(shape, shape[1] // group_size(module), {"weight_shape": (2,)})
                 tensors = {f"{module}.{p}": ("F16" if p == form.SCALES else "I32", s) for p, s in parts.items()}
-            headers |= {name: Stored(folder, name, *about) for name, about in tensors.items()}
+            headers |= {name: StoredTensor(folder, name, *about) for name, about in tensors.items()}
     return headers
 
 

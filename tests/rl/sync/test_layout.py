@@ -10,7 +10,7 @@ from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.geometry import parse_geometry
 from lockstep.rl.model.names import NameTable, factor_name
 from lockstep.rl.model.projection import Projection
-from lockstep.rl.model.sharding import rank_geometry, shards_of, take
+from lockstep.rl.model.sharding import rank_geometry, shards_of, take_shard
 
 GEOMETRY = parse_geometry(json.loads(json.dumps(Model(None, True, 4, None).config)))
 NAMES = NameTable(GEOMETRY)
@@ -63,4 +63,4 @@ def test_gated_deltanet_is_cut_section_by_section(rank):
     assert [row for module in served_rows(IN_PROJ, 2, rank) for row in module] == wanted
     key = "decoder.layers.0.self_attention.conv1d.weight"
     (cut,) = shards_of(NAMES.trunk[key], NameTable(rank_geometry(GEOMETRY, 2, 1)).trunk[key], rank, 2).values()
-    assert take(cut, torch.arange(8192)).tolist() == wanted[:4096]
+    assert take_shard(cut, torch.arange(8192)).tolist() == wanted[:4096]

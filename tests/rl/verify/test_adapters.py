@@ -10,7 +10,7 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.peft_format import CONFIG, WEIGHTS, write_adapter
 from lockstep.rl.model.adapter import Lora
-from lockstep.rl.model.projection import Adapted
+from lockstep.rl.model.projection import LoraModule
 from tests.models import EVERYTHING, model_spec, random_adapter
 from tests.rl.verify.support import verify
 
@@ -63,7 +63,7 @@ def test_a_wrong_scale_fails_even_if_rounding_hides_the_update(models, device, t
 def test_an_adapter_that_is_read_but_not_applied_fails(models, tmp_path, monkeypatch, targets, block):
     model = models("moe")
     adapter = make_adapter(tmp_path / "a", model, targets, strength=3)
-    monkeypatch.setattr(Adapted, "load_adapter", lambda self, tensors: None)
+    monkeypatch.setattr(LoraModule, "load_adapter", lambda self, tensors: None)
     assert verify(model, adapter=adapter).problems[0].startswith(f"{block} is the first block that departs")
 
 
