@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lockstep.launch.commands.check import Findings
-    from lockstep.launch.settings.usage import Command
+    from lockstep.launch.settings.resolve import Command
     from lockstep.rl.config import Config
     from lockstep.rl.task.task import UserCode
     from lockstep.rl.verify.verdict import Verdict

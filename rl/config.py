@@ -1,37 +1,48 @@
-"""A run's settings. A field's docstring is its help text, and a recipe is these records as TOML."""
+"""A run's settings. A field's docstring is its help text, its type holds its range, and a recipe is these as TOML."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, fields
+from typing import Annotated, Any, Literal
 
 import tomli_w
+from annotated_types import Interval
+from pydantic import AllowInfNan, StrictFloat, StrictInt
 
-from lockstep.rl.errors import UserError
 from lockstep.rl.redaction import hide_secrets
+
+TINY = 1e-5  # for settings that must be above 0; SGLang takes a smaller temperature for greedy
+MAX_DRAFTS = 8  # SGLang's table of a request's cache slots has room for no more beyond the longest response
+
+Whole = Annotated[StrictInt, Interval(ge=0)]
+Count = Annotated[StrictInt, Interval(ge=1)]
+Number = Annotated[StrictFloat, AllowInfNan(False)]
+NonNegative = Annotated[Number, Interval(ge=0)]
+Positive = Annotated[Number, Interval(ge=TINY)]
+Fraction = Annotated[Number, Interval(ge=TINY, le=1)]
+DecayRate = Annotated[Number, Interval(ge=0, le=1 - TINY)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
-    rank: int = 32
-    """The rank of every pair."""
-    alpha: float = 32.0
-    """A pair's product is scaled by alpha / rank."""
+    rank: Count = 32
+    """The rank of the LoRA factors."""
+    alpha: Positive = 32.0
+    """The product of the factors is scaled by alpha / rank."""
     targets: tuple[str, ...] = ("auto",)
     """Module names, such as q_proj. auto is all that stock SGLang serves; all-linear is all but the routed experts."""
-    expert_rank: int = 4
-    """The rank of each routed expert's pairs, if experts is a target. They are scaled like the others."""
+    expert_rank: Count = 4
+    """The rank of each routed expert's factors, if experts is a target. They are scaled like the others."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig:
-    clip: float | None = None
-    """How far a probability ratio may leave 1 before its gradient is cut. By default the algorithm's."""
-    clip_high: float | None = None
-    """The same for ratios above 1 alone."""
-    kl_coef: float = 0.0
+    clip: NonNegative | None = None
+    """How far a probability ratio may leave 1 before it is clipped. By default the algorithm's."""
+    clip_high: NonNegative | None = None
+    """The clip for ratios above 1 alone."""
+    kl_coef: NonNegative = 0.0
     """The weight of a KL penalty towards the policy that the run starts from. It costs one more forward pass."""
-    entropy_coef: float = 0.0
+    entropy_coef: NonNegative = 0.0
     """The weight of a bonus for the policy's entropy over the whole vocabulary."""
 
 
@@ -39,33 +50,33 @@ class LossConfig:
 class MtpConfig:
     train: bool = False
     """Train an adapter for the checkpoint's MTP head too, so that its drafts follow the policy."""
-    depth: int | None = None
-    """How many tokens in a row it learns to draft. By default --rollout.speculate, or 1."""
-    lr: float | None = None
-    """A constant learning rate for it. By default the policy's, with its schedule."""
+    depth: Annotated[StrictInt, Interval(ge=1, le=MAX_DRAFTS)] | None = None
+    """How many tokens in a row the head learns to draft. By default --rollout.speculate, or 1."""
+    lr: NonNegative | None = None
+    """A constant learning rate for the head. By default the policy's, with its schedule."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerConfig:
-    dp: int = 1
+    dp: Count = 1
     """Data-parallel ranks. The trainer takes dp x tp x pp devices."""
-    tp: int = 1
+    tp: Count = 1
     """Tensor-parallel ranks, with sequence parallelism. They share a machine."""
-    pp: int = 1
+    pp: Count = 1
     """Pipeline stages."""
-    ep: int = 1
-    """Among how many of the dp x tp ranks the routed experts are shared out."""
+    ep: Count = 1
+    """Expert-parallel ranks: over how many of the dp x tp ranks the routed experts are sharded."""
     resource: str | None = None
     """A Ray resource that its machines must have, such as accelerator_type:H100."""
-    tokens_per_batch: int = 10240
+    tokens_per_batch: Count = 10240
     """The token budget of one packed micro-batch. A longer sample gets a micro-batch of its own."""
     recompute: bool | None = None
     """Compute layers again in the backward pass: by default as few as a GPU's free memory allows, and all on a CPU."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm; 0 does not clip."""
-    weight_decay: float = 0.0
+    weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
-    adam_betas: tuple[float, float] = (0.9, 0.98)
+    adam_betas: tuple[DecayRate, DecayRate] = (0.9, 0.98)
     """AdamW's two decay rates."""
 
     @property
@@ -75,24 +86,24 @@ class TrainerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutConfig:
-    replicas: int = 1
+    replicas: Count = 1
     """SGLang engines. Each takes tp devices of one machine."""
-    tp: int = 1
-    """Tensor-parallel ranks in each. They also share out the routed experts."""
+    tp: Count = 1
+    """Tensor-parallel ranks in each. They also shard the routed experts."""
     resource: str | None = None
     """A Ray resource that their machines must have."""
-    stall_timeout: float = 600.0
+    stall_timeout: Positive = 600.0
     """The seconds that a replica with work may go without drawing anything before it is replaced."""
-    max_batch: int = 64
+    max_batch: Count = 64
     """The most requests that a replica decodes together. Lowered if their recurrent states do not fit in memory."""
-    speculate: int = 0
+    speculate: Annotated[StrictInt, Interval(ge=0, le=MAX_DRAFTS)] = 0
     """The tokens that the MTP head drafts for each pass of the model. It changes the time and no sample."""
-    prefill_chunk: int = 8192
+    prefill_chunk: Count = 8192
     """The most prompt tokens in one forward pass."""
-    cache_tokens: int | None = None
+    cache_tokens: Count | None = None
     """The size of the key-value cache. By default a full batch at full length, as far as memory allows."""
-    memory_fraction: float | None = None
-    """The share of the device's memory for the sampler: by default 0.55 of a shared GPU and 0.85 of its own."""
+    memory_fraction: Fraction | None = None
+    """The fraction of the device's memory for the sampler: by default 0.55 of a shared GPU and 0.85 of its own."""
     attention_backend: Literal["auto", "triton", "flashinfer"] = "auto"
     """Attention is always Lockstep's own; a request for flashinfer is switched, with the reason in the log."""
 
@@ -133,7 +144,7 @@ class DataConfig:
     """The prompts: a JSONL, JSON, Parquet or CSV file, or a data set on the hub."""
     eval_data: tuple[str, ...] = ()
     """Files of held-out prompts, each reported as eval/NAME."""
-    eval_prompts: int | None = None
+    eval_prompts: Count | None = None
     """Use only the first rows of each evaluation file."""
     prompt_key: str | None = None
     """The prompt's column, dotted if nested. By default the first of prompt, messages, question and problem."""
@@ -149,15 +160,15 @@ class RewardConfig:
 
     reward: str = "math"
     """math, exact, f1, regex:PATTERN, a URL, file.py:function or package.module:function."""
-    reward_timeout: float = 60.0
+    reward_timeout: Positive = 60.0
     """The seconds that one call of the reward or the environment may take before it is stopped."""
-    reward_workers: int = 4
+    reward_workers: Count = 4
     """The most processes that call the reward and the environment."""
-    reward_max_failures: float = 0.25
-    """The share of a step's or an evaluation's samples whose reward may fail before the run stops."""
+    reward_max_failures: Annotated[Number, Interval(ge=0, le=1)] = 0.25
+    """The fraction of a step's or an evaluation's samples whose reward may fail before the run stops."""
     environment: str | None = None
     """For a multi-turn task: file.py:Class or package.module:Class, a subclass of lockstep.Environment."""
-    max_turns: int = 8
+    max_turns: Count = 8
     """The most turns of the model in one episode."""
 
 
@@ -179,13 +190,13 @@ class ChatConfig:
 class SamplingConfig:
     """How responses are drawn."""
 
-    seed: int = 0
+    seed: Whole = 0
     """Decides the adapter's start, the order of the prompts and every sample."""
-    max_prompt_tokens: int = 2048
+    max_prompt_tokens: Count = 2048
     """Longer training prompts are skipped and counted; a longer evaluation prompt is refused."""
-    max_new_tokens: int = 1024
+    max_new_tokens: Count = 1024
     """The longest response, with all its turns and observations."""
-    temperature: float = 1.0
+    temperature: Positive = 1.0
     """For sampling and for the trainer's logprobs alike."""
 
 
@@ -193,22 +204,22 @@ class SamplingConfig:
 class AlgorithmConfig:
     """What a step samples, and how it learns from that."""
 
-    prompts_per_step: int = 8
+    prompts_per_step: Count = 8
     """Groups per step."""
-    samples_per_prompt: int = 8
-    """The size of a group."""
+    samples_per_prompt: Annotated[StrictInt, Interval(ge=2)] = 8
+    """The size of a group. An advantage compares its samples, so it needs two."""
     algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo"] = "grpo"
     """How advantages are scaled, tokens weighted and ratios clipped."""
     dynamic_sampling: bool | None = None
     """Replace groups whose rewards are all equal by sampling more prompts. By default only with dapo."""
-    max_sampling_rounds: int = 4
+    max_sampling_rounds: Count = 4
     """How often dynamic sampling may draw --prompts-per-step prompts in one step."""
-    updates_per_step: int = 1
-    """Optimizer steps per rollout, each on its share of the groups."""
-    max_staleness: int = 0
+    updates_per_step: Count = 1
+    """Optimizer steps per rollout, each on its part of the groups."""
+    max_staleness: Whole = 0
     """How many steps sampling may run ahead of training, beside it."""
-    stale_check_share: float = 0.25
-    """The share of stale samples that is checked under the adapter that drew them. Fresh ones all are."""
+    stale_check_share: Fraction = 0.25
+    """The fraction of stale samples that is checked under the adapter that drew them. Fresh ones all are."""
     loss: LossConfig = field(default_factory=LossConfig)
 
 
@@ -216,35 +227,35 @@ class AlgorithmConfig:
 class ScheduleConfig:
     """The length of the run and its learning rate."""
 
-    steps: int = 100
+    steps: Count = 100
     """The step to stop after. A larger value extends a finished run."""
-    lr: float = 1e-5
+    lr: NonNegative = 1e-5
     """The learning rate, at its peak."""
-    warmup_steps: int = 0
+    warmup_steps: Whole = 0
     """The step at which the learning rate, rising evenly, reaches --lr."""
     lr_decay: Literal["constant", "linear", "cosine"] = "constant"
-    """How it falls from there."""
-    lr_decay_steps: int | None = None
+    """How the learning rate falls after the warm-up."""
+    lr_decay_steps: Count | None = None
     """The last step of the decay. By default --steps, so that extending a run raises its rate again."""
-    min_lr: float = 0.0
-    """Where the decay ends."""
+    min_lr: NonNegative = 0.0
+    """The learning rate at the end of the decay."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     """When and how the held-out prompts are scored."""
 
-    eval_every: int = 20
+    eval_every: Whole = 20
     """Steps between evaluations. There is always one before the first step and one after the last."""
-    eval_samples_per_prompt: int = 1
+    eval_samples_per_prompt: Count = 1
     """Samples per evaluation prompt. Above 1, pass@k is reported too."""
-    eval_pass_reward: float = 1.0
+    eval_pass_reward: Number = 1.0
     """The least reward that counts as a pass in pass@k."""
-    eval_temperature: float | None = None
+    eval_temperature: NonNegative | None = None
     """By default the training temperature; 0 is greedy."""
-    eval_top_p: float = 1.0
+    eval_top_p: Fraction = 1.0
     """Nucleus sampling, for evaluation only."""
-    eval_top_k: int = 0
+    eval_top_k: Whole = 0
     """Top-k sampling, for evaluation only; 0 keeps every token."""
 
 
@@ -254,10 +265,10 @@ class OutputConfig:
 
     out: str | None = None
     """The run's folder; the same folder resumes. By default one under runs/, named after the other settings."""
-    save_every: int = 20
+    save_every: Whole = 20
     """Steps between the checkpoints that are kept. The last step's always is; 0 keeps only that."""
-    keep_checkpoints: int | None = None
-    """Keep only the last so many of those. By default all."""
+    keep_checkpoints: Count | None = None
+    """Keep only the last so many of the --save-every checkpoints. By default all."""
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
 
@@ -269,11 +280,11 @@ class ClusterConfig:
     """auto is cuda if the Ray cluster has a GPU."""
     placement: Literal["auto", "shared", "separate"] = "auto"
     """Whether the trainer and the sampler use the same GPUs. auto separates them if enough are free."""
-    split: int | None = None
-    """The parts of each sum that tensor parallelism cuts. They decide the bits; by default the run's, or the fewest."""
-    max_restarts: int = 3
+    split: Count | None = None
+    """The parts in each tensor-parallel sum. They decide the bits; by default the run's, or the fewest possible."""
+    max_restarts: Whole = 3
     """How many lost workers are replaced while the run gets no further."""
-    timeout: float = 3600.0
+    timeout: Positive = 3600.0
     """The seconds that a worker may take to start, or the trainer for one step, before it is replaced."""
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
@@ -303,30 +314,6 @@ class Config(
     A dataclass lists the fields of its last base first.
     """
 
-
-TINY = 1e-5  # for settings that must be above 0; SGLang takes a smaller temperature for greedy
-MAX_DRAFTS = 8  # SGLang's table of a request's cache slots has room for no more beyond the longest response
-COUNTS = (
-    *("steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "max_turns", "reward_workers"),
-    *("max_sampling_rounds", "updates_per_step", "lr_decay_steps", "eval_prompts", "eval_samples_per_prompt"),
-    "keep_checkpoints",
-    *("trainer.dp", "trainer.tp", "trainer.pp", "trainer.ep", "rollout.replicas", "rollout.tp", "split"),
-    *("lora.rank", "lora.expert_rank", "trainer.tokens_per_batch"),
-    *("rollout.max_batch", "rollout.prefill_chunk", "rollout.cache_tokens"),
-)
-LIMITS: dict[str, tuple[float, float]] = {  # every other number must be at least 0
-    **dict.fromkeys(COUNTS, (1, math.inf)),
-    "eval_pass_reward": (-math.inf, math.inf),
-    **dict.fromkeys(
-        ["temperature", "reward_timeout", "timeout", "rollout.stall_timeout", "lora.alpha"], (TINY, math.inf)
-    ),
-    **dict.fromkeys(["eval_top_p", "stale_check_share", "rollout.memory_fraction"], (TINY, 1)),
-    "reward_max_failures": (0, 1),
-    "rollout.speculate": (0, MAX_DRAFTS),
-    "mtp.depth": (1, MAX_DRAFTS),
-    "samples_per_prompt": (2, math.inf),  # an advantage compares the samples of a group
-    "trainer.adam_betas": (0, 1 - TINY),
-}
 
 # Settings, or their prefixes, that say how a run is carried out and watched. They change neither what it learns nor
 # how that is scored.
@@ -359,51 +346,37 @@ OPERATIONAL = (
 )
 
 
+def narrow[Section](config: Any, section: type[Section]) -> Section:
+    """A `section` with the values that `config` has for its settings."""
+    names = {setting.name for setting in fields(section)}  # type: ignore[arg-type]
+    return section(**{name: value for name, value in vars(config).items() if name in names})
+
+
 def flag(key: str) -> str:
+    """The command line's spelling of a setting's dotted key."""
     return "--" + key.replace("_", "-")
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Settings by dotted key."""
+    """The settings of a nested table, by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
-
-
-def validate(config: Config) -> None:
-    for key, value in flatten(asdict(config)).items():
-        low, high = LIMITS.get(key, (0, math.inf))
-        for number in value if isinstance(value, tuple) else [value]:
-            if isinstance(number, int | float) and not (low <= number <= high and math.isfinite(number)):
-                allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-                raise UserError(f"{flag(key)} must be {allowed}, not {number}.")
-    if not config.lora.targets:
-        raise UserError("--lora.targets needs at least one module name.")
-    if config.updates_per_step > config.prompts_per_step:
-        raise UserError(f"--updates-per-step is at most the number of groups, which is {config.prompts_per_step}.")
-    if config.lr_decay == "constant" and (config.min_lr or config.lr_decay_steps):
-        raise UserError("--min-lr and --lr-decay-steps need --lr-decay linear or cosine.")
-    if (config.trainer.dp * config.trainer.tp) % config.trainer.ep:
-        ranks = f"--trainer.dp x --trainer.tp, which is {config.trainer.dp * config.trainer.tp}"
-        raise UserError(f"--trainer.ep {config.trainer.ep} must divide {ranks}: it shares experts out among those.")
-    if not config.mtp.train and config.mtp != MtpConfig():
-        raise UserError("--mtp.depth and --mtp.lr need --mtp.train.")
-    if config.min_lr > config.lr:
-        raise UserError(f"--min-lr {config.min_lr} is above --lr {config.lr}.")
 
 
 def to_table(config: Config) -> dict[str, Any]:
     """The settings as they are saved and shown, without the secrets in a reward's URL."""
-    return _plain(config) | {"reward": hide_secrets(config.reward)}
-
-
-def _plain(section: Any) -> dict[str, Any]:
-    """TOML has no null, and every setting that can be None has that as its default."""
-    values = {f.name: getattr(section, f.name) for f in fields(section)}
-    plain = {key: list(v) if isinstance(v, tuple) else v for key, v in values.items() if v is not None}
-    return {key: _plain(value) if is_dataclass(value) else value for key, value in plain.items()}
+    return asdict(config, dict_factory=_toml_table) | {"reward": hide_secrets(config.reward)}
 
 
 def to_toml(config: Config) -> str:
     return tomli_w.dumps(to_table(config))
+
+
+def _toml_table(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Leave out each None, which TOML cannot write. Every setting that can be None has that as its default."""
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in items if value is not None}

@@ -1,1 +1,1 @@
-"""The commands of `lockstep`, one to a file."""
+"""The commands of `lockstep`, one to a file. They may import the rest of `launch`, and `rl`."""

@@ -1,8 +1,11 @@
 """`lockstep check`: what a run would do. It starts no Ray and reads no weights."""
 
+import json
 import logging
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -10,9 +13,10 @@ import torch
 
 from lockstep.launch.cluster.placement import Placement
 from lockstep.launch.cluster.requirements import gpu_problems
+from lockstep.launch.console import printable
 from lockstep.launch.memory import GIB, Estimate, estimate
 from lockstep.rl.config import Config
-from lockstep.rl.data import Survey
+from lockstep.rl.data.prompts import Survey
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.export.run import export_obstacles
 from lockstep.rl.memory import total_memory
@@ -87,8 +91,19 @@ class Findings:
         return "\n".join(f"{name:13}" + text.replace("\n", "\n" + " " * 13) for name, text in rows.items())
 
 
+def print_findings(config: Config, gpu_gib: float | None, as_json: bool) -> None:
+    """Print what a run would do, and fail if something would stop it."""
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        findings = run_check(config, gpu_gib=gpu_gib)
+    print(json.dumps(findings.as_json(), indent=1) if as_json else printable(str(findings)))
+    if findings.problems:
+        raise UserError("\n".join(findings.problems))
+
+
 def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | None = None) -> Findings:
     """`gpu_gib` plans for the fewest GPUs of that size that the layout needs, instead of this machine's devices."""
+    if gpu_gib is not None and not 0 < gpu_gib < 1e6:
+        raise UserError(f"--gpu-memory is a GPU's size in GiB, such as 80, not {gpu_gib:g}.")
     config = with_stored_settings(config)
     with open_task(config, code, with_weights=False) as task:
         (prompt,) = task.prompts.take(0, 1, config.seed)[0]

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from lockstep.launch.cluster.requirements import require_usable_gpus
+from lockstep.launch.console import printable
 from lockstep.rl.chat.format import ChatFormat
-from lockstep.rl.config import Config
-from lockstep.rl.errors import UserError
+from lockstep.rl.config import ClusterConfig, ModelConfig, PolicyConfig
+from lockstep.rl.errors import RunError, UserError
 from lockstep.rl.formats.adapter_folder import check_adapter_folder, is_checkpoint, load_adapter
 from lockstep.rl.formats.base_check import check_base
 from lockstep.rl.formats.checkpoint import Checkpoint
@@ -26,10 +27,17 @@ from lockstep.rl.verify.tokenizer import tokenizer_problem
 from lockstep.rl.verify.verdict import Verdict
 
 
-def run_verification(config: Config) -> Verdict:
+def print_verdict(config: PolicyConfig) -> None:
+    """Print the verdict, and fail if it has problems."""
+    verdict = run_verification(config)
+    print(printable(str(verdict)))
+    if verdict.problems:
+        raise RunError("\n".join(verdict.problems))
+
+
+def run_verification(config: PolicyConfig) -> Verdict:
     """Run --model, with --adapter if there is one, on the built-in text and beside transformers."""
-    if config.model is None:
-        raise UserError("verify needs --model, a checkpoint folder or a hub id.")
+    assert config.model is not None
     device = _choose_device(config)
     adapter_folder = Path(config.adapter) if config.adapter else None
     if adapter_folder:
@@ -59,7 +67,7 @@ def run_verification(config: Config) -> Verdict:
     return Verdict(title, measurements, measurements.problems())
 
 
-def _choose_device(config: Config) -> torch.device:
+def _choose_device(config: ClusterConfig) -> torch.device:
     if config.device == "cpu":
         return torch.device("cpu")
     require_usable_gpus()
@@ -70,7 +78,7 @@ def _choose_device(config: Config) -> torch.device:
     return torch.device("cpu")
 
 
-def _title(config: Config, model: Checkpoint, device: torch.device) -> str:
+def _title(config: ModelConfig, model: Checkpoint, device: torch.device) -> str:
     geometry = model.geometry
     with_adapter = f" with {config.adapter}" if config.adapter else ""
     return f"{config.model}{with_adapter}: {geometry.family.architecture}, {geometry.num_layers} layers, on {device}"

@@ -2,10 +2,11 @@ import json
 
 import pytest
 
-from lockstep.launch.settings.recipe_files import merge, read_recipe
+from lockstep.launch.settings.recipe_files import read_recipe
+from lockstep.launch.settings.resolve import settings_from
 from lockstep.rl.backslashes import check_backslashes, lost_backslash
 from lockstep.rl.config import Config
-from lockstep.rl.data import read_rows
+from lockstep.rl.data.rows import read_rows
 from lockstep.rl.errors import UserError
 from lockstep.rl.task.tool_schemas import read_tools
 from tests.rl.data.test_files import jsonl, parquet, table
@@ -90,7 +91,7 @@ def test_a_run_that_was_trained_with_the_slip_still_opens(tmp_path):
 
 def test_a_python_keyword_is_refused():
     with pytest.raises(UserError, match="prompt_template has a form feed"):
-        merge(Config(), {"prompt_template": "{question} \frac{a}{b}"})
+        settings_from("train", None, {"prompt_template": "{question} \frac{a}{b}"})
 
 
 def test_a_tools_file_is_refused(tmp_path):

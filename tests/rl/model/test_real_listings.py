@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from lockstep.launch.settings.resolve import RECIPES, parse_settings
+from lockstep.launch.settings.recipe_files import RECIPES
+from lockstep.launch.settings.resolve import parse_settings
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.export.run import export_obstacles

@@ -1,0 +1,105 @@
+"""Reads a run's settings from the command line, with tyro.
+
+Each of these commands accepts every setting, so that one line of flags serves them all. Its help is that of its class
+below, which has only the settings that the command acts on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Annotated, Literal
+
+import tyro
+from tyro.conf import Suppress
+
+from lockstep.launch.settings.miles_flags import MILES_FLAGS
+from lockstep.launch.settings.validation import merge, setting_types
+from lockstep.rl.backslashes import check_backslashes
+from lockstep.rl.config import (
+    Config,
+    DataConfig,
+    EvalConfig,
+    LoraConfig,
+    ModelConfig,
+    MtpConfig,
+    PolicyConfig,
+    RewardConfig,
+    TrainerConfig,
+    flag,
+    narrow,
+)
+from lockstep.rl.errors import UserError
+from lockstep.rl.redaction import hide_secrets
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainHelp(Config):
+    """Train a LoRA adapter by RL. Flags override the recipe. Without --model and --data, the demo runs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions:
+    json: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Print the findings as JSON."""
+    gpu_memory: Annotated[float | None, tyro.conf.arg(metavar="GIB")] = None
+    """Plan for GPUs of this size instead of this machine's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckHelp(Config, CheckOptions):
+    """Show what `lockstep train` would do with the same recipe and flags: its prompt, reward, adapter, exports and
+    memory. It starts no Ray and reads no weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalHelp(PolicyConfig, EvalConfig, RewardConfig, DataConfig, ModelConfig):
+    """Score --model, with or without --adapter, on --eval-data. A run or one of its checkpoints brings its own settings
+    and adapter, and --adapter None then scores its base."""
+
+    out: str | None = None
+    """The folder for the samples and the scores. By default one under runs/, named after the other settings."""
+    data: Suppress[str | None] = None
+    eval_every: Suppress[int] = 0
+    placement: Suppress[Literal["auto", "shared", "separate"]] = "auto"
+    lora: Suppress[LoraConfig] = field(default_factory=LoraConfig)
+    mtp: Suppress[MtpConfig] = field(default_factory=MtpConfig)
+    trainer: Suppress[TrainerConfig] = field(default_factory=TrainerConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyHelp(ModelConfig):
+    """Check that --model, with or without --adapter, loads as the model that it is: by its perplexity on a built-in
+    text and by its gap to transformers. The status is 1 if either says that it was misread."""
+
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """auto is cuda if this machine has a GPU."""
+    lora: Suppress[LoraConfig] = field(default_factory=LoraConfig)
+    mtp: Suppress[MtpConfig] = field(default_factory=MtpConfig)
+
+
+HELP: dict[str, type] = {"train": TrainHelp, "check": CheckHelp, "eval": EvalHelp, "verify": VerifyHelp}
+
+
+def apply_flags(defaults: Config, flags: Sequence[str], command: str) -> Config:
+    """Return `defaults` with the flags in their place. Exits after --help, and on a flag that cannot be parsed."""
+    for argument in flags:
+        name = argument.partition("=")[0]
+        if ours := MILES_FLAGS.get(name.replace("_", "-")):
+            raise UserError(f"{name} is a flag of Miles. Here: {ours.replace('`', '')}.")
+    check_backslashes("A flag", flags)
+    recipes = "RECIPE|RUN|CHECKPOINT" if command in ("eval", "verify") else "RECIPE"
+    synopsis = f"lockstep {command} [{recipes}]"
+    if "--help" in flags or "-h" in flags:
+        shown = narrow(replace(defaults, reward=hide_secrets(defaults.reward)), HELP[command])
+        tyro.cli(HELP[command], args=["--help"], default=shown, prog=synopsis)
+    parsed = tyro.cli(Config, args=_capitalize_switches(flags), default=defaults, prog=synopsis)
+    return merge(parsed, {})  # tyro checks no range
+
+
+def _capitalize_switches(flags: Sequence[str]) -> list[str]:
+    """Let a switch be true or false, as in a recipe. tyro takes only True and False."""
+    switches = {flag(key) for key, hint in setting_types().items() if hint == bool | None}
+    return [
+        argument.capitalize() if previous.replace("_", "-") in switches else argument
+        for previous, argument in pairwise(["", *flags])
+    ]
