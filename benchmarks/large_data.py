@@ -44,7 +44,8 @@ def write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
         if path.suffix == ".csv":
             writer = csv.writer(file)
             writer.writerow(["prompt", "label", "id"])
-            writer.writerows([json.dumps(v) if isinstance(v, list) else v for v in row.values()] for row in rows)
+            for row in rows:
+                writer.writerow(json.dumps(cell) if isinstance(cell, list) else cell for cell in row.values())
         elif path.suffix == ".json":
             file.writelines(("," if index else "[") + json.dumps(row) for index, row in enumerate(rows))
             file.write("]")
@@ -53,9 +54,10 @@ def write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
 
 
 def measure(path: Path) -> tuple[float, int]:
-    """CPU seconds, and the bytes that stay in use."""
+    """Read a file as a run does. Return the CPU seconds, and the bytes that stay in use."""
     from lockstep.rl.chat.format import ChatFormat, write_byte_tokenizer
-    from lockstep.rl.data import PromptSet, read_rows
+    from lockstep.rl.data.prompts import PromptSet
+    from lockstep.rl.data.rows import read_rows
 
     write_byte_tokenizer(path.parent, 300)
     chat = ChatFormat(path.parent)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
-from lockstep.rl.data.blocks import BadRow, load_json
+from lockstep.rl.data.records import BadRow, load_json
 
 MARKED = re.compile(r"\(?([A-Za-z]|\d+)[.):]")
 
@@ -48,9 +48,12 @@ def _is_labelled(value: Any) -> bool:
 
 def _is_marked(items: list[str]) -> bool:
     """Whether the items begin with their own letters or numbers, in order, as in `A) 21`."""
-    marks = "".join(found[1].upper() if (found := MARKED.match(item)) else "?" for item in items)
-    is_decimal = any(re.match(r"\d+[.:]\d", item) for item in items)
-    return not is_decimal and marks in ("".join(_mark(first, i) for i in range(len(items))) for first in "A1")
+    if any(re.match(r"\d+[.:]\d", item) for item in items):  # a decimal or a time
+        return False
+    marks = "".join(found[1].upper() if found else "?" for found in map(MARKED.match, items))
+    letters = "".join(_mark("A", index) for index in range(len(items)))
+    numbers = "".join(_mark("1", index) for index in range(len(items)))
+    return marks in (letters, numbers)
 
 
 def _mark(first: str, index: int) -> str:

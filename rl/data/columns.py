@@ -4,12 +4,13 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
-from lockstep.rl.data.blocks import BadRow, Record, load_json
+from lockstep.rl.data.records import BadRow, Record, load_json
 
 type Key = tuple[str, ...]  # the way to a value, as the file spells it
 
 
 def fold(name: str) -> str:
+    """Return a column's name as it is compared: without letter case and outer spaces."""
     return name.strip().casefold()
 
 
@@ -36,9 +37,9 @@ def find_key(record: Any, name: str) -> Key:
     if alike:
         return (alike[0],)
     head, dot, rest = name.partition(".")
-    if dot and (outer := find_key(record, head)) and (inner := find_key(as_object(record[outer[0]]), rest)):
-        return outer + inner
-    return ()
+    outer = find_key(record, head) if dot else ()
+    inner = find_key(as_object(record[outer[0]]), rest) if outer else ()
+    return outer + inner if inner else ()
 
 
 def value_at(record: Record, key: Key) -> Any:
@@ -51,6 +52,7 @@ def value_at(record: Record, key: Key) -> Any:
 
 
 def no_such_column(record: Record, name: str, flag: str) -> str:
+    """Return the message for a column that `flag` names and the record lacks."""
     hint = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, list(record), n=1))
     return f"has no {name!r}, which {flag} names; its columns are {listed(record)}.{hint}"
 

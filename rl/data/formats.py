@@ -1,20 +1,23 @@
 """Tells a file's format from its first bytes, and hands it to that format's reader."""
 
 import gzip
+import hashlib
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from xxhash import xxh3_128
 
-from lockstep.rl.data.blocks import BLOCK_SIZE, Block
-from lockstep.rl.data.csv_format import CsvBlock, read_csv
+from lockstep.rl.data.csv_format import read_csv
 from lockstep.rl.data.json_format import read_json
 from lockstep.rl.data.parquet_format import read_parquet
+from lockstep.rl.data.records import MAX_ROW_SIZE, FileRow
 from lockstep.rl.data.splits import DataFile
-from lockstep.rl.data.text import read_text
 from lockstep.rl.errors import UserError
+from lockstep.rl.files import read_lines
 
+JSON_NAME = re.compile(r"jsonl?(\.gz)?$", re.IGNORECASE)
 STARTS_AS_JSON = re.compile(r'\s*(\{\s*["\'}]|\[\s*[{\]])')
 OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
@@ -30,32 +33,39 @@ OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
 }
 
 
-def read_blocks(file: DataFile, prompt_keys: Sequence[str], digest: xxh3_128) -> Iterator[Block]:
-    """Adds the content to `digest`: of a text file, without its encoding, line ends and blank lines."""
+def read_file(file: DataFile, digest: xxh3_128, prompt_keys: Sequence[str]) -> Iterator[FileRow]:
+    """Yield a file's rows, and add its content to `digest`, apart from its encoding, line ends and blank lines.
+
+    Stored runs hold that digest, so the bytes that each reader adds must not change.
+    """
     try:
         with file.path.open("rb") as raw:
             if raw.peek(4).startswith(b"PAR1"):
-                while piece := raw.read(16 * BLOCK_SIZE):
-                    digest.update(piece)
+                hashlib.file_digest(raw, lambda: digest)
                 yield from read_parquet(raw, file.name)
                 return
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             for starts, problem in OTHER_FORMATS.items():
                 if stream.peek(32).startswith(starts):
                     raise UserError(f"{file.name} {problem}")
-            for index, block in enumerate(_text_blocks(read_text(stream, file.name), file.name, prompt_keys)):
-                if index == 0 and isinstance(block, CsvBlock):
-                    digest.update(repr(block.names).encode())
-                digest.update(block.packed.open())
-                yield block
+            start, lines = _peek(read_lines(stream, file.name, MAX_ROW_SIZE + 1))
+            if not start or STARTS_AS_JSON.match(start) or JSON_NAME.search(file.name):
+                yield from read_json(lines, file.name, digest)
+            else:
+                yield from read_csv(lines, file.name, digest, prompt_keys)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{file.name} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise UserError(f"The data file {file.name} cannot be read: {error.strerror}.") from None
 
 
-def _text_blocks(pieces: Iterator[str], file: str, prompt_keys: Sequence[str]) -> Iterator[Block]:
-    head = next(pieces, "")
-    if not head.strip() or STARTS_AS_JSON.match(head) or re.search(r"json(l)?(\.gz)?$", file.lower()):
-        return read_json(head, pieces, file)
-    return read_csv(head, pieces, file, prompt_keys)
+def _peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """Return the first few characters that are not blank, and all the lines."""
+    head = []
+    start = ""
+    for line in lines:
+        head.append(line)
+        start += line.strip()[:80]
+        if len(start) > 1:
+            break
+    return start, chain(iter(head), lines)

@@ -11,16 +11,16 @@ def held_out_prompts(sets: Mapping[str, PromptSet], max_positions: int, max_new_
     """Return all the prompts of each set, or refuse with the limit that would do for all the sets."""
     prompts: dict[str, list[Prompt]] = {name: [] for name in sets}
     too_long = []
-    for name, one in sets.items():
-        for row in one.rows:
-            measured = one.measure(row, max_positions)
-            if measured.prompt and measured.num_tokens <= one.max_tokens:
+    for name, prompt_set in sets.items():
+        for row in prompt_set.rows:
+            measured = prompt_set.measure(row, max_positions)
+            if measured.prompt and measured.num_tokens <= prompt_set.max_tokens:
                 prompts[name].append(measured.prompt)
             else:
                 too_long.append(measured)
     if too_long:
-        num_rows = sum(len(one.rows) for one in sets.values())
-        limit = min(one.max_tokens for one in sets.values())
+        num_rows = sum(len(prompt_set.rows) for prompt_set in sets.values())
+        limit = min(prompt_set.max_tokens for prompt_set in sets.values())
         problem = (
             f"{len(too_long):,} of {num_rows:,} evaluation prompts have over {limit} tokens, and every row counts."
         )

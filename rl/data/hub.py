@@ -28,26 +28,31 @@ class Repository:
     names: list[str]
 
     @classmethod
-    def open(cls, place: OnHub) -> "Repository":
-        """The listing is kept, because the cache alone cannot tell a whole split from the shards that were fetched."""
-        revision = unquote(place.revision or "main")
-        with _reporting(place.repo):
+    def open(cls, location: OnHub) -> "Repository":
+        """List the data set's files, or take the last listing if the hub does not answer.
+
+        The listing is kept because the cache alone cannot tell a whole split from the shards that were fetched.
+        """
+        repo = location.repo
+        revision = unquote(location.revision or "main")
+        with _reporting(repo):
             try:
-                info = HfApi().dataset_info(place.repo, revision=revision, timeout=TIMEOUT)
+                info = HfApi().dataset_info(repo, revision=revision, timeout=TIMEOUT)
             except RevisionNotFoundError:
-                raise UserError(f"The data set {place.repo} has no revision {revision}.") from None
+                raise UserError(f"The data set {repo} has no revision {revision}.") from None
             except RepositoryNotFoundError:
                 raise
             except (httpx.HTTPError, OSError):
-                if not (kept := _listing(place.repo, revision)).exists():
+                kept = _listing(repo, revision)
+                if not kept.exists():
                     raise
-                log.warning("The hub does not answer, so %s is read as it was last downloaded.", place.repo)
-                return cls(place.repo, *json.loads(kept.read_text()))
+                log.warning("The hub does not answer, so %s is read as it was last downloaded.", repo)
+                return cls(repo, *json.loads(kept.read_text()))
         commit = str(info.sha)
         names = [file.rfilename for file in info.siblings or ()]
         with suppress(OSError):  # a cache may be read-only
-            write_file(_listing(place.repo, revision), json.dumps([commit, names]))
-        return cls(place.repo, commit, names)
+            write_file(_listing(repo, revision), json.dumps([commit, names]))
+        return cls(repo, commit, names)
 
     def fetch(self, name: str) -> Path:
         with _reporting(self.repo):
@@ -60,6 +65,7 @@ def _listing(repo: str, revision: str) -> Path:
 
 @contextmanager
 def _reporting(repo: str) -> Iterator[None]:
+    """Turn the hub's errors into `UserError`."""
     try:
         yield
     except GatedRepoError:

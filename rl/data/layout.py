@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lockstep.rl.data.blocks import BadRow, Record
 from lockstep.rl.data.columns import Key, find_key, fold, listed, no_such_column, value_at
 from lockstep.rl.data.messages import checked_tools, content_text, decoded_prompt
 from lockstep.rl.data.prompt_template import PromptTemplate
-from lockstep.rl.data.question_parts import MEDIA, SYSTEM, is_blank, is_question_part, is_within, question_parts
+from lockstep.rl.data.question_parts import MEDIA, SYSTEM, is_blank, is_within, question_parts
+from lockstep.rl.data.records import BadRow, Record
 from lockstep.rl.samples import Row
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
@@ -31,8 +31,9 @@ class Layout:
 
     @classmethod
     def of(cls, first: Record, prompt_key: str | None, label_key: str | None, template: str | None) -> "Layout":
-        prompt = _choose(first, prompt_key, PROMPT_KEYS, "--prompt-key")
-        label = _choose(first, label_key, LABEL_KEYS, "--label-key")
+        """Work out a file's layout from its first record and the user's flags."""
+        prompt = _choose_key(first, prompt_key, PROMPT_KEYS, "--prompt-key")
+        label = _choose_key(first, label_key, LABEL_KEYS, "--label-key")
         if not prompt and template is None:
             raise BadRow(f"has no prompt column among {listed(first)}. Name it with --prompt-key or --prompt-template.")
         (tools,) = find_key(first, "tools") or ("tools",)
@@ -44,6 +45,15 @@ class Layout:
             ends_like_gsm8k=label_key is None and fold(".".join(label)) == "answer",
             is_prompt_guessed=prompt_key is None,
         )
+
+    @property
+    def prompt_key(self) -> str:
+        """The prompt's column, or the template that makes the prompt."""
+        return self.template.text if self.template else ".".join(self.prompt)
+
+    @property
+    def label_key(self) -> str | None:
+        return ".".join(self.label) or None
 
     @cached_property
     def shown(self) -> frozenset[str]:
@@ -57,14 +67,8 @@ class Layout:
         template = self.template
         return template is not None and (template.is_one_column or any(map(MEDIA.fullmatch, template.omitted)))
 
-    def is_checked(self, name: str) -> bool:
-        """Whether checking a row needs the column `name`."""
-        if name in self.shown or name in (self.label[:1] or LABEL_KEYS) or name == self.tools:
-            return True
-        may_matter = is_question_part(name) or SYSTEM.fullmatch(fold(name)) or self._may_be_the_question(name)
-        return bool(may_matter) and self._is_unmentioned(name)
-
     def system_columns(self, names: Collection[str]) -> list[str]:
+        """Return the columns among `names` that become the system message."""
         return [name for name in names if SYSTEM.fullmatch(fold(name)) and self._is_unmentioned(name)]
 
     def unshown_columns(self, names: Collection[str]) -> list[str]:
@@ -79,20 +83,17 @@ class Layout:
         used = {*self.shown, *self.label[:1], self.tools, *self.system_columns(names)}
         return [name for name in names if name not in used]
 
-    def read(self, record: Record, exact: bool = True) -> tuple[Any, Any, list[Record] | None]:
+    def read(self, record: Record) -> tuple[Any, Any, list[Record] | None]:
         """Return the prompt, the label and the tools, with JSON text decoded. `describe_prompt` checks the prompt."""
         if not self.label and not record.keys().isdisjoint(LABEL_KEYS):
             stray = next(key for key in LABEL_KEYS if key in record)
             raise BadRow(f"has {stray!r}, which the first row lacks. Give every row a label, or none.")
-        if self.template:
-            prompt = self.template.fill(record, exact)
-        else:
-            prompt = decoded_prompt(value_at(record, self.prompt), exact)
+        prompt = self.template.fill(record) if self.template else decoded_prompt(value_at(record, self.prompt))
         label = value_at(record, self.label) if self.label else None
         if self.template:
             self.template.check_label(record, label)
         tools = record.get(self.tools)
-        return prompt, label, checked_tools(tools, exact) if tools else None
+        return prompt, label, checked_tools(tools) if tools else None
 
     def label_of(self, record: Record) -> Any:
         """Return the label as a reward gets it."""
@@ -119,17 +120,19 @@ class Layout:
             problem += f" To show the text, pass --prompt-template '{suggestion}'."
         raise BadRow(f"{problem} To leave it out, pass --prompt-template '{own}'.")
 
-    def row(self, record: Record, source: str, pads_with_nulls: bool) -> Row:
-        if pads_with_nulls:
-            padded = {*self.shown, self.tools}
-            record = {
-                key: _without_nulls(value) if key in padded and isinstance(value, list) else value
-                for key, value in record.items()
-            }
+    def without_padding(self, record: Record) -> Record:
+        """Drop the nulls that Parquet pads messages and tools with."""
+        return {
+            name: _without_nulls(value) if isinstance(value, list) and name in (*self.shown, self.tools) else value
+            for name, value in record.items()
+        }
+
+    def row(self, record: Record, source: str) -> Row:
+        """Build the `Row` of a checked record."""
         prompt, label, tools = self.read(record)
         prompt = with_system(prompt, record, self.system_columns(record))
         if not isinstance(prompt, str):
-            prompt = [{"content": ""} | {key: v for key, v in message.items() if v is not None} for message in prompt]
+            prompt = [_with_content(message) for message in prompt]
         label = self._final_answer(label)
         taken = [self.label, (self.tools,)] if self.template else [self.prompt, self.label, (self.tools,)]
         metadata = {
@@ -140,11 +143,13 @@ class Layout:
         return Row(prompt, label, metadata | {"tools": tools} if tools else metadata, source)
 
     def _final_answer(self, label: Any) -> Any:
-        if self.ends_like_gsm8k and isinstance(label, str) and (ending := GSM8K_ENDING.search(label)):
-            return ending[1].rstrip()
+        if self.ends_like_gsm8k and isinstance(label, str):
+            ending = GSM8K_ENDING.search(label)
+            return ending[1].rstrip() if ending else label
         return label
 
     def _is_unmentioned(self, name: str) -> bool:
+        """Whether the column `name` is neither used nor left out on purpose."""
         if name in self.shown or (name,) == self.label[:1]:
             return False
         return self.template is None or not (self.template.is_one_column or fold(name) in self.template.omitted)
@@ -156,6 +161,7 @@ class Layout:
         return self.is_prompt_guessed and fold(name) in QUESTION_KEYS
 
     def _is_lost(self, name: str, value: Any, texts: Sequence[str]) -> bool:
+        """Whether a cell holds something that the prompt's `texts` do not say."""
         if MEDIA.fullmatch(fold(name)):
             return not is_blank(value)
         if fold(name) in QUESTION_KEYS and (name,) != self.prompt[:1] and not _is_sentence(value):
@@ -202,12 +208,19 @@ def _goes_first(field: str) -> bool:
     return re.search("context|passage|paragraph|article|document|story|body|table|history", fold(field)) is not None
 
 
-def _choose(record: Record, given: str | None, usual: Sequence[str], flag: str) -> Key:
-    if given is None:
-        return next((key for name in usual if (key := find_key(record, name))), ())
-    if not (key := find_key(record, given)):
+def _choose_key(record: Record, given: str | None, usual: Sequence[str], flag: str) -> Key:
+    """Return the key that `flag` gave, or else the first of the `usual` ones that the record has."""
+    for name in usual if given is None else [given]:
+        if key := find_key(record, name):
+            return key
+    if given is not None:
         raise BadRow(no_such_column(record, given, flag))
-    return key
+    return ()
+
+
+def _with_content(message: Record) -> Record:
+    """Return a message without its null fields, and with a content, if only an empty one."""
+    return {"content": ""} | {key: value for key, value in message.items() if value is not None}
 
 
 def _without_nulls(value: Any) -> Any:

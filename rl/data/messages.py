@@ -6,7 +6,7 @@ from typing import Any
 
 from lockstep.rl.backslashes import strings_in
 from lockstep.rl.chat.tool_calls import plain_call
-from lockstep.rl.data.blocks import BadRow, Record, load_json
+from lockstep.rl.data.records import BadRow, Record, load_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 MESSAGES_AS_TEXT = re.compile(
@@ -19,15 +19,15 @@ MESSAGES = 'must be text or a list of messages such as {"role": "user", "content
 TOOLS = 'must be a list of JSON schemas such as {"type": "function", "function": {"name": "...", "parameters": {}}}.'
 
 
-def decoded_prompt(prompt: Any, exact: bool) -> Any:
+def decoded_prompt(prompt: Any) -> Any:
     """Return the messages that a cell holds as JSON text, or any other prompt as it is."""
     if not isinstance(prompt, str):
         return prompt
     if MESSAGES_AS_TEXT.match(prompt):
-        return _decoded(prompt, "messages", exact)
+        return _decoded(prompt, "messages")
     if prompt.startswith("{"):
         with suppress(BadRow):
-            found = load_json(prompt, exact)
+            found = load_json(prompt)
             if found.keys() == {"role", "content"} and found["role"] in ROLES:
                 return [found]
             if found.keys() == {"messages"} and isinstance(found["messages"], list):
@@ -58,12 +58,13 @@ def content_text(content: Any) -> str:
     return "".join(texts)
 
 
-def checked_tools(tools: Any, exact: bool) -> list[Record] | None:
+def checked_tools(tools: Any) -> list[Record] | None:
+    """Check a row's tools, and return their schemas with JSON text decoded."""
     if isinstance(tools, str):
-        tools = _decoded(tools, "tools", exact) if tools.strip() else None
+        tools = _decoded(tools, "tools") if tools.strip() else None
     if not isinstance(tools, list | None):
         raise BadRow(f"has tools that {TOOLS}")
-    schemas = [_decoded(tool, "tools", exact) if isinstance(tool, str) else tool for tool in tools or ()]
+    schemas = [_decoded(tool, "tools") if isinstance(tool, str) else tool for tool in tools or ()]
     if not all(map(_is_schema, schemas)):
         raise BadRow(f"has tools that {TOOLS}")
     return schemas or None
@@ -82,7 +83,8 @@ def _describe_messages(messages: list[Any]) -> tuple[list[str], tuple[str, ...]]
     roles = []
     is_empty = True
     for message in messages:
-        if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
+        role = message.get("role") if isinstance(message, dict) else None
+        if not isinstance(role, str):
             raise BadRow(f"has a prompt that {MESSAGES}")
         if role not in ROLES:
             raise BadRow(f"has a message with the role {role!r:.40}. The roles are {', '.join(ROLES)}.")
@@ -119,8 +121,8 @@ def _empty() -> BadRow:
     return BadRow("has an empty prompt. Fill it in, or remove the row.")
 
 
-def _decoded(text: str, what: str, exact: bool) -> Any:
+def _decoded(text: str, what: str) -> Any:
     try:
-        return load_json(text, exact)
+        return load_json(text)
     except BadRow as problem:
         raise BadRow(f"has {what} as text that {problem} Write such a cell with json.dumps.") from None

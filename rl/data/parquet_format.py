@@ -1,76 +1,35 @@
-"""Parquet files. Rows stay in Arrow's form until they are drawn."""
+"""Reads Parquet files into values of JSON's types."""
 
 import base64
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lockstep.rl.data.blocks import (
-    BLOCK_SIZE,
-    MAX_DEPTH,
-    MAX_ROW_SIZE,
-    TOO_DEEP,
-    TOO_LARGE,
-    BadRow,
-    Block,
-    Packed,
-    Record,
-)
+from lockstep.rl.data.records import MAX_DEPTH, MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, BadRow, FileRow, finite_or_none
 from lockstep.rl.errors import UserError
 
-MAX_BLOCK_ROWS = 512
+ROWS_PER_BATCH = 128  # so many of the largest rows still fit one Arrow array
 
 
-@dataclass(frozen=True)
-class ParquetBlock(Block):
-    schema: pa.Schema
-
-    unit = "row"
-    pads_with_nulls = True
-
-    def record(self, index: int) -> Record:
-        return _plain(_batch(self.packed, self.schema).slice(index, 1).to_pylist()[0])
-
-    def scan(self, is_wanted: Callable[[str], bool]) -> Iterator[Record]:
-        fields = [field for field in self.schema if is_wanted(field.name)] or list(self.schema)
-        records = _batch(self.packed, self.schema).select([field.name for field in fields]).to_pylist()
-        return iter(records) if all(_is_plain(field.type) for field in fields) else map(_plain, records)
-
-
-@lru_cache(maxsize=1)
-def _batch(packed: Packed, schema: pa.Schema) -> pa.RecordBatch:
-    """Rows that are read in order open each block once."""
-    return pa.ipc.read_record_batch(pa.py_buffer(packed.open()), schema)
-
-
-def read_parquet(stream: BinaryIO, file: str) -> Iterator[Block]:
+def read_parquet(stream: BinaryIO, file: str) -> Iterator[FileRow]:
     try:
-        table = pq.ParquetFile(stream, buffer_size=16 * BLOCK_SIZE, pre_buffer=False)
+        table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         fields = [field for field in table.schema_arrow if not field.name.startswith("__index_level_")]
         schema = pa.schema([field.with_type(_readable(field.type, depth=2)) for field in fields])
         if len(set(schema.names)) < len(schema):
             raise UserError(f"{file} has two columns of one name among {', '.join(schema.names)}. Rename one.")
-        first = 1
-        for index in range(table.num_row_groups):
-            group = table.metadata.row_group(index)
-            row_size = group.total_byte_size // max(group.num_rows, 1)
-            if row_size > MAX_ROW_SIZE:
-                where = f"row {first}" if group.num_rows == 1 else f"a row from {first} to {first + group.num_rows - 1}"
-                raise UserError(f"{file}, {where} {TOO_LARGE}")
-            num_rows = min(MAX_BLOCK_ROWS, 1 + 4 * BLOCK_SIZE // max(row_size, 1))
-            for read in table.iter_batches(num_rows, [index], use_threads=False):
-                batch = read if read.schema == schema else read.select(schema.names).cast(schema)
-                batch.validate(full=True)
-                for offset in range(len(batch)) if batch.nbytes > MAX_ROW_SIZE else ():
-                    if batch.slice(offset, 1).nbytes > MAX_ROW_SIZE:
-                        raise UserError(f"{file}, row {first + offset} {TOO_LARGE}")
-                yield ParquetBlock(file, range(first, first + len(batch)), Packed.of(batch.serialize()), schema)
-                first += len(batch)
+        number = 0
+        for stored in table.iter_batches(ROWS_PER_BATCH, use_threads=False):
+            batch = stored.select(schema.names).cast(schema)
+            batch.validate(full=True)
+            is_large = batch.nbytes > MAX_ROW_SIZE
+            for index, record in enumerate(batch.to_pylist()):
+                number += 1
+                if is_large and batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
+                    raise UserError(f"{file}, row {number} {TOO_LARGE}")
+                yield FileRow(_plain(record), f"{file}, row {number}", is_padded=True)
     except BadRow as problem:
         raise UserError(f"{file} {problem}") from None
     except (pa.ArrowException, OSError) as error:
@@ -79,7 +38,7 @@ def read_parquet(stream: BinaryIO, file: str) -> Iterator[Block]:
 
 
 def _readable(kind: pa.DataType, depth: int) -> pa.DataType:
-    """Dates and decimals become text in Arrow, where nanoseconds and far years, which Python lacks, cannot fail."""
+    """Return the type to cast to. Dates and decimals become text, since Python lacks nanoseconds and far years."""
     if pa.types.is_nested(kind) and depth > MAX_DEPTH:
         raise BadRow(TOO_DEEP)
     if pa.types.is_struct(kind):
@@ -93,21 +52,16 @@ def _readable(kind: pa.DataType, depth: int) -> pa.DataType:
     return pa.string() if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) else kind
 
 
-def _is_plain(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind) or pa.types.is_list(kind):
-        return all(_is_plain(kind.field(index).type) for index in range(kind.num_fields))
-    return kind in (pa.string(), pa.large_string(), pa.bool_(), pa.null()) or pa.types.is_integer(kind)
-
-
 def _plain(value: Any) -> Any:
+    """Return a value from Arrow in JSON's types."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else None
+        return finite_or_none(value)
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
-        if value and isinstance(value[0], tuple):  # the pairs of a map
+        if value and isinstance(value[0], tuple):  # the items of a map
             return {str(_plain(key)): _plain(item) for key, item in value}
         return [_plain(item) for item in value]
     if isinstance(value, bytes):

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lockstep.rl.data.blocks import BadRow, Record
 from lockstep.rl.data.cell_text import as_choices, cell_text
 from lockstep.rl.data.columns import Key, find_key, fold, no_such_column, value_at
 from lockstep.rl.data.messages import content_text, decoded_prompt, describe_prompt
 from lockstep.rl.data.question_parts import CHOICES, MEDIA, TEXT
+from lockstep.rl.data.records import BadRow, Record
 from lockstep.rl.errors import UserError
 
 FLAG = "--prompt-template"
@@ -29,6 +29,8 @@ LINE_BREAK = re.compile(rf"\\\\|\\(?!(?:{'|'.join(COMMANDS_WITH_N)})(?![A-Za-z])
 
 @dataclass(frozen=True)
 class Field:
+    """A `{column}` in the template."""
+
     key: Key
     style: str  # A, 0 or 1 to mark a list's items from; empty for the default
 
@@ -42,6 +44,7 @@ class Field:
 
     @cached_property
     def first_mark(self) -> str:
+        """The mark of a list's first item. Choices are lettered by default, and other lists are not marked."""
         return self.style or ("A" if CHOICES.fullmatch(fold(self.key[-1])) else "")
 
 
@@ -69,7 +72,7 @@ class PromptTemplate:
         """Such a template can only mean that the other columns are left out."""
         return len(self.parts) == 1 and not self.omitted
 
-    def fill(self, record: Record, exact: bool) -> Any:
+    def fill(self, record: Record) -> Any:
         """Return the row's prompt. If a column holds messages, the template rewrites the user's last one."""
         texts = []
         messages: list[Record] = []
@@ -78,7 +81,7 @@ class PromptTemplate:
             if isinstance(part, str):
                 texts.append(part)
                 continue
-            value = decoded_prompt(part.value(record), exact)
+            value = decoded_prompt(part.value(record))
             if part.key == self.prompt and not isinstance(value, int | float):
                 describe_prompt(value)
             if _is_conversation(value):
@@ -127,10 +130,11 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _last_question(messages: list[Record]) -> int:
-    places = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    if not places:
+    """Return the index of the user's last message."""
+    indexes = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not indexes:
         raise BadRow(f"has no user message for {FLAG} to rewrite.")
-    return places[-1]
+    return indexes[-1]
 
 
 class _Parser:
@@ -143,7 +147,8 @@ class _Parser:
         """Yield the literal text and the fields of `text`, in order."""
         position = 0
         follows_latex = False  # the last braces were a command's argument
-        while (start := text.find("{", position)) >= 0:
+        while "{" in text[position:]:
+            start = text.index("{", position)
             end = _closing_brace(text, start)
             if end is None:
                 yield text[position : start + 1]
@@ -162,7 +167,8 @@ class _Parser:
         styled = STYLE.fullmatch(name)
         if inside.startswith("{") and _closing_brace(inside, 0) == len(inside) - 1:
             inside = inside[1:-1]
-            if self._key(name := inside.strip()):
+            name = inside.strip()
+            if self._key(name):
                 raise UserError(
                     f"{FLAG} has {{{{{inside}}}}}. Write {{{name}}} for that column, or {{{{{{{name}}}}}}} for the "
                     "column between braces. After a LaTeX command, single braces stay as they are."
@@ -186,9 +192,11 @@ class _Parser:
         yield "}"
 
     def _refuse_near_miss(self, name: str) -> None:
+        """Refuse braces that look like a misspelt column, or like one of Python's format fields."""
         if NAME.fullmatch(name):
             raise BadRow(f"{no_such_column(self.first, name, FLAG)} For the braces themselves, write {{{{{name}}}}}.")
-        if (field := PYTHON_FIELD.match(name)) and self._key(field[1]):
+        field = PYTHON_FIELD.match(name)
+        if field and self._key(field[1]):
             raise UserError(f"{FLAG} has {{{name}}}. A column's name may be followed only by :A, :0, :1 or :{OMIT}.")
 
     def _key(self, name: str) -> Key:

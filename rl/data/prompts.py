@@ -26,7 +26,7 @@ MAX_SKIPPED = 10_000  # in a row, before a draw gives up
 
 @dataclass(frozen=True)
 class Survey:
-    """The counts of rows and unique prompts are always exact. Lengths are in tokens, after the chat template."""
+    """What a run reports about its data. Lengths are in tokens, after the chat template."""
 
     name: str
     prompt_key: str
@@ -68,7 +68,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class PromptSet:
-    """Rows are tokenized when they are drawn, so a large file does not delay the start."""
+    """The prompts of a data set. A row is tokenized when it is drawn, so a large file does not delay the start."""
 
     rows: Rows
     chat: ChatFormat
@@ -95,7 +95,7 @@ class PromptSet:
         return prompts, position
 
     def check_template(self) -> None:
-        """Refuse now any row that the chat template or the tokenizer would refuse or garble later."""
+        """Refuse at the start any row that the chat template or the tokenizer would refuse or garble later."""
         for row in self.rows.one_of_each_shape():
             with _blaming(row):
                 self.chat.render(row.prompt, row.tools)
@@ -104,10 +104,11 @@ class PromptSet:
         lost = self.chat.codec.lost_characters(self.rows.characters)
         if not markups and not lost:
             return
+        template_columns = self.rows.layout.shown if self.rows.layout.template else ()
         for row in self.rows:
             with _blaming(row):
                 check_text(row.prompt, row.tools, markups, lost)
-                for text in strings_in(self.rows.template_cells(row)):
+                for text in strings_in([row.metadata.get(name) for name in template_columns]):
                     check_text(text, None, markups, ())
 
     def measure(self, row: Row, max_tokens: int) -> Measured:
@@ -124,31 +125,32 @@ class PromptSet:
         return Measured(row, len(tokens), Prompt(row, self.chat.unquote(quoted), tokens))
 
     def survey(self) -> Survey:
+        """Count the rows, and measure all of them or, in a large file, a fixed sample."""
         num_rows = len(self.rows)
-        num_characters = int(np.minimum(self.rows.lengths, MAX_WHOLE_CHARACTERS).sum())
+        num_characters = sum(min(row.num_characters, MAX_WHOLE_CHARACTERS) for row in self.rows.checked)
         affordable = max(MIN_SAMPLE, num_rows * MAX_SURVEY_CHARACTERS // num_characters)
-        size = num_rows if num_rows <= min(MAX_EXACT_ROWS, affordable) else min(MAX_SAMPLE, affordable)
+        num_measured = num_rows if num_rows <= min(MAX_EXACT_ROWS, affordable) else min(MAX_SAMPLE, affordable)
         lengths = []
         has_huge_rows = False
-        for index in np.sort(np.random.RandomState(0).choice(num_rows, size, replace=False)):
+        for index in np.sort(np.random.RandomState(0).choice(num_rows, num_measured, replace=False)):
             measured = self.measure(self.rows[int(index)], self.max_tokens)
             lengths.append(measured.num_tokens)
             has_huge_rows = has_huge_rows or measured.prompt is None
         low, median, p95, high = map(int, np.percentile(lengths, [0, 50, 95, 100], method="inverted_cdf"))
         return Survey(
             name=self.rows.name,
-            prompt_key=self.rows.prompt_key,
-            label_key=self.rows.label_key,
+            prompt_key=self.rows.layout.prompt_key,
+            label_key=self.rows.layout.label_key,
             num_rows=num_rows,
-            num_unique=num_rows - self.rows.num_duplicates,
-            num_too_long=round(sum(length > self.max_tokens for length in lengths) * num_rows / size),
+            num_unique=len({row.prompt_hash for row in self.rows.checked}),
+            num_too_long=round(sum(length > self.max_tokens for length in lengths) * num_rows / num_measured),
             max_prompt_tokens=self.max_tokens,
             min_tokens=low,
             median_tokens=median,
             p95_tokens=p95,
             max_tokens=high,
-            num_measured=size,
-            is_estimate=size < num_rows,
+            num_measured=num_measured,
+            is_estimate=num_measured < num_rows,
             is_max_estimate=has_huge_rows,
             metadata_only=tuple(self.rows.metadata_only),
         )
@@ -165,6 +167,7 @@ class PromptSet:
 
 @contextmanager
 def _blaming(row: Row) -> Iterator[None]:
+    """Put the row's file and line before the message of a `UserError`."""
     try:
         yield
     except UserError as error:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from lockstep.rl.data.blocks import BadRow
 from lockstep.rl.data.columns import fold
+from lockstep.rl.data.records import BadRow
 
 SYSTEM = re.compile(r"system([_ ]?(prompt|message|instruction))?")
 CHOICES = re.compile(r"(answer_?)?(choices|options)|candidates|endings|mc[12]_targets")
@@ -19,9 +19,10 @@ TEXT = re.compile(
     r"|text|functions|schema|abstract|scenario|dialog(ue)?|transcript"
     r"|(option|choice|ending|sentence)[_ ]?[a-j\d]|op[a-e]|answer[a-e]|sol[12]"
 )
+PART = re.compile(f"{CHOICES.pattern}|{MEDIA.pattern}|{TEXT.pattern}")
 LETTERS = frozenset("ABCDEFGHIJ")
 BLANKS = frozenset({"", "[]", "{}", "null", "none", "nan", "<noinput>"})  # as CSV files and Alpaca spell nothing
-# Where it stands for a picture, it is at the start or the end of a line, or has a number.
+# A tag that stands for a picture is at the start or the end of a line, or has a number.
 MEDIA_TAG = r"<(image|img|audio|video)>|<\|(image|audio|video|vision_start|vision_end|image_pad|video_pad)\|>"
 PLACEHOLDER = re.compile(
     rf"^(<image>|({MEDIA_TAG})(?! [a-z]))|(<image>|(?<![a-z] )({MEDIA_TAG}))[ \t]*$|<(image|audio|video)[ _]\d+>",
@@ -29,15 +30,10 @@ PLACEHOLDER = re.compile(
 )
 
 
-def is_question_part(name: str) -> bool:
-    """Whether a column of this name may hold a part of the question. Letters do if `question_parts` says so."""
-    return name in LETTERS or any(pattern.fullmatch(fold(name)) for pattern in (CHOICES, MEDIA, TEXT))
-
-
 def question_parts(names: Collection[str]) -> list[str]:
     """Return those of a file's columns that hold a part of the question."""
     has_lettered_choices = all(letter in names for letter in "ABC")
-    return [name for name in names if is_question_part(name) and (has_lettered_choices or name not in LETTERS)]
+    return [name for name in names if PART.fullmatch(fold(name)) or (has_lettered_choices and name in LETTERS)]
 
 
 def is_blank(value: Any) -> bool:

@@ -1,72 +1,70 @@
 """Checks every row as a file is read, and notes what can be judged only once the model is known."""
 
+import pickle
 import string
-from array import array
-from itertools import chain
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from lockstep.rl.backslashes import lost_backslash, strings_in
 from lockstep.rl.chat.markup import clues
-from lockstep.rl.data.blocks import BadRow, Block, Record
-from lockstep.rl.data.layout import Layout, is_usable_label, with_system
+from lockstep.rl.data.layout import Layout, with_system
 from lockstep.rl.data.messages import describe_prompt
 from lockstep.rl.data.question_parts import check_placeholders
+from lockstep.rl.data.records import BadRow, FileRow
 
-# `shape` stands for the order of roles and whether there are tools. The hashes hold within one process only.
-FACTS = ("prompt_hash", "shape", "num_characters", "has_label")
 PRINTABLE_ASCII = (string.ascii_letters + string.digits + string.punctuation + " \n").encode()
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedRow:
+    pickled: bytes  # the record and its source: half the memory of the objects, and each reader gets its own copy
+    prompt_hash: int  # the hashes hold within one process only
+    shape_hash: int  # of the order of roles, and whether there are tools
+    num_characters: int
 
 
 class RowChecker:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.facts = array("q")  # each row's FACTS, one after the other
-        self.characters = set(PRINTABLE_ASCII.decode())
+        self.characters = set(PRINTABLE_ASCII.decode())  # with every other one that a row shows the model
         self.markup_clues: set[str] = set()
-        self.unseen = set(layout.shown)  # the prompt's columns that no row has had so far
+        self.unseen_columns = set(layout.shown)  # the prompt's columns that no row has had so far
+        self._system_columns = lru_cache(layout.system_columns)
+        self._unshown_columns = lru_cache(layout.unshown_columns)
 
-    def check(self, block: Block) -> None:
-        """Add the block's rows, or raise the error of its first bad one."""
-        records = list(block.scan(self.layout.is_checked))
-        names = dict.fromkeys(chain.from_iterable(records))
-        self.unseen.difference_update(names)
-        system = self.layout.system_columns(names)
-        unshown = self.layout.unshown_columns(names)
-        shown: list[str] = []
-        for index, record in enumerate(records):
-            try:
-                shown += self._check_row(record, system, unshown)
-            except BadRow as problem:
-                raise block.error(index, problem) from None
-        text = " ".join(shown)
-        self.characters.update(text.encode().translate(None, PRINTABLE_ASCII).decode())
-        self.markup_clues |= clues(text)
-
-    def _check_row(self, record: Record, system: list[str], unshown: list[str]) -> list[str]:
-        """Return the pieces of text that the row shows the model."""
-        prompt, label, tools = self.layout.read(record, exact=False)
+    def check(self, row: FileRow) -> CheckedRow:
+        """Return the row as it is kept, or raise `BadRow`."""
+        record = self.layout.without_padding(row.record) if row.is_padded else row.record
+        names = tuple(record)
+        prompt, label, tools = self.layout.read(record)
         texts, roles = describe_prompt(prompt)
-        if system:
+        if system := self._system_columns(names):
             texts, roles = describe_prompt(with_system(prompt, record, system))
-        if unshown:
+        if unshown := self._unshown_columns(names):
             self.layout.check_nothing_lost(record, unshown, texts)
-        num_characters = 0
         for text in texts:
-            num_characters += len(text)
-            if not text.isprintable():
-                _check_backslashes("prompt", text)
+            _check_backslashes("prompt", text)
             if "<" in text and not self.layout.allows_placeholders:
                 check_placeholders(text)
-        if not (isinstance(label, str) and label.isprintable()):
-            _check_backslashes("label", label)
-        self.facts.fromlist([hash((*texts, roles)), hash((roles, not tools)), num_characters, is_usable_label(label)])
-        if not tools:
-            return texts
+        _check_backslashes("label", label)
         _check_backslashes("tool", tools)
-        return [*texts, *strings_in(tools)]
+
+        shown = " ".join([*texts, *strings_in(tools)] if tools else texts)
+        self.characters.update(shown.encode().translate(None, PRINTABLE_ASCII).decode())
+        self.markup_clues |= clues(shown)
+        self.unseen_columns.difference_update(names)
+        return CheckedRow(
+            pickled=pickle.dumps((record, row.source)),
+            prompt_hash=hash((*texts, roles)),
+            shape_hash=hash((roles, not tools)),
+            num_characters=sum(map(len, texts)),
+        )
 
 
 def _check_backslashes(what: str, value: Any) -> None:
+    if value is None or (isinstance(value, str) and value.isprintable()):  # most values, and quick to tell
+        return
     for text in strings_in(value):
         if problem := lost_backslash(text):
             raise BadRow(f"has a {what} that {problem}")

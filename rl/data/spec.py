@@ -27,36 +27,38 @@ class OnHub:
 
 
 def parse_spec(spec: str, base: Path = Path()) -> Local | OnHub:
-    """What exists here comes first, and a missing `data/train.jsonl` is a missing file rather than a hub id."""
+    """Return where a spec points. What exists here comes first, and a missing `data/train.jsonl` is no hub id."""
     if match := _HUB_URL.fullmatch(_WEB_FILE.sub(r"\1@", spec)):
         return OnHub(match["repo"], match["revision"], match["choice"] or "")
-    if os.path.lexists(whole := _absolute(spec, base)):
+    whole = _absolute(spec, base)
+    if os.path.lexists(whole):
         return Local(whole)
     folder, _, choice = spec.partition(":")
     if choice and os.path.lexists(f"{_absolute(folder, base)}/."):
         return Local(_absolute(folder, base), choice)
-    if (match := _HUB_ID.fullmatch(spec)) and not _FILE_NAME.search(match["repo"]):
+    match = _HUB_ID.fullmatch(spec)
+    if match and not _FILE_NAME.search(match["repo"]):
         return OnHub(match["repo"], match["revision"], match["choice"] or "")
     return Local(whole)
 
 
 def resolve_data(spec: str, base: Path = Path()) -> str:
-    """A local path made absolute from `base`, or a hub spec unchanged."""
-    place = parse_spec(spec, base)
-    if isinstance(place, OnHub) or "://" in spec:
+    """Return a local path made absolute from `base`, or a hub spec unchanged."""
+    location = parse_spec(spec, base)
+    if isinstance(location, OnHub) or "://" in spec:
         return spec
-    return f"{place.path}:{place.choice}" if place.choice else str(place.path)
+    return f"{location.path}:{location.choice}" if location.choice else str(location.path)
 
 
 def data_name(spec: str) -> str:
-    """`aime` for `data/aime.jsonl.gz`, and `gsm8k-main-test` for `openai/gsm8k:main:test`."""
-    place = parse_spec(spec)
-    name = place.repo.partition("/")[2] if isinstance(place, OnHub) else DATA_SUFFIX.sub("", place.path.name)
-    choice = re.sub(r"-\d+-of-\d+.*", "", DATA_SUFFIX.sub("", place.choice))
+    """Return the name in metrics: `aime` for `data/aime.jsonl.gz`, `gsm8k-main-test` for `openai/gsm8k:main:test`."""
+    location = parse_spec(spec)
+    name = location.repo.partition("/")[2] if isinstance(location, OnHub) else DATA_SUFFIX.sub("", location.path.name)
+    choice = re.sub(r"-\d+-of-\d+.*", "", DATA_SUFFIX.sub("", location.choice))
     return "-".join([name, *re.findall(r"\w[\w.]*", choice)])
 
 
 def _absolute(text: str, base: Path) -> Path:
-    """The last part is not resolved: a link's own name tells the format and names the metric."""
+    """Resolve all but the last part of a path, since a link's own name tells the format and names the metric."""
     path = base / os.path.expanduser(text)  # noqa: PTH111 (Path's own raises on an unknown user)
     return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name

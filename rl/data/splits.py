@@ -4,12 +4,16 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from lockstep.rl.data.spec import DATA_SUFFIX, Local, OnHub
+from huggingface_hub import DatasetCardData, metadata_load
+from yaml import YAMLError
+
+from lockstep.rl.data.hub import Repository
+from lockstep.rl.data.spec import DATA_SUFFIX, OnHub, parse_spec
 from lockstep.rl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -31,49 +35,54 @@ class Split:
     config: str
     name: str
     files: Sequence[str]
-    is_default: bool  # its config is
+    is_default: bool  # its config is the default one
     is_stand_in: bool = False
 
 
-def find_files(place: Local | OnHub, split: str) -> list[DataFile]:
-    if isinstance(place, OnHub):
-        from lockstep.rl.data.hub import Repository
+def find_files(spec: str, split: str) -> list[DataFile]:
+    """Return a spec's files, downloaded if need be. `split` applies to a folder or a hub id that names none."""
+    location = parse_spec(spec)
+    if isinstance(location, OnHub):
+        hub = Repository.open(location)
+        chosen = _choose_files(hub.repo, hub.names, hub.fetch, location.choice, split)
+        return [DataFile(hub.fetch(name), f"{hub.repo}:{name}", chosen.is_stand_in) for name in chosen.files]
+    if "://" in spec:
+        raise UserError(f"{spec} is neither a path nor a data set on the hub. Download it and give its path.")
+    path = location.path
+    if not os.path.isdir(path):  # noqa: PTH112 (Path's own raises where it may not look)
+        return [DataFile(path, str(path))]
+    names = [str(file.relative_to(path)) for file in path.rglob("*") if not file.is_dir()]
+    chosen = _choose_files(str(path), names, path.joinpath, location.choice, split)
+    return [DataFile(path / name, str(path / name), chosen.is_stand_in) for name in chosen.files]
 
-        repository = Repository.open(place)
-        chosen = _choose(place.repo, repository.names, repository.fetch, place.choice, split)
-        return [DataFile(repository.fetch(name), f"{place.repo}:{name}", chosen.is_stand_in) for name in chosen.files]
-    if not os.path.isdir(place.path):  # noqa: PTH112 (Path's own raises where it may not look)
-        return [DataFile(place.path, str(place.path))]
-    names = [str(path.relative_to(place.path)) for path in place.path.rglob("*") if not path.is_dir()]
-    chosen = _choose(str(place.path), names, place.path.joinpath, place.choice, split)
-    return [DataFile(place.path / name, str(place.path / name), chosen.is_stand_in) for name in chosen.files]
 
-
-def _choose(home: str, names: Sequence[str], fetch: Callable[[str], Path], choice: str, split: str) -> Split:
-    files = sorted(n for n in names if DATA_SUFFIX.search(n) and "/." not in f"/{n}" and not n.endswith(NOT_DATA))
+def _choose_files(home: str, names: Sequence[str], fetch: Callable[[str], Path], choice: str, split: str) -> Split:
+    """Choose among the files `names` of the folder or hub data set `home`."""
+    visible = [name for name in sorted(names) if "/." not in f"/{name}"]
+    files = [name for name in visible if DATA_SUFFIX.search(name) and not name.endswith(NOT_DATA)]
     if not files:
         raise UserError(f"{home} has no JSONL, JSON, Parquet or CSV file. Save the rows in one of these formats.")
     if DATA_SUFFIX.search(choice) or "*" in choice:
-        if not (matches := _matching(files, [choice])):
-            raise _choose_among(f"{home} has no file {choice}", home, files)
-        return Split("", choice, matches, is_default=False)
-    declared = _declared(fetch("README.md"), files) if "README.md" in names else []
-    chosen = _pick(home, declared or _inferred(files), choice, split)
+        if matches := _matching(files, choice):
+            return Split("", choice, matches, is_default=False)
+        raise _choose_among(f"{home} has no file {choice}", home, files)
+    declared = _splits_in_card(fetch("README.md"), files) if "README.md" in names else []
+    chosen = _choose_split(home, declared or _splits_by_name(files), choice, split)
     if not declared and len({SHARD_NUMBER.sub("", name) for name in chosen.files}) > 1:
         raise _choose_among(f"{home} has several files that are not shards of one", home, chosen.files)
-    if (shard := SHARD_NUMBER.search(chosen.files[0])) and len(chosen.files) < int(shard[1] or 0):
+    shard = SHARD_NUMBER.search(chosen.files[0])
+    if shard and len(chosen.files) < int(shard[1] or 0):
         raise UserError(f"{home} has only {len(chosen.files)} of the shards of {chosen.files[0]}. Fetch the rest.")
     return chosen
 
 
-def _pick(home: str, splits: Sequence[Split], choice: str, default: str) -> Split:
-    """One word is a config if there is one of that name, and otherwise a split."""
+def _choose_split(home: str, splits: Sequence[Split], choice: str, default: str) -> Split:
+    """Return the split that `choice` names. One word is a config if there is one of that name, and else a split."""
     config, _, name = choice.strip("/").replace("/", ":").partition(":")
-    if not name and all(split.config != config for split in splits):
-        config, name = "", config
-    if config:
+    if any(split.config == config for split in splits) or (config and name):
         within = [split for split in splits if split.config == config]
     else:
+        name = name or config
         within = [split for split in splits if split.is_default] or list(splits)
     found = [split for split in within if split.name == (name or default)]
     if not found and not name and len(within) == 1:
@@ -85,29 +94,33 @@ def _pick(home: str, splits: Sequence[Split], choice: str, default: str) -> Spli
     raise _choose_among(f"{home} {problem}", home, [f"{split.config}:{split.name}" for split in splits])
 
 
-def _declared(card: Path, files: Sequence[str]) -> list[Split]:
-    """By the `configs` of the data set's card. Empty if it has none that can be understood."""
-    from huggingface_hub import metadata_load
-    from yaml import YAMLError
+def _splits_in_card(card: Path, files: Sequence[str]) -> list[Split]:
+    """Return the splits that a data set's card declares, or none if it cannot be understood.
+
+    `datasets` reads the card alone. Its readers of rows would turn the label `025` into 25.0.
+    """
+    from datasets.data_files import sanitize_patterns  # slow to import, and most runs have no card
+    from datasets.utils.metadata import MetadataConfigs
 
     splits = []
     try:
-        for config in (metadata_load(card) or {})["configs"]:
-            name = str(config.get("config_name", "default"))
-            entries = config["data_files"]
-            if isinstance(entries, str) or isinstance(entries[0], str):
-                entries = [{"split": "train", "path": entries}]
-            for entry in entries:
-                patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
-                if matches := _matching(files, [str(PurePosixPath(config.get("data_dir", ""), p)) for p in patterns]):
-                    splits.append(Split(name, str(entry["split"]), matches, config.get("default", name == "default")))
-    except (YAMLError, ValueError, LookupError, TypeError, AttributeError):
+        metadata = metadata_load(card) or {}
+        configs = MetadataConfigs.from_dataset_card_data(DatasetCardData(configs=metadata.get("configs")))
+        default = configs.get_default_config_name()
+        for config, settings in configs.items():
+            folder = PurePosixPath(settings.get("data_dir", ""))
+            for name, patterns in sanitize_patterns(settings["data_files"]).items():
+                matches = [file for pattern in patterns for file in _matching(files, str(folder / pattern))]
+                if matches:
+                    splits.append(Split(str(config), name, list(dict.fromkeys(matches)), config == default))
+    except (YAMLError, ValueError, LookupError, TypeError):
+        log.warning("The configs in %s cannot be read, so the files' names decide the splits.", card)
         return []
     return splits
 
 
-def _inferred(files: Sequence[str]) -> list[Split]:
-    """The split is a word in the path, and the config is the folder."""
+def _splits_by_name(files: Sequence[str]) -> list[Split]:
+    """Group files by the split's word in their path. Their folder is the config, which `datasets` would ignore."""
     groups = defaultdict(list)
     for file in files:
         folders = [part for part in file.split("/")[:-1] if part != "data" and not SPLIT_WORD.fullmatch(part)]
@@ -116,19 +129,10 @@ def _inferred(files: Sequence[str]) -> list[Split]:
     return [Split(config, name, group, config == "default") for (config, name), group in groups.items()]
 
 
-def _matching(files: Sequence[str], patterns: Iterable[str]) -> list[str]:
-    """`*` stays within a folder unless the pattern has `**`."""
-    found = (
-        file
-        for pattern in patterns
-        for file in files
-        if file == pattern
-        or (
-            fnmatchcase(file, pattern.replace("**/", "*"))
-            and ("**" in pattern or file.count("/") == pattern.count("/"))
-        )
-    )
-    return list(dict.fromkeys(found))
+def _matching(files: Sequence[str], pattern: str) -> list[str]:
+    """Return the files that match a pattern. `*` stays within a folder unless the pattern has `**`."""
+    candidates = [file for file in files if "**" in pattern or file.count("/") == pattern.count("/")]
+    return [file for file in candidates if file == pattern or fnmatchcase(file, pattern.replace("**/", "*"))]
 
 
 def _choose_among(problem: str, home: str, choices: Sequence[str]) -> UserError:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.rl.config import OPERATIONAL, Config, LoraConfig, flag, flatten, to_table
-from lockstep.rl.data import data_name
+from lockstep.rl.data.spec import data_name
 from lockstep.rl.formats.run_checkpoint import DamagedCheckpoint, Saved, checkpoint_paths, read_state
 from lockstep.rl.redaction import hide_secrets
 from lockstep.rl.run.sample_files import SAMPLES

@@ -15,7 +15,9 @@ from lockstep.rl.chat.checks import check_settings, check_tool_calls, check_turn
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.chat.template import parse_date
 from lockstep.rl.config import Config, to_table
-from lockstep.rl.data import PromptSet, Rows, held_out_prompts, read_rows
+from lockstep.rl.data.held_out import held_out_prompts
+from lockstep.rl.data.prompts import PromptSet
+from lockstep.rl.data.rows import Rows, read_rows
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.peft_format import Adapter

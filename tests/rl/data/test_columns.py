@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.rl.data import read_rows
+from lockstep.rl.data.rows import read_rows
 from lockstep.rl.errors import UserError
 from tests.rl.data.test_files import jsonl, parquet, table
 

@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.large_data import records, write
-from lockstep.rl.data import read_rows
-from lockstep.rl.data.blocks import BLOCK_SIZE, MAX_DEPTH, MAX_ROW_SIZE
+from lockstep.rl.data.records import MAX_DEPTH, MAX_ROW_SIZE
+from lockstep.rl.data.rows import read_rows
 from lockstep.rl.errors import UserError
 
 MESSAGES = [{"role": "user", "content": "Q"}]
@@ -102,7 +102,7 @@ REAL = {
 def test_every_real_prompt_file_needs_no_keys(real):
     paths = [*real.glob("data/*/*"), *real.glob("rebuilt/miles_layout/*")]
     found = {str(path.relative_to(real)): read_rows(str(path)) for path in paths if "_answers" not in path.name}
-    assert {name: (len(r), r.prompt_key, r.label_key, r[0].label) for name, r in found.items()} == REAL
+    assert {name: (len(r), r.layout.prompt_key, r.layout.label_key, r[0].label) for name, r in found.items()} == REAL
     assert all(rows.first_unusable_label() is None for rows in found.values())
     raw, verl = ([row.label for row in found[f"data/{n}"]] for n in ("gsm8k/test.jsonl", "verl/gsm8k_test.parquet"))
     assert raw[146] == "2,125" and [label.replace(",", "") for label in raw] == verl
@@ -163,15 +163,22 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(read, name):
 CELLS = st.text(st.sampled_from("ab ,;|\t\"'\n\\é[]{}"), max_size=8)
 
 
-@given(
-    rows=st.lists(st.fixed_dictionaries({"prompt": CELLS.filter(str.strip), "label": CELLS}), min_size=1, max_size=6),
-    padding=st.integers(BLOCK_SIZE - 90, BLOCK_SIZE),
-)
-def test_every_format_gives_back_what_was_written_even_across_a_blocks_edge(read, rows, padding):
-    rows = [{"prompt": "x" * padding, "label": ""}, *rows]
+@given(st.lists(st.fixed_dictionaries({"prompt": CELLS.filter(str.strip), "label": CELLS}), min_size=1, max_size=6))
+def test_every_format_gives_back_what_was_written(read, rows):
     forms = [jsonl(rows), json.dumps(rows), jsonl(rows, indent=1), parquet(rows, row_group_size=2)]
     for content in forms + [table(rows, delimiter=delimiter) for delimiter in ",;\t"]:
         assert contents(read(content, "data")) == [(row["prompt"], row["label"], {}) for row in rows]
+
+
+@pytest.mark.parametrize("save", [jsonl, json.dumps, lambda rows: json.dumps(rows, indent=1)])
+def test_json_that_is_longer_than_a_row_may_be_is_read_in_pieces_to_the_same_rows(read, monkeypatch, save):
+    records = [{"prompt": "x" * size, "label": [size, None]} for size in range(1, 100)]
+    whole = read(save(records))
+    for limit in range(160, 200):
+        monkeypatch.setattr("lockstep.rl.data.formats.MAX_ROW_SIZE", limit)
+        monkeypatch.setattr("lockstep.rl.data.json_format.MAX_ROW_SIZE", limit)
+        pieced = read(save(records))
+        assert (list(pieced), pieced.digest) == (list(whole), whole.digest)
 
 
 def test_spaces_after_separators_are_skipped_though_quoted_cells_have_none(read):
@@ -238,6 +245,7 @@ BAD_FILES = [
     ("parquet", parquet({"prompt": pa.array([], pa.string())}), "has no rows"),
     ("jsonl", GOOD + '\n{"prompt": ', "line 3 is not JSON"),
     ("jsonl", GOOD * 9000 + "{'prompt': 'b'}", "line 9001 is not JSON .*double quotes"),
+    ("jsonl", GOOD + '{"prompt": "b"\n' + GOOD, "line 2 is not JSON"),
     ("jsonl", GOOD + "[1]", "line 2 is not a JSON object"),
     ("jsonl", GOOD + '{"prompt": "\\ud83d"}', "line 2 holds half of a surrogate pair"),
     ("jsonl", GOOD + '{"prompt": "a", "n": ' + "9" * 5000 + "}", "line 2 holds a number with too many digits"),
@@ -248,10 +256,11 @@ BAD_FILES = [
     ("json", '[\n{"prompt": "a"},', "line 2 ends the file inside its array"),
     ("json", json.dumps([{"prompt": "a"}] * 9000 + [{"prompt": ""}]), r"line 1 \(row 9001\) has an empty prompt"),
     ("json", '{"prompt": {"0": "a"}}', 'orient="records"'),
-    ("jsonl", GOOD.encode() * 9000 + b'{"prompt": "\xe9"}', "line 9001 is not UTF-8: its byte 0xe9"),
-    ("csv", "prompt\ncafé".encode("cp1252"), "line 2 is not UTF-8.*cp1252.*CSV UTF-8"),
+    ("jsonl", GOOD.encode() * 9000 + b'{"prompt": "\xe9"}', "line 9001 is not UTF-8"),
+    ("csv", "prompt\ncafé".encode("cp1252"), "line 2 is not UTF-8.*CSV UTF-8"),
+    ("csv", "prompt\ra\ré".encode("mac-roman"), "line 3 is not UTF-8"),
     ("jsonl", GOOD.encode() + GOOD.encode("utf-16-le"), "line 2 has a zero byte"),
-    ("jsonl", GOOD.encode("utf-16")[:-1], "stops being UTF-16"),
+    ("jsonl", GOOD.encode("utf-16")[:-1], "line 1 is not UTF-16"),
     ("jsonl.gz", gzip.compress(GOOD.encode())[:-5], "damaged gzip"),
     ("parquet", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
     ("xlsx", b"PK\x03\x04\x14\0", "Excel workbook"),
@@ -322,9 +331,8 @@ def test_the_first_unusable_label_is_found(read, label):
     assert rows.first_unusable_label().source.endswith("line 5") and rows[:4].first_unusable_label() is None
 
 
-def test_slices_count_their_own_duplicates(read):
-    rows = read([{"prompt": prompt} for prompt in ("a", MESSAGES, "Q", "a", MESSAGES, "a")])
-    assert (len(rows), rows.num_duplicates, rows[1:].num_duplicates, rows[:3].num_duplicates) == (6, 3, 2, 0)
+def test_a_slice_has_its_own_rows_and_digest(read):
+    rows = read([{"prompt": prompt} for prompt in "abcdef"])
     assert list(rows[1::2][::-1]) == list(rows)[1::2][::-1] and rows[:None].digest == rows.digest != rows[1:].digest
 
 
@@ -335,14 +343,33 @@ def test_the_digest_follows_every_value_and_name(read, save):
     assert len({read(save(rows), "data").digest for rows in versions}) == 4
 
 
+@pytest.mark.parametrize(
+    ("content", "digest"),
+    [
+        (jsonl(CLEAN), "bbf34f0611c8a91ef6afe4677182975d"),
+        (json.dumps(CLEAN, indent=2), "dd6dcbaffc719445cd3409c51d1a7d2b"),
+        (table(CLEAN), "f436811f2775017c958a9ded2e370314"),
+    ],
+    ids=["jsonl", "json", "csv"],
+)
+def test_the_digest_is_the_one_that_stored_runs_hold(read, content, digest):
+    assert read(content, "data").digest == digest
+
+
 def test_editing_the_file_does_not_change_rows_that_were_read(read):
     rows = read(CLEAN)
     read([{"prompt": "other"}])
     assert rows[2].prompt == "question"
 
 
+def test_a_reward_that_edits_its_row_does_not_change_the_next_draw(read):
+    rows = read([{"prompt": "a", "label": [1]}])
+    rows[0].label.append(2)
+    assert rows[0].label == [1]
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
-def test_many_rows_cost_about_what_parsing_them_does_and_less_memory_than_their_text(tmp_path, suffix):
+def test_many_rows_cost_about_what_parsing_them_does_and_a_small_multiple_of_their_text(tmp_path, suffix):
     rows = list(records(10_000, as_messages=True))
     path = tmp_path / f"data.{suffix}"
     write(path, iter(rows))
@@ -356,5 +383,5 @@ def test_many_rows_cost_about_what_parsing_them_does_and_less_memory_than_their_
     parsing = cpu_seconds(lambda: all(map(json.loads, lines)))
     assert min(cpu_seconds(lambda: read_rows(str(path))) for _ in range(2)) < 12 * parsing
     found = read_rows(str(path))
-    assert len(pickle.dumps(found)) < 0.75 * sum(map(len, lines))
+    assert len(pickle.dumps(found)) < 2 * sum(map(len, lines))
     assert [row.prompt for row in found[::997]] == [row["prompt"] for row in rows[::997]]

@@ -12,7 +12,8 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import constants
 
-from lockstep.rl.data import data_name, read_rows, resolve_data
+from lockstep.rl.data.rows import read_rows
+from lockstep.rl.data.spec import data_name, resolve_data
 from lockstep.rl.errors import UserError
 
 COMMIT = "c0" * 20
@@ -158,6 +159,22 @@ def test_an_unclear_spec_is_refused_with_the_candidates(spec, message):
         read_rows(spec)
 
 
+def test_the_values_of_a_hub_data_set_keep_their_types(monkeypatch):
+    card = "---\nconfigs:\n- {config_name: only, data_dir: tables, data_files: [{split: train, path: a.csv}]}\n---\n"
+    files = {"README.md": card, "tables/a.csv": "prompt,label\nQ,025\nR,1.50\n", "tables/b.csv": "prompt\nS\n"}
+    monkeypatch.setitem(REPOS, "lab/table", list(files))
+    monkeypatch.setitem(globals(), "content", lambda name: files[name].encode())
+    assert [row.label for row in read_rows("lab/table")] == ["025", "1.50"]
+
+
+@pytest.mark.parametrize("configs", ["[main, socratic]", "[{config_name: main}]", "{", "5"])
+def test_without_a_usable_card_the_folders_are_the_configs(tmp_path, caplog, configs):
+    download(tmp_path, "lab/sums")
+    (tmp_path / "lab/sums/README.md").write_text(f"---\nconfigs: {configs}\n---\n")
+    assert files_read("lab/sums:main:test") == [TEST]
+    assert "names decide the splits" in caplog.text
+
+
 def test_a_missing_shard_is_noticed(tmp_path):
     download(tmp_path, "lab/sums")
     (tmp_path / "lab/sums" / SHARDS[1]).unlink()
@@ -203,6 +220,6 @@ def test_a_path_is_made_absolute_and_keeps_a_links_name(tmp_path, monkeypatch):
 
 
 def test_naming_data_imports_nothing_heavy(pytestconfig):
-    code = "import sys, lockstep.rl.data as data; data.data_name(data.resolve_data('a/b')); print(*sys.modules)"
+    code = "import sys, lockstep.rl.data.spec as data; data.data_name(data.resolve_data('a/b')); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath, text=True, timeout=60)
     assert not {"torch", "transformers", "pyarrow", "numpy", "huggingface_hub"} & set(modules.split())

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.rl.chat.format import CHATML, ChatFormat, write_byte_tokenizer
-from lockstep.rl.data import PromptSet, held_out_prompts, read_rows
+from lockstep.rl.data.held_out import held_out_prompts
+from lockstep.rl.data.prompts import PromptSet
+from lockstep.rl.data.rows import read_rows
 from lockstep.rl.errors import UserError
 from lockstep.rl.seeds import derive_seed
 
