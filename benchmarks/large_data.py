@@ -55,7 +55,8 @@ def write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
 
 def measure(path: Path) -> tuple[float, int]:
     """Read a file as a run does. Return the CPU seconds, and the bytes that stay in use."""
-    from lockstep.rl.chat.format import ChatFormat, write_byte_tokenizer
+    from lockstep.rl.chat.byte_tokenizer import write_byte_tokenizer
+    from lockstep.rl.chat.format import ChatFormat
     from lockstep.rl.data.prompts import PromptSet
     from lockstep.rl.data.rows import read_rows
 

@@ -36,6 +36,7 @@ SHORT_COMMANDS = r"ne(?![\^_]) neg neq nexists ngeq nleq nmid not nparallel nu t
 OPERATORS = ("neq", "to")
 CONTEXT = 200  # characters on each side
 
+NEVER_TYPED = re.compile(r"([\b\f])([A-Za-z]{0,20})")  # a backspace or a form feed, and the letters after it
 INTACT = re.compile(r"\\[abfnrtv][a-z]+")
 CLOSES_MATH = re.compile(r"[^$]*(?<!\s)\$(?![\w{($])")
 SPACED_LEFT = re.compile(r"[\w)}] \Z")
@@ -44,7 +45,7 @@ OPERAND = re.compile(r" ?-?(\d+(?![\d:=]| =)|\\)| [A-Za-z](?![A-Za-z]| =)")
 
 
 def _remains(letter: str) -> re.Pattern[str]:
-    """Matches the control character of `letter`, and the rest of a command. A short one's is in the group `short`."""
+    """Return a pattern for `letter`'s control character and the rest of a command. A short one's is `short`."""
 
     def rests(commands: list[str]) -> str:
         return "|".join(command[1:] for command in commands if command[0] == letter) or "(?!)"
@@ -73,11 +74,11 @@ def check_backslashes(name: str, value: Any) -> None:
     Nobody types a backspace or a form feed on purpose, so `"regex:\bword\b"` is refused too.
     """
     for text in strings_in(value):
-        problem = lost_backslash(text)
-        if not problem and (found := re.search(r"([\b\f])([A-Za-z]{0,20})", text)):
-            problem = _describe("b" if found[1] == "\b" else "f", found[2])
-        if problem:
+        if problem := lost_backslash(text):
             raise UserError(f"{name} {problem}")
+        if found := NEVER_TYPED.search(text):
+            letter = "b" if found[1] == "\b" else "f"
+            raise UserError(f"{name} {_describe(letter, found[2])}")
 
 
 def strings_in(value: Any) -> Iterator[str]:
@@ -111,6 +112,7 @@ def _reads_as_latex(command: str, found: re.Match[str]) -> bool:
 
 
 def _describe(letter: str, rest: str) -> str:
+    """Return the message for the escape `letter` followed by the `rest` of its command."""
     character = ESCAPES[letter][1]
     command = f"\\r{rest}" if letter == "n" and rest.startswith("ight") else f"\\{letter}{rest}"
     return (

@@ -41,11 +41,13 @@ def check_adapters_template(adapter: Path, model: Path) -> None:
     """Refuse an adapter that was saved with a chat template which shows a conversation otherwise than the model's."""
     conversation = [{"role": "system", "content": "!"}, *EXCHANGE, {"role": "user", "content": "?"}]
     try:
-        chats = [ChatFormat(folder) for folder in (adapter, model)]
-        own, models = (chat.template and chat.render(conversation) for chat in chats)
-    except UserError:  # it has no tokenizer, or one of the two knows no such conversation
+        adapter_chat = ChatFormat(adapter)
+        model_chat = ChatFormat(model)
+        adapter_text = adapter_chat.template and adapter_chat.render(conversation)
+        model_text = model_chat.template and model_chat.render(conversation)
+    except UserError:  # the adapter has no tokenizer, or one of the two knows no such conversation
         return
-    if own and own != models:
+    if adapter_text and adapter_text != model_text:
         raise UserError(
             f"The adapter {adapter} was saved with another chat template than the model's, so it would be shown other "
             "prompts than it was trained on. Copy its template into the model's folder, or add --other-base."
@@ -75,7 +77,8 @@ def check_shown(chat: ChatFormat, prompt: str | Messages) -> None:
     wanted: dict[str, str] = {}
     for index, message in enumerate(chat.messages(prompt)):
         content = f"message_{index}_text"
-        names = [f"message_{index}_call_{place}_name" for place in range(len(message.get("tool_calls") or ()))]
+        num_calls = len(message.get("tool_calls") or ())
+        names = [f"message_{index}_call_{call}_name" for call in range(num_calls)]
         marked.append({"role": message["role"], "content": content})
         if names:  # templates may drop the words beside a call
             marked[-1]["tool_calls"] = [{"name": name, "arguments": {"a": 1}} for name in names]
@@ -110,7 +113,7 @@ def check_tool_calls(chat: ChatFormat) -> CallStyle:
         return CallStyle(is_bare=False)  # it teaches the tags, and takes earlier calls as the message's text
     calls = read_tool_calls(turn, tools=["probe_tool"])
     if len(calls) == 1 and calls[0].name == "probe_tool" and calls[0].arguments.keys() == given.keys():
-        (call,) = calls
+        call = calls[0]
         words = ("True", "False", "None") if call.arguments["nothing"] == "None" else ("true", "false", "null")
         style = CallStyle(is_bare="<tool_call>" not in turn, words=words)
         try:

@@ -1,6 +1,5 @@
 """Conversations to tokens and back: the tokenizer, the chat template and the tokens that end a turn."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from lockstep.rl.chat.markup import WELL_KNOWN, Markup, own_markup
 from lockstep.rl.chat.quoting import Quoter, is_quoted
@@ -20,6 +18,7 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.model.geometry import read_json
 from lockstep.rl.samples import Messages, Tokens
 
+# A conversation to probe a template with.
 QUESTION = "THE QUESTION"
 ANSWER = "THE ANSWER"
 EXCHANGE = ({"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER})
@@ -57,13 +56,13 @@ class ChatFormat:
 
         added = self.tokenizer.added_tokens_decoder
         added_ids = {token.content: id_ for id_, token in added.items()}
-        self.special = {token.content: id_ for id_, token in added.items() if token.special}
+        special = {token.content for token in added.values() if token.special}
         tags = {name for name in added_ids if TAG.fullmatch(name)}
         between_turns = self._between_turns()
         framing = {name for name in tags - ASSISTANT_TAGS if name in between_turns}
-        self._control = frozenset({*self.special, *framing})
+        self._control = frozenset(special | framing)  # the tokens whose names stay text in any message
         in_template = {name for name in tags if name in ASSISTANT_TAGS or name in str(source)}
-        in_results = self._control | in_template
+        in_results = self._control | in_template  # in a tool's result, the template's other tags stay text too
         self._quoted_in = {"assistant": self._control - ASSISTANT_TAGS, "tool": in_results, "ipython": in_results}
         self._quoter = Quoter(self.codec.backend, {name: added_ids[name] for name in in_results})
 
@@ -87,6 +86,7 @@ class ChatFormat:
         return self.template.apply(messages, self._quoter.quote(tools or self.tools, self._control))
 
     def unquote(self, quoted: str) -> str:
+        """Put the names of tokens back in place of their placeholders."""
         return self._quoter.unquote(quoted)
 
     def messages(self, prompt: str | Messages) -> list[dict[str, Any]]:
@@ -134,6 +134,7 @@ class ChatFormat:
         return xxhash.xxh3_64_hexdigest(repr((self.codec.digest(), self.stop_tokens)).encode())
 
     def _quoted(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a message with placeholders for the token names that stay text in its role."""
         quoted = self._quoter.quote({**message, "content": ""}, self._control)
         names = self._quoted_in.get(message["role"], self._control)
         return quoted | {"content": self._quoter.quote(message["content"], names)}
@@ -151,6 +152,7 @@ class ChatFormat:
         return pieces[1] if len(pieces) > 2 else ""
 
     def _after_answer(self) -> str:
+        """Return the template's text that follows the assistant's last message."""
         if self.template is None:
             return ""
         return self.template.apply(EXCHANGE, add_generation_prompt=False).partition(ANSWER)[2].lstrip()
@@ -179,25 +181,3 @@ def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
     if calls:
         normalized["tool_calls"] = calls
     return normalized
-
-
-SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-BYTE_VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
-CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-
-
-def write_byte_tokenizer(folder: Path, vocab_size: int, template: str = CHATML) -> None:
-    """Write a tokenizer with one token per byte, for models that come without one."""
-    if vocab_size < BYTE_VOCAB_SIZE:
-        raise UserError(f"Without a tokenizer of its own, a model needs a vocab_size of at least {BYTE_VOCAB_SIZE}.")
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: id_ for id_, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}, indent=2) + "\n")

@@ -22,12 +22,15 @@ OPEN_TURN = r"(\s*+[^\n]*?\s*+<think>(\s*</think>)?)?\s*\Z"
 
 @dataclass(frozen=True)
 class Markup:
+    """How to recognize the output of one family of chat templates."""
+
     clue: str  # every text in this markup has it among its `clues`; empty if there is no such string
     opening: str  # a pattern for the start of a conversation
     answering: str  # a pattern for the assistant's header
     needs_both: bool = False  # either alone could be ordinary text
 
     def matches(self, text: str) -> bool:
+        """Whether `text` is in this markup already."""
         opens = re.match(rf"\s*{BOS}?\s*({self.opening})", text, re.DOTALL) is not None
         # After a space or a quote, a header is being talked about.
         standing = "" if self.needs_both else r"(?<![ `'\"])(?<!\A)"

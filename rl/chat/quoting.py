@@ -80,6 +80,6 @@ def _renamed(token: AddedToken, id_: int) -> AddedToken:
 
 @lru_cache(maxsize=16)
 def _any_of(names: Collection[str]) -> re.Pattern[str]:
-    """Matches the longest name, as the tokenizer does."""
+    """Return a pattern that matches the longest of `names`, as the tokenizer does."""
     longest_first = sorted(names, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

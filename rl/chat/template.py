@@ -61,13 +61,14 @@ class ChatTemplate:
             raise UserError(f"The chat template refuses the conversation: {error}") from None
 
     def _shows_tools(self) -> bool:
-        """A template may mention tools, as in its default system prompt, without taking any."""
+        """Whether the template shows the tools that it is given. It may mention tools without taking any."""
         try:
             return "probe_tool" in self._render([{"role": "user", "content": "?"}], [PROBE_TOOL], True)
         except UserError:
             return True  # it reads them, and will say what it objects to if the run has any
 
     def _refuse_randomness(self) -> None:
+        """Refuse a template that draws at random."""
         try:
             words = [(kind, text) for _, kind, text in jinja2.Environment().lex(self.source) if kind != "whitespace"]
         except jinja2.TemplateError as error:

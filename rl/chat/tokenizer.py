@@ -34,7 +34,7 @@ class Codec:
             )
         special = [id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special]
         self._kept: set[str] = set()  # the characters that are known to survive
-        self._lead = sorted(special)[:1] or list(self.encode("a"))
+        self._lead = sorted(special)[:1] or list(self.encode("a"))  # the token that `decode` puts first
         self._lead_length = len(self.backend.decode(self._lead, skip_special_tokens=False))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> tuple[int, ...]:

@@ -29,9 +29,9 @@ EXACT_PARAMETER = re.compile(
     rf"(?=<parameter=[^>\n]+>\n|{EXACT_END.pattern})",
     re.DOTALL,
 )
-# Within a value, this is what a lost or a doubled tag leaves. Text that looks the same is refused with it.
+# What a lost or a doubled tag leaves within a value. Text that looks the same is refused with it.
 MISPLACED_TAG = re.compile(r"\n[ \t]*</?parameter\b|<parameter=[^>\n]+>\r?\n|</parameter>\s*<parameter=[^>\n]+>.")
-# Any other spacing, in which a value may hold none.
+# Any other spacing, in which a value may hold no tags.
 LOOSE_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 LOOSE_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(?:\r?\n)?(.*?)(?:\r?\n)?</parameter>\s*", re.DOTALL)
 UNCLEAR_VALUE = re.compile(r"</?(parameter|function)\b|\n[ \t]+\Z")
@@ -46,6 +46,8 @@ BAD_PARAMETERS = "each <parameter=NAME> needs its </parameter>, with nothing but
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One call in a response, or the reason why it could not be read."""
+
     name: str
     arguments: Mapping[str, Any]
     problem: str | None = None  # why it could not be read
@@ -61,7 +63,7 @@ class CallStyle:
 
 
 class _Malformed(ValueError):
-    """The message is for the model."""
+    """A call that cannot be read. The message is for the model."""
 
 
 def read_tool_calls(
@@ -95,6 +97,7 @@ def plain_call(call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the pairs as a dict, unless a name is given twice."""
     found: dict[str, Any] = {}
     for name, value in pairs:
         if name in found:
@@ -158,7 +161,8 @@ def _read_tagged(response: str, start: int) -> tuple[ToolCall, int]:
     bound = END_OF_CALL.search(response, start)
     assert bound
     try:
-        if found := _read_exact(response, start, bound.end()) or _read_json(response, start):
+        found = _read_exact(response, start, bound.end()) or _read_json(response, start)
+        if found:
             return found
         if not bound[0]:
             raise _Malformed(NOT_CLOSED)
@@ -168,6 +172,7 @@ def _read_tagged(response: str, start: int) -> tuple[ToolCall, int]:
 
 
 def _read_exact(response: str, start: int, bound: int) -> tuple[ToolCall, int] | None:
+    """Read a call in the exact layout of Qwen3.5's template, and return where it ends. None if it is in another."""
     function = EXACT_START.match(response, start)
     if not function or response.find("</function>", start) < 0:
         return None
@@ -187,6 +192,7 @@ def _read_exact(response: str, start: int, bound: int) -> tuple[ToolCall, int] |
 
 
 def _read_loose(body: str) -> ToolCall:
+    """Read a call in Qwen3.5's tags with any spacing."""
     function = LOOSE_FUNCTION.fullmatch(body)
     if not function:
         raise _Malformed(NOT_A_CALL)
@@ -203,6 +209,7 @@ def _read_loose(body: str) -> ToolCall:
 
 
 def _read_json(response: str, start: int) -> tuple[ToolCall, int] | None:
+    """Read a call that is JSON up to its `</tool_call>`, and return where it ends. None if it is not."""
     decoded = _decode(response, len(response) - len(response[start:].lstrip()))
     if decoded is None:
         return None
@@ -212,6 +219,7 @@ def _read_json(response: str, start: int) -> tuple[ToolCall, int] | None:
 
 
 def _decode(text: str, start: int) -> tuple[Any, int] | None:
+    """Return the JSON value that begins at `start` and where it ends, or None if there is none."""
     try:
         return DECODER.raw_decode(text, start)
     except _Malformed:
@@ -221,14 +229,17 @@ def _decode(text: str, start: int) -> tuple[Any, int] | None:
 
 
 def _as_call(value: Any) -> ToolCall:
+    """Return the call that a decoded JSON value stands for."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return _failed(NOT_A_CALL)
     key = "parameters" if "parameters" in value else "arguments"
     if unread := [other for other in value if other not in ("name", key, "id", "type")]:
         return _failed(f'the call has "{unread[0]}"; all its arguments belong in one object, "{key}"')
     arguments = value.get(key)
-    if isinstance(arguments, str) and (decoded := _decode(arguments, 0)) and not arguments[decoded[1] :].strip():
-        arguments = decoded[0]
+    if isinstance(arguments, str):  # OpenAI's form, in which they are JSON text
+        decoded = _decode(arguments, 0)
+        if decoded and not arguments[decoded[1] :].strip():
+            arguments = decoded[0]
     if not isinstance(arguments, dict | None):
         return _failed(NOT_A_CALL)
     return ToolCall(value["name"], arguments or {})
@@ -251,11 +262,15 @@ def _find_bare_calls(answer: str, tools: Collection[str] | None, is_asked_for: b
             decoded = _decode(answer, start.start())
         except _Malformed:
             continue
-        if decoded is None or not isinstance(name := decoded[0].get("name"), str):
+        if decoded is None:
             continue
-        if not any(key in decoded[0] and is_call(name, key) for key in ("parameters", "arguments")):
+        value, end = decoded
+        name = value.get("name")
+        if not isinstance(name, str):
             continue
-        rest = answer[decoded[1] :].lstrip(" \n;,")
+        if not any(key in value and is_call(name, key) for key in ("parameters", "arguments")):
+            continue
+        rest = answer[end:].lstrip(" \n;,")
         if start.start() == 0 or rest in ("", "```", "]") or BARE_START.match(rest):
             calls = _bare_calls(answer[start.start() :])
             is_nested = answer[0] in "{[" and answer[: start.start()].strip() not in ("", "[")
@@ -273,8 +288,9 @@ def _bare_calls(text: str) -> list[ToolCall]:
             decoded = _decode(text, position)
             if decoded is None:
                 raise _Malformed("a call is one JSON object with a name and parameters, and nothing after it")
-            calls.append(_as_call(decoded[0]))
-            separator = SEPARATOR.match(text, decoded[1])
+            value, end = decoded
+            calls.append(_as_call(value))
+            separator = SEPARATOR.match(text, end)
             assert separator
             position = separator.end()
     except _Malformed as problem:

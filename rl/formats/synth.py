@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.rl.chat.format import write_byte_tokenizer
+from lockstep.rl.chat.byte_tokenizer import write_byte_tokenizer
 from lockstep.rl.errors import UserError
 from lockstep.rl.files import new_output
 from lockstep.rl.formats.quantization import CONFIG_KEYS, FORMATS, Format, find_format

@@ -9,7 +9,7 @@ import pytest
 
 import lockstep
 from lockstep.launch.cli import main
-from lockstep.rl.chat.format import CHATML, write_byte_tokenizer
+from lockstep.rl.chat.byte_tokenizer import CHATML, write_byte_tokenizer
 from lockstep.rl.config import Config
 from lockstep.rl.sampling.episodes import blank_sample
 from lockstep.rl.task.task import open_task

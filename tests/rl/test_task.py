@@ -8,7 +8,7 @@ import pytest
 
 from lockstep import Environment, tool
 from lockstep.launch.settings.recipe_files import read_recipe
-from lockstep.rl.chat.format import CHATML
+from lockstep.rl.chat.byte_tokenizer import CHATML
 from lockstep.rl.config import Config
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.adapter_folder import write_adapter_folder
@@ -17,7 +17,7 @@ from lockstep.rl.formats.origin import Origin
 from lockstep.rl.formats.peft_format import Adapter
 from lockstep.rl.task.task import UserCode, open_task
 from tests.models import model_spec
-from tests.rl.test_tool_calls import BARE, template_with
+from tests.rl.chat.test_tool_calls import BARE, template_with
 
 ROW = {"question": "Q", "answer": "1"}
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.rl.chat.format import CHATML, ChatFormat, write_byte_tokenizer
+from lockstep.rl.chat.byte_tokenizer import CHATML, write_byte_tokenizer
+from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.data.held_out import held_out_prompts
 from lockstep.rl.data.prompts import PromptSet
 from lockstep.rl.data.rows import read_rows

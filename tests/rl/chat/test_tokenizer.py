@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from lockstep.rl.chat.format import CHATML, SPECIAL_TOKENS, ChatFormat, write_byte_tokenizer
+from lockstep.rl.chat.byte_tokenizer import CHATML, SPECIAL_TOKENS, write_byte_tokenizer
+from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.errors import UserError
 
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from lockstep import Environment, tool
+from lockstep.rl.chat.byte_tokenizer import CHATML, write_byte_tokenizer
 from lockstep.rl.chat.checks import check_tool_calls, written_call
-from lockstep.rl.chat.format import CHATML, ChatFormat, write_byte_tokenizer
+from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.chat.tool_calls import CallStyle, ToolCall, read_tool_calls
 from lockstep.rl.errors import UserError
 from lockstep.rl.task.environment import use_call_style
