@@ -1,4 +1,7 @@
-"""Settings are keywords with a recipe's names, as in `lora={"rank": 8}`. `reward` and `environment` may be objects."""
+"""The commands as Python functions.
+
+Settings are keywords with a recipe's names, as in `lora={"rank": 8}`. `reward` and `environment` may be objects.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Run:
+    """A finished run."""
+
     folder: Path
     adapter: Path  # in PEFT's format
     metrics: list[dict[str, float]]  # the rows of metrics.jsonl
@@ -25,7 +30,8 @@ def train(recipe: str | Path | None = None, /, **settings: Any) -> Run:
     from lockstep.launch.commands.train import run_job
     from lockstep.rl.run.folder import ADAPTER
 
-    folder = run_job(*_prepare("train", recipe, settings))
+    config, code = _prepare("train", recipe, settings)
+    folder = run_job(config, code)
     return Run(folder.path, folder.path / ADAPTER, folder.history())
 
 
@@ -33,14 +39,16 @@ def evaluate(recipe: str | Path | None = None, /, **settings: Any) -> dict[str, 
     """The `eval/` metrics of `model`, with or without `adapter`, on `eval_data`."""
     from lockstep.launch.commands.evaluate import run_evaluation
 
-    return run_evaluation(*_prepare("eval", recipe, settings))
+    config, code = _prepare("eval", recipe, settings)
+    return run_evaluation(config, code)
 
 
 def check(recipe: str | Path | None = None, /, *, gpu_memory: float | None = None, **settings: Any) -> "Findings":
     """What `train` would do. Print the result, and look at its `problems`."""
     from lockstep.launch.commands.check import run_check
 
-    return run_check(*_prepare("check", recipe, settings), gpu_memory)
+    config, code = _prepare("check", recipe, settings)
+    return run_check(config, code, gpu_memory)
 
 
 def verify(recipe: str | Path | None = None, /, **settings: Any) -> "Verdict":
@@ -52,6 +60,7 @@ def verify(recipe: str | Path | None = None, /, **settings: Any) -> "Verdict":
 
 
 def _prepare(command: "Command", recipe: str | Path | None, settings: Mapping[str, Any]) -> tuple["Config", "UserCode"]:
+    """Resolve the settings, in which a reward or an environment that is an object goes by its name."""
     from lockstep.launch.console import log_to_stdout
     from lockstep.launch.settings.resolve import settings_from
     from lockstep.rl.errors import UserError
@@ -62,7 +71,8 @@ def _prepare(command: "Command", recipe: str | Path | None, settings: Mapping[st
     if objects and command == "train" and settings.get("out") is None:
         raise UserError("Give `out`. A reward or an environment that is an object has no name to tell its runs apart.")
     names = {key: _name(found) for key, found in objects.items()}
-    return settings_from(command, None if recipe is None else str(recipe), {**settings, **names}), UserCode(**objects)
+    config = settings_from(command, None if recipe is None else str(recipe), {**settings, **names})
+    return config, UserCode(**objects)
 
 
 def _name(found: Any) -> str:

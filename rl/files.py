@@ -34,6 +34,7 @@ def read_lines(stream: io.BufferedReader | GzipFile, name: str, max_length: int 
 
 
 def flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -42,13 +43,16 @@ def flush(path: Path) -> None:
 
 
 def require_empty(path: Path) -> None:
+    """Refuses a destination that holds something, or that cannot be a folder."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists and is not an empty folder. Choose another destination.")
-    if file := next((parent for parent in path.parents if parent.is_file()), None):
-        raise UserError(f"{path} cannot be made, because {file} is a file.")
+    for parent in path.parents:
+        if parent.is_file():
+            raise UserError(f"{path} cannot be made, because {parent} is a file.")
 
 
 def write_file(path: Path, text: str) -> None:
+    """Replaces a file's text in one step."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         partial.write_text(text, encoding="utf-8")
@@ -73,7 +77,8 @@ def new_folder(path: Path) -> Iterator[Path]:
             flush(written)
         if path.exists() and any(path.iterdir()):
             for file in sorted(file for file in partial.rglob("*") if file.is_file()):
-                (target := path / file.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
+                target = path / file.relative_to(partial)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(target)
                 flush(target.parent)
         else:

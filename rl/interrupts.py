@@ -10,20 +10,19 @@ from contextlib import contextmanager
 
 ECHO_SECONDS = 2.0  # `timeout` passes a signal on to its command and to the command's group, so it arrives again
 GRACE_SECONDS = 10.0  # from SIGTERM to the forced exit
-LAST_WORDS_SECONDS = 3.0
+CALLBACK_SECONDS = 3.0  # for each callback before the forced exit
 
 _saving = threading.Lock()
-_last_words: list[Callable[[], None]] = []
+_exit_callbacks: list[Callable[[], None]] = []
 
 
 class Terminated(KeyboardInterrupt):
-    pass
+    """The process got SIGTERM."""
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """SIGTERM raises `Terminated`, as Ctrl-C raises `KeyboardInterrupt`."""
-
+    """Makes SIGTERM raise `Terminated` in the block, as Ctrl-C raises `KeyboardInterrupt`."""
     received = []
 
     def interrupt(number: int) -> None:
@@ -41,8 +40,8 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """The first signal takes effect at the end of the block, even one that fails, and a second one at once."""
-    held = list[int]()
+    """Holds a signal back until the block ends, even by an error. A second signal takes effect at once."""
+    held: list[int] = []
 
     def hold(number: int) -> None:
         held.append(number)
@@ -60,19 +59,19 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def saving() -> Iterator[None]:
-    """The forced exit waits for this block, which writes a checkpoint."""
+    """Makes the forced exit wait for the block, which writes a checkpoint."""
     with _saving:
         yield
 
 
 @contextmanager
 def before_forced_exit(callback: Callable[[], None]) -> Iterator[None]:
-    """If the exit is forced during the block, `callback` runs first, on another thread."""
-    _last_words.append(callback)
+    """Runs `callback`, on another thread, before an exit that is forced during the block."""
+    _exit_callbacks.append(callback)
     try:
         yield
     finally:
-        _last_words.remove(callback)
+        _exit_callbacks.remove(callback)
 
 
 def force_exit_after_sigterm() -> None:
@@ -91,24 +90,29 @@ def _watch_for_sigterm(signals: int) -> None:
         pass
     time.sleep(GRACE_SECONDS)
     with _saving:
-        for callback in list(_last_words):
+        for callback in list(_exit_callbacks):
             thread = threading.Thread(target=callback, daemon=True)
             thread.start()
-            thread.join(LAST_WORDS_SECONDS)
+            thread.join(CALLBACK_SECONDS)
         os._exit(128 + signal.SIGTERM)
 
 
 @contextmanager
 def _handling(react: Callable[[int], None]) -> Iterator[Callable[[], None]]:
-    """Echoes are dropped, and an ignored signal stays so. Yields a function that brings the old handlers back early."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    old = {number: handler for number in numbers if (handler := signal.getsignal(number)) != signal.SIG_IGN}
-    last = -math.inf
+    """Calls `react` on Ctrl-C and SIGTERM in the block. Yields a function that brings the old handlers back early.
+
+    A signal's echo is dropped, and an ignored signal stays ignored.
+    """
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
+    old = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+    last_signal_time = -math.inf
 
     def handle(number: int, _: object) -> None:
-        nonlocal last
-        if (now := time.monotonic()) - last >= ECHO_SECONDS:
-            last = now
+        nonlocal last_signal_time
+        now = time.monotonic()
+        if now - last_signal_time >= ECHO_SECONDS:
+            last_signal_time = now
             react(number)
 
     def restore() -> None:

@@ -18,20 +18,26 @@ import psutil
 
 POLL_SECONDS = 0.25
 EXIT_TIMEOUT = 10.0
+# What the driver writes to the script.
+CLUSTER_IS_UP = b"."
+DRIVER_IS_DONE = b"!"
 
 
 @contextmanager
-def reaping(scratch: Path) -> Iterator[Callable[[], object]]:
-    """Watches the children that the driver starts until it calls the yielded function, and all their descendants."""
+def cleaning_up(scratch: Path) -> Iterator[Callable[[], object]]:
+    """Ends the cluster's processes and removes `scratch` after the block, or when the driver dies.
+
+    The cluster is the children that the driver starts until it calls the yielded function, and their descendants.
+    """
     others = [str(child.pid) for child in psutil.Process().children()]
     command = [sys.executable, "-P", __file__, str(scratch), str(os.getpid()), *others]
-    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
-    assert reaper.stdin is not None
-    pipe = reaper.stdin
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    assert watcher.stdin is not None
+    pipe = watcher.stdin
     try:
-        yield lambda: pipe.write(b".")
+        yield lambda: pipe.write(CLUSTER_IS_UP)
     finally:
-        reaper.communicate(b"!", 2 * EXIT_TIMEOUT)
+        watcher.communicate(DRIVER_IS_DONE, 2 * EXIT_TIMEOUT)
 
 
 def _descendants(roots: set[psutil.Process]) -> set[psutil.Process]:
@@ -50,6 +56,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def end_with_descendants(roots: set[psutil.Process]) -> None:
+    """Kills processes and their descendants, and waits for them to go."""
     processes = _descendants(roots)
     for process in processes:
         with suppress(psutil.NoSuchProcess):
@@ -59,25 +66,28 @@ def end_with_descendants(roots: set[psutil.Process]) -> None:
         time.sleep(0.05)
 
 
-def _main(driver: psutil.Process, others: set[int]) -> None:
+def _watch(driver: psutil.Process, others: set[int]) -> None:
+    """Tracks the driver's children, but for `others`, and ends them when the driver is done or dead."""
     roots: set[psutil.Process] = set()
     watched: set[psutil.Process] = set()
     is_starting = True
-    message = b"."
-    while message == b".":
-        has_news = select.select([0], [], [], POLL_SECONDS if is_starting else 8 * POLL_SECONDS)[0]
+    message = CLUSTER_IS_UP
+    while message == CLUSTER_IS_UP:
+        timeout = POLL_SECONDS if is_starting else 8 * POLL_SECONDS
+        readable, _, _ = select.select([sys.stdin], [], [], timeout)
         if is_starting:
             with suppress(psutil.NoSuchProcess):
                 roots |= {child for child in driver.children() if child.pid not in others}
         watched = set(filter(_is_alive, watched | _descendants(roots)))
-        if has_news:
+        if readable:
             is_starting = False
-            message = os.read(0, 1)
+            message = os.read(sys.stdin.fileno(), 1)
 
     end_with_descendants(watched)
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `scancel` sends it to every process
-    _main(psutil.Process(int(sys.argv[2])), {os.getpid(), *map(int, sys.argv[3:])})
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    scratch_folder, driver_id, *other_ids = sys.argv[1:]
+    _watch(psutil.Process(int(driver_id)), {os.getpid(), *map(int, other_ids)})
+    shutil.rmtree(scratch_folder, ignore_errors=True)

@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from lockstep.launch.cluster.cleanup import reaping
+from lockstep.launch.cluster.cleanup import cleaning_up
 from lockstep.launch.cluster.requirements import require_usable_gpus
-from lockstep.rl.config import Config
+from lockstep.rl.config import ClusterConfig
 from lockstep.rl.errors import UserError
 
 CONNECT_TIMEOUT = 10.0
 MAX_CPUS = 4  # Ray starts an idle worker for each. Lockstep's own workers use the cores without reserving them.
 LONGEST_TEMPORARY_ROOT = 24  # characters; the paths of Ray's sockets below it must fit in 107
 
-# Ray reads these on import.
+# Ray reads these variables on import: the first for every cluster, the second for a private one.
 ALWAYS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` it would build a new environment for the workers
     "RAY_DEDUP_LOGS": "0",
@@ -39,16 +39,17 @@ PRIVATE = {
 
 @contextmanager
 def ray_cluster() -> Iterator[None]:
-    """The cluster that RAY_ADDRESS names, as it does in a submitted job; otherwise one on loopback, for this run."""
+    """Joins the cluster that RAY_ADDRESS names, as in a submitted job, or else starts one on loopback for the block."""
     os.environ.update(ALWAYS)
     if _is_connected():
         yield
         return
-    with _joined(address) if (address := _address()) else _private():
+    address = _address()
+    with _joined(address) if address else _private():
         yield
 
 
-def check_own_gpus(config: Config) -> None:
+def check_own_gpus(config: ClusterConfig) -> None:
     """Refuses at once a run that would start a cluster on unusable GPUs. Another cluster's workers check their own."""
     if config.device != "cpu" and not _is_connected() and not _address():
         require_usable_gpus()
@@ -93,6 +94,7 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def _private() -> Iterator[None]:
+    """Starts a cluster that only this process can use, and that ends with it."""
     os.environ.update(PRIVATE)
     import ray
     from ray._private import ray_constants, services
@@ -104,7 +106,7 @@ def _private() -> Iterator[None]:
     Node.start_api_server = lambda *_, **__: None
 
     scratch = _new_scratch()
-    with reaping(scratch) as cluster_is_up:
+    with cleaning_up(scratch) as cluster_is_up:
         with _out_of_reach_of_signals(services):
             _init(
                 address="local",
@@ -129,7 +131,7 @@ def _new_scratch() -> Path:
 
 @contextmanager
 def _out_of_reach_of_signals(services: Any) -> Iterator[None]:
-    """The processes that Ray starts in this block, and their children, get a group of their own and block SIGTERM.
+    """Gives the processes that Ray starts in the block a group of their own, and has them block SIGTERM.
 
     `timeout` signals a whole process group and `scancel` every process, and saving needs the cluster.
     """

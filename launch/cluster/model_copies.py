@@ -18,13 +18,13 @@ PATTERNS = ("*config.json", "*.index.json", "*.safetensors")
 
 
 def model_on(run: Callable[..., Any], folder: Path) -> Path:
-    """Where the worker finds the model. `run(function, *args)` calls on its machine."""
+    """Returns the model's folder on a worker's machine, copied if need be. `run(function, *args)` calls there."""
     if run(_stamps, folder) == _stamps(folder):  # the very same files, so nothing has to be read
         return folder
     wanted = signature(folder)
     if found := run(_find, folder, wanted):
         return found
-    log.info("A worker's machine does not have %s, so it is copied to %s there.", folder, "~/.cache/lockstep/models")
+    log.info("A worker's machine does not have %s, so it is copied to ~/.cache/lockstep/models there.", folder)
     partial = f".{secrets.token_hex(4)}.partial"
     for path in _files(folder):
         with path.open("rb") as file:
@@ -56,7 +56,11 @@ def _cache() -> Path:
 
 
 def _find(folder: Path, wanted: str) -> Path | None:
-    return next((place for place in (folder, _cache() / wanted) if signature(place) == wanted), None)
+    """The folder itself or the cached copy, whichever has the wanted signature on this machine."""
+    for candidate in (folder, _cache() / wanted):
+        if signature(candidate) == wanted:
+            return candidate
+    return None
 
 
 def _append(partial: str, name: str, piece: bytes) -> None:
@@ -66,6 +70,7 @@ def _append(partial: str, name: str, piece: bytes) -> None:
 
 
 def _finish(partial: str, wanted: str) -> Path:
+    """Moves a complete copy to its name in the cache."""
     copy = _cache() / wanted
     if signature(copy) == wanted:  # another run was faster
         shutil.rmtree(_cache() / partial)

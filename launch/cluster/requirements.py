@@ -20,7 +20,7 @@ def gpu_problems() -> list[str]:
     with warnings.catch_warnings(action="ignore"):  # torch warns of what is reported here
         if not torch.cuda.device_count():
             return []
-        problems = _card_problems() if torch.cuda.is_available() else [_driver_problem()]
+        problems = _capability_problems() if torch.cuda.is_available() else [_driver_problem()]
     return problems + _compiler_problems()
 
 
@@ -44,20 +44,20 @@ def _driver_version() -> str | None:
         return None
 
 
-def _card_problems() -> list[str]:
+def _capability_problems() -> list[str]:
     problems = []
     for index in range(torch.cuda.device_count()):
         major, minor = torch.cuda.get_device_capability(index)
         if (major, minor) < MIN_CAPABILITY:
             problems.append(
                 f"GPU {index}, {torch.cuda.get_device_name(index)}, is sm{major}{minor}, and Lockstep needs sm80 "
-                "(Ampere) or newer. CUDA_VISIBLE_DEVICES chooses other cards."
+                "(Ampere) or newer. CUDA_VISIBLE_DEVICES chooses other GPUs."
             )
     return problems
 
 
 def _compiler_problems() -> list[str]:
-    """Triton builds each kernel's launcher as a Python extension."""
+    """What Triton lacks to build each kernel's launcher as a Python extension."""
     problems = []
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):

@@ -15,7 +15,7 @@ from lockstep.launch.cluster.placement import Placement
 from lockstep.launch.cluster.requirements import gpu_problems
 from lockstep.launch.console import printable
 from lockstep.launch.memory import GIB, Estimate, estimate
-from lockstep.rl.config import Config
+from lockstep.rl.config import ClusterConfig, Config
 from lockstep.rl.data.prompts import Survey
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.export.run import export_obstacles
@@ -36,17 +36,26 @@ EXPORTS = {"peft": "for PEFT", "sglang": "--sglang", "merged": "--merge"}
 
 @dataclass(frozen=True)
 class Trial:
+    """What the reward gave for a made-up response."""
+
     response: str
     reward: float | None
     failure: str | None
 
     def __str__(self) -> str:
-        outcome = "failed" if self.failure else "left out" if self.reward is None else f"{self.reward:g}"
+        if self.failure:
+            outcome = "failed"
+        elif self.reward is None:
+            outcome = "left out"
+        else:
+            outcome = f"{self.reward:g}"
         return f"{outcome} for {self.response!r:.100}"
 
 
 @dataclass(frozen=True)
 class Findings:
+    """What a run would do. Print it, and look at its `problems`."""
+
     model: str
     rendered_prompt: str
     label: Any
@@ -82,11 +91,11 @@ class Findings:
             "Quantized": _counts(self.quantized),
             "Exports": "\n".join(f"{EXPORTS[form]}: {why_not or 'works'}" for form, why_not in self.exports.items()),
         }
-        if m := self.memory_gib:
+        if memory := self.memory_gib:
             rows["Memory"] = (
-                f"{m.peak} GiB of {m.available} on {self.device}, and {m.least} at least\n"
-                f"trainer {m.trainer}, recomputing {m.recomputed_layers} layers; "
-                f"sampler {m.sampler}, for {m.max_batch} requests at a time"
+                f"{memory.peak} GiB of {memory.available} on {self.device}, and {memory.least} at least\n"
+                f"trainer {memory.trainer}, recomputing {memory.recomputed_layers} layers; "
+                f"sampler {memory.sampler}, for {memory.max_batch} requests at a time"
             )
         return "\n".join(f"{name:13}" + text.replace("\n", "\n" + " " * 13) for name, text in rows.items())
 
@@ -101,16 +110,17 @@ def print_findings(config: Config, gpu_gib: float | None, as_json: bool) -> None
 
 
 def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | None = None) -> Findings:
-    """`gpu_gib` plans for the fewest GPUs of that size that the layout needs, instead of this machine's devices."""
+    """Find what a run would do. With `gpu_gib`, plan for the fewest GPUs of that size instead of this machine's."""
     if gpu_gib is not None and not 0 < gpu_gib < 1e6:
         raise UserError(f"--gpu-memory is a GPU's size in GiB, such as 80, not {gpu_gib:g}.")
     config = with_stored_settings(config)
     with open_task(config, code, with_weights=False) as task:
         (prompt,) = task.prompts.take(0, 1, config.seed)[0]
-        g = task.model.geometry
+        geometry = task.model.geometry
         thinking = prompt.rendered.rstrip().endswith("<think>")
         trials = _try_reward(task, prompt, thinking)
-        problems = [f"The reward failed on {t.response!r:.100}:\n{t.failure}" for t in trials if t.failure][:1]
+        failed = [trial for trial in trials if trial.failure]
+        problems = [f"The reward failed on {trial.response!r:.100}:\n{trial.failure}" for trial in failed[:1]]
         problems += _try_step(task, prompt)
         if len(trials) > 1 and not problems and all(trial.reward == trials[-1].reward for trial in trials):
             log.warning("The reward scores the label as it does a wrong answer. Is that meant?")
@@ -118,9 +128,9 @@ def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | Non
             problems += gpu_problems()
         device, memory = _plan_memory(config, task, gpu_gib, problems)
         uses_mtp = config.mtp.train or config.rollout.speculate > 0
-        modules = [m for m in task.model.modules if ".visual." not in m and (uses_mtp or not is_mtp(m))]
+        modules = [name for name in task.model.modules if ".visual." not in name and (uses_mtp or not is_mtp(name))]
         return Findings(
-            model=f"{config.model}: {g.family.architecture}, {g.num_layers} layers",
+            model=f"{config.model}: {geometry.family.architecture}, {geometry.num_layers} layers",
             rendered_prompt=prompt.rendered,
             label=prompt.row.label,
             thinking=thinking,
@@ -141,22 +151,25 @@ def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | Non
 
 
 def _try_reward(task: Task, prompt: Prompt, thinking: bool) -> list[Trial]:
+    """Score the label as a response, bare and boxed, and then a wrong answer."""
     label = prompt.row.label[0] if isinstance(prompt.row.label, list) and prompt.row.label else prompt.row.label
     answers = [WRONG] if label is None else [str(label), f"The answer is \\boxed{{{label}}}.", WRONG]
     samples = [_sample(task, prompt, f"</think>\n\n{answer}" if thinking else answer) for answer in answers]
     pending = [task.score(sample, task.environment) for sample in samples]
-    return [Trial(one.sample.response, one.reward, one.failure) for one in (each.result() for each in pending)]
+    results = [future.result() for future in pending]
+    return [Trial(scored.sample.response, scored.reward, scored.failure) for scored in results]
 
 
 def _try_step(task: Task, prompt: Prompt) -> list[str]:
-    if task.environment and (
-        failure := task.pool.submit(take_step, task.environment, _sample(task, prompt, WRONG)).exception()
-    ):
-        return [f"The environment's step failed on {WRONG!r}:\n{failure}"]
-    return []
+    """Have the environment answer a wrong response, and return the problem if it fails."""
+    if not task.environment:
+        return []
+    failure = task.pool.submit(take_step, task.environment, _sample(task, prompt, WRONG)).exception()
+    return [f"The environment's step failed on {WRONG!r}:\n{failure}"] if failure else []
 
 
 def _sample(task: Task, prompt: Prompt, response: str) -> Sample:
+    """A sample with this response, as if the model had drawn it."""
     tokens = task.chat.encode(response) + task.chat.stop_tokens[-1:]
     sample = replace(
         blank_sample(prompt, 0, 0), response=response, response_tokens=tokens, logprobs=(-1.0,) * len(tokens)
@@ -166,11 +179,11 @@ def _sample(task: Task, prompt: Prompt, response: str) -> Sample:
 
 
 def _plan_memory(config: Config, task: Task, gpu_gib: float | None, problems: list[str]) -> tuple[str, Estimate | None]:
-    sides = config.trainer.num_ranks, config.rollout.replicas * config.rollout.tp
-    count = (sum if config.placement == "separate" else max)(sides) if gpu_gib else torch.cuda.device_count()
-    if config.device == "cuda" and not count:
+    """Return the devices, in words, and the run's memory on each. Adds to `problems` if it does not fit."""
+    num_gpus = _fewest_gpus(config) if gpu_gib else torch.cuda.device_count()
+    if config.device == "cuda" and not num_gpus:
         raise UserError("--device cuda, but this machine has no GPU. Plan for one with --gpu-memory GIB.")
-    placement = Placement.choose(replace(config, device="cuda") if gpu_gib else config, count, count)
+    placement = Placement.choose(replace(config, device="cuda") if gpu_gib else config, num_gpus, num_gpus)
     if placement.device == "cuda" and not gpu_gib and not torch.cuda.is_available():
         return str(placement), None
     memory = int(gpu_gib * GIB) if gpu_gib else total_memory(torch.device(placement.device))
@@ -185,8 +198,21 @@ def _plan_memory(config: Config, task: Task, gpu_gib: float | None, problems: li
     return str(placement), found
 
 
+def _fewest_gpus(config: ClusterConfig) -> int:
+    num_sampler_gpus = config.rollout.replicas * config.rollout.tp
+    if config.placement == "separate":
+        return config.trainer.num_ranks + num_sampler_gpus
+    return max(config.trainer.num_ranks, num_sampler_gpus)
+
+
 def _kinds(modules: Iterable[str]) -> dict[str, int]:
-    return dict(Counter("mtp." * is_mtp(m) + "experts." * (".experts." in m) + leaf(m) for m in modules))
+    """Count modules by kind, such as q_proj or mtp.experts.up_proj."""
+    counts: Counter[str] = Counter()
+    for module in modules:
+        mtp = "mtp." if is_mtp(module) else ""
+        experts = "experts." if ".experts." in module else ""
+        counts[mtp + experts + leaf(module)] += 1
+    return dict(counts)
 
 
 def _counts(counts: Mapping[str, int]) -> str:

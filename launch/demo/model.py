@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lockstep.rl.chat.format import BYTE_VOCAB_SIZE, ChatFormat, write_byte_tokenizer
+from lockstep.rl.chat.byte_tokenizer import BYTE_VOCAB_SIZE, write_byte_tokenizer
+from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.quantization import Format, Quantized
 from lockstep.rl.formats.synth import random_tensor, write_checkpoint
@@ -59,14 +60,15 @@ MODEL = {
 
 
 def build_model(folder: Path, numbers: list[str], generator: random.Random, with_mtp: bool) -> None:
-    """An MTP head is taught afterwards to guess one token further. It changes no other weight."""
+    """Teach the model and write it to `folder`. An MTP head is taught afterwards, and changes no other weight."""
     folder.mkdir()
     write_byte_tokenizer(folder, BYTE_VOCAB_SIZE, TEMPLATE)
     chat = ChatFormat(folder)
     config = MODEL | ({"mtp_num_hidden_layers": 1} if with_mtp else {})
 
     def lessons() -> Tensor:
-        texts = [f"{n}={_teacher(n, generator)}<|im_end|>" for n in generator.choices(numbers, k=TEACHING_BATCH)]
+        chosen = generator.choices(numbers, k=TEACHING_BATCH)
+        texts = [f"{number}={_teacher(number, generator)}<|im_end|>" for number in chosen]
         return torch.tensor(chat.encode("".join(texts))).view(TEACHING_BATCH, -1)
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -79,12 +81,15 @@ def build_model(folder: Path, numbers: list[str], generator: random.Random, with
 
 @dataclass(frozen=True)
 class _Student:
+    """The source of a checkpoint's tensors: random weights plus what teaching has added."""
+
     updates: dict[str, Tensor]
 
     def dense(self, name: str, shape: Shape) -> Tensor:
-        """The embedding and the head stay as they are, so they are made large enough to tell tokens apart firmly."""
+        # The embedding and the head are not taught, so they are made large enough to tell tokens apart firmly.
         scale = {"model.embed_tokens.weight": HIDDEN**0.5, "lm_head.weight": 2}.get(name, 1)
-        return (random_tensor(name, shape, zero_centred=True, seed=0) * scale + self.updates.get(name, 0)).bfloat16()
+        start = random_tensor(name, shape, zero_centred=True, seed=0) * scale
+        return (start + self.updates.get(name, 0)).bfloat16()
 
     def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]:
         return form.pack(Quantized.nearest(self.dense(name, shape), group_size))
@@ -101,7 +106,9 @@ def _teach_model(base: Path, lessons: Callable[[], Tensor]) -> dict[str, Tensor]
     decoder = Decoder(Weights(ModelSpec(base, adapter), CPU))
 
     def loss(tokens: Tensor) -> Tensor:
-        return _answer_loss(decoder(tokens[:, :-1].flatten(), _whole(tokens[:, :-1])), decoder.head, tokens)
+        inputs = tokens[:, :-1]
+        hidden = decoder(inputs.flatten(), _whole(inputs))
+        return _answer_loss(hidden, decoder.head, tokens)
 
     return _fit(decoder, adapter, lambda: loss(lessons()))
 
@@ -113,9 +120,12 @@ def _teach_head(base: Path, lessons: Callable[[], Tensor]) -> dict[str, Tensor]:
     head = MtpHead(weights)
 
     def loss(tokens: Tensor) -> Tensor:
+        inputs = tokens[:, :-2]
+        sequences = _whole(inputs)
         with torch.no_grad():
-            hidden = decoder(tokens[:, :-2].flatten(), rows := _whole(tokens[:, :-2]))
-        return _answer_loss(head(decoder.embedding[tokens[:, 1:-1].flatten()], hidden, rows), decoder.head, tokens)
+            hidden = decoder(inputs.flatten(), sequences)
+        next_embeddings = decoder.embedding[tokens[:, 1:-1].flatten()]
+        return _answer_loss(head(next_embeddings, hidden, sequences), decoder.head, tokens)
 
     return _fit(head, adapter, lambda: loss(lessons()))
 
@@ -125,7 +135,7 @@ def _whole(tokens: Tensor) -> Sequences:
 
 
 def _answer_loss(hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:
-    """The answer is the second half of a lesson, and the last rows of `hidden` predict it."""
+    """The cross-entropy of each lesson's second half, its answer, which the last rows of `hidden` predict."""
     length = tokens.shape[1] // 2
     rows = hidden.unflatten(0, (len(tokens), -1))[:, -length:].flatten(0, 1)
     return -ops.token_logprobs(rows, head, tokens[:, -length:].flatten(), 1.0).mean()
@@ -134,7 +144,7 @@ def _answer_loss(hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:
 def _fit(model: torch.nn.Module, adapter: AdapterSpec, loss: Callable[[], Tensor]) -> dict[str, Tensor]:
     """Supervised training of a full-rank adapter. Returns what it adds to each weight."""
     start = adapter.fresh(seed=0)
-    masters = dict[str, torch.nn.Parameter]()
+    masters: dict[str, torch.nn.Parameter] = {}
     for projection in projections(model):
         projection.load_adapter(start)
         projection.add_masters()

@@ -31,7 +31,7 @@ def reward(sample: Sample) -> float:
 
 
 def on_a_usable_device(config: Config) -> Config:
-    """The demo's model is small enough for a CPU, so an unusable GPU need not stop it."""
+    """Move the demo to the CPU if --device is auto and the GPU cannot be used. Its model is small enough."""
     problems = gpu_problems() if config.device == "auto" else []
     if not problems:
         return config

@@ -90,7 +90,7 @@ def apply_flags(defaults: Config, flags: Sequence[str], command: str) -> Config:
     recipes = "RECIPE|RUN|CHECKPOINT" if command in ("eval", "verify") else "RECIPE"
     synopsis = f"lockstep {command} [{recipes}]"
     if "--help" in flags or "-h" in flags:
-        shown = narrow(replace(defaults, reward=hide_secrets(defaults.reward)), HELP[command])
+        shown: object = narrow(replace(defaults, reward=hide_secrets(defaults.reward)), HELP[command])
         tyro.cli(HELP[command], args=["--help"], default=shown, prog=synopsis)
     parsed = tyro.cli(Config, args=_capitalize_switches(flags), default=defaults, prog=synopsis)
     return merge(parsed, {})  # tyro checks no range

@@ -5,7 +5,7 @@ Run it as `python -m lockstep.launch.settings.reference`.
 
 import re
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -19,16 +19,18 @@ TABLE = re.compile(r"(?<=\n\|---\|---\|).*\n(\|.*\n)*")
 
 
 def _settings(section: Any, prefix: str = "") -> Iterator[str]:
-    for name in (field.name for field in fields(section)):
+    """Yield the table's row for each setting of a section."""
+    for name, hint in get_type_hints(type(section)).items():
         value = getattr(section, name)
-        hint = get_type_hints(type(section))[name]
         if is_dataclass(value):
             yield from _settings(value, f"{prefix}{name}.")
             continue
-        values = value if isinstance(value, tuple) else [value]
-        default = " ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in values if v is not None)
-        choices = [c for option in (hint, *get_args(hint)) if get_origin(option) is Literal for c in get_args(option)]
-        meaning = f"One of {', '.join(choices)}. " * bool(choices) + str(get_field_docstring(type(section), name, ()))
+        items = value if isinstance(value, tuple) else [value]
+        default = " ".join(f"{item:g}" if isinstance(item, float) else str(item) for item in items if item is not None)
+        meaning = get_field_docstring(type(section), name, ())
+        for option in (hint, *get_args(hint)):
+            if get_origin(option) is Literal:
+                meaning = f"One of {', '.join(get_args(option))}. {meaning}"
         yield f"| `{flag(prefix + name)}` | {default} | {meaning} |\n"
 
 

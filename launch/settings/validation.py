@@ -22,15 +22,13 @@ EXPECTED = {  # by the type of pydantic's error
     "bool_parsing": "true or false",
     "literal_error": "{expected}",
     "dataclass_type": "a table",
-    "too_long": "a list of {max_length} values",
-    "missing": "a longer list",
 }
 OUT_OF_RANGE = ("greater_than_equal", "less_than_equal", "finite_number")
 
 
 def setting_types(section: type = Config, prefix: str = "") -> dict[str, Any]:
     """The type of every setting, by dotted key."""
-    types = {}
+    types: dict[str, Any] = {}
     for name, hint in get_type_hints(section, include_extras=True).items():
         if isinstance(hint, type) and is_dataclass(hint):
             types |= setting_types(hint, f"{prefix}{name}.")
@@ -96,6 +94,8 @@ def _explain(error: Mapping[str, Any]) -> str:
         return f"{key} is not a setting." + "".join(f" Did you mean {close}?" for close in _closest(key.lower()))
     if kind in OUT_OF_RANGE:
         return f"{flag(key)} must be {_range_of(setting_types()[key]) or 'finite'}, not {error['input']}."
+    if kind in ("too_long", "missing"):
+        return f"{key} must be a list of {len(get_args(setting_types()[key]))} values, not {error['input']}."
     if kind in EXPECTED:
         expected = EXPECTED[kind].format_map(error.get("ctx", {}))
         return f"{key} must be {expected}, not {error['input']!r:.200}."

@@ -1,5 +1,6 @@
 """Checkpoints: safetensors and JSON under serving names, independent of the trainer's layout."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -18,6 +19,7 @@ from torch import Tensor
 from lockstep.rl.errors import UserError
 from lockstep.rl.files import PARTIAL, new_folder, write_file
 from lockstep.rl.flat_tensors import FlatTensors, in_buckets
+from lockstep.rl.formats.stored_settings import from_stored, names_moved_reward, to_stored
 from lockstep.rl.protocols import TrainerState
 
 FORMAT = 2
@@ -25,6 +27,7 @@ CHECKPOINTS = "checkpoints"
 STATE = "state.json"
 SHARD_BYTES = 1 << 30
 MOMENTS = ("exp_avg", "exp_avg_sq")
+REWARD_DIGESTS = ("reward's file", "reward's code")
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,16 @@ class Identity:
 
 @dataclass(frozen=True)
 class Position:
+    """How far a run has come."""
+
     step: int = 0
     data: int = 0  # in the stream of prompts
 
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint in memory."""
+
     identity: Identity
     position: Position
     settings: Mapping[str, Any]  # as a recipe's table; the learning-rate schedule is a function of these and the step
@@ -62,17 +69,17 @@ class StateFile(BaseModel):
     step: int
     data_position: int
     num_updates: int
-    num_mtp_updates: int = 0
-    is_temporary: bool = False
+    num_mtp_updates: int
+    is_temporary: bool = False  # format 1 has none
     settings: dict[str, Any]
     digests: dict[str, str]
-    unlogged: dict[str, int | float] | None = None
+    unlogged: dict[str, int | float] | None
     identity: Identity
     checksums: dict[str, str]
 
 
 class DamagedCheckpoint(Exception):
-    pass
+    """A checkpoint cannot be read. The message says why."""
 
 
 class MissingFile(DamagedCheckpoint):
@@ -99,14 +106,17 @@ def checkpoint_paths(run: Path) -> list[Path]:
 
 
 def write_checkpoint(path: Path, saved: Saved) -> None:
+    """Writes a checkpoint, which appears whole or not at all."""
     trainer = saved.trainer
-    bundles = {"masters": trainer.masters}
-    bundles |= dict(zip(MOMENTS, trainer.moments or (), strict=False))
-    bundles |= {f"earlier_{age}": bundle for age, bundle in enumerate(trainer.earlier, 1)}
+    by_kind = {"masters": trainer.masters}
+    if trainer.moments:
+        by_kind.update(zip(MOMENTS, trainer.moments, strict=True))
+    for age, adapter in enumerate(trainer.earlier, 1):
+        by_kind[f"earlier_{age}"] = adapter
     with new_folder(path) as folder:
-        for kind, bundle in bundles.items():
-            tensors = bundle.tensors()
-            for number, names in enumerate(in_buckets(bundle.shapes, 4, SHARD_BYTES), 1):
+        for kind, flat in by_kind.items():
+            tensors = flat.tensors()
+            for number, names in enumerate(in_buckets(flat.shapes, torch.float32.itemsize, SHARD_BYTES), 1):
                 save_file({name: tensors[name].clone() for name in names}, folder / f"{kind}-{number:05}.safetensors")
         state = StateFile(
             format=FORMAT,
@@ -139,16 +149,21 @@ def read_state(path: Path) -> StateFile:
     try:
         content = json.loads((path / STATE).read_bytes())
         check_format(content, path)
-        return StateFile.model_validate(content)
+        state = StateFile.model_validate(content)
     except FileNotFoundError:
         raise MissingFile(f"{STATE} is missing") from None
     except UserError:
         raise
     except ValueError:
         raise DamagedCheckpoint(f"{STATE} is incomplete") from None
+    if names_moved_reward(state.settings):  # its file is another, and it is the same reward
+        state.digests = {name: digest for name, digest in state.digests.items() if name not in REWARD_DIGESTS}
+    state.settings = from_stored(state.settings)
+    return state
 
 
 def read_checkpoint(path: Path) -> Saved:
+    """Reads a checkpoint and verifies its checksums. Raises `DamagedCheckpoint` if it is not whole."""
     state = read_state(path)
     tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, checksum in state.checksums.items():
@@ -156,7 +171,8 @@ def read_checkpoint(path: Path) -> Saved:
             raise MissingFile(f"{name} is missing")
         if _checksum(path / name) != checksum:
             raise DamagedCheckpoint(f"{name} is not as it was written")
-        tensors[name.rpartition("-")[0]] |= load_file(path / name)
+        kind = name.rpartition("-")[0]
+        tensors[kind] |= load_file(path / name)
     return Saved(
         identity=state.identity,
         position=Position(state.step, state.data_position),
@@ -177,7 +193,8 @@ def prune_checkpoints(run: Path, keep: int | None) -> None:
             is_temporary = read_state(path).is_temporary
         except DamagedCheckpoint:
             continue
-        num_kept += not is_temporary
+        if not is_temporary:
+            num_kept += 1
         is_surplus = is_temporary or (keep is not None and num_kept > keep)
         if is_surplus and index > 0:
             hidden = path.rename(path.with_name(f".{path.name}{PARTIAL}"))  # a kill leaves no half of a checkpoint
@@ -185,7 +202,8 @@ def prune_checkpoints(run: Path, keep: int | None) -> None:
 
 
 def _write_state(path: Path, state: StateFile) -> None:
-    write_file(path / STATE, json.dumps(state.model_dump(), indent=1) + "\n")
+    content = state.model_dump() | {"settings": to_stored(state.settings)}
+    write_file(path / STATE, json.dumps(content, indent=1) + "\n")
 
 
 def _trainer_state(state: StateFile, tensors: Mapping[str, Mapping[str, Tensor]]) -> TrainerState:
@@ -193,9 +211,8 @@ def _trainer_state(state: StateFile, tensors: Mapping[str, Mapping[str, Tensor]]
     if missing := [kind for kind in needed if kind not in tensors]:
         raise DamagedCheckpoint(f"{STATE} lists no {missing[0]}")
     masters, *moments = (FlatTensors.of(tensors[kind], torch.float32) for kind in needed)
-    earlier: list[FlatTensors] = []
-    while (kind := f"earlier_{len(earlier) + 1}") in tensors:
-        earlier.append(FlatTensors.of(tensors[kind], torch.bfloat16))
+    num_earlier = sum(kind.startswith("earlier_") for kind in tensors)
+    earlier = [FlatTensors.of(tensors[f"earlier_{age}"], torch.bfloat16) for age in range(1, num_earlier + 1)]
     return TrainerState(
         masters=masters,
         moments=(moments[0], moments[1]) if moments else None,
@@ -206,8 +223,5 @@ def _trainer_state(state: StateFile, tensors: Mapping[str, Mapping[str, Tensor]]
 
 
 def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

@@ -1,9 +1,9 @@
 """run.json, and whether a folder's run is the one that a command asks for."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -17,11 +17,14 @@ RUN = "run.json"
 
 @dataclass(frozen=True)
 class RunFile:
+    """The content of run.json."""
+
     identity: Identity
     saved_step: int | None  # of the latest checkpoint that was written, or 0; format 1 does not say
 
 
 def read_run_file(run: Path) -> RunFile | None:
+    """Reads a run's run.json. Returns None if the folder has none."""
     path = run / RUN
     if not path.exists():
         return None
@@ -29,7 +32,8 @@ def read_run_file(run: Path) -> RunFile | None:
         content = json.loads(path.read_bytes())
         check_format(content, path)
         identity = TypeAdapter(Identity).validate_python(content)
-        return RunFile(identity, TypeAdapter(int | None).validate_python(content.get("saved_step")))
+        saved_step: int | None = TypeAdapter(int | None).validate_python(content.get("saved_step"))
+        return RunFile(identity, saved_step)
     except UserError:
         raise
     except ValueError:
@@ -46,9 +50,6 @@ def write_run_file(run: Path, identity: Identity, saved_step: int) -> None:
 def describe_mismatch(old: Identity, new: Identity, run: Path, model: str | None) -> str | None:
     """Why a run with the identity `old` cannot go on as `new`, or None if it can."""
     advice = f"Use the settings in {run / 'config.toml'}, or choose another --out."
-    module = next(
-        (name for name in {**old.adapter, **new.adapter} if old.adapter.get(name) != new.adapter.get(name)), None
-    )
     had_mtp = any(map(is_mtp, old.adapter))
     if old.model_fingerprint == new.model_fingerprint and had_mtp != any(map(is_mtp, new.adapter)):
         return (
@@ -57,12 +58,13 @@ def describe_mismatch(old: Identity, new: Identity, run: Path, model: str | None
         )
     if old.model_fingerprint != new.model_fingerprint or old.model_digest not in (None, new.model_digest):
         return f"The run in {run} was trained on another model than {model}. {advice}"
-    if module is not None:
-        was = _describe(old.adapter.get(module))
-        now = _describe(new.adapter.get(module))
-        return f"The run in {run} has another adapter shape: {module} had {was}, now {now}. {advice}"
+    for module in [*old.adapter, *new.adapter]:
+        if old.adapter.get(module) != new.adapter.get(module):
+            was = _describe(old.adapter.get(module))
+            now = _describe(new.adapter.get(module))
+            return f"The run in {run} has another adapter shape: {module} had {was}, now {now}. {advice}"
     return None
 
 
-def _describe(lora: Any) -> str:
+def _describe(lora: Mapping[str, float] | None) -> str:
     return f"rank {lora['rank']} and alpha {lora['alpha']:g}" if lora else "no adapter"

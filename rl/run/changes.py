@@ -18,7 +18,7 @@ class Change:
 
 
 def read_changes(run: Path) -> list[Change]:
-    """In the order of their steps."""
+    """Reads a run's changes, in the order of their steps."""
     path = run / CHANGES
     try:
         return [Change(**entry) for entry in json.loads(path.read_bytes())]

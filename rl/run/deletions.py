@@ -1,6 +1,5 @@
 """Refuses a run whose latest checkpoint was deleted. Going on would wipe its later metrics, samples and adapter."""
 
-import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,10 +8,11 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.formats.adapter_folder import RUN_ADAPTER, load_adapter
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.run_file import RUN
+from lockstep.rl.formats.stored_settings import read_settings
 
 
 def refuse_to_drop_saved_steps(run: Path, saved_step: int, found_step: int) -> None:
-    """`saved_step` is the last that the run saved, and `found_step` the last whose checkpoint is there, or 0."""
+    """Refuses to go on from `found_step`, the last with a checkpoint or 0, if the run saved a later `saved_step`."""
     adapter = run / RUN_ADAPTER
     way_out = f"go on from its adapter, with --adapter {adapter} and" if adapter.exists() else "start again with"
     if not found_step and (saved_step or adapter.exists()):
@@ -36,7 +36,7 @@ def saved_step_of_format_1(run: Path, logged_steps: Sequence[int], checkpoint: P
         if checkpoint and load_adapter(checkpoint, model).digest() == load_adapter(run / RUN_ADAPTER, model).digest():
             return 0
     with suppress(OSError, ValueError, KeyError):
-        settings = tomllib.loads((run / "config.toml").read_text("utf-8"))
+        settings = read_settings(run)
         every = settings["save_every"]
         if settings["steps"] in logged_steps:
             return settings["steps"]

@@ -1,4 +1,4 @@
-"""A run's folder.
+"""A run's folder: opening it to go on, rewinding it to its last checkpoint, and saving to it.
 
 A checkpoint appears only after its step's samples are on disk, and it holds the step's metrics. Resuming drops whatever
 came after the last one. So a run that is killed at any moment continues into the same files as one that was not.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from lockstep.rl.config import Config, to_table, to_toml
+from lockstep.rl.config import Config, to_table
 from lockstep.rl.errors import UserError
 from lockstep.rl.files import PARTIAL, flush, write_file
 from lockstep.rl.formats import run_checkpoint as checkpoints
@@ -33,6 +33,7 @@ from lockstep.rl.formats.run_checkpoint import (
     step_of,
 )
 from lockstep.rl.formats.run_file import RunFile, describe_mismatch, read_run_file, write_run_file
+from lockstep.rl.formats.stored_settings import CONFIG, write_settings
 from lockstep.rl.layouts import split_of
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.protocols import TrainerState
@@ -45,12 +46,13 @@ from lockstep.rl.run.sample_files import EVALUATIONS, SAMPLES
 
 log = logging.getLogger(__name__)
 
-CONFIG = "config.toml"
 METRICS = "metrics.jsonl"
 ADAPTER = "adapter"
 
 
 class RunFolder:
+    """The folder that --out names, with its latest whole checkpoint as `saved`."""
+
     def __init__(self, config: Config, model: Checkpoint, adapter: AdapterSpec, digests: Mapping[str, str]) -> None:
         """Reads the folder, and refuses to go on where that would lose or misreport work. Only `rewind` changes it."""
         assert config.out is not None
@@ -60,7 +62,7 @@ class RunFolder:
         self.digests = digests
         self.damaged: dict[Path, DamagedCheckpoint] = {}
         self.saved = self._latest_checkpoint()
-        stored_split = self.saved.settings.get("split", 1) if self.saved else None
+        stored_split = self.saved.settings["split"] if self.saved else None
         self.config = replace(config, split=split_of(config, stored_split))
         run_file = read_run_file(self.path)
         if run_file:
@@ -89,25 +91,18 @@ class RunFolder:
         return self.position.step >= self.config.steps and self.unlogged is None
 
     def rewind(self) -> list[Metrics]:
-        """Make the folder what it was right after its last checkpoint. Returns the metrics up to there."""
+        """Makes the folder what it was right after its last checkpoint. Returns the metrics up to there."""
         write_run_file(self.path, self.identity, self.position.step)
-        while self.damaged:
-            path, _ = self.damaged.popitem()
-            path.rename(path.with_name(f"damaged-{secrets.token_hex(2)}-{path.name}"))
-        for name in (SAMPLES, EVALUATIONS, CHECKPOINTS):
-            for path in (self.path / name).glob(f".*{PARTIAL}"):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-        last = self.position.step if self.saved else -1
-        for path in [*(self.path / SAMPLES).glob("step-*.jsonl"), *(self.path / EVALUATIONS).glob("step-*.jsonl")]:
-            if step_of(path) > last:
-                path.unlink()
-        if self.saved and (unlogged := self.unlogged):
+        self._clear_unsaved_files()
+        last_logged_step = self.position.step if self.saved else -1
+        unlogged = self.unlogged
+        if self.saved and unlogged:
             self._update_checkpoint(replace(self.saved, unlogged=unlogged))
-            last -= 1  # the step is logged with its evaluation
-        history = [row for row in self.history() if row["step"] <= last]
+            last_logged_step -= 1  # the step is logged with its evaluation
+        history = [row for row in self.history() if row["step"] <= last_logged_step]
         write_file(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in history))
         if not self.is_finished:  # else nothing will run under these settings
-            write_file(self.path / CONFIG, to_toml(self.config))
+            write_settings(self.path, to_table(self.config))
         if self.saved:
             self._record_changes(self.saved)
             self._follow_checkpoint(self.saved)
@@ -129,6 +124,7 @@ class RunFolder:
         return rows
 
     def write_metrics(self, metrics: Metrics) -> None:
+        """Appends a step's row to metrics.jsonl."""
         with (self.path / METRICS).open("a") as file:
             file.write(json.dumps(metrics) + "\n")
         flush(self.path / METRICS)
@@ -153,11 +149,27 @@ class RunFolder:
             checkpoints.prune_checkpoints(self.path, self.config.keep_checkpoints)
 
     def write_report(self) -> None:
-        """It can be made again from the other files, so failing to write it stops nothing and hides no other error."""
+        """Writes report.html. It can be made again, so a failure only warns, and hides no other error."""
         try:
             write_report(self.path)
         except (OSError, UserError) as error:
             log.warning("The report was not written: %s", error)
+
+    def _clear_unsaved_files(self) -> None:
+        """Sets damaged checkpoints aside, and deletes half-written files and the samples after the checkpoint."""
+        while self.damaged:
+            path, _ = self.damaged.popitem()
+            path.rename(path.with_name(f"damaged-{secrets.token_hex(2)}-{path.name}"))
+        for name in (SAMPLES, EVALUATIONS, CHECKPOINTS):
+            for path in (self.path / name).glob(f".*{PARTIAL}"):
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+        for name in (SAMPLES, EVALUATIONS):
+            for path in list((self.path / name).glob("step-*.jsonl")):
+                if self.saved is None or step_of(path) > self.position.step:
+                    path.unlink()
 
     def _checkpoint_path(self, step: int) -> Path:
         return self.path / CHECKPOINTS / f"step-{step:06}"
@@ -176,6 +188,7 @@ class RunFolder:
         checkpoints.prune_checkpoints(self.path, self.config.keep_checkpoints)
 
     def _latest_checkpoint(self) -> Saved | None:
+        """Reads the latest whole checkpoint, and notes the later ones in `damaged`."""
         paths = checkpoint_paths(self.path)
         for path in paths:
             try:
@@ -188,6 +201,7 @@ class RunFolder:
         return None
 
     def _agree_on_identity(self, run_file: RunFile | None) -> Identity:
+        """Returns the run's identity. Refuses a folder that holds another run, or files of something else."""
         shape = {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in self.adapter.modules.items()}
         new = Identity(secrets.token_hex(4), self.model.fingerprint(), shape, self.model.digest())
         if self.saved:
@@ -207,17 +221,18 @@ class RunFolder:
         raise UserError(mismatch)
 
     def _refuse_deleted_checkpoints(self, run_file: RunFile) -> None:
-        """The steps of one that is only corrupted are taken again."""
+        """Refuses a run that lacks its latest checkpoint. If that is only corrupted, its steps are taken again."""
         saved_step = run_file.saved_step
         if saved_step is None:
             checkpoint = self._checkpoint_path(self.position.step) if self.saved else None
             logged_steps = [int(row["step"]) for row in self.history()]
             saved_step = saved_step_of_format_1(self.path, logged_steps, checkpoint, self.model)
         corrupted = [path for path, reason in self.damaged.items() if not isinstance(reason, MissingFile)]
-        refuse_to_drop_saved_steps(self.path, saved_step, max([self.position.step, *map(step_of, corrupted)]))
+        found_step = max([self.position.step, *map(step_of, corrupted)])
+        refuse_to_drop_saved_steps(self.path, saved_step, found_step)
 
     def _refuse_another_end(self) -> None:
-        """A run that has nothing left to do would pass its old result off as that of the new settings."""
+        """Refuses other settings for a run with no step left, which would pass its old result off as theirs."""
         step = self.position.step
         if step > self.config.steps:
             raise UserError(
@@ -234,15 +249,20 @@ class RunFolder:
             )
 
     def _record_changes(self, saved: Saved) -> None:
-        """Those recorded at or after the checkpoint's step were undone with the steps that they applied to."""
+        """Records in changes.json what has changed since the checkpoint.
+
+        Changes at or after the checkpoint's step are dropped, like the steps that they applied to.
+        """
         step = saved.position.step
         is_evaluated = self.unlogged is None
         recorded = read_changes(self.path)
         descriptions = describe_changes(saved, self.config, self.digests)
         if saved.format == 1 and not self.is_finished:
             descriptions.append("Lockstep's rules for scoring changed")
-        new = [Change(step if is_evaluated else step - 1, description) for description in descriptions]
-        changes = list(dict.fromkeys([*(change for change in recorded if change.step < step), *new]))
+        last_unchanged_step = step if is_evaluated else step - 1
+        new = [Change(last_unchanged_step, description) for description in descriptions]
+        earlier = [change for change in recorded if change.step < step]
+        changes = earlier + [change for change in new if change not in earlier]
         if changes != recorded:
             write_changes(self.path, changes)
         for change in new:

@@ -1,7 +1,6 @@
 """The settings of a run that goes on: those that it keeps from its start, and how the others have changed."""
 
 import logging
-import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 from lockstep.rl.config import OPERATIONAL, Config, LoraConfig, flag, flatten, to_table
 from lockstep.rl.data.spec import data_name
 from lockstep.rl.formats.run_checkpoint import DamagedCheckpoint, Saved, checkpoint_paths, read_state
+from lockstep.rl.formats.stored_settings import read_settings
 from lockstep.rl.redaction import hide_secrets
 from lockstep.rl.run.sample_files import SAMPLES
 
@@ -28,7 +28,7 @@ def with_stored_settings(config: Config) -> Config:
     """Keeps what the run in --out began with, such as its targets and revision, unless the user has chosen others."""
     assert config.out is not None
     run = Path(config.out)
-    stored = stored_settings(run)
+    stored = _stored_settings(run)
     if "lora.targets" in stored and config.lora.targets == LoraConfig.targets:
         targets = tuple(stored["lora.targets"])
         if targets != config.lora.targets:
@@ -39,14 +39,14 @@ def with_stored_settings(config: Config) -> Config:
     return config
 
 
-def stored_settings(run: Path) -> dict[str, Any]:
-    """Those of the latest checkpoint that can be read or, if the run has only sampled, of its config.toml."""
+def _stored_settings(run: Path) -> dict[str, Any]:
+    """The settings of the latest readable checkpoint or, if the run has only sampled, of its config.toml."""
     for path in checkpoint_paths(run):
         with suppress(DamagedCheckpoint):
             return flatten(read_state(path).settings)
     if any((run / SAMPLES).glob("step-*")):
         with suppress(OSError, ValueError):
-            return flatten(tomllib.loads((run / "config.toml").read_text("utf-8")))
+            return flatten(read_settings(run))
     return {}
 
 
@@ -68,20 +68,22 @@ def describe_changes(
 
 
 def _with_schedule(settings: dict[str, Any]) -> dict[str, Any]:
-    """A decay ends with the run by default, so that more steps are another schedule."""
+    """Fills in where a decay ends. By default it ends with the run, so more steps are another schedule."""
     if settings["lr_decay"] == "constant":
         return settings
     return {"lr_decay_steps": settings["steps"]} | settings
 
 
 def _portable(key: str, value: Any) -> Any:
-    """A setting without the folders in it."""
+    """A setting's value without the folders in it, so that it stays the same when its file moves."""
     if value is None or value == []:
         return "none"
     if key == "eval_data":
         return ", ".join(sorted(map(data_name, value)))
-    if key in ("adapter", "tools"):
-        return "a folder" if key == "adapter" else "a file"
+    if key == "adapter":
+        return "a folder"
+    if key == "tools":
+        return "a file"
     if key in ("reward", "environment"):
         is_file = value.startswith("/") and value.rpartition(":")[0].endswith(".py")
         return Path(value).name if is_file else hide_secrets(value)

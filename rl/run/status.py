@@ -58,7 +58,7 @@ def recording_status(run: Path) -> Iterator[None]:
 
 
 def read_status(run: Path) -> Status | None:
-    """None if the folder holds no readable status, as one of format 1 does not."""
+    """Reads a run's status. Returns None if it has no readable one, as a run of format 1 has not."""
     try:
         status = Status(**json.loads((run / STATUS).read_bytes()))
     except (OSError, ValueError, TypeError):

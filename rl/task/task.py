@@ -14,7 +14,7 @@ from torch import Tensor
 from lockstep.rl.chat.checks import check_settings, check_tool_calls, check_turns
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.chat.template import parse_date
-from lockstep.rl.config import Config, to_table
+from lockstep.rl.config import Config, DataConfig, to_table
 from lockstep.rl.data.held_out import held_out_prompts
 from lockstep.rl.data.prompts import PromptSet
 from lockstep.rl.data.rows import Rows, read_rows
@@ -43,6 +43,8 @@ class UserCode:
 
 @dataclass(frozen=True)
 class Task:
+    """A run's model, prompts, reward and environment."""
+
     config: Config
     policy_model: PolicyModel
     chat: ChatFormat
@@ -76,7 +78,10 @@ class Task:
         return self.policy_model.first_adapter(self.config.seed)
 
     def score(self, sample: Sample, environment: Any) -> Future[Scored]:
-        return self.scorer.submit(sample) if self.scorer else score_with(environment.reward, sample, self.pool)
+        """Start to score a sample, with the run's reward or else with that of its episode's environment."""
+        if self.scorer:
+            return self.scorer.submit(sample)
+        return score_with(environment.reward, sample, self.pool)
 
     def digests(self) -> dict[str, str]:
         """Hashes of the inputs that can change under an unchanged setting, by the names that messages give them."""
@@ -103,7 +108,7 @@ class Task:
 
 @contextmanager
 def open_task(config: Config, code: UserCode | None = None, with_weights: bool = True) -> Iterator[Task]:
-    """The quick checks come first, and the model, which may be a download, last."""
+    """Open and check a run's inputs. The quick checks come first, and then the model, which may be a download."""
     assert config.model is not None
     code = code or UserCode()
     parse_date(config.date)
@@ -111,13 +116,17 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
         named_environment = code.environment or config.environment
         environment = load_environment(named_environment)
         environment_imports = prepare_environment(environment, named_environment, pool) if environment else b""
-        if has_own_reward := hasattr(environment, "reward"):
+        scorer = None
+        if hasattr(environment, "reward"):
             if config.reward != Config.reward:
                 raise UserError(f"The environment has a reward of its own, so leave out --reward {config.reward}.")
             pool.warm(environment)
-        scorer = None if has_own_reward else Scorer(code.reward or config.reward, pool, to_table(config))
-        rows, eval_rows = _read_data(config, needs_label=scorer is not None and scorer.needs_label)
-        tools = [*(read_tools(Path(config.tools)) if config.tools else ()), *schemas_of(environment)]
+        else:
+            scorer = Scorer(code.reward or config.reward, pool, to_table(config))
+        reward_of_labels = config.reward if scorer and scorer.needs_label else None
+        rows, eval_rows = _read_data(config, reward_of_labels)
+        tools = list(read_tools(Path(config.tools))) if config.tools else []
+        tools += schemas_of(environment)
 
         is_trained = rows is not None
         is_resumed = is_trained and config.out is not None and bool(checkpoint_paths(Path(config.out)))
@@ -126,22 +135,23 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
         chat = ChatFormat(model.folder, config.system_prompt, config.thinking, tools, config.date)
         longest = longest_prompt(config, model, chat)
         training = PromptSet(rows, chat, longest) if rows else None
-        eval_sets = {name: PromptSet(some, chat, longest) for name, some in eval_rows.items()}
-        _check_chat(chat, environment, [*filter(None, [training]), *eval_sets.values()])
-        if training:
+        eval_sets = {name: PromptSet(held_out, chat, longest) for name, held_out in eval_rows.items()}
+        training_sets = [training] if training else []
+        _check_chat(chat, environment, training_sets + list(eval_sets.values()))
+        if training:  # refuses data that cannot fill a step
             training.take(0, config.prompts_per_step, config.seed)
-        held_out = held_out_prompts(eval_sets, model.geometry.max_positions, config.max_new_tokens)
+        eval_prompts = held_out_prompts(eval_sets, model.geometry.max_positions, config.max_new_tokens)
         yield Task(
             config=replace(config, revision=model.revision),
             policy_model=policy_model,
             chat=chat,
             training=training,
-            eval_prompts=held_out,
+            eval_prompts=eval_prompts,
             environment=environment,
             scorer=scorer,
             pool=pool,
             context=longest + config.max_new_tokens,
-            eval_digests={name: some.digest for name, some in eval_rows.items()},
+            eval_digests={name: held_out.digest for name, held_out in eval_rows.items()},
             environment_imports=environment_imports,
         )
 
@@ -159,11 +169,13 @@ def _check_chat(chat: ChatFormat, environment: Environment | None, prompt_sets: 
             use_call_style(environment, style)
 
 
-def _read_data(config: Config, needs_label: bool) -> tuple[Rows | None, dict[str, Rows]]:
+def _read_data(config: DataConfig, reward: str | None) -> tuple[Rows | None, dict[str, Rows]]:
+    """Read the training rows and each evaluation file's. `reward` is the one that their labels must suit, if any."""
+
     def read(spec: str, split: str, limit: int | None = None) -> Rows:
         rows = read_rows(spec, config.prompt_key, config.label_key, split, config.prompt_template)
-        if needs_label:  # in the whole file, since the other labels tell how one such as 3,5 is meant
-            _check_labels(rows, config.reward)
+        if reward:  # in the whole file, since the other labels tell how one such as 3,5 is meant
+            _check_labels(rows, reward)
         return rows[:limit]
 
     training = read(config.data, "train") if config.data else None

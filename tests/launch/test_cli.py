@@ -1,6 +1,8 @@
 import io
 import json
 import re
+import subprocess
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -60,7 +62,7 @@ def test_the_recipes_are_valid(recipe):
 
 def test_the_tables_in_the_docs_are_those_of_the_code():
     for path, text in pages().items():
-        assert path.read_text() == text, "run: python -m launch.reference"
+        assert path.read_text() == text, "run: python -m lockstep.launch.settings.reference"
     page = (ROOT / "docs/settings.md").read_text()
     keys = flatten(asdict(Config()))
     assert [key for key in keys if f"`{flag(key)}`" not in page] == [] and "None |" not in page
@@ -224,3 +226,15 @@ def test_the_help_shows_no_key_from_a_recipe(capsys):
         main(["train", "r.toml", "--help"])
     shown = capsys.readouterr().out
     assert "localhost/s?key=" in shown and "s3cr3t" not in shown
+
+
+def test_help_and_a_typo_do_not_wait_for_torch():
+    script = """import contextlib, sys
+from lockstep.launch.cli import COMMANDS, main
+for command in COMMANDS:
+    for flag in ("--help", "--typo"):
+        with contextlib.suppress(SystemExit):
+            main([command, flag])
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, timeout=60)

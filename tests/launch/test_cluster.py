@@ -10,7 +10,7 @@ from tests.launch.isolated import Isolated
 
 SCRIPT = """import json, os, tempfile, time
 from unittest import mock
-from launch import cluster
+from lockstep.launch.cluster import connect as cluster
 start = cluster._init
 cluster._init = lambda **options: start(num_gpus=2, **options)
 with mock.patch("os.cpu_count", lambda: 96), mock.patch("multiprocessing.cpu_count", lambda: 96), cluster.ray_cluster():
@@ -85,7 +85,7 @@ def test_a_workers_temporary_files_end_with_it(found):
 
 
 STUCK = """import ctypes, pathlib, signal
-from rl import interrupts
+from lockstep.rl import interrupts
 interrupts.GRACE_SECONDS = 0.5
 with interrupts.interruptible(), interrupts.before_forced_exit(pathlib.Path("last-words").touch):
     interrupts.force_exit_after_sigterm()

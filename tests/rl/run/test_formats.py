@@ -1,4 +1,4 @@
-"""Folders that earlier releases wrote. They are never regenerated: a new format gets a new folder beside them."""
+"""A folder in each released format. None is regenerated: a new format gets a new folder beside them."""
 
 from pathlib import Path
 
