@@ -21,9 +21,11 @@ from zlib import crc32
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import numpy as np
 import torch
 import tyro
 
+from benchmarks.comparison.ours import generate
 from benchmarks.comparison.sides import Host, Measurements, Side, measure
 from benchmarks.comparison.workload import PROMPT_TOKENS, RANK, Figures, non_zero_adapter, random_tokens
 from lockstep.rl.config import RolloutConfig
@@ -31,7 +33,7 @@ from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.model.adapter import ALL_LINEAR, AdapterSpec
-from lockstep.rl.samples import Request, Sampling
+from lockstep.rl.protocols import Request, SamplingParams
 from lockstep.rollout.actor import start_sampler
 
 SHORT = 4
@@ -61,13 +63,14 @@ class Sampler:
         return long | {"seconds": (long["seconds"] - short["seconds"]) / (long["steps"] - short["steps"])}
 
     def _rollout(self, count: int, new_tokens: int) -> Figures:
-        self.sampler.load_adapter(self.adapter)  # which empties the prefix cache
-        requests = [Request(p, seed) for seed, p in enumerate(self.prompts[:count])]
+        self.sampler.loop.run_until_complete(self.sampler.load_adapter(self.adapter))  # which empties the prefix cache
+        params = SamplingParams(new_tokens, TEMPERATURE, ())
+        requests = [Request(np.array(prompt), params, seed) for seed, prompt in enumerate(self.prompts[:count])]
         start = time.perf_counter()
-        completions = self.sampler.generate(requests, Sampling(new_tokens, TEMPERATURE, ()))
+        completions = generate(self.sampler, requests)
         seconds = time.perf_counter() - start
         steps = [c.num_verifications or new_tokens - 1 for c in completions]
-        checksum = crc32(repr([(c.tokens, c.logprobs) for c in completions]).encode())
+        checksum = crc32(repr([(c.tokens.tolist(), c.logprobs.tolist()) for c in completions]).encode())
         return {"seconds": seconds, "steps": max(steps), "checksum": checksum}
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from lockstep.launch.cluster.placement import Placement
-from lockstep.rl.algorithms.table import algorithm_of
 from lockstep.rl.config import Config
 from lockstep.rl.formats.weights import weight_bytes
 from lockstep.rl.memory import SPARE_FRACTION
@@ -44,11 +43,11 @@ def estimate(config: Config, task: Task, memory: int, placement: Placement) -> E
     weights = weight_bytes(task.model, config.weights, memory, t.tp, t.ep, with_mtp=config.mtp.train)
     weights = weights if t.pp == 1 else table + (weights - table * (2 - g.tied)) // t.pp
     own_parameters = (num_parameters - routed + routed // t.ep) // t.pp
-    fixed = weights + (TRAINER_PARAMETER_BYTES + 2 * config.max_staleness) * own_parameters
+    fixed = weights + (TRAINER_PARAMETER_BYTES + 2 * bool(config.max_staleness)) * own_parameters
     beside = PROCESS_BYTES + (sampler + PROCESS_BYTES if placement.is_shared else 0)
     num_tokens = min(max(t.tokens_per_batch, task.context), max(_step_tokens(config, task) // t.dp, task.context))
     if config.mtp.train:
-        fixed += int(mtp_bytes(g, num_tokens, algorithm_of(config).objective.mtp_depth))
+        fixed += int(mtp_bytes(g, num_tokens, config.mtp.depth or config.rollout.speculate or 1))
     recomputed = fewest = 0 if t.recompute is False else g.num_layers
     if t.recompute is None and placement.device == "cuda":
         recomputed = layers_to_recompute(g, num_tokens, (1 - SPARE_FRACTION) * memory - beside - fixed, t.pp)

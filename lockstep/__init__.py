@@ -1,17 +1,30 @@
-"""The Python entry points, which do what the commands of the same names do, and what a task is written with.
+"""Lockstep's public names: the entry points that do what the commands do, `Policy`, and what a task is written with.
 
-Reward workers import this, so it imports nothing heavy until a function is called.
+Reward workers import this, so it imports nothing heavy until it is used.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from lockstep.api import Run, check, evaluate, train, verify
 from lockstep.rl.chat.tool_calls import ToolCall, read_tool_calls
 from lockstep.rl.errors import ExactnessError, RunError, UserError
+from lockstep.rl.rewards.miles import MilesSample
+from lockstep.rl.rewards.text import final_text
 from lockstep.rl.samples import Sample
 from lockstep.rl.task.environment import Environment, ToolError, tool
 
+if TYPE_CHECKING:
+    from lockstep.launch.policy import Policy, Response
+    from lockstep.rl.datum import Datum
+
 __all__ = [
+    "Datum",
     "Environment",
     "ExactnessError",
+    "MilesSample",
+    "Policy",
+    "Response",
     "Run",
     "RunError",
     "Sample",
@@ -20,8 +33,18 @@ __all__ = [
     "UserError",
     "check",
     "evaluate",
+    "final_text",
     "read_tool_calls",
     "tool",
     "train",
     "verify",
 ]
+
+# The names that need torch, and their modules.
+_LAZY = {"Datum": "lockstep.rl.datum", "Policy": "lockstep.launch.policy", "Response": "lockstep.launch.policy"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

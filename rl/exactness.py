@@ -2,46 +2,58 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from lockstep.rl.datum import Datum
 from lockstep.rl.errors import ExactnessError
-from lockstep.rl.samples import Example
 from lockstep.rl.seeds import derive_seed
 
 
-def check_exact(examples: Sequence[Example], trained: Mapping[int, Tensor]) -> Tensor:
-    """Compare the bits of the trainer's fp32 logprobs, by example, with the sampler's. Returns the differences."""
-    indices = sorted(trained)
-    assert {index for index, example in enumerate(examples) if example.is_checked} <= trained.keys()
-    ours = torch.cat([trained[i] for i in indices])
-    places = [(i, place) for i in indices for place in examples[i].sampled]
-    theirs = torch.tensor([examples[index].logprobs[place] for index, place in places], dtype=torch.float32)
-    assert ours.dtype == torch.float32 and ours.shape == theirs.shape
-    differences = (ours.double() - theirs.double()).abs()
-    wrong = (ours.view(torch.int32) != theirs.view(torch.int32)) | ~ours.isfinite()
-    if not wrong.any():
-        return differences
+@dataclass(frozen=True)
+class Check:
+    """How the trainer's logprobs compare with the sampler's."""
 
-    first = int(wrong.nonzero()[0])
-    index, place = places[first]
-    problem = "The trainer and the sampler disagree" if ours[first].isfinite() else "A logprob is not finite"
-    raise ExactnessError(
-        f"{problem} at sample {index}, response token {place} (id {examples[index].response_tokens[place]}): "
-        f"the trainer has {_with_bits(ours[first])} and the sampler {_with_bits(theirs[first])}. "
-        f"{int(wrong.sum())} of {len(wrong)} tokens are affected, by up to {float(differences.max()):.3g}. "
-        "The optimizer did not step."
-    )
+    num_tokens: int
+    mean_difference: float
+    max_difference: float
+    failure: str | None  # describes the first token whose bits differ
+
+    def raise_if_failed(self) -> None:
+        if self.failure:
+            raise ExactnessError(f"{self.failure} The optimizer did not step.")
 
 
-def choose_checked(examples: Sequence[Example], share: float, stream: Sequence[int]) -> list[Example]:
-    """The same examples, of which a random share, and at least one, is to be checked."""
-    order = sorted(range(len(examples)), key=lambda index: derive_seed(*stream, "check", index))
-    chosen = set(order[: math.ceil(share * len(examples))])
-    return [replace(example, is_checked=index in chosen) for index, example in enumerate(examples)]
+def compare_logprobs(data: Sequence[Datum], logprobs: Mapping[int, np.ndarray]) -> Check:
+    """Compare the bits of the trainer's fp32 logprobs, given by the datum's index, with the `sampled_logprobs`."""
+    indices = sorted(logprobs)
+    trained = np.concatenate([logprobs[index] for index in indices])
+    sampled = np.concatenate([data[index].sampled_logprobs[data[index].mask] for index in indices], dtype=np.float32)
+    assert trained.dtype == np.float32 and trained.shape == sampled.shape
+    with np.errstate(invalid="ignore"):
+        differences = np.abs(trained.astype(np.float64) - sampled)
+    is_wrong = (trained.view(np.uint32) != sampled.view(np.uint32)) | ~np.isfinite(trained)
+
+    failure = None
+    if is_wrong.any():
+        first = int(is_wrong.argmax())
+        locations = [(index, position) for index in indices for position in np.flatnonzero(data[index].mask)]
+        index, position = locations[first]
+        problem = "The trainer and the sampler disagree" if np.isfinite(trained[first]) else "A logprob is not finite"
+        failure = (
+            f"{problem} at sample {index}, response token {position} (id {data[index].response_tokens[position]}): "
+            f"the trainer has {_with_bits(trained[first])} and the sampler {_with_bits(sampled[first])}. "
+            f"{is_wrong.sum()} of {len(is_wrong)} tokens are affected, by up to {differences.max():.3g}."
+        )
+    return Check(len(differences), float(differences.mean()), float(differences.max()), failure)
 
 
-def _with_bits(value: Tensor) -> str:
-    return f"{float(value):.9g} ({int(value.view(torch.int32)) & 0xFFFFFFFF:#010x})"
+def choose_checked(num_samples: int, share: float, seed: int, step: int) -> list[int]:
+    """Return the indices of a random share of a step's samples, and of at least one."""
+    shuffled = sorted(range(num_samples), key=lambda index: derive_seed(seed, step, "check", index))
+    return sorted(shuffled[: math.ceil(share * num_samples)])
+
+
+def _with_bits(value: np.float32) -> str:
+    return f"{float(value):.9g} ({int(value.view(np.uint32)):#010x})"

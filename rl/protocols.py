@@ -1,79 +1,129 @@
-"""What the loop and the sync service ask of the two sides."""
+"""What a `Policy` asks of its two engines, and the records that pass between them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
+from lockstep.rl.datum import Datum, Loss
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
-from lockstep.rl.samples import Completion, Example, Request, Sampling, Tokens
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How one request is drawn. `top_p` and `top_k` narrow the draw alone: a logprob is over the whole vocabulary."""
+
+    max_new_tokens: int
+    temperature: float  # 0 is greedy, with logprobs at temperature 1
+    stop_tokens: tuple[int, ...]
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_tokens: np.ndarray
+    params: SamplingParams
+    seed: int
+    group: int = 0  # the requests of one group go to one replica, which has their prefix
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: np.ndarray  # with the stop token, if one was drawn
+    logprobs: np.ndarray  # the fp32 values recorded as each token was drawn
+    weight_version: int
+    num_cached_tokens: int = 0
+    num_retractions: int = 0
+    num_verifications: int = 0  # the passes that checked drafts. A prefill, also after a retraction, draws one token.
+
+
+class Sampler(Protocol):
+    """The engine that draws tokens. Its tensors go by serving names."""
+
+    async def sample(self, request: Request) -> Completion:
+        """Draw one completion, in a batch with whatever else is being drawn. Cancelling the call frees its slot."""
+
+    async def load_adapter(self, adapter: AdapterUpdate) -> None:
+        """Drop the cached prefixes, copy the adapter in and read it back: all or nothing. No request may be running."""
+
+    def peak_memory(self) -> int:
+        """Return the most bytes that it held on a device, up to the last `load_adapter`."""
 
 
 @dataclass(frozen=True)
 class TrainerState:
-    """In fp32: the adapter's masters, and Adam's moments once it has taken a step."""
+    """The adapter's fp32 masters, and Adam's moments once it has taken a step."""
 
     masters: FlatTensors
     moments: tuple[FlatTensors, FlatTensors] | None = None
     num_updates: int = 0
-    num_mtp_updates: int = 0  # the MTP head takes one a step, however many the policy does
+    num_mtp_updates: int = 0  # the MTP head takes one for each sync, however many the policy does
     earlier: tuple[FlatTensors, ...] = ()  # in bf16, the latest first: the adapters that stale samples still come from
 
     def renamed(self, rename: Callable[[str], str]) -> "TrainerState":
         moments = self.moments and (self.moments[0].renamed(rename), self.moments[1].renamed(rename))
-        earlier = tuple(bundle.renamed(rename) for bundle in self.earlier)
+        earlier = tuple(adapter.renamed(rename) for adapter in self.earlier)
         return replace(self, masters=self.masters.renamed(rename), moments=moments, earlier=earlier)
 
 
 @dataclass(frozen=True)
-class TrainStats:
+class PassOptions:
+    """What one `Trainer.forward_backward` does with its data."""
+
+    backward: Sequence[int]  # the indices of the data whose loss is backpropagated
+    forward_only: Sequence[int]  # those that are only scored
+    temperature: float
+    accumulate: bool = False  # add to the gradients that are there
+    with_entropies: bool = False
+    trains_mtp: bool = False  # the MTP head learns from both kinds of data
+
+
+@dataclass(frozen=True)
+class PassOutput:
     loss: float
-    pg_loss: float
-    pg_clipfrac: float
-    kl_loss: float
-    entropy_loss: float
-    grad_norm: float
-    logprob_abs_diff: float
-    logprob_max_diff: float
-    num_checked_tokens: int
+    metrics: Mapping[str, float]  # the loss's named numbers, summed over the data
+    logprobs: Mapping[int, np.ndarray]  # by the datum's index, for its scored tokens
+
+
+@dataclass(frozen=True)
+class OptimStats:
+    grad_norm: float  # before clipping
     mtp_loss: float | None = None
 
 
 class Trainer(Protocol):
-    """Its tensors go by Megatron's keys."""
+    """The engine that differentiates. Its tensors go by Megatron's keys, and its logprobs leave out masked tokens."""
 
-    def train(self, examples: Sequence[Example], lr: float, age: int = 0, keep: int = 0) -> TrainStats:
-        """An optimizer step for each `update`. Raises ExactnessError before the first if any logprob differs.
+    def logprobs(
+        self, data: Sequence[Datum], temperature: float, adapter: FlatTensors | None = None
+    ) -> list[np.ndarray]:
+        """Score the data under the present adapter, or under the given bf16 one."""
 
-        The examples are from the adapter of `age` calls ago, and those of the last `keep` calls are kept for that.
-        A call that raises leaves the adapter and the optimizer as they were, or else `export_state` refuses.
-        """
+    def reference_logprobs(self, data: Sequence[Datum], temperature: float) -> list[np.ndarray]:
+        """Score the data under the adapter of `load_reference`, or else under the bare model."""
 
-    def score_text(self, tokens: Tokens) -> list[float]:
-        """The logprob of each token after the first, under the present adapter at temperature 1."""
+    def forward_backward(self, data: Sequence[Datum], loss: Loss, options: PassOptions) -> PassOutput:
+        """Compute the gradients of the summed losses."""
 
-    def load_reference(self, adapter: FlatTensors) -> None:
-        """Have the KL term pull towards this adapter instead of towards the bare model."""
+    def optim_step(self, lr: float) -> OptimStats:
+        """Clip the gradients and take one step of Adam. If that fails halfway, `export_state` refuses."""
+
+    def begin_transaction(self) -> None:
+        """Keep a copy of the adapter and the optimizer on the host, until `end_transaction`."""
+
+    def end_transaction(self, roll_back: bool) -> None: ...
 
     def export_adapter(self, keys: Sequence[str]) -> FlatTensors:
-        """The bf16 values that the next forward pass uses."""
+        """Return the bf16 values that the next forward pass uses."""
 
     def export_state(self) -> TrainerState:
-        """Without `earlier`, which the caller has published and so holds already."""
+        """Return the state without `earlier`, which the weight sync holds."""
 
     def load_state(self, state: TrainerState) -> None: ...
 
-    def peak_memory(self) -> int:
-        """Bytes, on the fullest device, since it started."""
-
-
-class Sampler(Protocol):
-    """Its tensors go by serving names."""
-
-    def advance(self, new: Mapping[int, Request], sampling: Sampling, wait: float) -> dict[int, Completion]:
-        """Start these requests. Return those that are done, by the caller's keys, once some are or `wait` is over."""
-
-    def load_adapter(self, adapter: AdapterUpdate) -> None:
-        """Drop unfinished requests and cached prefixes, copy the adapter in and read it back: all or nothing."""
+    def load_reference(self, adapter: FlatTensors) -> None: ...
 
     def peak_memory(self) -> int:
-        """Bytes, on its device, up to the last `load_adapter`."""
+        """Return the most bytes that it has held on any device."""

@@ -1,4 +1,4 @@
-"""The records that pass between the loop, the sampler, the rewards and the trainer."""
+"""The records of a task: rows, prompts, and samples with their rewards."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,48 +29,6 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt_tokens: Tokens
-    seed: int
-    max_new_tokens: int | None = None  # if fewer than its `Sampling` allows
-    group: int = 0  # the requests of one go to one replica, which has their prefix
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """`top_p` and `top_k` narrow the draw alone: a logprob is always over the whole vocabulary."""
-
-    max_new_tokens: int
-    temperature: float  # 0 is greedy, with logprobs at temperature 1
-    stop_tokens: Tokens
-    top_p: float = 1.0
-    top_k: int = 0  # 0 keeps all
-
-
-@dataclass(frozen=True)
-class Completion:
-    tokens: Tokens  # with the stop token, if one was drawn
-    logprobs: tuple[float, ...]  # the fp32 values recorded as each token was drawn
-    weight_version: int
-    num_cached_tokens: int
-    num_retractions: int
-    num_verifications: int = 0  # the passes that checked drafts. A prefill, also after a retraction, draws one token.
-
-
-@dataclass
-class DraftCount:
-    """The passes that checked drafts, and the tokens that they gave."""
-
-    passes: int = 0
-    tokens: int = 0
-
-    def add(self, completion: Completion) -> None:
-        if completion.num_verifications:
-            self.passes += completion.num_verifications
-            self.tokens += len(completion.tokens) - 1 - completion.num_retractions
-
-
-@dataclass(frozen=True)
 class Sample:
     """What a reward function receives."""
 
@@ -90,6 +48,10 @@ class Sample:
     turns: Messages = ()  # the messages after the prompt
     loss_mask: tuple[int, ...] = ()  # 1 for each response token that was sampled; empty if all were
 
+    @property
+    def num_sampled_tokens(self) -> int:
+        return sum(self.loss_mask) or len(self.response_tokens)
+
 
 @dataclass(frozen=True)
 class Scored:
@@ -106,24 +68,28 @@ type Group = Sequence[Scored]  # the samples of one prompt
 
 
 @dataclass(frozen=True)
-class Example:
-    """What the trainer needs of a sample."""
+class Rollout:
+    """Scored groups, and what it took to make them. Rollouts add up."""
 
-    prompt_tokens: Tokens
-    response_tokens: Tokens
-    logprobs: tuple[float, ...]
-    advantage: float
-    loss_mask: tuple[int, ...] = ()
-    weight: float = 1.0  # of each of its sampled tokens in the loss
-    update: int = 0  # which of the rollout's optimizer steps it is trained in
-    is_checked: bool = True  # samples from the present adapter all are
+    groups: Sequence[Group] = ()
+    sampling_seconds: float = 0.0
+    reward_seconds: float = 0.0  # after the last token was sampled
+    num_verifications: int = 0  # the model's passes that checked drafts
+    num_verified_tokens: int = 0  # the tokens that those passes gave
 
     @property
-    def sampled(self) -> Sequence[int]:
-        """The places in the response of the tokens that the policy drew."""
-        return [place for place, is_on in enumerate(self.loss_mask) if is_on] or range(len(self.response_tokens))
+    def scored(self) -> list[Scored]:
+        return [scored for group in self.groups for scored in group]
 
     @property
-    def inputs(self) -> Tokens:
-        """The last token is predicted, never read."""
-        return self.prompt_tokens + self.response_tokens[:-1]
+    def weight_version(self) -> int:
+        return self.groups[0][0].sample.weight_version
+
+    def __add__(self, other: "Rollout") -> "Rollout":
+        return Rollout(
+            groups=[*self.groups, *other.groups],
+            sampling_seconds=self.sampling_seconds + other.sampling_seconds,
+            reward_seconds=self.reward_seconds + other.reward_seconds,
+            num_verifications=self.num_verifications + other.num_verifications,
+            num_verified_tokens=self.num_verified_tokens + other.num_verified_tokens,
+        )

@@ -1,8 +1,12 @@
 """What the sampler's Ray actor runs. The driver can import this without importing SGLang."""
 
+import ctypes
 import logging
 import os
+import resource
+import signal
 import warnings
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,8 +14,11 @@ from lockstep.rl.config import RolloutConfig
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.memory import freeze_garbage_collector
-from lockstep.rl.protocols import Sampler
 from lockstep.rollout.patches.scheduler_processes import SpareProcesses
+from lockstep.rollout.server import SamplerServer
+
+if TYPE_CHECKING:
+    from lockstep.rollout.engine import SglangSampler
 
 # SGLang reads these on import, here and in the scheduler's process.
 ENVIRONMENT = {
@@ -21,8 +28,9 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "SGLANG_MAMBA_CONV_DTYPE": "bfloat16",  # this cache ignores the engine's dtype
     "SGLANG_TRITON_PREFILL_TRUNCATION_ALIGN_SIZE": "1",  # our prefill may be cut anywhere
-    "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the trainer may be on only some of a replica's cards
-    "SGLANG_FORCE_STREAM_INTERVAL": "47",  # a request reports at its multiples; steps of any one width reach a prime's
+    "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the trainer may be on only some of a replica's GPUs
+    # SGLang reports at multiples of this length. It is prime, so speculative steps cannot always skip it.
+    "SGLANG_FORCE_STREAM_INTERVAL": "47",
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
     "SGLANG_USE_CPU_ENGINE": "0",  # 1 asks for a build with Intel's kernels
     "TQDM_DISABLE": "1",
@@ -31,7 +39,12 @@ ENVIRONMENT = {
 }
 
 
-def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: str) -> Sampler:
+def start_server(spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: str) -> SamplerServer:
+    _end_on_sigquit()
+    return SamplerServer(start_sampler(spec, config, context, timeout, device))
+
+
+def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: str) -> "SglangSampler":
     os.environ.update(ENVIRONMENT)
     if device == "cpu":
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin on the cores that ours need
@@ -52,3 +65,13 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
         raise
     freeze_garbage_collector()
     return sampler
+
+
+def _end_on_sigquit() -> None:
+    """Let SIGQUIT, which a failed scheduler sends, end this process, and without a core dump.
+
+    A background job starts with that signal ignored. Python can change this only on the main thread, which an async
+    actor's code does not run on.
+    """
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.CDLL(None).signal(int(signal.SIGQUIT), None)

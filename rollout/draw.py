@@ -11,19 +11,23 @@ FIXED_POINT = 2.0**40
 
 
 def narrow(logits: Tensor, temperatures: Tensor, top_ks: Tensor, top_ps: Tensor) -> Tensor:
-    """The logits with all but each row's top-k, and then top-p, set to -inf. Ties go to the lower id.
+    """Return the logits with all but each row's top-k, and then top-p, set to -inf. Ties go to the lower id.
 
     The running sum is over integers, so that its order cannot matter.
     """
     ranked, order = logits.sort(dim=1, descending=True, stable=True)
     kept = torch.arange(logits.shape[1], device=logits.device) < top_ks[:, None]
-    mass = (((ranked - ranked[:, :1]) / temperatures[:, None]).exp() * FIXED_POINT).long() * kept
+    relative_probabilities = ((ranked - ranked[:, :1]) / temperatures[:, None]).exp()
+    mass = (relative_probabilities * FIXED_POINT).long() * kept
     running = mass.cumsum(1)
-    kept &= running - mass < top_ps[:, None].double() * running[:, -1:]
+    in_nucleus = running - mass < top_ps[:, None].double() * running[:, -1:]
+    kept &= in_nucleus | (top_ps[:, None] >= 1)  # a row that asks for no nucleus keeps even a mass that rounds to 0
     return logits.scatter(1, order, ranked.masked_fill(~kept, -torch.inf))
 
 
 class ExactSampler(torch.nn.Module):
+    """Takes the place of SGLang's sampler. No row's token depends on the settings of another row."""
+
     def forward(self, output: Any, info: Any, return_logprob: bool, _tops: Any, _ids: Any, positions: Tensor) -> Tensor:
         logits = output.next_token_logits
         temperatures = info.temperatures[:, 0]

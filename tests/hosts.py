@@ -12,12 +12,10 @@ import psutil
 import torch
 
 from lockstep.launch.cluster.cleanup import end_with_descendants
-from lockstep.rl.algorithms.losses import Objective
-from lockstep.rl.config import TrainerConfig
+from lockstep.rl.config import MtpConfig, TrainerConfig
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.protocols import TrainerState
-from lockstep.rl.samples import Example
 from lockstep.trainer.actor import start_trainer
 from lockstep.trainer.rendezvous import open_rendezvous
 
@@ -104,9 +102,8 @@ class Hosts:
         return calls[0].result()
 
 
-def make_trainer(host, spec, device, adapter, temperature=0.7, objective=None, **config):
-    settings = TrainerConfig(**config), objective or Objective(), temperature, device.type
-    trainer = host.create(start_trainer, spec, *settings)
+def make_trainer(host, spec, device, adapter, mtp=None, **config):
+    trainer = host.create(start_trainer, spec, TrainerConfig(**config), mtp or MtpConfig(), device.type)
     set_adapter(trainer, spec, adapter)
     return trainer
 
@@ -115,12 +112,3 @@ def set_adapter(trainer, spec, adapter):
     trainer.load_state(
         TrainerState(FlatTensors.of(adapter, torch.float32)).renamed(Checkpoint(spec.folder).names.to_megatron)
     )
-
-
-def on_policy(trainer, pairs, advantages):
-    """Examples with the trainer's own logprobs and GRPO's weights, for tests that need no sampler."""
-    logprobs = trainer.logprobs([Example(p, r, (0.0,) * len(r), 0.0) for p, r in pairs])
-    return [
-        Example(p, r, tuple(lp.tolist()), a, weight=1 / (len(pairs) * len(r)))
-        for (p, r), lp, a in zip(pairs, logprobs, advantages, strict=True)
-    ]

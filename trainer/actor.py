@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from lockstep.rl.algorithms.losses import Objective
-from lockstep.rl.config import TrainerConfig
+from lockstep.rl.config import MtpConfig, TrainerConfig
 from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.memory import freeze_garbage_collector
 from lockstep.trainer.rendezvous import Rendezvous
@@ -17,13 +16,12 @@ from lockstep.trainer.rendezvous import Rendezvous
 def start_trainer(
     spec: ModelSpec,
     config: TrainerConfig,
-    objective: Objective,
-    temperature: float,
+    mtp: MtpConfig,
     device: str,
     rank: int = 0,
     rendezvous: Rendezvous | None = None,
 ) -> Any:
-    """One rank of an `rl.protocols.Trainer`. Ranks on one machine need nothing to listen beyond loopback."""
+    """Start one rank of an `rl.protocols.Trainer`. Ranks on one machine need nothing to listen beyond loopback."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ[name] = os.environ.get(name) or (rendezvous.interface() if rendezvous else "lo")
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # else a larger message takes more buffers, after the plan
@@ -37,6 +35,6 @@ def start_trainer(
     from lockstep.trainer.trainer import MegatronTrainer
 
     initialize(torch.device(device), config, rank, rendezvous)
-    trainer = MegatronTrainer(spec, config, objective, temperature, torch.device(device))
+    trainer = MegatronTrainer(spec, config, mtp, torch.device(device))
     freeze_garbage_collector()
     return trainer

@@ -1,86 +1,116 @@
-"""Packs examples into micro-batches under a token budget, and shares them out to data-parallel ranks."""
+"""Packs data into micro-batches under a token budget, and deals them out to data-parallel ranks."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
+from lockstep.rl.datum import Datum
 from lockstep.rl.kernels.records import Sequences
-from lockstep.rl.samples import Example
 
-FILLER = Example((0,), (0,), (0.0,), advantage=0.0, weight=0.0)
+FILLER = Datum([0], [0])  # stands in an empty micro-batch, and never reaches the loss
 
 
 def pack(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Indices per micro-batch: longest first, each into the first one that has room."""
+    """Return the indices in each micro-batch. The longest go first, each into the first one that has room."""
     bins: list[list[int]] = []
-    room: list[int] = []
-    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        place = next((i for i, free in enumerate(room) if lengths[index] <= free), len(bins))
-        if place == len(bins):
+    free_tokens: list[int] = []
+    for index in _longest_first(lengths):
+        chosen = next((i for i, free in enumerate(free_tokens) if lengths[index] <= free), len(bins))
+        if chosen == len(bins):
             bins.append([])
-            room.append(budget)
-        bins[place].append(index)
-        room[place] -= lengths[index]
+            free_tokens.append(budget)
+        bins[chosen].append(index)
+        free_tokens[chosen] -= lengths[index]
     return bins
 
 
-def share_out(lengths: Sequence[int], budget: int, num_ranks: int) -> list[list[list[int]]]:
-    """Each rank's micro-batches. The longest go first, each to the rank with the fewest tokens so far.
+def pack_for_ranks(lengths: Sequence[int], budget: int, num_ranks: int) -> list[list[list[int]]]:
+    """Return each rank's micro-batches. The longest go first, each to the rank with the fewest tokens so far.
 
-    Ranks exchange experts' rows and gradients in step, so all get as many micro-batches, if need be empty ones.
+    Ranks exchange experts' rows in step, so all get as many micro-batches, if need be empty ones.
     """
-    shares = [list[int]() for _ in range(num_ranks)]
-    totals = [0] * num_ranks
-    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        shares[rank := totals.index(min(totals))].append(index)
-        totals[rank] += lengths[index]
-    packed = [[[share[i] for i in own] for own in pack([lengths[i] for i in share], budget)] for share in shares]
-    return [bins + [[]] * (max(map(len, packed)) - len(bins)) for bins in packed]
+    shards: list[list[int]] = [[] for _ in range(num_ranks)]
+    num_tokens = [0] * num_ranks
+    for index in _longest_first(lengths):
+        rank = num_tokens.index(min(num_tokens))
+        shards[rank].append(index)
+        num_tokens[rank] += lengths[index]
+
+    packed = []
+    for shard in shards:
+        bins = pack([lengths[index] for index in shard], budget)
+        packed.append([[shard[i] for i in members] for members in bins])
+    num_bins = max(map(len, packed))
+    return [bins + [[]] * (num_bins - len(bins)) for bins in packed]
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    indices: list[int]  # of its examples in the step
-    lengths: list[int]  # in sampled tokens
+    indices: list[int]  # of its data in the call
+    lengths: list[int]  # each datum's scored tokens
     tokens: Tensor
     sequences: Sequences
-    # The rest have one value per sampled token.
-    rows: Tensor  # the row that predicts it
-    targets: Tensor
-    sampled_logprobs: Tensor
-    advantages: Tensor
-    weights: Tensor
-    base_logprobs: Tensor | None = None
+    rows: Tensor  # for each scored token, the row that predicts it
+    targets: Tensor  # the scored tokens
+    arrays: list[dict[str, Tensor]]  # each datum's, for the loss
 
     @classmethod
     def of(
-        cls, examples: Sequence[Example], indices: list[int], device: torch.device, multiple: int = 1
+        cls,
+        data: Sequence[Datum],
+        indices: list[int],
+        device: torch.device,
+        row_multiple: int = 1,
+        with_arrays: bool = False,
     ) -> "MicroBatch":
-        """One more sequence makes the rows a `multiple`, for the ranks that share them."""
-        chosen = [examples[index] for index in indices] or [FILLER]
-        sampled = [np.array(e.sampled, np.int64) for e in chosen]
-        sizes = [len(e.inputs) for e in chosen]
-        padding = -sum(sizes) % multiple
-        starts = accumulate(sizes, initial=0)
-        each = list(zip(chosen, sampled, starts, strict=False))
-
-        def joined(pieces: Iterable[ArrayLike], dtype: DTypeLike) -> Tensor:
-            """Through NumPy, since the card waits meanwhile and torch reads Python's numbers several times slower."""
-            return torch.from_numpy(np.concatenate([np.asarray(piece, dtype) for piece in pieces])).to(device)
-
+        """Pack some of the data. One more sequence pads the rows to a multiple, for the ranks that shard them."""
+        members = [data[index] for index in indices] or [FILLER]
+        sizes = [datum.num_input_tokens for datum in members]
+        inputs = [datum.input_tokens for datum in members]
+        rows = []
+        for datum, start in zip(members, accumulate(sizes, initial=0), strict=False):
+            rows.append(start + len(datum.prompt_tokens) - 1 + np.flatnonzero(datum.mask))
+        padding = -sum(sizes) % row_multiple
+        if padding:
+            sizes.append(padding)
+            inputs.append(np.zeros(padding, np.int64))
         return cls(
             indices=indices,
-            lengths=list(map(len, sampled)),
-            tokens=joined([*(e.inputs for e in chosen), [0] * padding], np.int64),
-            sequences=Sequences.whole(sizes + [padding] * bool(padding), device),
-            rows=joined((start + len(e.prompt_tokens) - 1 + places for e, places, start in each), np.int64),
-            targets=joined((np.take(e.response_tokens, places) for e, places, _ in each), np.int64),
-            sampled_logprobs=joined((np.take(e.logprobs, places) for e, places, _ in each), np.float32),
-            advantages=joined((np.full(len(places), e.advantage) for e, places, _ in each), np.float32),
-            weights=joined((np.full(len(places), e.weight) for e, places, _ in each), np.float32),
+            lengths=[datum.num_scored_tokens for datum in members],
+            tokens=_joined(inputs, device),
+            sequences=Sequences.whole(sizes, device),
+            rows=_joined(rows, device),
+            targets=_joined([datum.response_tokens[datum.mask] for datum in members], device),
+            arrays=_loss_arrays(members, device) if with_arrays else [],
         )
+
+
+def _loss_arrays(data: Sequence[Datum], device: torch.device) -> list[dict[str, Tensor]]:
+    """Move every datum's tokens and arrays to the device, in one copy for each dtype."""
+    by_dtype: dict[np.dtype, dict[tuple[int, str], np.ndarray]] = defaultdict(dict)
+    for index, datum in enumerate(data):
+        arrays = {name: array[datum.mask] for name, array in datum.arrays.items()}
+        arrays["prompt_tokens"] = datum.prompt_tokens
+        arrays["response_tokens"] = datum.response_tokens[datum.mask]
+        for name, array in arrays.items():
+            by_dtype[array.dtype][index, name] = array
+
+    tensors: list[dict[str, Tensor]] = [{} for _ in data]
+    for same_dtype in by_dtype.values():
+        pieces = _joined(list(same_dtype.values()), device).split([len(array) for array in same_dtype.values()])
+        for (index, name), piece in zip(same_dtype, pieces, strict=True):
+            tensors[index][name] = piece
+    return tensors
+
+
+def _joined(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays)).to(device)
+
+
+def _longest_first(lengths: Sequence[int]) -> list[int]:
+    return sorted(range(len(lengths)), key=lambda index: -lengths[index])

@@ -1,128 +1,171 @@
 """Forward and backward passes over micro-batches, by Megatron's schedule for the layout."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from lockstep.rl.algorithms.losses import LossInputs, Objective, policy_loss
 from lockstep.rl.config import TrainerConfig
+from lockstep.rl.datum import Datum, DatumTensors, Loss
 from lockstep.rl.model.geometry import Geometry
-from lockstep.rl.samples import Example
-from lockstep.trainer.batching import MicroBatch, share_out
+from lockstep.rl.protocols import PassOutput
+from lockstep.trainer.batching import MicroBatch, pack_for_ranks
 from lockstep.trainer.distributed import from_every_rank
 from lockstep.trainer.model import Observer, score_responses
 from lockstep.trainer.recompute import MemoryBudget, layers_to_recompute, mtp_bytes
 
-NUM_TERMS = 5
+
+@dataclass(frozen=True)
+class Pass:
+    """What is done with each micro-batch."""
+
+    temperature: float
+    loss: Loss | None = None  # without one, there is no backward pass
+    with_entropies: bool = False
+    observe: Observer | None = None
 
 
 @dataclass(frozen=True)
-class Result:
-    """Of one micro-batch. Only the last pipeline stage has any."""
+class MicroBatchOutput:
+    """Only the last pipeline stage has any."""
 
     batch: MicroBatch
     logprobs: Tensor
-    terms: Tensor | None  # the fields of LossOutputs
+    losses: Tensor | None = None  # one for each datum
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # one value for each datum that reports the name
 
 
-@dataclass
-class Passes:
-    model: Any
-    config: TrainerConfig
-    objective: Objective
-    temperature: float
-    geometry: Geometry  # of this rank's share of a layer
-    device: torch.device
-    mtp_depth: int  # 0 unless this stage trains the MTP head
+class PassRunner:
+    def __init__(
+        self, model: Any, config: TrainerConfig, geometry: Geometry, device: torch.device, mtp_depth: int
+    ) -> None:
+        """`geometry` is that of this rank's shard of a layer. `mtp_depth` is 0 unless this stage has the MTP head."""
+        self.model = model
+        self.config = config
+        self.geometry = geometry
+        self.device = device
+        self.mtp_depth = mtp_depth
+        self.memory = MemoryBudget(device)
 
-    def __post_init__(self) -> None:
-        self.room = MemoryBudget(self.device)
-
-    def micro_batches(self, examples: Sequence[Example], chosen: Sequence[int]) -> list[MicroBatch]:
-        """This data-parallel rank's."""
-        lengths = [len(examples[index].inputs) for index in chosen]
-        config = self.config
-        bins = share_out(lengths, config.tokens_per_batch, config.dp)[parallel_state.get_data_parallel_rank()]
-        return [MicroBatch.of(examples, [chosen[place] for place in own], self.device, config.tp) for own in bins]
-
-    @torch.no_grad()
-    def forward(self, batches: list[MicroBatch], observe: Observer | None = None) -> list[Result]:
-        return self._run(batches, observe, forward_only=True)
-
-    def with_base_logprobs(self, batches: list[MicroBatch]) -> list[MicroBatch]:
-        """The projections must hold the reference policy's adapter."""
-        return [replace(result.batch, base_logprobs=result.logprobs) for result in self.forward(batches)] or batches
-
-    def backpropagate(self, batches: list[MicroBatch], observe: Observer | None = None) -> list[Result]:
-        return self._run(batches, observe, forward_only=False)
-
-    def layers_to_recompute(self, sizes: Sequence[int]) -> list[int]:
-        """Of this stage's, for each micro-batch. It holds as many at a time as there are stages from it on."""
-        g = replace(self.geometry, num_layers=self.geometry.num_layers // self.config.pp)
-        if self.config.recompute is not None:
-            return [g.num_layers if self.config.recompute else 0] * len(sizes)
-        in_flight = self.config.pp - parallel_state.get_pipeline_model_parallel_rank()
-        room = self.room.measure()
-        return [layers_to_recompute(g, n, room - mtp_bytes(g, n, self.mtp_depth), in_flight) for n in sizes]
-
-    def _run(self, batches: list[MicroBatch], observe: Observer | None, forward_only: bool) -> list[Result]:
+    def run(self, data: Sequence[Datum], indices: Sequence[int], pass_: Pass) -> list[MicroBatchOutput]:
+        """Run this data-parallel rank's part of the chosen data. Gradients add up, and are not reduced over ranks."""
+        forward_only = pass_.loss is None
+        batches = self._micro_batches(data, indices, with_arrays=not forward_only)
         if not batches:
             return []
-        recomputed = [0] * len(batches) if forward_only else self.layers_to_recompute([len(b.tokens) for b in batches])
-        if self.config.num_ranks > 1 and not forward_only:  # a recomputed layer repeats its exchanges
-            recomputed = [max(from_every_rank(max(recomputed)))] * len(batches)
-        # Megatron divides the gradient by the sum of all counts. The weights have done that already.
-        counts = [int(parallel_state.get_data_parallel_rank() == 0)] + [0] * (len(batches) - 1)
-        return get_forward_backward_func()(
-            forward_step_func=partial(self._forward, observe),
-            data_iterator=zip(batches, counts, recomputed, strict=True),
-            model=[self.model],
-            num_microbatches=len(batches),
-            seq_length=self.config.tokens_per_batch,
-            micro_batch_size=1,
-            forward_only=forward_only,
-        )
+        num_recomputed = [0] * len(batches)
+        if not forward_only:
+            num_recomputed = self.layers_to_recompute([len(batch.tokens) for batch in batches])
+            if self.config.num_ranks > 1:  # a recomputed layer repeats its exchanges, so all ranks must agree
+                num_recomputed = [max(from_every_rank(max(num_recomputed)))] * len(batches)
+        with torch.set_grad_enabled(not forward_only):
+            return get_forward_backward_func()(
+                forward_step_func=partial(self._forward, pass_),
+                data_iterator=zip(batches, num_recomputed, strict=True),
+                model=[self.model],
+                num_microbatches=len(batches),
+                seq_length=self.config.tokens_per_batch,
+                micro_batch_size=1,
+                forward_only=forward_only,
+            )
 
-    def _forward(self, observe: Observer | None, data: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:
-        batch, count, self.model.config.recompute_num_layers = next(data)
-        with_entropy = torch.is_grad_enabled() and self.objective.entropy_coef > 0
-        scores = score_responses(model, batch, self.temperature, with_entropy, observe)
-        return scores, partial(self._loss, batch, count)
+    def layers_to_recompute(self, batch_sizes: Sequence[int]) -> list[int]:
+        """Return how many of this stage's layers to recompute for each micro-batch."""
+        stage = replace(self.geometry, num_layers=self.geometry.num_layers // self.config.pp)
+        if self.config.recompute is not None:
+            return [stage.num_layers if self.config.recompute else 0] * len(batch_sizes)
+        # A stage holds the activations of as many micro-batches as there are stages from it on.
+        num_in_flight = self.config.pp - parallel_state.get_pipeline_model_parallel_rank()
+        free_bytes = self.memory.measure()
+        return [
+            layers_to_recompute(stage, size, free_bytes - mtp_bytes(stage, size, self.mtp_depth), num_in_flight)
+            for size in batch_sizes
+        ]
 
-    def _loss(self, batch: MicroBatch, count: int, scores: Tensor) -> tuple[Tensor, Tensor, Result]:
-        logprobs, *entropies = scores
-        # Not `torch.tensor`, whose copy would wait for the card between the two passes.
-        counted = logprobs.new_full((), count, dtype=torch.int)
-        if not torch.is_grad_enabled():
-            return logprobs.new_zeros(()), counted, Result(batch, logprobs, None)
-        known = batch.sampled_logprobs, batch.advantages, batch.weights, batch.lengths, batch.base_logprobs
-        out = policy_loss(LossInputs(logprobs, *known, *entropies), self.objective)
-        terms = torch.stack([out.loss, out.pg_loss, out.kl_loss, out.entropy_loss, out.num_clipped]).detach()
-        return out.loss, counted, Result(batch, logprobs.detach(), terms)
+    def _micro_batches(self, data: Sequence[Datum], indices: Sequence[int], with_arrays: bool) -> list[MicroBatch]:
+        lengths = [data[index].num_input_tokens for index in indices]
+        bins_by_rank = pack_for_ranks(lengths, self.config.tokens_per_batch, self.config.dp)
+        return [
+            MicroBatch.of(data, [indices[i] for i in members], self.device, self.config.tp, with_arrays)
+            for members in bins_by_rank[parallel_state.get_data_parallel_rank()]
+        ]
 
-
-def logprobs_of(results: list[Result]) -> dict[int, Tensor]:
-    """Of the examples on all ranks, by index."""
-    own = {
-        index: piece.numpy()
-        for result in _once(results)
-        for index, piece in zip(result.batch.indices, result.logprobs.cpu().split(result.batch.lengths), strict=False)
-    }
-    return {index: torch.from_numpy(piece) for found in from_every_rank(own) for index, piece in found.items()}
-
-
-def terms_of(results: list[Result]) -> list[float]:
-    """Summed over all ranks."""
-    own = sum((result.terms.cpu() for result in _once(results) if result.terms is not None), torch.zeros(NUM_TERMS))
-    return [sum(values) for values in zip(*from_every_rank(own.tolist()), strict=True)]
+    def _forward(self, pass_: Pass, batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+        """Megatron's `forward_step_func`."""
+        batch, num_recomputed = next(batches)
+        self.model.config.recompute_num_layers = num_recomputed
+        scores = score_responses(model, batch, pass_.temperature, pass_.with_entropies, pass_.observe)
+        return scores, partial(_loss_step, pass_, batch)
 
 
-def _once(results: list[Result]) -> list[Result]:
-    """Tensor-parallel ranks have the same."""
-    return results if parallel_state.get_tensor_model_parallel_rank() == 0 else []
+def gather_outputs(outputs: Sequence[MicroBatchOutput]) -> PassOutput:
+    """Collect the logprobs of all ranks, and sum their losses and metrics."""
+    if parallel_state.get_tensor_model_parallel_rank() > 0:  # the first has the same
+        outputs = []
+    logprobs: dict[int, np.ndarray] = {}
+    losses: list[float] = []
+    metrics: list[tuple[str, list[float]]] = []
+    for output in outputs:
+        pieces = output.logprobs.cpu().split(output.batch.lengths)
+        logprobs |= {index: piece.numpy() for index, piece in zip(output.batch.indices, pieces, strict=False)}
+        losses += [] if output.losses is None else output.losses.tolist()
+        metrics += [(name, values.tolist()) for name, values in output.metrics.items()]
+
+    all_logprobs: dict[int, np.ndarray] = {}
+    all_losses: list[float] = []
+    all_metrics: dict[str, list[float]] = defaultdict(list)
+    for rank_logprobs, rank_losses, rank_metrics in from_every_rank((logprobs, losses, metrics)):
+        all_logprobs |= rank_logprobs
+        all_losses += rank_losses
+        for name, values in rank_metrics:
+            all_metrics[name] += values
+    return PassOutput(_sum(all_losses), {name: _sum(values) for name, values in all_metrics.items()}, all_logprobs)
+
+
+def _loss_step(pass_: Pass, batch: MicroBatch, scores: Tensor) -> tuple[Tensor, Tensor, MicroBatchOutput]:
+    """Return what Megatron wants of a loss function: the loss, a count of tokens that goes unused, and an output."""
+    logprobs = scores[0]
+    count = scores.new_ones((), dtype=torch.int)  # not `torch.tensor`, whose copy would wait for the GPU
+    if pass_.loss is None or not batch.indices:
+        return logprobs.sum() * 0, count, MicroBatchOutput(batch, logprobs.detach())
+
+    arrays = batch.arrays
+    if pass_.with_entropies:
+        entropies = scores[1].split(batch.lengths)
+        arrays = [own | {"entropies": values} for own, values in zip(arrays, entropies, strict=True)]
+    losses = []
+    metrics: dict[str, list[Tensor]] = defaultdict(list)
+    for own_logprobs, own_arrays in zip(logprobs.split(batch.lengths), arrays, strict=True):
+        # A copy, so that a loss that works in place cannot change what is checked.
+        result = pass_.loss(own_logprobs.clone(), DatumTensors(own_arrays))
+        loss, named = result if isinstance(result, tuple) else (result, {})
+        losses.append(_scalar("loss", loss, logprobs))
+        for name, value in named.items():
+            metrics[name].append(_scalar(name, value, logprobs).detach())
+
+    stacked = torch.stack(losses)
+    total = stacked.sum() if stacked.requires_grad else logprobs.sum() * 0
+    stacked_metrics = {name: torch.stack(values) for name, values in metrics.items()}
+    return total, count, MicroBatchOutput(batch, logprobs.detach(), stacked.detach(), stacked_metrics)
+
+
+def _scalar(name: str, value: Any, like: Tensor) -> Tensor:
+    if isinstance(value, int | float):
+        return like.new_full((), value)
+    if not isinstance(value, Tensor) or value.ndim:
+        found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise TypeError(f"A loss function must return one number as its {name}, such as a sum, not {found:.100}.")
+    return value.to(like)
+
+
+def _sum(values: Sequence[float]) -> float:
+    """Add up exactly, so that the order does not matter. `fsum` refuses infinities of both signs."""
+    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)

@@ -7,8 +7,10 @@ MTP loss would ride on the policy's backward pass and gradient buffers, and miss
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -19,12 +21,12 @@ from megatron.core.transformer.multi_token_prediction import (
 )
 from torch import Tensor
 
-from lockstep.rl.config import TrainerConfig
+from lockstep.rl.config import MtpConfig, TrainerConfig
+from lockstep.rl.datum import Datum
 from lockstep.rl.formats.weights import Weights
 from lockstep.rl.model import layers
 from lockstep.rl.model.names import MTP_KEY
 from lockstep.rl.model.projection import projections
-from lockstep.rl.samples import Example
 from lockstep.trainer.batching import MicroBatch
 from lockstep.trainer.hooks import without_inference_linears
 from lockstep.trainer.model import EMBEDDING, Embedding, Norm, Observer, layer_spec, packed_seq_params, slot
@@ -32,7 +34,7 @@ from lockstep.trainer.model import EMBEDDING, Embedding, Norm, Observer, layer_s
 
 class _Layer(MultiTokenPredictionLayer):
     def _concat_embeddings(self, hidden_states: Tensor, decoder_input: Tensor) -> Tensor:
-        """Each rank has the whole projection and its own rows, so there is nothing to gather."""
+        """Join the two inputs. Each rank has the whole projection and its own rows, so it gathers nothing."""
         return layers.join_for_mtp(self, decoder_input.squeeze(1), hidden_states.squeeze(1)).unsqueeze(1)
 
 
@@ -44,7 +46,8 @@ def _build_layer(weights: Weights, config: Any) -> _Layer:
         eh_proj=torch.nn.Identity,
         mtp_model_layer=layer_spec(weights, f"{MTP_KEY}.mtp_model_layer", is_attention=True),
     )
-    (config := copy(config)).mtp_num_layers = 1
+    config = copy(config)
+    config.mtp_num_layers = 1
     with without_inference_linears():
         layer = _Layer(config, slots, pg_collection=ProcessGroupCollection.use_mpu_process_groups())
     layer.eh_proj = weights.projection(f"{MTP_KEY}.eh_proj")
@@ -52,15 +55,15 @@ def _build_layer(weights: Weights, config: Any) -> _Layer:
 
 
 class MtpLearner:
-    """On the last pipeline stage. To draft further, the one layer is given its own output.
+    """The MTP head on the last pipeline stage. To draft further, its one layer is given its own output.
 
     At depth d it attends to the whole history at depth d, where the sampler has depth 1 before the drafts. That can
     cost accepted drafts, and never a token.
     """
 
-    def __init__(self, weights: Weights, model: Any, config: TrainerConfig, depth: int, temperature: float) -> None:
-        self.depth = depth
-        self.temperature = temperature
+    def __init__(self, weights: Weights, model: Any, config: TrainerConfig, mtp: MtpConfig) -> None:
+        self.depth = mtp.depth or 1
+        self.lr = mtp.lr
         self.max_grad_norm = config.max_grad_norm
         self.layer = _build_layer(weights, model.config)
         self.head = model.output_layer
@@ -72,52 +75,66 @@ class MtpLearner:
         self.projections = projections(self.layer)
         for projection in self.projections:
             projection.add_masters()
+
         self.masters = list(self.layer.parameters())
-        self.sums = torch.zeros(sum(sizes := [master.numel() for master in self.masters]), device=weights.device)
-        for master, gradient in zip(self.masters, self.sums.split(sizes), strict=True):
+        sizes = [master.numel() for master in self.masters]
+        self.gradients = torch.zeros(sum(sizes), device=weights.device)  # one buffer, for one all-reduce
+        for master, gradient in zip(self.masters, self.gradients.split(sizes), strict=True):
             master.grad = gradient.view_as(master)
         self.adam = torch.optim.AdamW(self.masters, 0.0, config.adam_betas, weight_decay=config.weight_decay)
-        self.loss = self.sums.new_zeros(())
-        self.num_targets = 1
+        self.loss = self.gradients.new_zeros(())
+        self.num_passes = 0  # since the gradients were zeroed
 
-    def begin(self, examples: Sequence[Example]) -> Observer:
-        """The loss is a mean over these examples, each of which must then be shown to the observer once."""
-        depths = (min(self.depth, len(e.prompt_tokens) - 1 + place) for e in examples for place in e.sampled)
-        self.num_targets = max(1, sum(depths))
-        self.sums.zero_()
+    def zero_gradients(self) -> None:
+        self.gradients.zero_()
         self.loss.zero_()
+        self.num_passes = 0
+
+    def begin(self, data: Sequence[Datum], temperature: float) -> Observer:
+        """Return an observer that adds the gradient of a mean over these data. It must be shown each of them once."""
+        num_targets = 0
+        for datum in data:
+            predicting_rows = len(datum.prompt_tokens) - 1 + np.flatnonzero(datum.mask)
+            num_targets += int(predicting_rows.clip(max=self.depth).sum())
+        self.num_passes += 1
         for projection in self.projections:
             projection.round_masters()
-        return self._learn
+        return partial(self._learn, temperature, max(1, num_targets))
+
+    def reduce(self) -> tuple[float, float]:
+        """Sum over the ranks, and return the loss and the gradient's norm.
+
+        Tensor-parallel ranks have the same loss, and shards of the gradient.
+        """
+        if dist.get_world_size() > 1:
+            dist.all_reduce(self.gradients, group=parallel_state.get_tensor_and_data_parallel_group())
+            dist.all_reduce(self.loss, group=parallel_state.get_data_parallel_group())
+        return float(self.loss) / self.num_passes, float(self.gradients.norm())
+
+    def step(self, policy_lr: float, grad_norm: float) -> None:
+        if 0 < self.max_grad_norm < grad_norm:
+            self.gradients *= self.max_grad_norm / grad_norm
+        self.adam.param_groups[0]["lr"] = policy_lr if self.lr is None else self.lr
+        self.adam.step()
 
     @torch.enable_grad()
-    def _learn(self, batch: MicroBatch, hidden: Tensor) -> None:
-        """A token is a target at depth d if its sample has a row d before the one that the policy predicts it from.
+    def _learn(self, temperature: float, num_targets: int, batch: MicroBatch, hidden: Tensor) -> None:
+        """Backpropagate the head's loss on one micro-batch.
 
+        A token is a target at depth d if its sample has a row d before the one that the policy predicts it from.
         The last d rows of a sample read the next sample's tokens, but no target depends on them.
         """
         positions = batch.sequences.positions
-        total = self.sums.new_zeros(())
-        for ahead in range(1, self.depth + 1):
-            following = batch.tokens.roll(-ahead)[None]
+        packing = packed_seq_params(batch.sequences)
+        loss = self.gradients.new_zeros(())
+        for depth in range(1, self.depth + 1):
+            next_tokens = batch.tokens.roll(-depth)[None]
             hidden = self.layer.forward_single_position(
-                hidden, following, positions[None], self.embedding, packed_seq_params=packed_seq_params(batch.sequences)
+                hidden, next_tokens, positions[None], self.embedding, packed_seq_params=packing
             )
-            earlier = replace(batch, rows=(batch.rows - ahead).clamp(min=0))
-            (logprobs,) = self.head(hidden, earlier, self.temperature, False)
-            total = total - logprobs.where(positions[batch.rows] >= ahead, 0).sum() / self.num_targets
-        total.backward()
-        self.loss += total.detach()
-
-    def reduce(self) -> tuple[float, float]:
-        """The loss and the gradient's norm. Tensor-parallel ranks have the same loss and shares of the gradient."""
-        if dist.get_world_size() > 1:
-            dist.all_reduce(self.sums, group=parallel_state.get_tensor_and_data_parallel_group())
-            dist.all_reduce(self.loss, group=parallel_state.get_data_parallel_group())
-        return float(self.loss), float(self.sums.norm())
-
-    def update(self, lr: float, grad_norm: float) -> None:
-        if 0 < self.max_grad_norm < grad_norm:
-            self.sums *= self.max_grad_norm / grad_norm
-        self.adam.param_groups[0]["lr"] = lr
-        self.adam.step()
+            shifted = replace(batch, rows=(batch.rows - depth).clamp(min=0))
+            (logprobs,) = self.head(hidden, shifted, temperature, False)
+            is_target = positions[batch.rows] >= depth
+            loss = loss - logprobs.where(is_target, 0).sum() / num_targets
+        loss.backward()
+        self.loss += loss.detach()

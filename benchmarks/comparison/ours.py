@@ -1,12 +1,14 @@
 """Lockstep's sampler and trainer, each alone. Whatever a sampler draws, a trainer scores again."""
 
+import asyncio
 import pickle
 import time
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks.comparison.workload import (
@@ -18,14 +20,14 @@ from benchmarks.comparison.workload import (
     Model,
     random_tokens,
 )
-from lockstep.rl.algorithms.losses import Objective
-from lockstep.rl.config import RolloutConfig, TrainerConfig
-from lockstep.rl.exactness import check_exact
+from lockstep.rl.algorithms.losses import PolicyLoss
+from lockstep.rl.config import MtpConfig, RolloutConfig, TrainerConfig
+from lockstep.rl.datum import Datum
+from lockstep.rl.exactness import compare_logprobs
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.weights import ModelSpec, Storage
-from lockstep.rl.protocols import TrainerState
-from lockstep.rl.samples import Example, Request, Sampling
+from lockstep.rl.protocols import Completion, PassOptions, Request, SamplingParams, TrainerState
 from lockstep.rollout.actor import start_sampler
 from lockstep.trainer.actor import start_trainer
 
@@ -40,6 +42,13 @@ KERNEL_KINDS = {
 
 def samples_folder(model: Model) -> Path:
     return model.work / "samples" / model.folder.name
+
+
+def generate(sampler: Any, requests: Sequence[Request]) -> list[Completion]:
+    """Draw all requests together, on a sampler in this process."""
+    return sampler.loop.run_until_complete(
+        asyncio.gather(*(sampler.loop.create_task(sampler.sample(r)) for r in requests))
+    )
 
 
 class Sampler:
@@ -58,16 +67,21 @@ class Sampler:
             self.rollout(count, 8)
 
     def rollout(self, count: int, new_tokens: int = NEW_TOKENS) -> Figures:
-        requests = [Request(prompt, seed) for seed, prompt in enumerate(random_tokens(count, PROMPT_TOKENS))]
+        params = SamplingParams(new_tokens, 1.0, ())
+        prompts = random_tokens(count, PROMPT_TOKENS)
+        requests = [Request(np.array(prompt), params, seed) for seed, prompt in enumerate(prompts)]
         start = time.perf_counter()
-        completions = self.sampler.generate(requests, Sampling(new_tokens, 1.0, ()))
+        completions = generate(self.sampler, requests)
         seconds = time.perf_counter() - start
         assert all(len(c.tokens) == new_tokens and not c.num_cached_tokens for c in completions)
         if new_tokens >= NEW_TOKENS:  # not the warm-up
             pairs = zip(requests, completions, strict=True)
             path = samples_folder(self.model) / f"{self.storage}-{self.sampler.max_batch}-{count}-{new_tokens}.pickle"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(pickle.dumps([Example(r.prompt_tokens, c.tokens, c.logprobs, 0) for r, c in pairs]))
+            data = [
+                Datum(request.prompt_tokens, drawn.tokens, sampled_logprobs=drawn.logprobs) for request, drawn in pairs
+            ]
+            path.write_bytes(pickle.dumps(data))
         self._empty_prefix_cache()
         return {
             "seconds": seconds,
@@ -76,32 +90,30 @@ class Sampler:
         }
 
     def _empty_prefix_cache(self) -> None:
-        self.sampler.load_adapter(self.adapter)
+        self.sampler.loop.run_until_complete(self.sampler.load_adapter(self.adapter))
 
 
 class Trainer:
     def __init__(self, model: Model) -> None:
         self.model = model
         adapter, tensors = model.adapter()
-        self.trainer: Any = start_trainer(ModelSpec(model.folder, adapter), TrainerConfig(), Objective(), 1.0, DEVICE)
+        self.trainer: Any = start_trainer(ModelSpec(model.folder, adapter), TrainerConfig(), MtpConfig(), DEVICE)
         masters = FlatTensors.of(tensors, torch.float32).renamed(Checkpoint(model.folder).names.to_megatron)
         self.trainer.load_state(TrainerState(masters))
-        self.trainer.train(self._examples(2, PROMPT_TOKENS + NEW_TOKENS), 0.0)
+        self._step(self._data(2, PROMPT_TOKENS + NEW_TOKENS))
         torch.cuda.empty_cache()
 
     def train(
         self, count: int = REQUESTS, length: int = PROMPT_TOKENS + NEW_TOKENS, recompute: bool = False
     ) -> Figures:
         """A whole call of the trainer: packing, both passes, the exactness check and Adam at a learning rate of 0."""
-        examples = self._examples(count, length)
+        data = self._data(count, length)
         self.trainer.passes.config = TrainerConfig(recompute=recompute)
-        self.trainer.train(
-            examples[: 1 + self.trainer.passes.config.tokens_per_batch // length], 0.0
-        )  # takes its memory back
+        self._step(data[: 1 + self.trainer.passes.config.tokens_per_batch // length])  # takes its memory back
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.synchronize()
         start = time.perf_counter()
-        self.trainer.train(examples, 0.0)
+        self._step(data)
         torch.cuda.synchronize()
         seconds = time.perf_counter() - start
         torch.cuda.empty_cache()
@@ -109,10 +121,10 @@ class Trainer:
 
     def profile(self, length: int) -> Figures:
         """How long the card works while one sequence is trained on, and on what."""
-        examples = self._examples(1, length)
+        data = self._data(1, length)
         self.trainer.passes.config = TrainerConfig(recompute=True)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self.trainer.train(examples, 0.0)
+            self._step(data)
             torch.cuda.synchronize()
         kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
         figures = defaultdict[str, float](float)
@@ -129,17 +141,20 @@ class Trainer:
         """Raises ExactnessError unless every sampled logprob has the trainer's bits. No figures if no sampler ran."""
         if not (paths := sorted(samples_folder(self.model).glob("*.pickle"))):
             return {}
-        examples = [example for path in paths for example in pickle.loads(path.read_bytes())]
+        data = [datum for path in paths for datum in pickle.loads(path.read_bytes())]
         start = time.perf_counter()
-        differences = check_exact(examples, dict(enumerate(self.trainer.logprobs(examples))))
-        return {
-            "seconds": time.perf_counter() - start,
-            "tokens": len(differences),
-            "max_diff": float(differences.max()),
-        }
+        check = compare_logprobs(data, dict(enumerate(self.trainer.logprobs(data, 1.0))))
+        check.raise_if_failed()
+        return {"seconds": time.perf_counter() - start, "tokens": check.num_tokens, "max_diff": check.max_difference}
 
-    def _examples(self, count: int, length: int) -> list[Example]:
-        blank = (0.0,) * (length - PROMPT_TOKENS)
-        examples = [Example(t[:PROMPT_TOKENS], t[PROMPT_TOKENS:], blank, 1.0) for t in random_tokens(count, length)]
-        own = self.trainer.logprobs(examples)
-        return [replace(e, logprobs=tuple(logprobs.tolist())) for e, logprobs in zip(examples, own, strict=True)]
+    def _step(self, data: Sequence[Datum]) -> None:
+        options = PassOptions(backward=range(len(data)), forward_only=(), temperature=1.0)
+        output = self.trainer.forward_backward(data, PolicyLoss(), options)
+        compare_logprobs(data, output.logprobs).raise_if_failed()
+        self.trainer.optim_step(0.0)
+
+    def _data(self, count: int, length: int) -> list[Datum]:
+        sequences = random_tokens(count, length)
+        data = [Datum(one[:PROMPT_TOKENS], one[PROMPT_TOKENS:], advantages=1.0, weights=1.0) for one in sequences]
+        scored = zip(data, self.trainer.logprobs(data, 1.0), strict=True)
+        return [datum.with_arrays(sampled_logprobs=logprobs) for datum, logprobs in scored]

@@ -4,14 +4,18 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lockstep.rl.config import Config
+from lockstep.rl.config import ClusterConfig
 from lockstep.rl.errors import UserError
 
-TOKEN = 0.001  # of a resource that only has to be there
+TOKEN_AMOUNT = 0.001  # of a resource that only has to be there
+
+type Bundle = Mapping[str, float]  # Ray's resources, all on one machine
 
 
 @dataclass(frozen=True)
 class Slot:
+    """Where one actor runs."""
+
     bundle: int
     gpus: range  # among that bundle's
 
@@ -19,53 +23,73 @@ class Slot:
 @dataclass(frozen=True)
 class Placement:
     device: str
-    is_shared: bool
-    bundles: list[Mapping[str, float]]  # each lies on one machine
+    is_shared: bool  # the trainer and the sampler use the same devices
+    bundles: list[Bundle]
     trainer: list[Slot]  # by rank
     replicas: list[Slot]
 
     @classmethod
-    def choose(cls, config: Config, num_gpus: float, num_free: float, with_trainer: bool = True) -> "Placement":
-        t = config.trainer
-        r = config.rollout
-        num_trainer = t.num_ranks * with_trainer
-        num_rollout = r.replicas * r.tp
+    def choose(cls, config: ClusterConfig, num_gpus: float, num_free: float, with_trainer: bool = True) -> "Placement":
+        trainer = config.trainer
+        rollout = config.rollout
+        num_training = trainer.num_ranks if with_trainer else 0
+        num_sampling = rollout.replicas * rollout.tp
         on_cpu = config.device == "cpu" or (config.device == "auto" and not num_gpus)
-        apart = config.placement == "separate" or (config.placement == "auto" and num_trainer + num_rollout <= num_free)
-        needed = num_trainer + num_rollout if apart else max(num_trainer, num_rollout)
-        if not on_cpu and needed > num_free:
-            sides = f" ({num_trainer} to train and {num_rollout} to sample, {'apart' if apart else 'shared'})"
+        fits_apart = num_training + num_sampling <= num_free
+        is_apart = config.placement == "separate" or (config.placement == "auto" and fits_apart)
+        num_needed = num_training + num_sampling if is_apart else max(num_training, num_sampling)
+        if not on_cpu and num_needed > num_free:
+            sides = f" ({num_training} to train and {num_sampling} to sample, {'apart' if is_apart else 'shared'})"
             raise UserError(
-                f"The run needs {_gpus(needed)}{sides * (needed > 1)}, and the Ray cluster has {num_free:g} free of "
-                f"{num_gpus:g}. Free some, choose a smaller layout, or pass --device cpu."
+                f"The run needs {_gpus(num_needed)}{sides if num_needed > 1 else ''}, and the Ray cluster has "
+                f"{num_free:g} free of {num_gpus:g}. Free some, choose a smaller layout, or pass --device cpu."
             )
 
-        def bundles(total: int, size: int, *resources: str | None) -> list[Mapping[str, float]]:
-            marks = dict.fromkeys(filter(None, resources), TOKEN)
-            sizes = (min(size, total - first) for first in range(0, total, size))
-            return [({"CPU": TOKEN} if on_cpu else {"GPU": count}) | marks for count in sizes]
+        def bundles(num_ranks: int, bundle_size: int, *resources: str | None) -> list[Bundle]:
+            required = dict.fromkeys(filter(None, resources), TOKEN_AMOUNT)
+            sizes = [min(bundle_size, num_ranks - first) for first in range(0, num_ranks, bundle_size)]
+            return [({"CPU": TOKEN_AMOUNT} if on_cpu else {"GPU": size}) | required for size in sizes]
 
-        def seats(total: int, each: int, size: int, first_bundle: int = 0) -> list[Slot]:
-            places = (divmod(first, size) for first in range(0, total, each))
-            return [Slot(first_bundle + b, range(0) if on_cpu else range(gpu, gpu + each)) for b, gpu in places]
+        def slots(num_ranks: int, ranks_per_actor: int, bundle_size: int, first_bundle: int = 0) -> list[Slot]:
+            found = []
+            for first_rank in range(0, num_ranks, ranks_per_actor):
+                bundle, first_gpu = divmod(first_rank, bundle_size)
+                gpus = range(0) if on_cpu else range(first_gpu, first_gpu + ranks_per_actor)
+                found.append(Slot(first_bundle + bundle, gpus))
+            return found
 
-        if on_cpu or apart or not with_trainer:
-            own = bundles(num_trainer, t.tp, t.resource)
-            seated = seats(num_trainer, 1, t.tp), seats(num_rollout, r.tp, r.tp, len(own))
-            return cls("cpu" if on_cpu else "cuda", on_cpu, own + bundles(num_rollout, r.tp, r.resource), *seated)
-        size = math.lcm(t.tp, r.tp)
-        seated = seats(num_trainer, 1, size), seats(num_rollout, r.tp, size)
-        return cls("cuda", True, bundles(needed, size, t.resource, r.resource), *seated)
+        if on_cpu or is_apart or not with_trainer:
+            trainer_bundles = bundles(num_training, trainer.tp, trainer.resource)
+            return cls(
+                device="cpu" if on_cpu else "cuda",
+                is_shared=on_cpu,
+                bundles=trainer_bundles + bundles(num_sampling, rollout.tp, rollout.resource),
+                trainer=slots(num_training, 1, trainer.tp),
+                replicas=slots(num_sampling, rollout.tp, rollout.tp, first_bundle=len(trainer_bundles)),
+            )
+        bundle_size = math.lcm(trainer.tp, rollout.tp)
+        return cls(
+            device="cuda",
+            is_shared=True,
+            bundles=bundles(num_needed, bundle_size, trainer.resource, rollout.resource),
+            trainer=slots(num_training, 1, bundle_size),
+            replicas=slots(num_sampling, rollout.tp, bundle_size),
+        )
+
+    @property
+    def num_gpus(self) -> int:
+        return int(sum(bundle.get("GPU", 0) for bundle in self.bundles))
 
     @property
     def sampler_memory(self) -> float:
-        """A rank's default share of its device."""
-        return 0.45 if self.device == "cpu" else 0.55 if self.is_shared else 0.85
+        """The fraction of its device that a sampler's rank takes by default."""
+        if self.device == "cpu":
+            return 0.45
+        return 0.55 if self.is_shared else 0.85
 
     def __str__(self) -> str:
-        count = int(sum(bundle.get("GPU", 0) for bundle in self.bundles))
-        return "the CPU" if self.device == "cpu" else _gpus(count, "shared " * self.is_shared)
+        return "the CPU" if self.device == "cpu" else _gpus(self.num_gpus, "shared " if self.is_shared else "")
 
 
 def _gpus(count: int, kind: str = "") -> str:
-    return f"{count} {kind}GPU{'s' * (count > 1)}"
+    return f"{count} {kind}GPU{'s' if count > 1 else ''}"

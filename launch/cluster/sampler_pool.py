@@ -1,91 +1,140 @@
 """The sampler's replicas as one sampler. A sample depends on its seed alone, so any replica can draw it again."""
 
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
-import ray
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from itertools import count
 
 from lockstep.launch.cluster.actor_group import ActorGroup
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.flat_tensors import AdapterUpdate
-from lockstep.rl.samples import Completion, Request, Sampling
+from lockstep.rl.protocols import Completion, Request
+from lockstep.rollout.server import SamplerServer
 
 ANSWER_MARGIN = 10.0  # beyond the stall timeout, so that a replica that can still answer says what is wrong
-
-
-@dataclass
-class _Replica:
-    crew: ActorGroup
-    owed: dict[int, Request] = field(default_factory=dict)  # all that it has not returned
-    unsent: dict[int, Request] = field(default_factory=dict)
-    call: Any = None
-    deadline: float = 0.0
+STALL_ADVICE = "; see --rollout.stall-timeout"
 
 
 class SamplerPool:
-    """Implements `rl.protocols.Sampler`."""
+    """An `rl.protocols.Sampler` on Ray actors. It replaces those that it loses, on the threads of `restarts`."""
 
-    def __init__(self, crews: Sequence[ActorGroup], stall_timeout: float) -> None:
-        self.replicas = list(map(_Replica, crews))
-        self.patience = stall_timeout + ANSWER_MARGIN
-        self.peak = 0
-        self.adapter: AdapterUpdate
+    def __init__(self, replicas: Sequence[ActorGroup[SamplerServer]], stall_timeout: float, restarts: Executor) -> None:
+        self._replicas = [_Replica(actor, stall_timeout + ANSWER_MARGIN, restarts) for actor in replicas]
 
-    def advance(self, new: Mapping[int, Request], sampling: Sampling, wait: float) -> dict[int, Completion]:
-        for key, request in new.items():
-            replica = self.replicas[request.group % len(self.replicas)]
-            replica.owed[key] = replica.unsent[key] = request
-        busy = [replica for replica in self.replicas if replica.owed]
-        done = dict[int, Completion]()
-        for replica in (replica for replica in busy if replica.call is None):
-            (replica.call,) = replica.crew.submit("advance", replica.unsent, sampling, wait)
-            replica.unsent = {}
-            replica.deadline = time.monotonic() + wait + self.patience
-        answered = ray.wait([replica.call for replica in busy], timeout=2 * wait + 1)[0]
-        for replica in busy:
-            if replica.call in answered or time.monotonic() > replica.deadline:
-                done |= self._collect(replica)
-        return done
+    async def sample(self, request: Request) -> Completion:
+        return await self._replicas[request.group % len(self._replicas)].sample(request)
 
-    def load_adapter(self, adapter: AdapterUpdate) -> None:
-        self.adapter = adapter
-        self.replicas = [_Replica(replica.crew) for replica in self.replicas]
-        for replica, calls in [(replica, self._send_adapter(replica)) for replica in self.replicas]:
-            try:
-                self._confirm(replica, calls)
-            except WorkerLost as error:
-                self._replace(replica, error)
+    async def load_adapter(self, adapter: AdapterUpdate) -> None:
+        await asyncio.gather(*(replica.load_adapter(adapter) for replica in self._replicas))
 
     def peak_memory(self) -> int:
-        return self.peak
+        return max(replica.peak_bytes for replica in self._replicas)
 
-    def _collect(self, replica: _Replica) -> dict[int, Completion]:
-        call = replica.call
-        replica.call = None
+
+@dataclass(frozen=True)
+class _Pending:
+    request: Request
+    completion: asyncio.Future[Completion]
+
+
+class _Replica:
+    """The driver's end of one `SamplerServer`."""
+
+    def __init__(self, actor: ActorGroup[SamplerServer], timeout: float, restarts: Executor) -> None:
+        self.peak_bytes = 0
+        self._actor = actor
+        self._timeout = timeout
+        self._restarts = restarts
+        self._adapter: AdapterUpdate | None = None
+        self._keys = count()
+        self._pending: dict[int, _Pending] = {}  # the requests that someone is waiting for
+        self._sent: set[int] = set()  # those that the server has, and has not returned
+        self._one_call_at_a_time = asyncio.Lock()  # Ray may reorder the calls to an async actor
+        self._serving: asyncio.Task[None] | None = None
+        self._is_listening = False  # an `exchange` is under way, and has not been woken
+
+    async def sample(self, request: Request) -> Completion:
+        key = next(self._keys)
+        completion = asyncio.get_running_loop().create_future()
+        self._pending[key] = _Pending(request, completion)
+        self._notify()
         try:
-            silence = f", after {self.patience:g} s without an answer; see --rollout.stall-timeout"
-            (done,) = replica.crew.wait([call], "sampling", ANSWER_MARGIN, silence)
-        except WorkerLost as error:
-            self._replace(replica, error)
-            return {}
-        for key in done:
-            del replica.owed[key]
-        return done
+            return await completion
+        finally:
+            del self._pending[key]
+            if key in self._sent:  # it was cancelled
+                self._notify()
 
-    def _send_adapter(self, replica: _Replica) -> list[Any]:
-        return replica.crew.submit("load_adapter", self.adapter) + replica.crew.submit("peak_memory")
-
-    def _confirm(self, replica: _Replica, calls: list[Any]) -> None:
-        self.peak = max(self.peak, replica.crew.wait(calls, "loading the adapter", self.patience)[1])
-
-    def _replace(self, replica: _Replica, error: WorkerLost) -> None:
-        while True:
-            replica.crew.replace(error)
+    async def load_adapter(self, adapter: AdapterUpdate) -> None:
+        async with self._one_call_at_a_time:
+            self._adapter = adapter
             try:
-                self._confirm(replica, self._send_adapter(replica))
-                break
-            except WorkerLost as again:
-                error = again
-        replica.unsent = dict(replica.owed)
+                await self._send_adapter()
+            except WorkerLost as error:
+                await self._replace(error)
+
+    def _notify(self) -> None:
+        """See to it that the server soon hears of new and cancelled requests."""
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
+        elif self._is_listening:
+            self._is_listening = False
+            self._actor.submit(SamplerServer.wake)
+
+    async def _serve(self) -> None:
+        """Exchange requests for completions until there are none left. An error goes to all who are waiting."""
+        try:
+            while self._pending or self._sent:
+                await self._until_requests_stop_coming()
+                async with self._one_call_at_a_time:
+                    try:
+                        await self._exchange()
+                    except WorkerLost as error:
+                        await self._replace(error)
+        except Exception as error:
+            self._sent.clear()
+            for pending in self._pending.values():
+                if not pending.completion.done():
+                    pending.completion.set_exception(error)
+
+    async def _until_requests_stop_coming(self) -> None:
+        """Wait for a turn of the event loop that adds no request, so that those made together travel together."""
+        num_seen = -1
+        while num_seen != len(self._pending):
+            num_seen = len(self._pending)
+            await asyncio.sleep(0)
+
+    async def _exchange(self) -> None:
+        awaited = {key: pending.request for key, pending in self._pending.items() if not pending.completion.done()}
+        new = {key: request for key, request in awaited.items() if key not in self._sent}
+        cancelled = self._sent - awaited.keys()
+        if not awaited and not cancelled:
+            return
+        self._sent = set(awaited)
+        call = self._actor.submit(SamplerServer.exchange, new, cancelled)
+        self._is_listening = True
+        try:
+            completions = await self._actor.result_async(call, "sampling", self._timeout, STALL_ADVICE)
+        finally:
+            self._is_listening = False
+        for key, completion in completions.items():
+            self._sent.discard(key)
+            if key in self._pending and not self._pending[key].completion.done():
+                self._pending[key].completion.set_result(completion)
+
+    async def _send_adapter(self) -> None:
+        assert self._adapter is not None
+        self._sent.clear()  # a load drops every request, and a new server has none
+        call = self._actor.submit(SamplerServer.load_adapter, self._adapter)
+        peak_bytes = await self._actor.result_async(call, "loading the adapter", self._timeout, STALL_ADVICE)
+        self.peak_bytes = max(self.peak_bytes, peak_bytes)
+
+    async def _replace(self, error: WorkerLost) -> None:
+        while True:
+            await asyncio.wrap_future(self._restarts.submit(self._actor.replace, error))
+            try:
+                await self._send_adapter()
+                return
+            except WorkerLost as next_error:
+                error = next_error

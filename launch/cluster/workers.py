@@ -1,8 +1,9 @@
-"""Starts a run's trainer and sampler on the cluster."""
+"""Starts a policy's trainer and sampler on the cluster."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,89 +12,96 @@ from typing import Any
 import psutil
 import ray
 
-from lockstep.launch.cluster.actor_group import ActorGroup, Reservation, reserve, start_side_by_side
+from lockstep.launch.cluster.actor_group import ActorGroup, start_side_by_side
+from lockstep.launch.cluster.actors import wait_for
+from lockstep.launch.cluster.remote_trainer import RemoteTrainer
+from lockstep.launch.cluster.reservation import Reservation, reserve
 from lockstep.launch.cluster.sampler_pool import SamplerPool
-from lockstep.rl.algorithms.table import algorithm_of
-from lockstep.rl.config import Config
-from lockstep.rl.errors import RunError, WorkerFailed, WorkerLost
+from lockstep.rl.config import ClusterConfig, MtpConfig
+from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rollout.actor import start_sampler
+from lockstep.rl.protocols import Trainer
+from lockstep.rollout.actor import start_server
+from lockstep.rollout.server import SamplerServer
 from lockstep.trainer.actor import start_trainer
 from lockstep.trainer.rendezvous import open_rendezvous
 
 log = logging.getLogger(__name__)
 
-CLOSE_TIMEOUT = 30.0
-
-
-@dataclass
-class Ranks:
-    """Implements `rl.protocols.Trainer`: every rank gets each call, and the first answers."""
-
-    crew: ActorGroup
-    is_stuck: bool = False  # one of several ranks has failed, and the others may wait for it in an exchange
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return partial(self._call, method)
-
-    def _call(self, method: str, *args: Any) -> Any:
-        if self.is_stuck:
-            raise RunError("The trainer's other ranks are waiting for the one that failed.")
-        try:
-            return self.crew.wait(self.crew.submit(method, *args), method)[0]
-        except WorkerFailed:
-            self.is_stuck = len(self.crew.actors) > 1
-            raise
+ANSWER_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True)
 class Workers:
-    site: Reservation
-    trainer: Any  # `Ranks`, if there are any
+    reservation: Reservation
+    trainer: RemoteTrainer | None
     sampler: SamplerPool
 
 
-def _trainer_calls(crew: ActorGroup, specs: Sequence[ModelSpec]) -> list[Any]:
-    config = crew.site.config
+@contextmanager
+def start_workers(
+    config: ClusterConfig, spec: ModelSpec, mtp: MtpConfig, context: int, with_trainer: bool = True
+) -> Iterator[Workers]:
+    """Start the engines, and stop them after the block. `context` is the longest prompt and response together."""
+    with reserve(config, with_trainer) as reservation, ThreadPoolExecutor(config.rollout.replicas) as restarts:
+        placement = reservation.placement
+        replicas = _sampler_replicas(reservation, spec, context)
+        ranks = ActorGroup(reservation, "trainer", placement.trainer, spec, partial(_trainer_factories, mtp))
+        groups: list[ActorGroup[Any]] = [ranks, *replicas] if with_trainer else [*replicas]
+        log.info("Starting %sthe SGLang sampler on %s.", "the Megatron trainer and " * with_trainer, placement)
+        try:
+            start_side_by_side(groups)
+            _log_readiness(replicas[0])
+            sampler = SamplerPool(replicas, config.rollout.stall_timeout, restarts)
+            yield Workers(reservation, RemoteTrainer(ranks) if with_trainer else None, sampler)
+            with suppress(WorkerLost):
+                closing = [call for replica in replicas for call in replica.submit(SamplerServer.close).references]
+                wait_for(closing, "sampler", "closing", ANSWER_TIMEOUT)
+        finally:
+            reservation.is_open = False
+            for group in groups:
+                group.stop()
+
+
+def _sampler_replicas(reservation: Reservation, spec: ModelSpec, context: int) -> list[ActorGroup[SamplerServer]]:
+    config = reservation.config
+    placement = reservation.placement
+    rollout = replace(config.rollout, memory_fraction=config.rollout.memory_fraction or placement.sampler_memory)
+    served = replace(spec, adapter=spec.adapter.served(rollout.speculate > 0))
+
+    def factories(_: object, specs: Sequence[ModelSpec]) -> list[Callable[[], SamplerServer]]:
+        return [partial(start_server, specs[0], rollout, context, config.timeout, placement.device)]
+
+    replicas = []
+    for index, slot in enumerate(placement.replicas):
+        role = f"sampler {index}" if rollout.replicas > 1 else "sampler"
+        replicas.append(ActorGroup(reservation, role, [slot], served, factories, is_async=True))
+    return replicas
+
+
+def _trainer_factories(
+    mtp: MtpConfig, ranks: ActorGroup[Trainer], specs: Sequence[ModelSpec]
+) -> list[Callable[[], Trainer]]:
+    config = ranks.reservation.config
+    device = ranks.reservation.placement.device
     rendezvous = None
     if len(specs) > 1:
-        addresses = [crew.run(rank, ray.util.get_node_ip_address) for rank in range(len(specs))]
-        rendezvous = crew.run(0, open_rendezvous, addresses[0] if len(set(addresses)) > 1 else None, config.timeout)
-        log.info("The trainer has %d ranks on %s.", len(specs), ", ".join(dict.fromkeys(addresses)))
-    settings = config.trainer, algorithm_of(config).objective, config.temperature, crew.site.placement.device
-    return [(start_trainer, spec, *settings, rank, rendezvous) for rank, spec in enumerate(specs)]
+        addresses = [ranks.run_on(rank, ray.util.get_node_ip_address) for rank in range(len(specs))]
+        machines = list(dict.fromkeys(addresses))
+        host = machines[0] if len(machines) > 1 else None
+        rendezvous = ranks.run_on(0, open_rendezvous, host, config.timeout)
+        log.info("The trainer has %d ranks on %s.", len(specs), ", ".join(machines))
+    mtp = replace(mtp, depth=mtp.depth or config.rollout.speculate or 1)
+    return [
+        partial(start_trainer, spec, config.trainer, mtp, device, rank, rendezvous) for rank, spec in enumerate(specs)
+    ]
 
 
-def _sampler_calls(context: int, crew: ActorGroup, specs: Sequence[ModelSpec]) -> list[Any]:
-    config = crew.site.config
-    placement = crew.site.placement
-    rollout = replace(config.rollout, memory_fraction=config.rollout.memory_fraction or placement.sampler_memory)
-    spec = replace(specs[0], adapter=specs[0].adapter.served(rollout.speculate > 0))
-    return [(start_sampler, spec, rollout, context, config.timeout, placement.device)]
-
-
-@contextmanager
-def start_workers(config: Config, spec: ModelSpec, context: int, with_trainer: bool = True) -> Iterator[Workers]:
-    with reserve(config, spec, with_trainer) as site:
-        seats = site.placement.replicas
-        roles = [f"sampler {index}" if len(seats) > 1 else "sampler" for index in range(len(seats))]
-        replicas = [
-            ActorGroup(site, role, [seat], partial(_sampler_calls, context))
-            for role, seat in zip(roles, seats, strict=True)
-        ]
-        trainer = ActorGroup(site, "trainer", site.placement.trainer, _trainer_calls)
-        log.info("Starting %sthe SGLang sampler on %s.", "the Megatron trainer and " * with_trainer, site.placement)
-        try:
-            start_side_by_side([trainer, *replicas])
-            with suppress(WorkerLost):  # the first real call replaces it
-                (features,) = replicas[0].wait(replicas[0].submit("features"), "start-up")
-                names = ", ".join(name.replace("_", " ") for name, is_on in features.items() if is_on)
-                seconds = time.time() - psutil.Process().create_time()
-                log.info("Ready %.0f s after the start. SGLang runs with: %s.", seconds, names)
-            yield Workers(site, Ranks(trainer), SamplerPool(replicas, config.rollout.stall_timeout))
-            with suppress(WorkerLost):
-                replicas[0].wait([call for crew in replicas for call in crew.submit("close")], "closing", CLOSE_TIMEOUT)
-        finally:
-            site.is_open = False
-            for crew in (trainer, *replicas):
-                crew.dismiss()
+def _log_readiness(replica: ActorGroup[SamplerServer]) -> None:
+    with suppress(WorkerLost):  # the first real call replaces it
+        (features,) = wait_for(
+            replica.submit(SamplerServer.features).references, replica.role, "start-up", ANSWER_TIMEOUT
+        )
+        names = ", ".join(name.replace("_", " ") for name, is_on in features.items() if is_on)
+        seconds = time.time() - psutil.Process().create_time()
+        log.info("Ready %.0f s after the start. SGLang runs with: %s.", seconds, names)

@@ -3,18 +3,16 @@
 import json
 import logging
 import shutil
+from contextlib import closing
 from pathlib import Path
 
-import torch
-
-from lockstep.launch.cluster.connect import check_own_gpus, ray_cluster
+from lockstep.launch.cluster.connect import check_own_gpus
+from lockstep.launch.start import running_workers
 from lockstep.rl.config import Config, to_toml
 from lockstep.rl.errors import UserError
 from lockstep.rl.files import write_file
-from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.formats.adapter_folder import adapter_origin
-from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.layouts import split_of
+from lockstep.rl.policy import Policy
 from lockstep.rl.run.folder import CONFIG, METRICS
 from lockstep.rl.run.metrics import Metrics
 from lockstep.rl.run.report import write_report
@@ -34,19 +32,18 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
     if out.is_dir() and not (out / MARK).exists() and any(path.name != ".lock" for path in out.iterdir()):
         raise UserError(f"{out} holds something other than an evaluation. Choose another --out.")
     check_own_gpus(config)
-    with open_task(config, code) as task, locked(out), ray_cluster():
-        from lockstep.launch.cluster.workers import start_workers  # Ray reads its settings on import
-
+    with open_task(config, code) as task, locked(out):
         log.info("Scoring %s with %s.", config.model, _describe_adapter(config.adapter))
-        spec = ModelSpec(task.model.folder, task.adapter, config.weights, split_of(config))
-        with start_workers(config, spec, task.context, with_trainer=False) as workers:
-            adapter = FlatTensors.of(task.first_adapter(), torch.bfloat16)
-            workers.sampler.load_adapter(AdapterUpdate.of(0, adapter))
+        with (
+            running_workers(config, task.policy_model, task.context, with_trainer=False) as workers,
+            closing(Policy(task.policy_model, None, workers.sampler, config, config.rollout.speculate > 0)) as policy,
+        ):
+            policy.reset()
             (out / MARK).touch()
             shutil.rmtree(out / EVALUATIONS, ignore_errors=True)
             write_file(out / METRICS, "")
             write_file(out / CONFIG, to_toml(task.config))
-            metrics = evaluate(config, task, workers.sampler, 0, lambda phase: log.info("%s.", phase.capitalize()))
+            metrics = evaluate(policy, task, config, sampling=config, out=out, announce=_announce)
         write_file(out / METRICS, json.dumps({"step": 0, **metrics}) + "\n")
         scores = {key: value for key, value in metrics.items() if key != "eval/step"}
         for key, value in scores.items():
@@ -55,6 +52,10 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
             log.info("A pass is a reward of at least %g, the --eval-pass-reward.", config.eval_pass_reward)
         log.info("Samples and scores: %s", write_report(out))
     return scores
+
+
+def _announce(phase: str) -> None:
+    log.info("%s.", phase.capitalize())
 
 
 def _describe_adapter(folder: str | None) -> str:

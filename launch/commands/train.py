@@ -2,27 +2,31 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from lockstep.launch.cluster.connect import check_own_gpus, ray_cluster
+from lockstep.launch.cluster.connect import check_own_gpus
 from lockstep.launch.demo import task as demo
 from lockstep.launch.settings.resolve import DEMO
+from lockstep.launch.start import running_workers
+from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.config import Config
+from lockstep.rl.datum import Datum
 from lockstep.rl.errors import WorkerLost
-from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.interrupts import before_forced_exit
-from lockstep.rl.layouts import split_of
-from lockstep.rl.loop import Loop
+from lockstep.rl.loop import train
+from lockstep.rl.policy import Policy
 from lockstep.rl.run.changes import read_changes
 from lockstep.rl.run.folder import ADAPTER, RunFolder
 from lockstep.rl.run.metrics import Metrics
 from lockstep.rl.run.progress import ProgressLine
 from lockstep.rl.run.report import REPORT
 from lockstep.rl.run.resume import with_stored_settings
+from lockstep.rl.run.state import RunState
 from lockstep.rl.run.status import Status, locked, recording_status, write_status
 from lockstep.rl.run.tracking import wandb_record
 from lockstep.rl.task.task import Task, UserCode, open_task
+from lockstep.rl.verify.perplexity import measure_perplexity, text_tokens
 
 log = logging.getLogger(__name__)
 
@@ -96,33 +100,49 @@ def _train_on_ray(task: Task, folder: RunFolder, expects_english: bool) -> None:
         log.info("Resuming after step %d.", folder.position.step)
     history = folder.rewind()
     folder.write_report()  # or the last one would go on saying that the run has ended
-    with wandb_record(config, folder.identity.wandb_id, history) as record, ray_cluster():
-        from lockstep.launch.cluster.workers import start_workers  # Ray reads its settings on import
+    speculates = config.rollout.speculate > 0
+    with (
+        wandb_record(config, folder.identity.wandb_id, history) as record,
+        running_workers(config, task.policy_model, task.context) as workers,
+        closing(
+            Policy(task.policy_model, workers.trainer, workers.sampler, config, speculates, config.max_staleness)
+        ) as policy,
+        ProgressLine(folder.position.step, config.steps) as progress,
+    ):
+        assert workers.trainer is not None
+        furthest_step = max((row["step"] for row in history), default=-1)
 
-        spec = ModelSpec(task.model.folder, task.adapter, config.weights, split_of(config))
-        furthest = max((row["step"] for row in history), default=-1)
-        with (
-            start_workers(config, spec, task.context) as workers,
-            ProgressLine(folder.position.step, config.steps) as progress,
-        ):
+        def report(metrics: Metrics) -> None:
+            nonlocal furthest_step
+            if metrics["step"] > furthest_step:  # the steps since a checkpoint come again after a lost trainer
+                furthest_step = metrics["step"]
+                workers.reservation.num_lost = 0
+                record(metrics)
+            progress.show(metrics)
 
-            def report(metrics: Metrics) -> None:
-                nonlocal furthest
-                if metrics["step"] > furthest:  # the steps since a checkpoint come again after a lost trainer
-                    furthest = metrics["step"]
-                    workers.site.num_lost = 0
-                    record(metrics)
-                progress.show(metrics)
+        while True:
+            try:
+                with RunState(folder, policy, report, progress.announce) as run:
+                    perplexity = _log_perplexity(policy, task.chat, expects_english)
+                    if run.position.step == 0:
+                        run.first_metrics = {"base/perplexity": perplexity}
+                    train(policy, task, run, config)
+                return
+            except WorkerLost:
+                workers.trainer.replace_if_lost()
+                folder.rewind()
+                log.info("Going on after step %d, the last checkpoint.", folder.position.step)
 
-            while True:
-                trainer = workers.trainer
-                loop = Loop(config, task, folder, trainer, workers.sampler, report, progress.announce, expects_english)
-                try:
-                    return loop.run()
-                except WorkerLost as error:
-                    trainer.crew.replace(error)
-                    folder.rewind()
-                    log.info("Going on after step %d, the last checkpoint.", folder.position.step)
+
+def _log_perplexity(policy: Policy, chat: ChatFormat, expects_english: bool) -> float:
+    """Log whether the model can read. The bitwise check shows only that the two sides agree."""
+    tokens = text_tokens(chat, policy.model.checkpoint.geometry.max_positions)
+    (logprobs,) = policy.logprobs([Datum(tokens[:1], tokens[1:])], temperature=1.0)
+    perplexity = measure_perplexity(chat, tokens, logprobs.tolist())
+    log.info("Perplexity on the built-in text: %s.", perplexity)
+    if perplexity.problem and expects_english:
+        log.warning("%s Unless its weights are random, run `lockstep verify`.", perplexity.problem)
+    return perplexity.per_token
 
 
 def _summarize(folder: RunFolder, task: Task) -> None:

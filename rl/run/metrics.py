@@ -1,20 +1,152 @@
 """What is measured at each step, under Miles' names."""
 
+import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
-from lockstep.rl.algorithms.table import has_variance
-from lockstep.rl.protocols import TrainStats
-from lockstep.rl.samples import DraftCount, Example, Group, Sample, Scored
+from lockstep.rl.algorithms.batch import Batch, has_variance
+from lockstep.rl.exactness import Check
+from lockstep.rl.policy import ForwardBackwardResult, Policy
+from lockstep.rl.protocols import OptimStats
+from lockstep.rl.samples import Group, Rollout, Scored
+
+log = logging.getLogger(__name__)
 
 type Metrics = dict[str, float]
 
+GIB = 1 << 30
+NO_VARIANCE = (
+    "In step %d no group's rewards differ, so it has no gradient. The mean reward is %.3g and %.0f%% of the responses "
+    "were cut off. `lockstep check` tries the reward on a label."
+)
+
+
+class StepMetrics:
+    """Collects one step's metrics. Only those under `perf/` may differ between two runs of the same command."""
+
+    def __init__(self, step: int, announce: Callable[[str], None]) -> None:
+        self._step = step
+        self._announce = announce
+        self._started_at = time.perf_counter()
+        self._row: Metrics = {}
+        self._times: Metrics = {}
+        self._sums = Counter[str]()  # over the step's updates
+        self._grad_norms: list[float] = []
+        self._num_trained_tokens = 0
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Announce a phase and time it."""
+        self._announce(phase.replace("_", " "))
+        started_at = time.perf_counter()
+        yield
+        self._times[f"perf/{phase}_time"] = time.perf_counter() - started_at
+
+    def add_rollout(self, rollout: Rollout, batch: Batch, num_prompts_taken: int) -> None:
+        """Record every group that was sampled, whether or not it is trained on. Warn if none has a gradient."""
+        self._row |= rollout_metrics(self._step, rollout)
+        self._row["rollout/dropped_groups"] = batch.num_dropped_groups
+        self._row["rollout/skipped_prompts"] = num_prompts_taken - len(rollout.groups)
+        self._row["train/sampled_tokens"] = sum(datum.num_scored_tokens for datum in batch.data)
+        self._times["perf/rollout_time"] = rollout.sampling_seconds
+        self._times["perf/reward_time"] = rollout.reward_seconds
+        for datum, advantage in zip(batch.data, batch.advantages, strict=True):
+            if advantage is not None:
+                self._num_trained_tokens += datum.num_scored_tokens
+        if not any(map(has_variance, rollout.groups)):
+            percent_truncated = 100 * self._row["rollout/truncated_ratio"]
+            log.warning(NO_VARIANCE, self._step, self._row["rollout/raw_reward"], percent_truncated)
+
+    def add_check(self, check: Check) -> None:
+        self._row["train/train_rollout_logprob_abs_diff"] = check.mean_difference
+        self._row["train/train_rollout_logprob_max_diff"] = check.max_difference
+        self._row["train/checked_tokens"] = check.num_tokens
+
+    def add_update(self, result: ForwardBackwardResult, stats: OptimStats, lr: float) -> None:
+        """Record one optimizer step."""
+        if result.check:
+            self.add_check(result.check)
+        self._sums.update({"loss": result.loss, **result.metrics})
+        self._grad_norms.append(stats.grad_norm)
+        self._row["train/lr"] = lr
+        if stats.mtp_loss is not None:
+            self._row["train/mtp_loss"] = stats.mtp_loss
+
+    def training_row(self) -> Metrics:
+        """Return all but the timings. The losses and the gradient's norm are means over the step's updates."""
+        row = self._row | {"train/step": self._step}
+        for name in ("loss", "pg_loss", "kl_loss", "entropy_loss"):
+            row[f"train/{name}"] = self._sums[name] / len(self._grad_norms)
+        row["train/pg_clipfrac"] = self._sums["num_clipped"] / max(1, self._num_trained_tokens)
+        row["train/grad_norm"] = fmean(self._grad_norms)
+        return row
+
+    def performance_row(self, policy: Policy, num_gpus: int) -> Metrics:
+        """Return the timings and the memory. `num_gpus` are the sampler's."""
+        trainer_bytes, sampler_bytes = policy.peak_memory()
+        tokens_per_second = self._row["train/sampled_tokens"] / self._times["perf/rollout_time"]
+        return self._times | {
+            "perf/step_time": time.perf_counter() - self._started_at,
+            "perf/tokens_per_gpu_per_sec": tokens_per_second / num_gpus,
+            "perf/trainer_peak_memory_gib": trainer_bytes / GIB,
+            "perf/rollout_peak_memory_gib": sampler_bytes / GIB,
+        }
+
+
+def rollout_metrics(step: int, rollout: Rollout) -> Metrics:
+    groups = rollout.groups
+    samples = [scored.sample for scored in rollout.scored]
+    lengths = [sample.num_sampled_tokens for sample in samples]
+    metrics: Metrics = {
+        "rollout/step": step,
+        **_rewards("rollout/raw_reward", "rollout/reward", groups),
+        "rollout/reward_failures": _num_failures(groups),
+        "rollout/left_out": _num_left_out(groups),
+        "rollout/response_len/mean": fmean(lengths),
+        "rollout/entropy": -math.fsum(math.fsum(sample.logprobs) for sample in samples) / sum(lengths),
+        "rollout/truncated_ratio": fmean(sample.truncated for sample in samples),
+        "rollout/zero_std_ratio": fmean(not has_variance(group) for group in groups),
+        "rollout/staleness": step - 1 - rollout.weight_version,
+    }
+    mean_turns = fmean(sum(turn["role"] == "assistant" for turn in sample.turns) for sample in samples)
+    if mean_turns:
+        metrics["rollout/turns/mean"] = mean_turns
+    if rollout.num_verifications:  # the tokens that a pass of the model gives: 1 if no draft is ever right
+        metrics["rollout/spec_accept_length"] = rollout.num_verified_tokens / rollout.num_verifications
+    return metrics
+
+
+def pass_at(k: int, passes: Sequence[bool]) -> float:
+    """Return the chance that k of these samples, drawn without replacement, hold a pass."""
+    k = min(k, len(passes))
+    return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)
+
+
+def eval_metrics(step: int, name: str, groups: Sequence[Group], pass_reward: float) -> Metrics:
+    """Return an evaluation's scores. pass@k is for the powers of 2 below the size of a group, and for that size."""
+    key = f"eval/{name}"
+    size = len(groups[0])
+    metrics = {"eval/step": step, **_rewards(key, key, groups)}
+    passes = [[_passes(one, pass_reward) for one in group if one.reward is not None] for group in groups]
+    if size > 1:
+        powers_of_two = {1 << power for power in range(size.bit_length())}
+        for k in sorted(powers_of_two | {size}):
+            metrics[f"{key}/pass@{k}"] = fmean(pass_at(k, group) for group in passes if group)
+    metrics[f"{key}/truncated_ratio"] = fmean(one.sample.truncated for group in groups for one in group)
+    counts = {"reward_failures": _num_failures(groups), "left_out": _num_left_out(groups)}
+    return metrics | {f"{key}/{name}": count for name, count in counts.items() if count}
+
+
+def _passes(one: Scored, pass_reward: float) -> bool:
+    return one.failure is None and one.reward is not None and one.reward >= pass_reward
+
 
 def _rewards(mean_key: str, parts_key: str, groups: Sequence[Group]) -> Metrics:
-    """Means over the samples that were not left out. One whose reward failed counts with its penalty and no parts."""
+    """Average the samples that were not left out. One whose reward failed counts with its penalty and no parts."""
     scored = [one for group in groups for one in group if one.reward is not None]
     names = dict.fromkeys(name for one in scored for name in one.parts)
     parts = {f"{parts_key}/{name}": fmean(one.parts.get(name, 0) for one in scored) for name in names}
@@ -27,101 +159,3 @@ def _num_failures(groups: Sequence[Group]) -> int:
 
 def _num_left_out(groups: Sequence[Group]) -> int:
     return sum(one.reward is None for group in groups for one in group)
-
-
-def _num_sampled(sample: Sample) -> int:
-    return sum(sample.loss_mask) or len(sample.response_tokens)
-
-
-def rollout_metrics(step: int, groups: Sequence[Group], num_trained: int, num_skipped: int) -> Metrics:
-    """Of every group that was sampled, whether or not it was trained on."""
-    samples = [one.sample for group in groups for one in group]
-    turns = fmean(sum(turn["role"] == "assistant" for turn in sample.turns) for sample in samples)
-    return {
-        "rollout/step": step,
-        **_rewards("rollout/raw_reward", "rollout/reward", groups),
-        "rollout/reward_failures": _num_failures(groups),
-        "rollout/left_out": _num_left_out(groups),
-        "rollout/response_len/mean": fmean(map(_num_sampled, samples)),
-        **({"rollout/turns/mean": turns} if turns else {}),
-        "rollout/entropy": -math.fsum(math.fsum(s.logprobs) for s in samples) / sum(map(_num_sampled, samples)),
-        "rollout/truncated_ratio": fmean(sample.truncated for sample in samples),
-        "rollout/zero_std_ratio": fmean(not has_variance(group) for group in groups),
-        "rollout/staleness": step - 1 - samples[0].weight_version,
-        "rollout/dropped_groups": len(groups) - num_trained,
-        "rollout/skipped_prompts": num_skipped,
-    }
-
-
-def speculation_metrics(counts: Sequence[DraftCount]) -> Metrics:
-    """The accept length is the tokens that a pass of the model gives: 1 if no draft is ever right."""
-    passes = sum(count.passes for count in counts)
-    return {"rollout/spec_accept_length": sum(count.tokens for count in counts) / passes} if passes else {}
-
-
-def train_metrics(step: int, stats: TrainStats, lr: float, examples: Sequence[Example]) -> Metrics:
-    return {
-        "train/step": step,
-        "train/train_rollout_logprob_abs_diff": stats.logprob_abs_diff,
-        "train/train_rollout_logprob_max_diff": stats.logprob_max_diff,
-        "train/checked_tokens": stats.num_checked_tokens,
-        "train/sampled_tokens": sum(len(example.sampled) for example in examples),
-        "train/loss": stats.loss,
-        "train/pg_loss": stats.pg_loss,
-        "train/pg_clipfrac": stats.pg_clipfrac,
-        "train/kl_loss": stats.kl_loss,
-        "train/entropy_loss": stats.entropy_loss,
-        "train/grad_norm": stats.grad_norm,
-        "train/lr": lr,
-        **({} if stats.mtp_loss is None else {"train/mtp_loss": stats.mtp_loss}),
-    }
-
-
-def pass_at(k: int, passes: Sequence[bool]) -> float:
-    """The chance that k of these samples, drawn without replacement, hold a pass."""
-    k = min(k, len(passes))
-    return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)
-
-
-def eval_metrics(step: int, name: str, groups: Sequence[Group], pass_reward: float) -> Metrics:
-    """pass@k is for the powers of 2 below the size of a group, and for that size."""
-    key = f"eval/{name}"
-    size = len(groups[0])
-    metrics = {"eval/step": step, **_rewards(key, key, groups)}
-    passes = [[_passes(one, pass_reward) for one in group if one.reward is not None] for group in groups]
-    for k in sorted({size, *(1 << power for power in range(size.bit_length()))}) if size > 1 else ():
-        metrics[f"{key}/pass@{k}"] = fmean(pass_at(k, group) for group in passes if group)
-    metrics[f"{key}/truncated_ratio"] = fmean(one.sample.truncated for group in groups for one in group)
-    counts = {"reward_failures": _num_failures(groups), "left_out": _num_left_out(groups)}
-    return metrics | {f"{key}/{name}": count for name, count in counts.items() if count}
-
-
-def _passes(one: Scored, pass_reward: float) -> bool:
-    return one.failure is None and one.reward is not None and one.reward >= pass_reward
-
-
-class Stopwatch:
-    """Times one step. Only the `perf/` metrics may differ between two runs of the same command."""
-
-    def __init__(self, announce: Callable[[str], None]) -> None:
-        self.announce = announce
-        self.start = time.perf_counter()
-        self.times: Metrics = {}
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        self.announce(phase.replace("_", " "))
-        start = time.perf_counter()
-        yield
-        key = f"perf/{phase}_time"
-        self.times[key] = self.times.get(key, 0) + time.perf_counter() - start
-
-    def metrics(self, groups: Sequence[Group], num_gpus: int, trainer_peak: int, sampler_peak: int) -> Metrics:
-        """`num_gpus` are the sampler's."""
-        num_tokens = sum(_num_sampled(one.sample) for group in groups for one in group)
-        return self.times | {
-            "perf/step_time": time.perf_counter() - self.start,
-            "perf/tokens_per_gpu_per_sec": num_tokens / self.times["perf/rollout_time"] / num_gpus,
-            "perf/trainer_peak_memory_gib": trainer_peak / 2**30,
-            "perf/rollout_peak_memory_gib": sampler_peak / 2**30,
-        }

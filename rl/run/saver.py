@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
 
 from lockstep.rl.formats.run_checkpoint import Position
 from lockstep.rl.interrupts import saving, uninterrupted
@@ -23,12 +22,10 @@ class Saver:
         self.thread = ThreadPoolExecutor(1, "saving")
         self.writing: Future[None] | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error_type: type | None, *_: object) -> None:
+    def close(self, raise_errors: bool) -> None:
+        """Wait for the checkpoint that is being written."""
         self.thread.shutdown()
-        if error_type is None:
+        if raise_errors:
             self._finish_writing()
 
     def is_overdue(self, step_seconds: float) -> bool:

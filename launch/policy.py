@@ -1,0 +1,183 @@
+"""`lockstep.Policy`: a policy that starts its own engines, for a training loop of one's own."""
+
+import asyncio
+import math
+from collections.abc import Coroutine, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+from numpy.typing import ArrayLike
+
+from lockstep.launch.cluster.connect import check_own_gpus
+from lockstep.launch.console import log_to_stdout
+from lockstep.launch.settings.resolve import settings_from
+from lockstep.launch.start import running_workers
+from lockstep.rl import policy
+from lockstep.rl.chat.checks import check_settings
+from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.chat.tool_calls import Schemas
+from lockstep.rl.config import TINY, to_table
+from lockstep.rl.datum import token_array
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.saved_policy import read_policy, write_policy
+from lockstep.rl.protocols import Completion, Request, SamplingParams
+from lockstep.rl.samples import Messages
+from lockstep.rl.seeds import derive_seed
+from lockstep.rl.task.model import longest_prompt, open_policy_model
+from lockstep.rl.task.tool_schemas import read_tools
+
+
+@dataclass(frozen=True)
+class Response:
+    tokens: list[int]  # with the stop token, if one was drawn
+    logprobs: list[float]  # the fp32 values recorded as each token was drawn
+    text: str  # without the stop token
+    truncated: bool  # it reached `max_new_tokens` without a stop token
+    weight_version: int
+
+
+class SampleOptions(TypedDict, total=False):
+    n: int  # how many responses; 1 by default
+    max_new_tokens: int  # by default the policy's
+    temperature: float  # by default the policy's; 0 is greedy
+    top_p: float
+    top_k: int
+    stop_tokens: Sequence[int]  # by default those that end the model's turn
+    seed: int  # by default each call has its own, derived from the policy's
+
+
+class Policy(policy.Policy):
+    """A model and its LoRA adapter on a Megatron trainer and an SGLang sampler.
+
+    The keywords are those settings of `lockstep train` that concern the model, the adapter, the chat template, the
+    lengths and the cluster. The engines run until `close`, or until the end of a `with` block.
+    """
+
+    def __init__(self, recipe: str | Path | None = None, /, **settings: Any) -> None:
+        log_to_stdout()
+        config = settings_from("policy", None if recipe is None else str(recipe), settings)
+        check_own_gpus(config)
+        tools = read_tools(Path(config.tools)) if config.tools else ()
+        model = open_policy_model(config, is_trained=True)
+        self._chat = ChatFormat(model.checkpoint.folder, config.system_prompt, config.thinking, tools, config.date)
+        check_settings(self._chat)
+        self._settings = to_table(replace(config, revision=model.checkpoint.revision))
+        self._context = longest_prompt(config, model.checkpoint, self._chat) + config.max_new_tokens
+        self._groups = count()
+        self._num_unseeded_calls = 0  # under the present version
+
+        with ExitStack() as resources:
+            self._workers = resources.enter_context(running_workers(config, model, self._context))
+            speculates = config.rollout.speculate > 0
+            super().__init__(model, self._workers.trainer, self._workers.sampler, config, speculates)
+            resources.callback(super().close)
+            self.reset()
+            self._resources = resources.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._resources.__exit__(*exception)
+
+    def close(self) -> None:
+        """Stop the engines. What has not been saved is lost."""
+        self._resources.close()
+
+    def render(self, prompt: str | Messages, tools: Schemas | None = None) -> list[int]:
+        """Return the token ids of a user's text, or of a list of messages, in the model's chat template."""
+        if not isinstance(prompt, str) and not _is_conversation(prompt):
+            raise UserError(f"render takes text, or messages that each have a role and content, not {prompt!r:.100}.")
+        return list(self._chat.encode(self._chat.render_quoted(prompt, tools)))
+
+    def sample(self, prompt: ArrayLike, **options: Unpack[SampleOptions]) -> list[Response]:
+        """Draw `n` responses to a prompt's token ids. They depend only on the adapter, the prompt and the options."""
+        return self.background.run(self._prepare_sampling(prompt, options))
+
+    async def sample_async(self, prompt: ArrayLike, **options: Unpack[SampleOptions]) -> list[Response]:
+        """Do what `sample` does, in any event loop. Calls that are awaited together are decoded together."""
+        return await asyncio.wrap_future(self.background.submit(self._prepare_sampling(prompt, options)))
+
+    def sync(self) -> None:
+        super().sync()
+        self._num_unseeded_calls = 0
+        self._workers.reservation.num_lost = 0
+
+    def save(self, folder: str | Path) -> None:
+        """Write the adapter to `folder/adapter` in PEFT's format, and all that `load` needs to `folder/checkpoint`."""
+        state = self.export_state()
+        folder = Path(folder).expanduser()
+        write_policy(folder, self.model.checkpoint, self.model.adapter, state, self.weight_version, self._settings)
+
+    def load(self, folder: str | Path) -> None:
+        """Take the adapter and the optimizer from `save`, a run or a checkpoint. This also replaces a lost trainer."""
+        self._require_open()
+        saved = read_policy(Path(folder).expanduser(), self.model.checkpoint, self.model.adapter)
+        assert self._workers.trainer is not None
+        self._workers.trainer.replace_if_lost()
+        self.load_state(saved.trainer, saved.position.step)
+        self._num_unseeded_calls = 0
+
+    def _prepare_sampling(self, prompt: ArrayLike, options: SampleOptions) -> Coroutine[Any, Any, list[Response]]:
+        """Check the options and fix the seeds and the adapter, on the caller's thread."""
+        self._require_open()
+        _check_options(options)
+        tokens = token_array("A prompt", prompt)
+        params = SamplingParams(
+            max_new_tokens=int(options.get("max_new_tokens", self._config.max_new_tokens)),
+            temperature=float(options.get("temperature", self._config.temperature)),
+            stop_tokens=tuple(map(int, options.get("stop_tokens", self._chat.stop_tokens))),
+            top_p=float(options.get("top_p", 1.0)),
+            top_k=int(options.get("top_k", 0)),
+        )
+        vocab_size = self.model.checkpoint.geometry.vocab_size
+        if tokens.max() >= vocab_size:
+            raise UserError(f"The prompt has the token {tokens.max()}, and the model has only {vocab_size}.")
+        if len(tokens) + params.max_new_tokens > self._context:
+            raise UserError(
+                f"A prompt of {len(tokens)} tokens and {params.max_new_tokens} new ones exceed the sampler's "
+                f"{self._context}. Open the Policy with a larger max_prompt_tokens or max_new_tokens."
+            )
+
+        seed = options.get("seed")
+        if seed is None:
+            seed = derive_seed(self._config.seed, "sample", self.weight_version, self._num_unseeded_calls)
+            self._num_unseeded_calls += 1
+        group = next(self._groups)
+        requests = [Request(tokens, params, derive_seed(seed, index), group) for index in range(options.get("n", 1))]
+        return self._sample_all(self.serving(), requests)
+
+    async def _sample_all(self, serving: policy.Serving, requests: Sequence[Request]) -> list[Response]:
+        async with serving as sampler:
+            completions = await asyncio.gather(*map(sampler.sample, requests))
+        return [self._response(completion, requests[0].params) for completion in completions]
+
+    def _response(self, completion: Completion, params: SamplingParams) -> Response:
+        tokens = completion.tokens.tolist()
+        truncated = tokens[-1] not in params.stop_tokens
+        text = self._chat.codec.decode(tokens if truncated else tokens[:-1])
+        return Response(tokens, completion.logprobs.tolist(), text, truncated, completion.weight_version)
+
+
+def _is_conversation(messages: Any) -> bool:
+    if not isinstance(messages, list | tuple) or not messages:
+        return False
+    return all(isinstance(message, dict) and {"role", "content"} <= message.keys() for message in messages)
+
+
+def _check_options(options: SampleOptions) -> None:
+    known = SampleOptions.__annotations__
+    for name in options.keys() - known.keys():
+        raise UserError(f"sample has no option {name}. It has {', '.join(known)}.")
+    for name, least in (("n", 1), ("max_new_tokens", 1), ("top_k", 0)):
+        value: Any = options.get(name, least)
+        if not hasattr(value, "__index__") or value < least:
+            raise UserError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    temperature = options.get("temperature", 0)
+    if temperature != 0 and not TINY <= temperature < math.inf:
+        raise UserError(f"temperature must be 0 or at least {TINY}, not {temperature}.")
+    if not 0 < options.get("top_p", 1) <= 1:
+        raise UserError(f"top_p must be above 0 and at most 1, not {options['top_p']}.")

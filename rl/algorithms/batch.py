@@ -1,0 +1,72 @@
+"""From a step's scored groups to the data that the policy is trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from lockstep.rl.algorithms.table import algorithm_of
+from lockstep.rl.config import AlgorithmConfig
+from lockstep.rl.datum import Datum
+from lockstep.rl.samples import Group, Sample
+
+
+@dataclass(frozen=True)
+class Batch:
+    data: list[Datum]  # one for each sample, in order. Those that are not trained on are still checked.
+    advantages: list[float | None]  # None for a sample that was left out, or whose group was dropped
+    minibatches: list[list[int]]  # for each optimizer step, the indices of the data that have a gradient
+    num_dropped_groups: int
+
+
+def has_variance(group: Group) -> bool:
+    return len({scored.reward for scored in group} - {None}) > 1
+
+
+def groups_to_train(groups: Sequence[Group], config: AlgorithmConfig) -> list[int]:
+    """Return the indices of the groups to train on. Dynamic sampling passes over those whose rewards are all equal."""
+    keeps_all = not algorithm_of(config).dynamic_sampling
+    indices = [index for index, group in enumerate(groups) if keeps_all or has_variance(group)]
+    return indices[: config.prompts_per_step]
+
+
+def make_batch(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens: int) -> Batch:
+    """Compute the advantages, and deal the groups out to the step's minibatches in turn."""
+    algorithm = algorithm_of(config)
+    samples = [scored.sample for group in groups for scored in group]
+    group_starts = list(accumulate(map(len, groups), initial=0))
+    trained_groups = groups_to_train(groups, config)
+
+    advantages: dict[int, float] = {}  # by the sample's index
+    members: list[list[int]] = [[] for _ in range(config.updates_per_step)]  # of each minibatch
+    for turn, group_index in enumerate(trained_groups):
+        numbered = enumerate(groups[group_index], group_starts[group_index])
+        rewards = {index: scored.reward for index, scored in numbered if scored.reward is not None}
+        if rewards:
+            advantages.update(zip(rewards, algorithm.advantages(list(rewards.values())), strict=True))
+            members[turn % config.updates_per_step].extend(rewards)
+    while len(members) > 1 and not members[-1]:
+        members.pop()
+
+    weights: dict[int, float] = {}
+    for indices in members:
+        lengths = [samples[index].num_sampled_tokens for index in indices]
+        weights.update(zip(indices, algorithm.token_weights(lengths, max_new_tokens), strict=True))
+
+    has_gradient = {index for index, advantage in advantages.items() if algorithm.loss.has_gradient(advantage)}
+    return Batch(
+        data=[_datum(sample, advantages.get(i, 0.0), weights.get(i, 0.0)) for i, sample in enumerate(samples)],
+        advantages=[advantages.get(index) for index in range(len(samples))],
+        minibatches=[[index for index in indices if index in has_gradient] for indices in members],
+        num_dropped_groups=len(groups) - len(trained_groups),
+    )
+
+
+def _datum(sample: Sample, advantage: float, weight: float) -> Datum:
+    return Datum(
+        sample.prompt_tokens,
+        sample.response_tokens,
+        mask=sample.loss_mask or None,
+        sampled_logprobs=sample.logprobs,
+        advantages=float(advantage),
+        weights=weight,
+    )

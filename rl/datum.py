@@ -1,0 +1,112 @@
+"""What a policy is trained on, and what a loss function sees of it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from lockstep.rl.errors import UserError
+
+DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}  # by NumPy's kind
+RESERVED_NAMES = ("arrays", "entropies")
+
+
+class Datum:
+    """A prompt, a response, and named arrays with a value for each token of the response.
+
+    A number in place of an array stands for every token. Two names have a meaning. `sampled_logprobs` are checked
+    against the trainer's, bit for bit. `mask` is false for tokens that are only context, such as a tool's output.
+    """
+
+    def __init__(
+        self,
+        prompt_tokens: ArrayLike,
+        response_tokens: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        **arrays: ArrayLike,
+    ) -> None:
+        self.prompt_tokens = token_array("A datum's prompt", prompt_tokens)
+        self.response_tokens = token_array("A datum's response", response_tokens)
+        length = len(self.response_tokens)
+        self.mask = np.ones(length, bool) if mask is None else _per_token("mask", mask, length) != 0
+        if not self.mask.any():
+            raise UserError("A datum's mask leaves no token to train on.")
+        self.arrays = {name: _per_token(name, values, length) for name, values in arrays.items()}
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        return _look_up(vars(self).get("arrays", {}), name)
+
+    @property
+    def input_tokens(self) -> np.ndarray:
+        """The tokens that the model reads. The last one is only predicted."""
+        return np.concatenate([self.prompt_tokens, self.response_tokens[:-1]])
+
+    @property
+    def num_input_tokens(self) -> int:
+        return len(self.prompt_tokens) + len(self.response_tokens) - 1
+
+    @property
+    def num_scored_tokens(self) -> int:
+        return int(np.count_nonzero(self.mask))
+
+    def with_arrays(self, **arrays: ArrayLike) -> "Datum":
+        """Return a copy with these arrays added or replaced."""
+        return Datum(self.prompt_tokens, self.response_tokens, mask=self.mask, **(self.arrays | arrays))
+
+
+class DatumTensors:
+    """A datum as a loss sees it: its tokens and arrays as tensors on the trainer's device, without masked tokens."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.arrays = tensors
+
+    def __getattr__(self, name: str) -> Tensor:
+        return _look_up(vars(self).get("arrays", {}), name)
+
+
+# From one datum's logprobs to its loss, alone or with named numbers to report. Each is summed over the data.
+type Loss = Callable[[Tensor, DatumTensors], Tensor | tuple[Tensor, Mapping[str, Tensor]]]
+
+
+def token_array(what: str, tokens: ArrayLike) -> np.ndarray:
+    """Return a copy of the token ids. `what` starts the error's message."""
+    array = _as_numbers(what, tokens)
+    if array.size == 0:
+        raise UserError(f"{what} has no tokens.")
+    if array.ndim != 1 or array.dtype != np.int64 or array.min() < 0:
+        raise UserError(f"{what} must be a list of token ids, as `render` returns, not {tokens!r:.100}.")
+    return array
+
+
+def _per_token(name: str, values: ArrayLike, length: int) -> np.ndarray:
+    if name in RESERVED_NAMES:
+        raise UserError(f"A datum's array cannot be named {name}. Choose another name.")
+    array = _as_numbers(f"A datum's {name}", values)
+    if array.ndim == 0:
+        return np.full(length, array)
+    if array.shape != (length,):
+        raise UserError(
+            f"A datum's {name} has the shape {list(array.shape)}. "
+            f"It must be one number, or one for each of the response's {length} tokens."
+        )
+    return array
+
+
+def _as_numbers(what: str, values: ArrayLike) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values
+    try:
+        array = np.asarray(values)
+        return array.astype(DTYPES[array.dtype.kind])
+    except (KeyError, ValueError):
+        raise UserError(f"{what} must be numbers, not {values!r:.100}.") from None
+
+
+def _look_up(arrays: Mapping[str, Any], name: str) -> Any:
+    if name not in arrays:
+        raise AttributeError(f"The datum has no array named {name}. It has: {', '.join(arrays) or 'none'}.")
+    return arrays[name]

@@ -1,0 +1,83 @@
+"""The folder of `Policy.save`: the adapter in PEFT's format, beside a checkpoint to go on from."""
+
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.adapter_folder import RUN_ADAPTER, is_checkpoint, write_adapter_folder
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.origin import Origin
+from lockstep.rl.formats.peft_format import MTP_FOLDER, Adapter
+from lockstep.rl.formats.run_checkpoint import (
+    DamagedCheckpoint,
+    Identity,
+    Position,
+    Saved,
+    checkpoint_paths,
+    read_checkpoint,
+    write_checkpoint,
+)
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.protocols import TrainerState
+
+CHECKPOINT = "checkpoint"
+NEXT_CHECKPOINT = ".checkpoint-next"  # whole, and about to replace the other
+
+
+def write_policy(
+    folder: Path, base: Checkpoint, spec: AdapterSpec, state: TrainerState, version: int, settings: Mapping[str, Any]
+) -> None:
+    """Write the folder, or replace what an earlier call wrote there. A kill leaves one of the two checkpoints whole."""
+    _check_destination(folder)
+    identity = Identity(secrets.token_hex(4), base.fingerprint(), _ranks_and_alphas(spec), base.digest())
+    _promote_next_checkpoint(folder)
+    write_checkpoint(folder / NEXT_CHECKPOINT, Saved(identity, Position(version), settings, {}, state))
+    _promote_next_checkpoint(folder)
+    shutil.rmtree(folder / RUN_ADAPTER / MTP_FOLDER, ignore_errors=True)  # the earlier adapter's, if this one has none
+    origin = Origin.of(base, settings["model"], identity.wandb_id, version)
+    write_adapter_folder(folder / RUN_ADAPTER, Adapter(spec, state.masters.tensors()), base, origin)
+
+
+def read_policy(folder: Path, base: Checkpoint, spec: AdapterSpec) -> Saved:
+    """Read a saved policy, a run's latest checkpoint or a checkpoint, which must be of this model and adapter shape."""
+    candidates = [folder / NEXT_CHECKPOINT, folder / CHECKPOINT, *checkpoint_paths(folder), folder]
+    path = next(filter(is_checkpoint, candidates), None)
+    if path is None:
+        raise UserError(
+            f"{folder} holds no saved policy, run or checkpoint. To start from a PEFT adapter, use Policy(adapter=...)."
+        )
+    try:
+        saved = read_checkpoint(path)
+    except DamagedCheckpoint as reason:
+        raise UserError(f"{path} is damaged: {reason}.") from None
+    identity = saved.identity
+    if identity.model_fingerprint != base.fingerprint() or identity.model_digest not in (None, base.digest()):
+        raise UserError(f"{path} was trained on another model, {saved.settings['model']}.")
+    if identity.adapter != _ranks_and_alphas(spec):
+        raise UserError(
+            f"The adapter in {path} has other modules, ranks or scales than this policy's. "
+            f"Open it with its own settings: Policy({str(path)!r})."
+        )
+    return saved
+
+
+def _check_destination(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Choose a folder to save the policy in.")
+    is_ours = is_checkpoint(folder / CHECKPOINT) or is_checkpoint(folder / NEXT_CHECKPOINT)
+    for name in (RUN_ADAPTER, CHECKPOINT, "run.json"):
+        if (folder / name).exists() and not is_ours:
+            raise UserError(f"{folder} has a {name} that `Policy.save` did not write. Choose another folder.")
+
+
+def _promote_next_checkpoint(folder: Path) -> None:
+    if is_checkpoint(folder / NEXT_CHECKPOINT):
+        shutil.rmtree(folder / CHECKPOINT, ignore_errors=True)
+        (folder / NEXT_CHECKPOINT).rename(folder / CHECKPOINT)
+
+
+def _ranks_and_alphas(spec: AdapterSpec) -> dict[str, dict[str, int | float]]:
+    return {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in spec.modules.items()}

@@ -1,0 +1,290 @@
+"""A model and its adapter on both engines. Training and evaluation are programs over this object."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.rl.config import SamplingConfig
+from lockstep.rl.datum import Datum, Loss
+from lockstep.rl.errors import RunError, UserError, WorkerLost
+from lockstep.rl.event_loop import BackgroundLoop
+from lockstep.rl.exactness import Check, compare_logprobs
+from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
+from lockstep.rl.protocols import OptimStats, PassOptions, Sampler, Trainer, TrainerState
+from lockstep.rl.sync.service import AdapterLoader, gather_adapter
+from lockstep.rl.task.model import PolicyModel
+
+type Serving = AbstractAsyncContextManager[Sampler]
+
+
+@dataclass(frozen=True)
+class ForwardBackwardResult:
+    loss: float  # summed over the data
+    metrics: Mapping[str, float]  # the loss's named numbers, summed likewise
+    check: Check | None  # None if no logprob was checked
+
+
+@dataclass
+class _TrainerStatus:
+    """What the policy knows of its trainer since the last `load_state`."""
+
+    has_gradients: bool = False
+    failed_check: Check | None = None  # of the data behind the last gradients
+    num_unsynced_steps: int = 0
+    is_consistent: bool = True  # no transaction is under way or was left half done
+    has_reference: bool = False
+
+
+class Policy:
+    """The verbs of training, over engines that are running. It knows of no data set and no reward.
+
+    `weight_version` counts the syncs. The sampler can still draw under the `max_staleness` versions before it.
+    A policy without a trainer can only sample. Call `reset` or `load_state` first.
+    """
+
+    def __init__(
+        self,
+        model: PolicyModel,
+        trainer: Trainer | None,
+        sampler: Sampler,
+        config: SamplingConfig,
+        speculates: bool = False,
+        max_staleness: int = 0,
+    ) -> None:
+        self.model = model
+        self.weight_version = 0
+        self.background = BackgroundLoop()  # every coroutine that samples runs on it
+        self._optional_trainer = trainer
+        self._sampler = sampler
+        self._loader = AdapterLoader(sampler)
+        self._config = config
+        self._names = model.checkpoint.names
+        self._served = model.adapter.served(speculates)
+        self._max_staleness = max_staleness
+        self._is_open = True
+        self._versions: dict[int, AdapterUpdate] = {}
+        self._status = _TrainerStatus()
+
+    def serving(self, weight_version: int | None = None) -> Serving:
+        """Hold the sampler at one version of the adapter, by default the present one, for a block of requests."""
+        return self._loader.serving(self._versions[self.weight_version if weight_version is None else weight_version])
+
+    def logprobs(
+        self, data: Sequence[Datum], *, temperature: float | None = None, reference: bool = False
+    ) -> list[Tensor]:
+        """Return each datum's logprobs, with a value for each response token and 0 where it is masked.
+
+        With `reference` they are those of the policy as it started, before any step.
+        """
+        self._check_data(data)
+        if reference:
+            self._load_reference()
+            scored = self._trainer.reference_logprobs(data, self._temperature(temperature))
+        else:
+            scored = self._trainer.logprobs(data, self._temperature(temperature))
+        return [_unmasked(datum, values) for datum, values in zip(data, scored, strict=True)]
+
+    def forward_backward(
+        self,
+        data: Sequence[Datum],
+        loss: Loss,
+        *,
+        only: Sequence[int] | None = None,
+        check: bool = True,
+        temperature: float | None = None,
+        entropies: bool = False,
+    ) -> ForwardBackwardResult:
+        """Add the gradients of the summed losses to those since the last step. An error discards them all.
+
+        `only` names the indices of the data to backpropagate. With `check`, the `sampled_logprobs` of all data are
+        compared with the trainer's, and a difference makes `optim_step` refuse. `entropies` gives the loss
+        `datum.entropies`.
+        """
+        self._check_data(data)
+        backward = list(range(len(data)) if only is None else only)
+        if len(set(backward)) < len(backward) or not set(backward) <= set(range(len(data))):
+            raise UserError(f"`only` must hold distinct indices below {len(data)}, not {only!r:.100}.")
+        checked = [index for index, datum in enumerate(data) if check and "sampled_logprobs" in datum.arrays]
+        trains_mtp = bool(self.model.adapter.mtp.modules) and not self._status.num_unsynced_steps
+        scored = range(len(data)) if trains_mtp else checked
+        options = PassOptions(
+            backward=backward,
+            forward_only=sorted(set(scored) - set(backward)),
+            temperature=self._temperature(temperature),
+            accumulate=self._status.has_gradients,
+            with_entropies=entropies,
+            trains_mtp=trains_mtp,
+        )
+
+        if not self._status.has_gradients:
+            self._status.failed_check = None
+        self._status.has_gradients = False  # they are incomplete until the call returns
+        output = self._trainer.forward_backward(data, loss, options)
+        comparison = compare_logprobs(data, {index: output.logprobs[index] for index in checked}) if checked else None
+        if comparison and comparison.failure:
+            self._status.failed_check = comparison
+        self._status.has_gradients = True
+        return ForwardBackwardResult(output.loss, output.metrics, comparison)
+
+    def check_stale(self, data: Sequence[Datum], weight_version: int, only: Sequence[int]) -> Check:
+        """Check the `sampled_logprobs` of some data under the earlier adapter that drew them. A difference raises."""
+        adapter = FlatTensors.joined(self._versions[weight_version].buckets).renamed(self._names.to_megatron)
+        scored = self._trainer.logprobs([data[index] for index in only], self._config.temperature, adapter)
+        comparison = compare_logprobs(data, dict(zip(only, scored, strict=True)))
+        comparison.raise_if_failed()
+        return comparison
+
+    def optim_step(self, lr: float, *, sync: bool = True) -> OptimStats:
+        """Take one step of Adam, and send the adapter to the sampler. After a failed check it refuses instead.
+
+        Either way the gradients are used up.
+        """
+        if not 0 <= lr < math.inf:
+            raise UserError(f"lr must be at least 0, not {lr}.")
+        has_gradients = self._status.has_gradients
+        self._status.has_gradients = False
+        if self._status.failed_check:
+            self._status.failed_check.raise_if_failed()
+        if not has_gradients:
+            raise UserError("optim_step has no gradients to apply. Call forward_backward first.")
+        stats = self._trainer.optim_step(lr)
+        self._status.num_unsynced_steps += 1
+        if sync:
+            self.sync()
+        return stats
+
+    def sync(self) -> None:
+        """Make the trainer's adapter the next version. Requests that are running finish under the old one."""
+        adapter = gather_adapter(self._trainer, self._names, self._served, self.weight_version + 1)
+        self._publish(adapter)
+
+    @contextmanager
+    def transaction(self, num_steps: int) -> Iterator[None]:
+        """Make a block of `num_steps` unsynced optimizer steps all or nothing.
+
+        If an error leaves the trainer in any other state than that before the block, `export_state` refuses.
+        """
+        assert not self._status.num_unsynced_steps
+        needs_copy = num_steps > 1
+        if needs_copy:
+            self._trainer.begin_transaction()
+        self._status.is_consistent = False
+        try:
+            yield
+        except WorkerLost:
+            raise
+        except Exception:
+            self._status.has_gradients = False
+            if needs_copy:
+                with suppress(RunError):  # it must not hide the first error
+                    self._trainer.end_transaction(roll_back=True)
+                    self._status.num_unsynced_steps = 0
+            self._status.is_consistent = not self._status.num_unsynced_steps
+            raise
+        if needs_copy:
+            self._trainer.end_transaction(roll_back=False)
+        self._status.is_consistent = True
+
+    def export_state(self) -> TrainerState:
+        """Return all that a resume needs, by serving names."""
+        if not self._status.is_consistent:
+            raise RunError("The trainer stopped in the middle of a step, so its state cannot be saved.")
+        state = self._trainer.export_state().renamed(self._names.to_serving)
+        own_version = self.weight_version + bool(self._status.num_unsynced_steps)
+        versions = range(own_version - 1, own_version - 1 - self._max_staleness, -1)
+        earlier = [self._versions[version] for version in versions if version in self._versions]
+        return replace(state, earlier=tuple(FlatTensors.joined(adapter.buckets) for adapter in earlier))
+
+    def load_state(self, state: TrainerState, weight_version: int) -> None:
+        """Give both engines a state that goes by serving names."""
+        self._status = _TrainerStatus()
+        self._versions = {}
+        for age, adapter in enumerate(state.earlier[: self._max_staleness], 1):
+            # The MTP head's factors are the present ones if the run did not draft with them then.
+            tensors = state.masters.tensors() | adapter.tensors()
+            self._versions[weight_version - age] = self._as_served(tensors, weight_version - age)
+        if self._optional_trainer is None:
+            self._publish(self._as_served(state.masters.tensors(), weight_version))
+            return
+        self._trainer.load_state(replace(state, earlier=()).renamed(self._names.to_megatron))
+        self._publish(gather_adapter(self._trainer, self._names, self._served, weight_version))
+
+    def reset(self) -> None:
+        """Start from the given adapter, or from a fresh one."""
+        masters = FlatTensors.of(self.model.first_adapter(self._config.seed), torch.float32)
+        self.load_state(TrainerState(masters), weight_version=0)
+
+    @property
+    def oldest_version(self) -> int:
+        """The earliest version that the sampler can still draw under."""
+        return min(self._versions)
+
+    def peak_memory(self) -> tuple[int, int]:
+        """Return the most bytes that the trainer and the sampler have each held on a device."""
+        return self._trainer.peak_memory(), self._sampler.peak_memory()
+
+    def close(self) -> None:
+        """Cancel all sampling."""
+        self._is_open = False
+        self.background.close()
+
+    @property
+    def _trainer(self) -> Trainer:
+        assert self._optional_trainer is not None, "this policy can only sample"
+        self._require_open()
+        return self._optional_trainer
+
+    def _require_open(self) -> None:
+        if not self._is_open:
+            raise UserError("This Policy is closed. Use it inside its `with` block.")
+
+    def _publish(self, adapter: AdapterUpdate) -> None:
+        self._versions[adapter.version] = adapter
+        self._versions.pop(adapter.version - self._max_staleness - 1, None)
+        self.weight_version = adapter.version
+        self._status.num_unsynced_steps = 0
+        if not self._max_staleness:  # else the sampler is busy with an earlier version, and loads this one in its turn
+            self.background.run(self._loader.load(adapter))
+
+    def _as_served(self, tensors: Mapping[str, Tensor], version: int) -> AdapterUpdate:
+        served = {name: tensors[name].bfloat16() for name in self._served.shapes()}
+        return AdapterUpdate.of(version, FlatTensors.of(served, torch.bfloat16))
+
+    def _load_reference(self) -> None:
+        """Give the trainer the adapter that the policy started from. A fresh one is the bare model, which it has."""
+        if self.model.given and not self._status.has_reference:
+            adapter = FlatTensors.of(self.model.first_adapter(self._config.seed), torch.bfloat16)
+            self._trainer.load_reference(adapter.renamed(self._names.to_megatron))
+            self._status.has_reference = True
+
+    def _temperature(self, temperature: float | None) -> float:
+        """Return the temperature of the logprobs. Those of a greedy sample are at 1."""
+        if temperature is None:
+            return self._config.temperature
+        if not 0 <= temperature < math.inf:
+            raise UserError(f"temperature must be at least 0, not {temperature}.")
+        return temperature or 1.0
+
+    def _check_data(self, data: Sequence[Datum]) -> None:
+        """Refuse data that would fail on a GPU, where the error would not name its cause."""
+        if not isinstance(data, Sequence) or not data or not all(isinstance(datum, Datum) for datum in data):
+            raise UserError(f"The data must be a list of at least one lockstep.Datum, not {data!r:.100}.")
+        geometry = self.model.checkpoint.geometry
+        for index, datum in enumerate(data):
+            largest = max(datum.prompt_tokens.max(), datum.response_tokens.max())
+            if largest >= geometry.vocab_size:
+                raise UserError(f"Datum {index} has the token {largest}, and the model has only {geometry.vocab_size}.")
+            if datum.num_input_tokens >= geometry.max_positions:
+                length = datum.num_input_tokens + 1
+                raise UserError(f"Datum {index} has {length} tokens, and the model {geometry.max_positions} positions.")
+
+
+def _unmasked(datum: Datum, scored: np.ndarray) -> Tensor:
+    logprobs = np.zeros(len(datum.mask), np.float32)
+    logprobs[datum.mask] = scored
+    return torch.from_numpy(logprobs)
