@@ -10,11 +10,11 @@ class RunError(RuntimeError):
 
 
 class WorkerLost(RunError):
-    """A worker died or hung, which another in its place may not."""
+    """A worker died or hung. A replacement may succeed."""
 
 
 class WorkerFailed(RunError):
-    """A worker raised an exception, such as for lack of memory, which another in its place would raise too."""
+    """A worker raised an exception, such as for lack of memory. A replacement would raise it too."""
 
 
 class ExactnessError(RunError):

@@ -17,6 +17,8 @@ BUCKET_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class FlatTensors:
+    """Tensors of one type, laid end to end in a NumPy buffer."""
+
     shapes: Mapping[str, tuple[int, ...]]  # in the buffer's order
     dtype: torch.dtype
     data: np.ndarray  # bytes
@@ -24,21 +26,24 @@ class FlatTensors:
     @classmethod
     @torch.no_grad()
     def of(cls, tensors: Mapping[str, Tensor], dtype: torch.dtype, pinned: bool = False) -> "FlatTensors":
-        """Pinned memory leaves a GPU several times faster, but torch never gives it back."""
+        """Copy tensors into one buffer. A GPU fills pinned memory several times faster, but torch never frees it."""
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         flat = torch.cat([tensor.flatten() for tensor in tensors.values()]).to(dtype)
         if pinned and flat.is_cuda:
             flat = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
-        return cls({name: tuple(t.shape) for name, t in tensors.items()}, dtype, flat.cpu().view(torch.uint8).numpy())
+        return cls(shapes, dtype, flat.cpu().view(torch.uint8).numpy())
 
     @staticmethod
-    def joined(bundles: Sequence["FlatTensors"]) -> "FlatTensors":
-        shapes = {name: shape for bundle in bundles for name, shape in bundle.shapes.items()}
-        return FlatTensors(shapes, bundles[0].dtype, np.concatenate([bundle.data for bundle in bundles]))
+    def joined(buckets: Sequence["FlatTensors"]) -> "FlatTensors":
+        """Concatenate several buffers into one."""
+        shapes = {name: shape for bucket in buckets for name, shape in bucket.shapes.items()}
+        data = np.concatenate([bucket.data for bucket in buckets])
+        return FlatTensors(shapes, buckets[0].dtype, data)
 
     def tensors(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+        """Copy the buffer to a device, and view each tensor in the copy."""
         flat = torch.tensor(self.data, device=device).view(self.dtype)
-        pieces = flat.split([math.prod(shape) for shape in self.shapes.values()])
-        return {name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
+        return split_flat(flat, self.shapes)
 
     def renamed(self, rename: Callable[[str], str]) -> "FlatTensors":
         shapes = {rename(name): shape for name, shape in self.shapes.items()}
@@ -46,12 +51,14 @@ class FlatTensors:
         return replace(self, shapes=shapes)
 
     def checksum(self) -> str:
-        digests = _by_piece(lambda piece: xxhash.xxh3_128_digest(self.data[piece].data), len(self.data))
-        return xxhash.xxh3_128_hexdigest(b"".join(["\n".join(self.shapes).encode(), *digests]))
+        """Hash the names and the bytes."""
+        names = "\n".join(self.shapes).encode()
+        digests = _map_pieces(lambda piece: xxhash.xxh3_128_digest(self.data[piece].data), len(self.data))
+        return xxhash.xxh3_128_hexdigest(names + b"".join(digests))
 
     def copy_to(self, buffer: np.ndarray) -> None:
         assert buffer.shape == self.data.shape
-        _by_piece(lambda piece: np.copyto(buffer[piece], self.data[piece]), len(buffer))
+        _map_pieces(lambda piece: np.copyto(buffer[piece], self.data[piece]), len(buffer))
 
 
 @dataclass(frozen=True)
@@ -71,19 +78,28 @@ class AdapterUpdate:
         return {name: shape for bucket in self.buckets for name, shape in bucket.shapes.items()}
 
 
+def split_flat(flat: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """View a one-dimensional tensor as consecutive tensors of these names and shapes."""
+    pieces = flat.split([math.prod(shape) for shape in shapes.values()])
+    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+
+
 def in_buckets(shapes: Mapping[str, tuple[int, ...]], value_bytes: int, limit: int = BUCKET_BYTES) -> list[list[str]]:
-    """The names in order, in runs of at most `limit` bytes. A larger tensor is alone in its bucket."""
-    buckets = list[list[str]]()
-    size = math.inf
+    """Split the names, in order, into buckets of at most `limit` bytes. A larger tensor is alone in its bucket."""
+    buckets: list[list[str]] = []
+    bucket_bytes = 0
     for name, shape in shapes.items():
-        if (size := size + math.prod(shape) * value_bytes) > limit:
+        tensor_bytes = math.prod(shape) * value_bytes
+        if not buckets or bucket_bytes + tensor_bytes > limit:
             buckets.append([])
-            size = math.prod(shape) * value_bytes
+            bucket_bytes = 0
         buckets[-1].append(name)
+        bucket_bytes += tensor_bytes
     return buckets
 
 
-def _by_piece[T](work: Callable[[slice], T], num_bytes: int) -> list[T]:
-    """One core reads memory at a fraction of the speed that several do."""
+def _map_pieces[T](work: Callable[[slice], T], num_bytes: int) -> list[T]:
+    """Call `work` on each piece of a buffer, in threads: several cores read memory much faster than one."""
+    pieces = [slice(start, start + PIECE_BYTES) for start in range(0, num_bytes, PIECE_BYTES)]
     with ThreadPoolExecutor(MAX_THREADS) as pool:
-        return list(pool.map(work, (slice(first, first + PIECE_BYTES) for first in range(0, num_bytes, PIECE_BYTES))))
+        return list(pool.map(work, pieces))

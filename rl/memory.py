@@ -7,7 +7,9 @@ import resource
 import psutil
 import torch
 
-SPARE_FRACTION = 0.07  # of a card, left free by the trainer: a sampler needs more for a longer prefill or a top-p draw
+SPARE_FRACTION = 0.07  # of a GPU, left free by the trainer: a sampler needs more for a longer prefill or a top-p draw
+M_TRIM_THRESHOLD = -1  # parameters of glibc's `mallopt`
+M_MMAP_THRESHOLD = -3
 
 
 def total_memory(device: torch.device) -> int:
@@ -23,21 +25,25 @@ def peak_memory(device: torch.device) -> int:
 
 
 def leave_spare_memory(device: torch.device) -> None:
-    """Batches of many sizes make torch's cache grow. Freeing it is slow, so it waits until the card is full."""
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < SPARE_FRACTION / 2 * total_memory(device):
+    """Free torch's cached memory if the GPU is nearly full. Batches of many sizes make it grow, and freeing is slow."""
+    if device.type != "cuda":
+        return
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    if free_bytes < SPARE_FRACTION / 2 * total_memory(device):
         torch.cuda.empty_cache()
 
 
 def freeze_garbage_collector() -> None:
-    """Once a worker has started. A garbage collection that walks all it has imported idles the card for 0.5 s."""
+    """Exempt all existing objects from garbage collection, once a worker has started.
+
+    A collection that walks everything the worker has imported idles the GPU for 0.5 s.
+    """
     gc.collect()
     gc.freeze()
 
 
 def reuse_freed_memory() -> None:
-    """For a process that computes on the CPU. glibc gives freed tensors back, and faulting them in again is slow."""
+    """Make glibc keep the memory of freed CPU tensors, because faulting it in again is slow."""
     libc = ctypes.CDLL(None)
-    trim_threshold = -1
-    mmap_threshold = -3
-    libc.mallopt(trim_threshold, 1 << 30)
-    libc.mallopt(mmap_threshold, 32 << 20)
+    libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)

@@ -4,6 +4,7 @@ import hashlib
 
 
 def derive_seed(*coordinates: int | str) -> int:
-    """63 bits, so that it fits an int64 tensor."""
-    digest = hashlib.blake2b("/".join(map(str, coordinates)).encode(), digest_size=8).digest()
+    """Hash the coordinates into a seed of 63 bits, which fits an int64 tensor."""
+    path = "/".join(map(str, coordinates))
+    digest = hashlib.blake2b(path.encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1

@@ -1,43 +1,52 @@
-"""The adapter in the sampler's buffers. A sync has hundreds of tensors, so their views are made once."""
+"""Loads an adapter into the sampler's buffers."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from lockstep.rl.flat_tensors import FlatTensors
+from lockstep.rl.flat_tensors import FlatTensors, split_flat
+from lockstep.rl.model.names import Shape
 from lockstep.rl.model.projection import LoraModule
-from lockstep.rl.model.sharding import take_shard
+from lockstep.rl.model.sharding import Shard, take_shard
 
 
 class ServedAdapter:
+    """The LoRA factors of all of the served model's projections. There are hundreds, so their views are made once."""
+
     def __init__(self, projections: Sequence[LoraModule], device: torch.device) -> None:
-        self.views = {name: view for p in projections for name, view in p.views(p.a, p.b).items()}
-        self.shards = {name: cut for p in projections for name, cut in p.shards.items()}
-        self.inbox = torch.empty(sum(view.numel() for view in self.views.values()), dtype=torch.bfloat16, device=device)
-        self.pieces: dict[str, Tensor] = {}  # of the inbox, in the order of the last bundle
+        self.views: dict[str, Tensor] = {}
+        self.shards: dict[str, Shard] = {}
+        for projection in projections:
+            self.views |= projection.views(projection.a, projection.b)
+            self.shards |= projection.shards
+        num_values = sum(view.numel() for view in self.views.values())
+        self.staging = torch.empty(num_values, dtype=torch.bfloat16, device=device)
+        self.staged: dict[str, Tensor] = {}  # views of `staging`, in the order of the last adapter's tensors
 
     @torch.no_grad()
     def load(self, adapter: FlatTensors) -> None:
-        """Copies this rank's share of the whole adapter in, and reads it back."""
-        if list(self.pieces) != list(adapter.shapes):
-            pieces = self.inbox.split([self.views[name].numel() for name in adapter.shapes])
-            self.pieces = {n: piece.view(self.views[n].shape) for n, piece in zip(adapter.shapes, pieces, strict=True)}
-        host = torch.empty(len(adapter.data), dtype=torch.uint8, pin_memory=self.inbox.is_cuda)
-        adapter.copy_to(host.numpy())
-        sent = host.to(self.inbox.device).view(torch.int16)
-        inbox = self.inbox.view(torch.int16)
+        """Copy this rank's shard of the whole adapter into the projections, and read it back to check it."""
+        if list(self.staged) != list(adapter.shapes):
+            local_shapes = {name: tuple(self.views[name].shape) for name in adapter.shapes}
+            self.staged = split_flat(self.staging, local_shapes)
+        on_host = torch.empty(len(adapter.data), dtype=torch.uint8, pin_memory=self.staging.is_cuda)
+        adapter.copy_to(on_host.numpy())
+        sent_bits = on_host.to(self.staging.device).view(torch.int16)
         if self.shards:
-            whole = zip(adapter.shapes.items(), sent.split(list(map(math.prod, adapter.shapes.values()))), strict=True)
-            sent = torch.cat(
-                [take_shard(self.shards.get(name), piece.view(shape)).flatten() for (name, shape), piece in whole]
-            )
-        served = [self.views[name] for name in self.pieces]
-        arrived = list(self.pieces.values())
-        inbox.copy_(sent)
-        torch._foreach_copy_(served, arrived)
-        inbox.bitwise_not_()
-        torch._foreach_copy_(arrived, served)
-        # Not a SyncError: the old adapter is gone, so the engine must not live on.
-        assert torch.equal(inbox, sent), "the adapter in the buffers is not the one that was sent"
+            sent_bits = self._local_shard(sent_bits, adapter.shapes)
+
+        staging_bits = self.staging.view(torch.int16)
+        staged = list(self.staged.values())
+        served = [self.views[name] for name in self.staged]
+        staging_bits.copy_(sent_bits)
+        torch._foreach_copy_(served, staged)
+
+        staging_bits.bitwise_not_()  # so that a value that is not read back cannot pass the check
+        torch._foreach_copy_(staged, served)
+        # This is no SyncError: the old adapter is gone, so the engine must not live on.
+        assert torch.equal(staging_bits, sent_bits), "the adapter in the buffers is not the one that was sent"
+
+    def _local_shard(self, flat: Tensor, shapes: Mapping[str, Shape]) -> Tensor:
+        tensors = split_flat(flat, shapes)
+        return torch.cat([take_shard(self.shards.get(name), tensor).flatten() for name, tensor in tensors.items()])

@@ -1,4 +1,4 @@
-"""The sampler's exchanges. Every rank has every row, and each holds some heads, channels, experts and vocabulary."""
+"""The sampler's collectives. Every rank has every row, and holds some heads, channels, experts and vocabulary."""
 
 import torch
 from sglang.srt.distributed import get_tp_group
@@ -14,20 +14,26 @@ class SglangRanks(Ranks):
     @classmethod
     def current(cls) -> "SglangRanks":
         group = get_tp_group()
-        return cls(group.rank_in_group, group.world_size, group.rank_in_group, group.world_size)
+        rank = group.rank_in_group
+        return cls(tp_rank=rank, tp_size=group.world_size, ep_rank=rank, ep_size=group.world_size)
 
-    def gather(self, own: Tensor, axis: int) -> Tensor:
-        return get_tp_group().all_gather(own, axis) if self.tp_size > 1 else own
+    def gather(self, local: Tensor, axis: int) -> Tensor:
+        """Concatenate all ranks' tensors along an axis."""
+        return get_tp_group().all_gather(local, axis) if self.tp_size > 1 else local
 
     def sum_parts(self, parts: Tensor) -> Tensor:
-        return add_in_order(self.gather(parts, 0))
+        return add_in_order(self.gather(parts, axis=0))
 
     def route(self, x: Tensor, choices: Tensor, num_experts: int, run: RunExperts) -> Tensor:
+        """Run the pairs that chose this rank's experts, and get the other pairs' outputs from their ranks."""
         if self.ep_size == 1:
             return super().route(x, choices, num_experts, run)
         routes = Routes.of(choices, num_experts)
-        count = num_experts // self.ep_size
-        done = run(x, Routes(routes.order, routes.starts[self.ep_rank * count :][: count + 1]))
-        is_own = choices.reshape(-1, 1) // count == self.ep_rank
+        num_local_experts = num_experts // self.ep_size
+        first_expert = self.ep_rank * num_local_experts
+        local_starts = routes.starts[first_expert : first_expert + num_local_experts + 1]
+        outputs = run(x, Routes(routes.order, local_starts))
+        is_local = choices.reshape(-1, 1) // num_local_experts == self.ep_rank
         # One rank has each row, so a sum of the bits as integers delivers them untouched.
-        return get_tp_group().all_reduce(done.view(torch.int32).where(is_own, 0)).view(torch.bfloat16)
+        local_bits = outputs.view(torch.int32).where(is_local, 0)
+        return get_tp_group().all_reduce(local_bits).view(torch.bfloat16)

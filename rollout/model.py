@@ -1,5 +1,6 @@
 """The policy as SGLang calls it."""
 
+import math
 from typing import Any
 
 import torch
@@ -28,23 +29,34 @@ class ServedModel(torch.nn.Module):
         self.mtp = MtpHead(weights) if speculates else None
         self.speculator: Speculator | None = None  # made once the caches exist
         if self.ranks.tp_size > 1:
-            head = self.decoder.head
-            count = -(-self.geometry.vocab_size // self.ranks.tp_size)
-            own = head[self.ranks.tp_rank * count :][:count]
-            self.decoder.head = torch.cat([own, head.new_zeros(count - len(own), head.shape[1])])
+            self.decoder.head = _vocabulary_shard(self.decoder.head, self.ranks)
         self.adapter = ServedAdapter(projections(self), device)
-        torch.cuda.empty_cache()  # what unpacking needed, which the trainer may want
+        torch.cuda.empty_cache()  # frees what unpacking needed, which the trainer may want
 
     @torch.no_grad()
     def forward(self, input_ids: Tensor, positions: Tensor, batch: ForwardBatch, **_: Any) -> LogitsProcessorOutput:
-        reader = get_attn_backend()
-        sequences = reader.sequences(batch)
-        hidden = self.decoder(input_ids, sequences, reader.pools)
+        """Compute the logits of each request's next token."""
+        batch_reader = get_attn_backend()
+        sequences = batch_reader.sequences(batch)
+        hidden = self.decoder(input_ids, sequences, batch_reader.pools)
         if self.speculator:
-            self.speculator.remember(input_ids, hidden, sequences)
+            self.speculator.fill_cache(input_ids, hidden, sequences)
         if not batch.forward_mode.is_decode():
-            hidden = hidden.index_select(0, sequences.starts[1:] - 1)
+            last_rows = sequences.starts[1:] - 1
+            hidden = hidden.index_select(0, last_rows)
         return LogitsProcessorOutput(next_token_logits=self.logits(hidden))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.ranks.gather(ops.logits(hidden, self.decoder.head), 1)[:, : self.geometry.vocab_size].contiguous()
+        """Compute fp32 logits over the whole vocabulary."""
+        local_logits = ops.logits(hidden, self.decoder.head)
+        padded_logits = self.ranks.gather(local_logits, axis=1)
+        return padded_logits[:, : self.geometry.vocab_size].contiguous()
+
+
+def _vocabulary_shard(head: Tensor, ranks: SglangRanks) -> Tensor:
+    """Copy this rank's rows of the head, padded with zeros so that all ranks have as many."""
+    vocab_size, hidden_size = head.shape
+    num_rows = math.ceil(vocab_size / ranks.tp_size)
+    first_row = ranks.tp_rank * num_rows
+    rows = head[first_row : first_row + num_rows]
+    return torch.cat([rows, head.new_zeros(num_rows - len(rows), hidden_size)])

@@ -13,23 +13,31 @@ from megatron.core.utils import local_multi_tensor_l2_norm
 
 
 def without_inference_linears() -> contextlib.AbstractContextManager[Any]:
-    """While an MTP layer is built. It looks for linear layers of classes that exist only with TransformerEngine."""
+    """Let Megatron build an MTP layer, which looks for linear classes that exist only with TransformerEngine."""
     return mock.patch.object(multi_token_prediction, "is_inference_column_parallel_linear", lambda module: False)
 
 
-def take_norms_together() -> None:
-    """For good. Without TransformerEngine, the gradient's norm would wait for the card once for every tensor."""
+def fuse_gradient_norm() -> None:
+    """Patch Megatron's gradient norm for the life of the process.
+
+    Without TransformerEngine, its own would wait for the GPU once for every tensor.
+    """
 
     def norm(chunk_size: int, flag: Any, tensor_lists: list[list[torch.Tensor]], *_: Any) -> tuple[torch.Tensor, None]:
-        return torch.stack(torch._foreach_norm(tensor_lists[0])).norm()[None], None
+        tensor_norms = torch.stack(torch._foreach_norm(tensor_lists[0]))
+        return tensor_norms.norm()[None], None
 
     if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
         clip_grads.l2_norm_impl = norm
 
 
 def _cpu_for_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Wrap a tensor factory so that `device="cuda"` means the CPU."""
+
     def create(*args: Any, **options: Any) -> torch.Tensor:
-        return factory(*args, **(options | {"device": "cpu"} if options.get("device") == "cuda" else options))
+        if options.get("device") == "cuda":
+            options["device"] = "cpu"
+        return factory(*args, **options)
 
     return create
 
@@ -39,6 +47,7 @@ class _NoStream:
 
 
 def cpu_patches() -> list[tuple[Any, str, Any]]:
+    """List the patches that Megatron needs on a CPU, each as a module, an attribute and its replacement."""
     return [
         # Buffers and parameters are made on `current_device()`.
         (torch.cuda, "current_device", lambda: torch.device("cpu")),
@@ -55,13 +64,13 @@ def cpu_patches() -> list[tuple[Any, str, Any]]:
         (torch.cuda, "current_stream", _NoStream),
         (torch.cuda, "stream", lambda stream: contextlib.nullcontext()),
         (torch.cuda, "is_current_stream_capturing", lambda: False),
-        # Pipeline stages wait for the card after an exchange.
+        # Pipeline stages wait for the GPU after an exchange.
         (torch.cuda, "synchronize", lambda device=None: None),
     ]
 
 
 def run_on_cpu() -> None:
-    """For the whole process, for good."""
+    """Redirect Megatron's uses of CUDA to the CPU, for the life of the process."""
     for owner, name, replacement in cpu_patches():
         assert hasattr(owner, name), f"{owner.__name__}.{name} is gone, so its patch would do nothing"
         setattr(owner, name, replacement)

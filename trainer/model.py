@@ -23,18 +23,23 @@ from lockstep.rl.formats.weights import Weights
 from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.model import layers
+from lockstep.rl.model.geometry import Geometry
+from lockstep.rl.model.names import EMBEDDING_KEY, FINAL_NORM_KEY, HEAD_KEY
 from lockstep.rl.model.projection import projections
 from lockstep.trainer.batching import MicroBatch
 from lockstep.trainer.collectives import MegatronRanks
 
-EMBEDDING = "embedding.word_embeddings.weight"
-type Observer = Callable[[MicroBatch, Tensor], None]  # of the last hidden states
+EMBEDDING = EMBEDDING_KEY
+type Observer = Callable[[MicroBatch, Tensor], None]  # is shown each micro-batch with its last hidden states
 
-# Megatron's activations are [rows, 1, hidden], and its blocks return a bias beside their output.
+# The subclasses below adapt our blocks to Megatron, whose activations are [rows, 1, hidden] and whose blocks return a
+# bias beside their output.
 
 
 @dataclass
-class _Packed(PackedSeqParams):
+class _PackedSeqParams(PackedSeqParams):
+    """Carries our description of the batch through Megatron's layers."""
+
     sequences: Sequences | None = None
 
 
@@ -67,7 +72,7 @@ class _GatedDeltaNet(_Mixer, layers.GatedDeltaNet): ...
 
 
 class Embedding(torch.nn.Module):
-    """Whole on every rank, as the head is: each looks up, and scores, its own rows."""
+    """The token embedding. Every rank holds all of it, and looks up only the rows of the batch that it keeps."""
 
     scatter_to_sequence_parallel = True
 
@@ -77,39 +82,59 @@ class Embedding(torch.nn.Module):
         self.ranks = MegatronRanks.current()
 
     def forward(self, input_ids: Tensor, **_: Any) -> Tensor:
+        tokens = self.ranks.local_rows(input_ids[0])
+        embedded = self.weight[tokens].unsqueeze(1)
         # Recompute passes gradients only to layers whose input asks for one. Without this all would silently be zero.
-        return self.weight[self.ranks.own_rows(input_ids[0])].unsqueeze(1).requires_grad_(torch.is_grad_enabled())
+        return embedded.requires_grad_(torch.is_grad_enabled())
 
 
 class _Head(torch.nn.Module):
+    """The output layer. Every rank holds all of it, and scores its shard of the sampled tokens."""
+
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = weight
         self.ranks = MegatronRanks.current()
 
     def forward(self, hidden: Tensor, batch: MicroBatch, temperature: float, with_entropy: bool) -> Tensor:
-        """Prompts and observations never reach it."""
-        rows = batch.rows
-        targets = batch.targets
-        ranks = self.ranks
-        if ranks.tp_size > 1:
-            rows, targets = (ranks.own_rows(F.pad(t, (0, -len(t) % ranks.tp_size))) for t in (rows, targets))
-        hidden = ranks.all_rows(hidden.squeeze(1)).index_select(0, rows)
+        """Compute what `score_responses` returns. No logits are computed for prompts and observations."""
+        rows = self._local_tokens(batch.rows)
+        targets = self._local_tokens(batch.targets)
+        hidden = self.ranks.gather_rows(hidden.squeeze(1)).index_select(0, rows)
         scores = ops.token_logprobs(hidden, self.weight, targets, temperature)[None]
         if with_entropy:
-            scores = torch.cat([scores, ops.entropies(hidden, self.weight, temperature)[None]])
-        return gather_from_tensor_model_parallel_region(scores)[:, : len(batch.rows)] if ranks.tp_size > 1 else scores
+            entropies = ops.entropies(hidden, self.weight, temperature)
+            scores = torch.cat([scores, entropies[None]])
+        if self.ranks.tp_size == 1:
+            return scores
+        num_tokens = len(batch.rows)
+        return gather_from_tensor_model_parallel_region(scores)[:, :num_tokens]
+
+    def _local_tokens(self, values: Tensor) -> Tensor:
+        """This rank's shard of a tensor with one value per sampled token, padded so that all shards are equal."""
+        if self.ranks.tp_size == 1:
+            return values
+        padding = -len(values) % self.ranks.tp_size
+        return self.ranks.local_rows(F.pad(values, (0, padding)))
 
 
-def _residual(training: bool, fused: bool) -> Callable[..., Tensor]:
-    return lambda output, residual, dropout: layers.add_residual(output[0], residual)
+def _bias_dropout_add(training: bool, fused: bool) -> Callable[..., Tensor]:
+    """Fill Megatron's slot for the residual connection. There is no bias and no dropout."""
+
+    def add(output_and_bias: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
+        output, _ = output_and_bias
+        return layers.add_residual(output, residual)
+
+    return add
 
 
 def slot(block: Callable[[Weights, str], torch.nn.Module], weights: Weights, key: str) -> Callable[..., Any]:
+    """Make a builder for one of Megatron's slots, which ignores Megatron's arguments and loads our block."""
     return lambda *_, **__: block(weights, key)
 
 
 def layer_spec(weights: Weights, key: str, is_attention: bool) -> ModuleSpec:
+    """Describe a Megatron layer that is made of our blocks."""
     mixer = _Attention if is_attention else _GatedDeltaNet
 
     class Mixer(mixer):  # type: ignore[valid-type, misc]
@@ -121,26 +146,56 @@ def layer_spec(weights: Weights, key: str, is_attention: bool) -> ModuleSpec:
     submodules = TransformerLayerSubmodules(
         input_layernorm=slot(Norm, weights, f"{key}.input_layernorm"),
         self_attention=ModuleSpec(Mixer, params={"attn_mask_type": AttnMaskType.causal}),
-        self_attn_bda=_residual,
+        self_attn_bda=_bias_dropout_add,
         pre_mlp_layernorm=slot(Norm, weights, f"{key}.pre_mlp_layernorm"),
         mlp=slot(_MixtureOfExperts if weights.geometry.experts else _Mlp, weights, f"{key}.mlp"),
-        mlp_bda=_residual,
+        mlp_bda=_bias_dropout_add,
     )
     return ModuleSpec(TransformerLayer, submodules=submodules)
 
 
 def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
-    """Frozen but for the adapter's masters. The MTP layer is built apart, or Megatron would add its loss."""
-    g = weights.geometry
+    """Build this pipeline stage of the model, whose only parameters are the adapter's masters.
+
+    The MTP layer is built apart, or Megatron would add its loss.
+    """
+    geometry = weights.geometry
     stage = parallel_state.get_pipeline_model_parallel_rank()
-    count = g.num_layers // layout.pp
-    config = TransformerConfig(
-        num_layers=g.num_layers,
-        hidden_size=g.hidden_size,
-        ffn_hidden_size=g.mlp_size,
-        num_attention_heads=g.heads.num_groups * g.heads.per_group,
-        num_query_groups=g.heads.num_groups,
-        kv_channels=g.heads.dim,
+    layers_per_stage = geometry.num_layers // layout.pp
+    first_layer = stage * layers_per_stage
+    layer_specs = [
+        layer_spec(weights, f"decoder.layers.{index}", geometry.is_attention(index))
+        for index in range(first_layer, first_layer + layers_per_stage)
+    ]
+    model = GPTModel(
+        config=_megatron_config(geometry, layout, weights.device),
+        transformer_layer_spec=TransformerBlockSubmodules(layer_specs, layer_norm=slot(Norm, weights, FINAL_NORM_KEY)),
+        vocab_size=layout.tp,  # the smallest that Megatron can shard: its embedding and head are replaced below
+        max_sequence_length=geometry.max_positions,
+        pre_process=stage == 0,
+        post_process=stage == layout.pp - 1,
+        position_embedding_type="none",
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+    )
+    load_once = cache(lambda key: weights.tensor(key, torch.bfloat16))
+    if model.pre_process:
+        model.embedding = Embedding(load_once(EMBEDDING_KEY))
+    if model.post_process:
+        model.output_layer = _Head(load_once(EMBEDDING_KEY if geometry.tied else HEAD_KEY))
+    assert not list(model.parameters())
+    for projection in projections(model):
+        projection.add_masters()
+    return model
+
+
+def _megatron_config(geometry: Geometry, layout: TrainerConfig, device: torch.device) -> TransformerConfig:
+    return TransformerConfig(
+        num_layers=geometry.num_layers,
+        hidden_size=geometry.hidden_size,
+        ffn_hidden_size=geometry.mlp_size,
+        num_attention_heads=geometry.heads.num_query_heads,
+        num_query_groups=geometry.heads.num_groups,
+        kv_channels=geometry.heads.dim,
         tensor_model_parallel_size=layout.tp,
         sequence_parallel=layout.tp > 1,
         pipeline_model_parallel_size=layout.pp,
@@ -154,55 +209,43 @@ def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
         bf16=True,
         params_dtype=torch.bfloat16,
         perform_initialization=False,
-        use_cpu_initialization=weights.device.type == "cpu",
+        use_cpu_initialization=device.type == "cpu",
         calculate_per_token_loss=True,
         recompute_granularity="full",
         recompute_method="block",  # the first `recompute_num_layers`, which is set for each micro-batch
-        recompute_num_layers=count,
+        recompute_num_layers=geometry.num_layers // layout.pp,
     )
-    block = TransformerBlockSubmodules(
-        [
-            layer_spec(weights, f"decoder.layers.{i}", g.is_attention(i))
-            for i in range(stage * count, (stage + 1) * count)
-        ],
-        slot(Norm, weights, "decoder.final_layernorm"),
-    )
-    model = GPTModel(
-        *(config, block, layout.tp, g.max_positions),  # a token vocabulary: the embedding and the head are replaced
-        pre_process=stage == 0,
-        post_process=stage == layout.pp - 1,
-        position_embedding_type="none",
-        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
-    )
-    table = cache(lambda key: weights.tensor(key, torch.bfloat16))
-    if model.pre_process:
-        model.embedding = Embedding(table(EMBEDDING))
-    if model.post_process:
-        model.output_layer = _Head(table(EMBEDDING if g.tied else "output_layer.weight"))
-    assert not list(model.parameters())
-    for projection in projections(model):
-        projection.add_masters()
-    return model
 
 
-def packed_seq_params(s: Sequences) -> PackedSeqParams:
-    return _Packed("thd", s.starts, s.starts, max_seqlen_q=s.max_rows, max_seqlen_kv=s.max_rows, sequences=s)
+def packed_seq_params(sequences: Sequences) -> PackedSeqParams:
+    """Describe a packed batch to Megatron."""
+    return _PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=sequences.starts,
+        cu_seqlens_kv=sequences.starts,
+        max_seqlen_q=sequences.max_rows,
+        max_seqlen_kv=sequences.max_rows,
+        sequences=sequences,
+    )
 
 
 def score_responses(
     model: Any, batch: MicroBatch, temperature: float, with_entropy: bool = False, observe: Observer | None = None
 ) -> Tensor:
-    """A row with each sampled token's fp32 logprob and, if asked for, one with the entropy there.
+    """Run the model, and return a row of the sampled tokens' fp32 logprobs and, if asked for, a row of entropies.
 
     A pipeline stage before the last returns its hidden states instead.
     """
 
-    def head(hidden_states: Tensor, output_layer: _Head, **_: Any) -> Tensor:
+    def run_head(hidden_states: Tensor, output_layer: _Head, **_: Any) -> Tensor:
         if observe:
             observe(batch, hidden_states.detach())
         return output_layer(hidden_states, batch, temperature, with_entropy)
 
-    s = batch.sequences
     return model(
-        batch.tokens[None], s.positions[None], None, packed_seq_params=packed_seq_params(s), output_processor=head
+        batch.tokens[None],
+        position_ids=batch.sequences.positions[None],
+        attention_mask=None,
+        packed_seq_params=packed_seq_params(batch.sequences),
+        output_processor=run_head,
     )

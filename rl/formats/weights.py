@@ -1,6 +1,7 @@
-"""Hands the layers their weights, by Megatron key and in Megatron's layout: of each, one rank's share."""
+"""Loads one rank's shard of each weight from a checkpoint, by Megatron key and in Megatron's layout."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
@@ -20,7 +21,7 @@ from lockstep.rl.model.projection import Projection, SplitProjection
 from lockstep.rl.model.sharding import Shard, rank_geometry, shards_of, take_shard
 
 type Storage = Literal["auto", "packed", "expanded"]
-EXPANDED_SHARE = 0.15  # of a device's memory: up to here one copy of the weights is expanded, because that is faster
+MAX_EXPANDED_FRACTION = 0.15  # int4 weights are expanded, which is faster, if they then take this much of a device
 MODULES_PER_READ = 64
 
 
@@ -31,36 +32,42 @@ class ModelSpec:
     folder: Path
     adapter: AdapterSpec
     storage: Storage = "auto"
-    split: int = 1  # the parts of each block's last sum; a multiple of every side's tensor-parallel size
+    split: int = 1  # the number of parts in each row-parallel sum; a multiple of both sides' tensor-parallel sizes
 
 
 def keeps_packed(checkpoint: Checkpoint, storage: Storage, memory: int) -> bool:
-    """For all but the routed experts, which stay packed unless expanding is asked for."""
+    """Whether int4 projections stay packed on a device with this much memory. Routed experts have their own rule."""
     if storage != "auto":
         return storage == "packed"
     entries = [entry for entry in checkpoint.names.trunk.values() if not entry.is_experts]
-    return checkpoint.num_bytes(entries, packed=False) > EXPANDED_SHARE * memory
+    return checkpoint.num_bytes(entries, packed=False) > MAX_EXPANDED_FRACTION * memory
+
+
+def keeps_experts_packed(storage: Storage) -> bool:
+    return storage != "expanded"
 
 
 def weight_bytes(
     checkpoint: Checkpoint, storage: Storage, memory: int, tp: int = 1, ep: int = 1, with_mtp: bool = False
 ) -> int:
-    """What one rank's share of every layer takes, with the embedding and head, on a device with this much memory."""
-    packed = keeps_packed(checkpoint, storage, memory)
-    names = checkpoint.names
-    own = NameTable(rank_geometry(checkpoint.geometry, tp, ep)).entries
-    return sum(
-        checkpoint.num_bytes([e], storage != "expanded" if e.is_experts else packed) * _size(own[key]) // _size(e)
-        for key, e in (names.entries if with_mtp else names.trunk).items()
-    )
+    """The bytes of one rank's shard of every layer, with the embedding and head, on a device with this much memory."""
+    projections_are_packed = keeps_packed(checkpoint, storage, memory)
+    entries = checkpoint.names.entries if with_mtp else checkpoint.names.trunk
+    local_entries = NameTable(rank_geometry(checkpoint.geometry, tp, ep)).entries
+    total = 0
+    for key, entry in entries.items():
+        is_packed = keeps_experts_packed(storage) if entry.is_experts else projections_are_packed
+        whole_bytes = checkpoint.num_bytes([entry], is_packed)
+        total += whole_bytes * _num_values(local_entries[key]) // _num_values(entry)
+    return total
 
 
-def _size(entry: Entry) -> int:
+def _num_values(entry: Entry) -> int:
     return sum(map(math.prod, entry.parts.values()))
 
 
 class Weights:
-    """Reads one projection, or a few experts, at a time, and unpacks on the device."""
+    """A `WeightSource` that reads one projection, or a few experts, at a time, and unpacks them on the device."""
 
     def __init__(self, spec: ModelSpec, device: torch.device, ranks: Ranks | None = None) -> None:
         self.checkpoint = Checkpoint(spec.folder)
@@ -72,76 +79,109 @@ class Weights:
         self.geometry = self.checkpoint.geometry
         self.entries = self.checkpoint.names.entries
         self.local_geometry = rank_geometry(self.geometry, self.ranks.tp_size, self.ranks.ep_size)
-        self.own_entries = NameTable(self.local_geometry).entries
+        self.local_entries = NameTable(self.local_geometry).entries
         self.keep_packed = keeps_packed(self.checkpoint, spec.storage, total_memory(device))
-        self.keep_experts_packed = spec.storage != "expanded"
+        self.keep_experts_packed = keeps_experts_packed(spec.storage)
 
     def tensor(self, key: str, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Norms, gates and the convolution are small and stay exact in fp32; matrices are asked for in bf16."""
-        (name,) = self.entries[key].parts
-        return take_shard(self._cuts(key).get(name), self.checkpoint.tensor(name, self.device)).to(dtype)
+        """Load a tensor that has no adapter. The default type keeps norms, gates and the convolution exact."""
+        name, _ = self.entries[key].only_part()
+        shard = self._shards(key).get(name)
+        return take_shard(shard, self.checkpoint.tensor(name, self.device)).to(dtype)
 
     def projection(self, key: str) -> Projection:
-        """The leading parts that can stay packed as one weight do. Expanding the others changes no bit."""
-        entry = self.own_entries[key]
-        cuts = self._cuts(key)
-        blocks = list[Weight]()
-        if entry.ends_block and self.split > 1:
-            return SplitProjection(entry, self._parts(key), self.adapter, cuts, self.ranks, self.device)
+        """Load a projection. Its leading modules stay packed where they can; expanding the others changes no bit."""
+        entry = self.local_entries[key]
+        shards = self._shards(key)
+        if entry.is_row_parallel and self.split > 1:
+            return SplitProjection(entry, self._split_parts(key), self.adapter, shards, self.ranks, self.device)
+
         modules = list(entry.parts)
-        num_inputs = next(iter(entry.parts.values()))[1]
-        # Interleaved parts cannot be split into two blocks.
-        counts = [len(modules)] if entry.heads else range(len(modules), 0, -1)
-        count = next((n for n in counts if self.keep_packed and self._can_pack(modules[:n], num_inputs)), 0)
-        if stored := {module: self.checkpoint.quantized([module], self.device) for module in modules[:count]}:
-            parts = [[take_shard(cuts.get(m), t[0]) for t in (q.codes, q.scales, q.zeros)] for m, q in stored.items()]
-            blocks.append(Int4.pack(*(entry.fuse(list(field)) for field in zip(*parts, strict=True))))
-        if rest := modules[count:]:
-            blocks.append(
-                entry.fuse([take_shard(cuts.get(module), self._dense(f"{module}.weight")) for module in rest])
-            )
-        return Projection(entry, blocks, self.adapter, cuts, self.device)
+        num_packed = self._num_packed_modules(entry)
+        blocks: list[Weight] = []
+        if num_packed > 0:
+            blocks.append(self._packed_block(entry, modules[:num_packed], shards))
+        if num_packed < len(modules):
+            blocks.append(self._dense_block(entry, modules[num_packed:], shards))
+        return Projection(entry, blocks, self.adapter, shards, self.device)
 
     def experts(self, key: str) -> ExpertStack:
-        entry = self.own_entries[key]
-        cuts = self._cuts(key)
-        sources = list(self.checkpoint.sources(self.entries[key]))
-        cut = next(iter(cuts.values()), None)
-        if len(sources) > 1:  # stored one by one, so that the other ranks' need not be read
-            count = len(sources) // self.ranks.ep_size
-            sources = sources[self.ranks.ep_rank * count :][:count]
-            cut = None
-        modules = [name.removesuffix(".weight") for name in sources]
-        num_inputs = next(iter(entry.parts.values()))[-1]
-        weight: Weight
-        if self.keep_experts_packed and self._can_pack(modules, num_inputs):
-            stacks = (self.checkpoint.quantized(some, self.device) for some in batched(modules, MODULES_PER_READ))
-            weight = Int4.cat([Int4.pack(*(t.flatten(0, 1) for t in (q.codes, q.scales, q.zeros))) for q in stacks])
-        else:
-            weight = entry.fuse([take_shard(cut, self._dense(name)).flatten(0, -2) for name in sources])
-        return ExpertStack(entry, weight, self.adapter, cuts, self.device)
+        """Load one projection of this rank's routed experts."""
+        entry = self.local_entries[key]
+        shards = self._shards(key)
+        names = list(self.checkpoint.sources(self.entries[key]))
+        shard = next(iter(shards.values()), None)
+        if len(names) > 1:  # the experts are stored one by one, so the other ranks' need not be read
+            num_local = len(names) // self.ranks.ep_size
+            first = self.ranks.ep_rank * num_local
+            names = names[first : first + num_local]
+            shard = None
 
-    def _cuts(self, key: str) -> dict[str, Shard]:
-        whole = self.entries[key]
-        r = self.ranks
+        modules = [name.removesuffix(".weight") for name in names]
+        weight: Weight
+        if self.keep_experts_packed and self._can_pack(modules, entry.num_inputs):
+            weight = Int4.cat([self._packed_experts(batch) for batch in batched(modules, MODULES_PER_READ)])
+        else:
+            weight = entry.fuse([take_shard(shard, self._dense(name)).flatten(0, -2) for name in names])
+        return ExpertStack(entry, weight, self.adapter, shards, self.device)
+
+    def _shards(self, key: str) -> dict[str, Shard]:
         if key.endswith(".router.weight"):  # every rank chooses among all experts
             return {}
-        return shards_of(
-            whole, self.own_entries[key], *((r.ep_rank, r.ep_size) if whole.is_experts else (r.tp_rank, r.tp_size))
-        )
+        whole = self.entries[key]
+        local = self.local_entries[key]
+        if whole.is_experts:
+            return shards_of(whole, local, self.ranks.ep_rank, self.ranks.ep_size)
+        return shards_of(whole, local, self.ranks.tp_rank, self.ranks.tp_size)
 
-    def _parts(self, key: str) -> list[Weight]:
-        """This rank's parts of a split sum."""
-        ((module, (_, num_inputs)),) = self.entries[key].parts.items()
-        count = self.split // self.ranks.tp_size
+    def _num_packed_modules(self, entry: Entry) -> int:
+        """How many of a projection's leading modules stay packed, as one weight."""
+        if not self.keep_packed:
+            return 0
+        modules = list(entry.parts)
+        # Interleaved modules cannot be split into two blocks.
+        counts = [len(modules)] if entry.heads else range(len(modules), 0, -1)
+        for count in counts:
+            if self._can_pack(modules[:count], entry.num_inputs):
+                return count
+        return 0
 
-        def own(whole: Tensor) -> list[Tensor]:
-            return [part.contiguous() for part in whole.chunk(self.split, 1)[self.ranks.tp_rank * count :][:count]]
+    def _packed_block(self, entry: Entry, modules: Sequence[str], shards: Mapping[str, Shard]) -> Int4:
+        codes = []
+        scales = []
+        zeros = []
+        for module in modules:
+            stack = self.checkpoint.quantized([module], self.device)
+            shard = shards.get(module)
+            codes.append(take_shard(shard, stack.codes[0]))
+            scales.append(take_shard(shard, stack.scales[0]))
+            zeros.append(take_shard(shard, stack.zeros[0]))
+        return Int4.pack(entry.fuse(codes), entry.fuse(scales), entry.fuse(zeros))
 
-        if self.keep_packed and Int4.fits(num_inputs // self.split, self.checkpoint.group_size([module], num_inputs)):
-            q = self.checkpoint.quantized([module], self.device)
-            return list(map(Int4.pack, own(q.codes[0]), own(q.scales[0]), own(q.zeros[0])))
-        return list(own(self._dense(f"{module}.weight")))
+    def _dense_block(self, entry: Entry, modules: Sequence[str], shards: Mapping[str, Shard]) -> Tensor:
+        return entry.fuse([take_shard(shards.get(module), self._dense(f"{module}.weight")) for module in modules])
+
+    def _packed_experts(self, modules: Sequence[str]) -> Int4:
+        stack = self.checkpoint.quantized(modules, self.device)
+        return Int4.pack(stack.codes.flatten(0, 1), stack.scales.flatten(0, 1), stack.zeros.flatten(0, 1))
+
+    def _split_parts(self, key: str) -> list[Weight]:
+        """Load this rank's parts of a row-parallel weight, whose inputs are split into `split` equal parts."""
+        module, (_, num_inputs) = self.entries[key].only_part()
+        group_size = self.checkpoint.group_size([module], num_inputs)
+        if self.keep_packed and Int4.fits(num_inputs // self.split, group_size):
+            stack = self.checkpoint.quantized([module], self.device)
+            codes = self._local_parts(stack.codes[0])
+            scales = self._local_parts(stack.scales[0])
+            zeros = self._local_parts(stack.zeros[0])
+            return list(map(Int4.pack, codes, scales, zeros))
+        return list(self._local_parts(self._dense(f"{module}.weight")))
+
+    def _local_parts(self, whole: Tensor) -> list[Tensor]:
+        num_local = self.split // self.ranks.tp_size
+        first = self.ranks.tp_rank * num_local
+        parts = whole.chunk(self.split, 1)
+        return [part.contiguous() for part in parts[first : first + num_local]]
 
     def _dense(self, name: str) -> Tensor:
         return self.checkpoint.tensor(name, self.device).bfloat16()

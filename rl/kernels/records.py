@@ -1,4 +1,4 @@
-"""What the kernels are told about a batch, and about a weight."""
+"""The records that describe a batch, an attention layout and a weight to the kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Sequences:
 
     starts: Tensor  # [sequences + 1] int32: the first row of each sequence, then the number of rows
     owners: Tensor  # [rows] int32: the sequence of each row
-    positions: Tensor  # [rows] int64: each row's place in its sequence, cached tokens included
+    positions: Tensor  # [rows] int64: each row's index in its sequence, cached tokens included
     max_rows: int  # the most rows that one sequence has in this batch
     pages: Tensor  # [sequences, context] int32: the key-value slot of each position
     written: Tensor  # [rows] int64: the key-value slot that each row fills
@@ -27,16 +27,16 @@ class Sequences:
     snapshot_rows: Tensor  # [sequences] int32: after how many new rows that slot is written; 0 for never
     host_starts: Tensor | None = None  # the trainer's copy of `starts`, to read without waiting for the device
     keeps_state: bool = True  # if not, `states` are only read, and a snapshot may go to a sequence's own slot
-    # Where each recurrent layer leaves a way to go over the same rows again, once it is known how many of them count.
+    # Each recurrent layer appends a function that runs its rows again. Speculation calls it for the accepted rows.
     replays: list[Callable[["Sequences"], Tensor]] | None = None
 
     @classmethod
     def whole(cls, lengths: Sequence[int], device: torch.device) -> "Sequences":
-        """Complete sequences laid end to end, as the trainer has them: row i keeps its key and value in slot i."""
+        """Describe complete sequences laid end to end, as in the trainer. Row i has the key-value slot i."""
         starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
         owners = torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int32))
         rows = torch.arange(len(owners))
-        nowhere = torch.full((len(lengths),), -1, dtype=torch.int32, device=device)
+        no_slots = torch.full((len(lengths),), -1, dtype=torch.int32, device=device)
         return cls(
             starts=starts.to(device),
             owners=owners.to(device),
@@ -44,14 +44,14 @@ class Sequences:
             max_rows=max(lengths),
             pages=starts[:-1, None].to(device) + torch.arange(max(lengths), dtype=torch.int32, device=device),
             written=rows.to(device),
-            states=nowhere,
-            snapshots=nowhere,
-            snapshot_rows=torch.zeros_like(nowhere),
+            states=no_slots,
+            snapshots=no_slots,
+            snapshot_rows=torch.zeros_like(no_slots),
             host_starts=starts,
         )
 
     def lengths(self) -> list[int]:
-        """Rows per sequence. Waits for the device, so forward kernels on a GPU never call it."""
+        """The number of rows in each sequence. This waits for the device, so no forward kernel on a GPU calls it."""
         return self.starts.diff().tolist()
 
 
@@ -59,13 +59,18 @@ class Sequences:
 class Heads:
     """The layout of a fused query-key-value row. Per key-value group: its queries, their gates, the key, the value."""
 
-    num_groups: int
-    per_group: int
+    num_groups: int  # the number of key-value heads
+    per_group: int  # the number of query heads for each of them
     dim: int
     gated: bool
 
     @property
+    def num_query_heads(self) -> int:
+        return self.num_groups * self.per_group
+
+    @property
     def sections(self) -> list[int]:
+        """The number of query, gate, key and value heads in one group."""
         return [self.per_group, self.per_group * self.gated, 1, 1]
 
 
@@ -81,22 +86,26 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Routes:
-    """Which expert serves which pair. Pair `row * top_k + j` is a row's j-th choice. Nothing is on the host."""
+    """The (row, expert) pairs of a batch, sorted by expert on the device.
+
+    Pair `row * top_k + j` is a row's j-th choice.
+    """
 
     order: Tensor  # [pairs] int64: the pairs, expert by expert
     starts: Tensor  # [experts + 1] int64: where each expert's pairs begin in `order`
 
     @classmethod
     def of(cls, choices: Tensor, num_experts: int) -> "Routes":
-        experts, order = choices.flatten().sort(stable=True)
-        return cls(order, torch.searchsorted(experts, torch.arange(num_experts + 1, device=choices.device)))
+        sorted_experts, order = choices.flatten().sort(stable=True)
+        expert_ids = torch.arange(num_experts + 1, device=choices.device)
+        return cls(order, torch.searchsorted(sorted_experts, expert_ids))
 
     @property
     def num_experts(self) -> int:
         return len(self.starts) - 1
 
 
-PLANE = 32
+PLANE = 32  # consecutive inputs whose codes are in the same nibble of consecutive words
 BLOCK = 4 * PLANE
 
 
@@ -115,7 +124,10 @@ class Int4:
 
     @staticmethod
     def fits(num_inputs: int, group_size: int) -> bool:
-        return group_size > 0 and num_inputs % BLOCK == group_size % PLANE == num_inputs % group_size == 0
+        """Whether a weight with these sizes can be held in this layout."""
+        if group_size <= 0:
+            return False
+        return num_inputs % BLOCK == 0 and group_size % PLANE == 0 and num_inputs % group_size == 0
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, zeros: Tensor) -> "Int4":
@@ -125,7 +137,12 @@ class Int4:
 
     @classmethod
     def cat(cls, weights: Sequence["Int4"]) -> "Int4":
-        return cls(*map(torch.cat, zip(*((w.words, w.scales, w.zeros) for w in weights), strict=True)))
+        """Concatenate weights along their outputs."""
+        return cls(
+            words=torch.cat([weight.words for weight in weights]),
+            scales=torch.cat([weight.scales for weight in weights]),
+            zeros=torch.cat([weight.zeros for weight in weights]),
+        )
 
     def __getitem__(self, outputs: slice) -> "Int4":
         return Int4(self.words[outputs], self.scales[outputs], self.zeros[outputs])

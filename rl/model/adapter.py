@@ -1,4 +1,4 @@
-"""Which modules have a LoRA pair, and of what shape. Every name here is a serving name."""
+"""Which modules have LoRA factors, and of what shape. Every name here is a serving name."""
 
 import difflib
 import math
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.rl.errors import UserError
-from lockstep.rl.model.names import NameTable, Shape, factor_name, is_mtp, leaf
+from lockstep.rl.model.names import NameTable, Shape, factor_name, is_expert_stack, is_mtp, leaf
 from lockstep.rl.seeds import derive_seed
 
 AUTO = "auto"
@@ -19,7 +19,7 @@ EXPERTS = "experts"
 NOT_ADAPTED_BY_SGLANG = ("in_proj_a", "in_proj_b", "shared_expert_gate")
 
 
-class StoredForm(Protocol):
+class QuantizationFormat(Protocol):
     """What the choice of targets has to know of a checkpoint's quantization."""
 
     SGLANG_ADAPTS_EXPERTS: ClassVar[bool]
@@ -27,9 +27,9 @@ class StoredForm(Protocol):
 
 @dataclass(frozen=True)
 class Lora:
-    """Adds `alpha / rank * B @ A` to a weight, or to each weight of a stack of experts."""
+    """One module's LoRA, which adds `alpha / rank * B @ A` to its weight, or to each weight of a stack of experts."""
 
-    weight: Shape
+    weight: Shape  # [outputs, inputs] or [experts, outputs, inputs]
     rank: int
     alpha: float
 
@@ -40,6 +40,8 @@ class Lora:
 
 @dataclass(frozen=True)
 class AdapterSpec:
+    """The modules of an adapter and the size of each one's LoRA. It holds no tensors."""
+
     modules: Mapping[str, Lora]
 
     @classmethod
@@ -50,28 +52,30 @@ class AdapterSpec:
         rank: int,
         alpha: float,
         expert_rank: int | None = None,
-        form: StoredForm | None = None,
+        form: QuantizationFormat | None = None,
     ) -> "AdapterSpec":
-        """The modules that `--lora.targets` names. `form` is the checkpoint's format, on which `auto` depends.
+        """Adapt the modules that `--lora.targets` names. `form` is the checkpoint's format, on which `auto` depends.
 
         Vision and MTP modules are never candidates. Routed experts have the same scale at their own rank.
         """
         candidates = names.projections()
         chosen = set()
         for target in targets:
-            matches = {name for name, shape in candidates.items() if _matches(target, name, shape, form)}
+            matches = {module for module, shape in candidates.items() if _matches(target, module, shape, form)}
             if not matches:
-                known = list(dict.fromkeys(EXPERTS if len(s) == 3 else leaf(name) for name, s in candidates.items()))
-                hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(target, known, 1))
-                raise UserError(f"--lora.targets {target} matches no module.{hint} This model has {', '.join(known)}.")
+                raise _unknown_target(target, candidates)
             chosen |= matches
-        ranks = {2: rank, 3: expert_rank or rank}
-        loras = {name: Lora(s, ranks[len(s)], alpha * (ranks[len(s)] / rank)) for name, s in candidates.items()}
-        return cls({name: lora for name, lora in loras.items() if name in chosen})
+
+        loras = {}
+        for module, shape in candidates.items():
+            if module in chosen:
+                module_rank = (expert_rank or rank) if is_expert_stack(shape) else rank
+                loras[module] = Lora(shape, module_rank, alpha * (module_rank / rank))
+        return cls(loras)
 
     @classmethod
     def for_mtp(cls, names: NameTable, rank: int, alpha: float) -> "AdapterSpec":
-        """Every projection of the MTP head, as `all-linear` has them."""
+        """Adapt the projections of the MTP head that `all-linear` matches."""
         candidates = names.projections(of_mtp=True).items()
         return cls({name: Lora(shape, rank, alpha) for name, shape in candidates if _matches(ALL_LINEAR, name, shape)})
 
@@ -87,15 +91,16 @@ class AdapterSpec:
         return AdapterSpec({name: lora for name, lora in self.modules.items() if is_mtp(name)})
 
     def served(self, speculates: bool) -> "AdapterSpec":
-        """A sampler that drafts nothing has no MTP head."""
+        """The part of the adapter that a sampler holds. It has an MTP head only if it speculates."""
         return self if speculates else self.policy
 
     def shapes(self) -> dict[str, Shape]:
+        """The shape of every LoRA factor, by its name."""
         shapes: dict[str, Shape] = {}
         for module, lora in self.modules.items():
-            *experts, num_outputs, num_inputs = lora.weight
-            shapes[factor_name(module, "lora_A")] = *experts, lora.rank, num_inputs
-            shapes[factor_name(module, "lora_B")] = *experts, num_outputs, lora.rank
+            *expert_axis, num_outputs, num_inputs = lora.weight
+            shapes[factor_name(module, "lora_A")] = (*expert_axis, lora.rank, num_inputs)
+            shapes[factor_name(module, "lora_B")] = (*expert_axis, num_outputs, lora.rank)
         return shapes
 
     @property
@@ -103,19 +108,19 @@ class AdapterSpec:
         return sum(map(math.prod, self.shapes().values()))
 
     def mismatch(self, shapes: Mapping[str, Shape]) -> str | None:
-        """The first way in which tensors of these shapes are not this adapter."""
-        own = self.shapes()
-        for name in {**own, **shapes}:
+        """Describe the first difference between these shapes and the adapter's, or return None."""
+        expected = self.shapes()
+        for name in {**expected, **shapes}:
             if name not in shapes:
                 return f"{name} is missing"
-            if name not in own:
+            if name not in expected:
                 return f"{name} is not part of the adapter"
-            if tuple(shapes[name]) != own[name]:
-                return f"{name} is {list(shapes[name])}, not {list(own[name])}"
+            if tuple(shapes[name]) != expected[name]:
+                return f"{name} is {list(shapes[name])}, not {list(expected[name])}"
         return None
 
     def fresh(self, seed: int) -> dict[str, Tensor]:
-        """PEFT's start: A uniform within 1 / sqrt(inputs), B zero. Each tensor has its own seed."""
+        """Initialize the factors as PEFT does: A uniform within 1 / sqrt(inputs), and B zero."""
         tensors = {name: torch.zeros(shape) for name, shape in self.shapes().items()}
         for module, lora in self.modules.items():
             generator = torch.Generator().manual_seed(derive_seed(seed, module))
@@ -125,13 +130,13 @@ class AdapterSpec:
 
 
 def ends_in(name: str, target: str) -> bool:
-    """As in PEFT, a target is the end of a dotted name, in whole parts."""
+    """Whether `target` is the end of a dotted name, in whole parts. This is PEFT's rule."""
     return f".{name}".endswith(f".{target}")
 
 
-def unservable_kind(module: str, shape: Shape, form: StoredForm | None) -> str | None:
-    """What kind of module this is, if stock SGLang cannot serve LoRA on it in a checkpoint of this format."""
-    if len(shape) == 3:
+def unservable_kind(module: str, shape: Shape, form: QuantizationFormat | None) -> str | None:
+    """Name the kind of this module if stock SGLang cannot serve LoRA on it in this format, or return None."""
+    if is_expert_stack(shape):
         return "routed experts"
     if leaf(module) in NOT_ADAPTED_BY_SGLANG:
         return leaf(module)
@@ -141,13 +146,21 @@ def unservable_kind(module: str, shape: Shape, form: StoredForm | None) -> str |
     return None
 
 
-def _matches(target: str, module: str, shape: Shape, form: StoredForm | None = None) -> bool:
-    """Routed experts match only a target that says `experts`."""
-    is_stack = len(shape) == 3
+def _matches(target: str, module: str, shape: Shape, form: QuantizationFormat | None = None) -> bool:
+    """Whether a target selects a module. Routed experts match only a target that says `experts`."""
     if target == AUTO:
         return unservable_kind(module, shape, form) is None
     if target == ALL_LINEAR:
-        return not is_stack and leaf(module) != "shared_expert_gate"
-    if not is_stack:
+        return not is_expert_stack(shape) and leaf(module) != "shared_expert_gate"
+    if not is_expert_stack(shape):
         return ends_in(module, target)
-    return EXPERTS in target and any(ends_in(name, target) for name in (module, module.rpartition(".")[0]))
+    parent = module.rpartition(".")[0]
+    return EXPERTS in target and (ends_in(module, target) or ends_in(parent, target))
+
+
+def _unknown_target(target: str, candidates: Mapping[str, Shape]) -> UserError:
+    kinds = [EXPERTS if is_expert_stack(shape) else leaf(module) for module, shape in candidates.items()]
+    known = list(dict.fromkeys(kinds))
+    closest = difflib.get_close_matches(target, known, n=1)
+    hint = f" Did you mean {closest[0]}?" if closest else ""
+    return UserError(f"--lora.targets {target} matches no module.{hint} This model has {', '.join(known)}.")

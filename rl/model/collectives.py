@@ -1,4 +1,4 @@
-"""What the layers ask of the processes that hold the other shares of a model. Each side has a subclass."""
+"""The collective operations that the layers use. The trainer and the sampler each have a subclass."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,26 +14,32 @@ type RunExperts = Callable[[Tensor, Routes], Tensor]
 
 @dataclass(frozen=True)
 class Ranks:
-    """As it stands, one process that holds everything. No exchange does arithmetic of its own but `add_in_order`."""
+    """A process's tensor-parallel and expert-parallel rank, and its exchanges with the other ranks.
+
+    This base class is one process that holds the whole model. An exchange does no arithmetic but `add_in_order`.
+    """
 
     tp_rank: int = 0
     tp_size: int = 1
     ep_rank: int = 0
     ep_size: int = 1
 
-    def all_rows(self, x: Tensor) -> Tensor:
-        """The input of a block, from the rows that this rank keeps between blocks."""
+    def gather_rows(self, x: Tensor) -> Tensor:
+        """Gather a block's whole input from the rows that each rank keeps between blocks."""
         return x
 
     def sum_parts(self, parts: Tensor) -> Tensor:
-        """The rows that this rank keeps of a split sum, from its own [parts, rows, outputs] in fp32."""
+        """Add up all ranks' fp32 [parts, rows, outputs] of a split sum, and return the rows that this rank keeps."""
         return add_in_order(parts)
 
     def route(self, x: Tensor, choices: Tensor, num_experts: int, run: RunExperts) -> Tensor:
-        """One row for each of `choices`. `run` has only this rank's experts."""
+        """Run each row through its chosen experts, for one output row per choice. `run` has this rank's experts."""
         return run(x, Routes.of(choices, num_experts))
 
 
 def add_in_order(parts: Tensor) -> Tensor:
-    """Order of summation: the parts from first to last, in fp32. An all-reduce would choose its own."""
+    """Add the parts of a split sum, and round the result to bf16.
+
+    Order of summation: the parts from first to last, in fp32. An all-reduce would choose its own order.
+    """
     return reduce(torch.add, parts.unbind()).bfloat16()

@@ -21,7 +21,7 @@ class Family:
     has_experts: bool = False
 
     def serving_name(self, name: str) -> str:
-        """Checkpoints and adapters come with the prefix of either the text-only class or the vision-language one."""
+        """Give a name this family's prefix. Files come with the text-only class's or the vision-language one's."""
         return re.sub(r"^model\.(language_model\.)*(?=layers\.|embed_tokens\.|norm\.)", self.prefix, name)
 
 
@@ -33,7 +33,7 @@ FAMILIES = {
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", "model.", hybrid=True, has_experts=True),
 }
 
-SIZES = {
+SIZE_KEYS = {
     "vocab_size",
     "hidden_size",
     "num_hidden_layers",
@@ -63,6 +63,8 @@ SUPPORTED: dict[str, list[Any]] = {
 
 @dataclass(frozen=True)
 class DeltaHeads:
+    """The sizes of a Gated DeltaNet layer."""
+
     num_key_heads: int
     num_value_heads: int
     key_dim: int
@@ -70,23 +72,32 @@ class DeltaHeads:
     conv_width: int
 
     @property
+    def key_width(self) -> int:
+        return self.num_key_heads * self.key_dim
+
+    @property
     def value_width(self) -> int:
         return self.num_value_heads * self.value_dim
 
     @property
     def conv_channels(self) -> int:
-        return 2 * self.num_key_heads * self.key_dim + self.value_width
+        """The width of the queries, keys and values together."""
+        return 2 * self.key_width + self.value_width
 
 
 @dataclass(frozen=True)
 class Experts:
+    """The sizes of a layer's routed experts."""
+
     count: int
     top_k: int
-    size: int
+    size: int  # the intermediate size of one expert
 
 
 @dataclass(frozen=True)
 class Geometry:
+    """Every size and constant of a model that its arithmetic depends on."""
+
     family: Family
     vocab_size: int
     hidden_size: int
@@ -99,7 +110,7 @@ class Geometry:
     rope_frequencies: tuple[float, ...]
     norm_eps: float
     max_positions: int
-    tied: bool
+    tied: bool  # the head is the embedding
     num_mtp_layers: int
 
     def is_attention(self, layer: int) -> bool:
@@ -134,15 +145,10 @@ def read_geometry(folder: Path) -> Geometry:
 
 
 def parse_geometry(config: dict[str, Any]) -> Geometry:
-    if config["model_type"] not in FAMILIES:
-        raise UserError(f"model_type {config['model_type']!r} is not supported; these are: {', '.join(FAMILIES)}.")
-    family = FAMILIES[config["model_type"]]
+    family = _find_family(config)
     text = config.get("text_config", config)
-    # Some text-only exports keep the wrapper's model_type. The class that they name decides their modules' names.
-    named = [other for other in FAMILIES.values() if [other.architecture] == config.get("architectures")]
-    family = next((f for f in named if (f.hybrid, f.has_experts) == (family.hybrid, family.has_experts)), family)
     _refuse_other_arithmetic(text, family)
-    for key in SIZES & text.keys():
+    for key in SIZE_KEYS & text.keys():
         if type(text[key]) is not int or text[key] < 1:
             raise UserError(f"{key} must be a positive whole number, not {text[key]!r}.")
 
@@ -151,23 +157,48 @@ def parse_geometry(config: dict[str, Any]) -> Geometry:
     head_dim = text.get("head_dim") or text["hidden_size"] // num_heads
     if num_heads % num_groups:
         raise UserError(f"{num_heads} attention heads cannot share {num_groups} key-value heads equally.")
-    delta_keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-    expert_keys = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
     return Geometry(
         family=family,
         vocab_size=text["vocab_size"],
         hidden_size=text["hidden_size"],
         mlp_size=text["shared_expert_intermediate_size" if family.has_experts else "intermediate_size"],
-        experts=Experts(*(text[key] for key in expert_keys)) if family.has_experts else None,
+        experts=_parse_experts(text) if family.has_experts else None,
         num_layers=text["num_hidden_layers"],
         attention_interval=_attention_interval(text) if family.hybrid else 1,
         heads=Heads(num_groups, num_heads // num_groups, head_dim, gated=family.hybrid),
-        delta=DeltaHeads(*(text["linear_" + key] for key in delta_keys)) if family.hybrid else None,
-        rope_frequencies=rope_frequencies(text, head_dim, default_share=0.25 if family.hybrid else 1.0),
+        delta=_parse_delta_heads(text) if family.hybrid else None,
+        rope_frequencies=rope_frequencies(text, head_dim, default_fraction=0.25 if family.hybrid else 1.0),
         norm_eps=float(text["rms_norm_eps"]),
         max_positions=_max_positions(text),
         tied=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
         num_mtp_layers=text.get("mtp_num_hidden_layers") or 0,
+    )
+
+
+def _find_family(config: dict[str, Any]) -> Family:
+    model_type = config["model_type"]
+    if model_type not in FAMILIES:
+        raise UserError(f"model_type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}.")
+    declared = FAMILIES[model_type]
+    # Some text-only exports keep the wrapper's model_type. The class that they name decides their modules' names.
+    for family in FAMILIES.values():
+        has_same_blocks = family.hybrid == declared.hybrid and family.has_experts == declared.has_experts
+        if has_same_blocks and config.get("architectures") == [family.architecture]:
+            return family
+    return declared
+
+
+def _parse_experts(text: dict[str, Any]) -> Experts:
+    return Experts(count=text["num_experts"], top_k=text["num_experts_per_tok"], size=text["moe_intermediate_size"])
+
+
+def _parse_delta_heads(text: dict[str, Any]) -> DeltaHeads:
+    return DeltaHeads(
+        num_key_heads=text["linear_num_key_heads"],
+        num_value_heads=text["linear_num_value_heads"],
+        key_dim=text["linear_key_head_dim"],
+        value_dim=text["linear_value_head_dim"],
+        conv_width=text["linear_conv_kernel_dim"],
     )
 
 
@@ -181,13 +212,13 @@ def _refuse_other_arithmetic(text: dict[str, Any], family: Family) -> None:
 
 
 def _max_positions(text: dict[str, Any]) -> int:
-    """Attention here has no sliding window, so a model with one is run only as far as the window hides nothing."""
+    """The longest sequence. Lockstep has no sliding-window attention, so a model's window limits the length."""
     window = text.get("sliding_window") if text.get("use_sliding_window", True) else None
     return min(text["max_position_embeddings"], window or text["max_position_embeddings"])
 
 
 def _attention_interval(text: dict[str, Any]) -> int:
-    """SGLang sizes its caches from an interval, so the layer types have to follow one."""
+    """The distance between attention layers. SGLang sizes its caches from it, so it must be constant."""
     num_layers = text["num_hidden_layers"]
     listed = text.get("layer_types") or layer_types(num_layers, text.get("full_attention_interval", 4))
     for interval in range(2, num_layers + 1):

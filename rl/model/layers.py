@@ -1,11 +1,12 @@
 """The blocks of Qwen3.5 and Llama. Every rounding step between the embedding and the logits is here or in a kernel.
 
-Activations are [rows, hidden] in bf16. `key` is a module's place in Megatron's tree, and attributes have Megatron's
-names. `pools` is the sampler's cache for the layer; the trainer has none. A block has one rank's share of the heads,
+Activations are [rows, hidden] in bf16. `key` is a module's path in Megatron's tree, and attributes have Megatron's
+names. `pools` is the sampler's cache for the layer; the trainer has none. A block has one rank's shard of the heads,
 channels or experts.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,13 @@ from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.records import Rotation, Routes, Sequences
 from lockstep.rl.model.weight_source import WeightSource
 
-type Pools = tuple[Tensor, Tensor]
+type Pools = tuple[Tensor, Tensor]  # keys and values, or the convolution's history and the recurrent states
 
 
 def _gain(weights: WeightSource, key: str) -> Tensor:
-    """Qwen3.5 scales by 1 + w. The sum stays in fp32: bf16 would round a small w away."""
-    return weights.tensor(f"{key}.weight") + weights.geometry.family.hybrid
+    """Read a norm's gain. Qwen3.5 scales by 1 + w, which stays in fp32 because bf16 would round a small w away."""
+    offset = 1 if weights.geometry.family.hybrid else 0
+    return weights.tensor(f"{key}.weight") + offset
 
 
 def add_residual(update: Tensor, residual: Tensor) -> Tensor:
@@ -36,9 +38,11 @@ class Norm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.gain, self.eps)
 
-    def of_sum(self, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
-        """What `add_residual` gives, if there is an update, and the norm of that."""
-        return (x, self(x)) if update is None else ops.add_and_norm(x, update, self.gain, self.eps)
+    def add_and_norm(self, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return `x + update`, with the bits of `add_residual`, and the norm of that sum."""
+        if update is None:
+            return x, self(x)
+        return ops.add_and_norm(x, update, self.gain, self.eps)
 
 
 class Mlp(nn.Module):
@@ -49,7 +53,8 @@ class Mlp(nn.Module):
         self.linear_fc2 = weights.projection(f"{key}.linear_fc2")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear_fc2(ops.swiglu(self.linear_fc1(self.ranks.all_rows(x))))
+        hidden = ops.swiglu(self.linear_fc1(self.ranks.gather_rows(x)))
+        return self.linear_fc2(hidden)
 
 
 class SharedExpert(Mlp):
@@ -65,7 +70,8 @@ class RoutedExperts(nn.Module):
         self.linear_fc2 = weights.experts(f"{key}.linear_fc2")
 
     def forward(self, x: Tensor, routes: Routes) -> Tensor:
-        return self.linear_fc2(ops.swiglu(self.linear_fc1(x, routes)), routes)
+        hidden = ops.swiglu(self.linear_fc1(x, routes))
+        return self.linear_fc2(hidden, routes)
 
 
 class MixtureOfExperts(nn.Module):
@@ -79,30 +85,38 @@ class MixtureOfExperts(nn.Module):
         self.experts = RoutedExperts(weights, f"{key}.experts")
 
     def forward(self, x: Tensor) -> Tensor:
-        choices, shares = ops.route(x, self.router, self.top_k)
-        routed = self.ranks.route(x, choices, len(self.router), self.experts)
-        return ops.combine(routed, shares, self.shared_experts(x), self.shared_experts.gate(x))
+        choices, routing_weights = ops.route(x, self.router, self.top_k)
+        routed = self.ranks.route(x, choices, num_experts=len(self.router), run=self.experts)
+        shared = self.shared_experts(x)
+        shared_gate = self.shared_experts.gate(x)
+        return ops.combine(routed, routing_weights, shared, shared_gate)
 
 
 class Attention(nn.Module):
     def __init__(self, weights: WeightSource, key: str) -> None:
         super().__init__()
-        g = weights.local_geometry
+        geometry = weights.local_geometry
         self.ranks = weights.ranks
-        query_gain, key_gain = (_gain(weights, f"{key}.{x}_layernorm") if g.family.hybrid else None for x in "qk")
-        frequencies = torch.tensor(g.rope_frequencies, dtype=torch.float32, device=weights.device)
-        self.heads = g.heads
-        self.rotation = Rotation(frequencies, query_gain, key_gain, g.norm_eps)
+        self.heads = geometry.heads
+        self.rotation = Rotation(
+            frequencies=torch.tensor(geometry.rope_frequencies, dtype=torch.float32, device=weights.device),
+            query_gain=_gain(weights, f"{key}.q_layernorm") if geometry.family.hybrid else None,
+            key_gain=_gain(weights, f"{key}.k_layernorm") if geometry.family.hybrid else None,
+            eps=geometry.norm_eps,
+        )
         self.linear_qkv = weights.projection(f"{key}.linear_qkv")
         self.linear_proj = weights.projection(f"{key}.linear_proj")
 
     def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
-        qkv = self.linear_qkv(self.ranks.all_rows(x))
-        return self.linear_proj(ops.attention(qkv, self.heads, self.rotation, sequences, pools))
+        qkv = self.linear_qkv(self.ranks.gather_rows(x))
+        attended = ops.attention(qkv, self.heads, self.rotation, sequences, pools)
+        return self.linear_proj(attended)
 
-    def remember(self, x: Tensor, sequences: Sequences, pools: Pools) -> None:
-        """Only store the rows' keys and values."""
-        for_device(x.device).split_heads(self.linear_qkv(x), self.heads, self.rotation, sequences, *pools)
+    def fill_cache(self, x: Tensor, sequences: Sequences, pools: Pools) -> None:
+        """Store the rows' keys and values, without attending."""
+        keys, values = pools
+        qkv = self.linear_qkv(x)
+        for_device(x.device).split_heads(qkv, self.heads, self.rotation, sequences, keys, values)
 
 
 class GatedDeltaNet(nn.Module):
@@ -120,25 +134,28 @@ class GatedDeltaNet(nn.Module):
         self.out_proj = weights.projection(f"{key}.out_proj")
 
     def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:
-        h = self.heads
-        fused = self.in_proj(self.ranks.all_rows(x))
-        qkv, z, beta_alpha = fused.split([h.conv_channels, h.value_width, 2 * h.num_value_heads], 1)
+        heads = self.heads
+        fused = self.in_proj(self.ranks.gather_rows(x))
+        qkv, gate, beta_alpha = fused.split([heads.conv_channels, heads.value_width, 2 * heads.num_value_heads], 1)
         mix = partial(self._mix, qkv, beta_alpha, pools)
         if sequences.replays is not None:
             sequences.replays.append(mix)
-        return self.out_proj(ops.rms_norm(mix(sequences), self.gain, self.eps, gate=z))
+        normed = ops.rms_norm(mix(sequences), self.gain, self.eps, gate=gate)
+        return self.out_proj(normed)
 
     def _mix(self, qkv: Tensor, beta_alpha: Tensor, pools: Pools | None, sequences: Sequences) -> Tensor:
-        h = self.heads
+        """Run the convolution and the delta rule, the two steps that carry state from token to token."""
+        heads = self.heads
         conv_pool, state_pool = pools or (None, None)
-        qkv = ops.causal_conv(qkv, self.taps, h.num_key_heads, h.key_dim, sequences, conv_pool)
+        qkv = ops.causal_conv(qkv, self.taps, heads.num_key_heads, heads.key_dim, sequences, conv_pool)
         log_decay, beta = ops.delta_gates(beta_alpha, self.a_log, self.dt_bias)
-        return ops.delta_rule(qkv, log_decay, beta, h.num_key_heads, h.key_dim, sequences, state_pool)
+        return ops.delta_rule(qkv, log_decay, beta, heads.num_key_heads, heads.key_dim, sequences, state_pool)
 
 
-def join_for_mtp(head: nn.Module, embedded: Tensor, hidden: Tensor) -> Tensor:
-    """The MTP layer's input, from a token's embedding and the normed hidden state that it was drawn from."""
-    return head.eh_proj(torch.cat([head.enorm(embedded), head.hnorm(hidden)], -1))  # type: ignore[operator]
+def join_for_mtp(head: Any, embedded: Tensor, hidden: Tensor) -> Tensor:
+    """Compute the MTP layer's input from a token's embedding and the normed hidden state that it was drawn from."""
+    joined = torch.cat([head.enorm(embedded), head.hnorm(hidden)], -1)
+    return head.eh_proj(joined)
 
 
 def mlp_class(weights: WeightSource) -> type[Mlp] | type[MixtureOfExperts]:

@@ -8,35 +8,39 @@ from lockstep.rl.errors import UserError
 
 DEFAULT_THETA = 10000.0
 SECTIONS = ("rope_parameters", "rope_scaling")
-ALSO_OUTSIDE = ("partial_rotary_factor", "original_max_position_embeddings")
+TOP_LEVEL_KEYS = ("partial_rotary_factor", "original_max_position_embeddings")
 
 
-def rope_frequencies(text: Mapping[str, Any], head_dim: int, default_share: float) -> tuple[float, ...]:
-    """The angle for each position of each pair of channels.
+def rope_frequencies(text: Mapping[str, Any], head_dim: int, default_fraction: float) -> tuple[float, ...]:
+    """Compute the angle by which each pair of channels turns from one position to the next.
 
-    For text, Qwen3.5's three position axes are equal, and its multimodal rotary embedding is the plain one.
+    `default_fraction` is how much of a head is rotated if the config does not say. For text, Qwen3.5's three position
+    axes are equal, and its multimodal rotary embedding is the plain one.
     """
-    rope = _settings(text)
-    width = int(head_dim * rope.get("partial_rotary_factor", default_share))
-    plain = [rope["rope_theta"] ** (-i / width) for i in range(0, width, 2)]
+    rope = _merge_settings(text)
+    width = int(head_dim * rope.get("partial_rotary_factor", default_fraction))
+    plain = [rope["rope_theta"] ** (-channel / width) for channel in range(0, width, 2)]
     kind = rope.get("rope_type", "default")
     if kind == "default":
         return tuple(plain)
     if kind != "llama3":
         raise UserError(f"rope_type {kind!r} is not supported, only 'default' and 'llama3'.")
     trained_length = rope.get("original_max_position_embeddings", text["max_position_embeddings"])
-
-    def stretched(frequency: float) -> float:
-        turns = trained_length * frequency / math.tau
-        kept = min(1, max(0, (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])))
-        return frequency * (kept + (1 - kept) / rope["factor"])
-
-    return tuple(map(stretched, plain))
+    return tuple(_llama3_frequency(frequency, trained_length, rope) for frequency in plain)
 
 
-def _settings(text: Mapping[str, Any]) -> dict[str, Any]:
-    """Joins the rotary settings. Engines differ in which place wins, so a setting with two values is refused."""
-    places = {"the config itself": {key: text.get(key) for key in ALSO_OUTSIDE}}
+def _llama3_frequency(frequency: float, trained_length: int, rope: Mapping[str, Any]) -> float:
+    """Slow down a frequency that makes few turns within the trained length, as Llama 3 does."""
+    num_turns = trained_length * frequency / math.tau
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
+    unscaled_fraction = min(1, max(0, (num_turns - low) / (high - low)))
+    return frequency * (unscaled_fraction + (1 - unscaled_fraction) / rope["factor"])
+
+
+def _merge_settings(text: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge the rotary settings. Engines differ in which place wins, so a setting with two values is refused."""
+    places = {"the config itself": {key: text.get(key) for key in TOP_LEVEL_KEYS}}
     places |= {section: text.get(section) or {} for section in SECTIONS}
     settings: dict[str, Any] = {}
     found_in: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Base weights between serving names and the keys of a stock Megatron `GPTModel.state_dict()`, by the name table."""
+"""Converts base weights between serving names and the keys of a stock Megatron `GPTModel.state_dict()`."""
 
 from collections.abc import Mapping
 
@@ -10,52 +10,69 @@ from lockstep.rl.model.names import Entry, NameTable, canonical
 
 
 def megatron_keys(entry: Entry) -> list[str]:
-    """One key, or for a stack one per expert."""
+    """The entry's keys in a stock state dict: one key, or for a stack one per expert."""
     if entry.is_experts:
         parent, _, name = entry.key.rpartition(".")
-        return [f"{parent}.local_experts.{e}.{name}.weight" for e in range(len(entry.single_experts()))]
+        num_experts = len(entry.single_experts())
+        return [f"{parent}.local_experts.{expert}.{name}.weight" for expert in range(num_experts)]
     if entry.key.endswith("shared_experts.gate"):
-        return [entry.key + "_weight"]
-    return [entry.key + ".weight" * entry.is_projection]
+        return [f"{entry.key}_weight"]
+    return [f"{entry.key}.weight" if entry.is_projection else entry.key]
 
 
 def to_megatron(names: NameTable, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Experts may be stacked or single. Part of an entry without the rest, or an unknown name, is an error."""
-    left = dict(tensors)
-    converted = dict[str, Tensor]()
+    """Convert tensors by serving name into a Megatron state dict.
+
+    Experts may be stacked or single. Part of an entry without the rest, or an unknown name, is an error.
+    """
+    remaining = dict(tensors)
+    converted: dict[str, Tensor] = {}
     for entry in names.entries.values():
-        if parts := _take(left, list(entry.tensors())):
-            fused = list(parts[0]) if entry.is_experts else [entry.fuse(parts)]
-        elif entry.is_experts and (parts := _take(left, [f"{m}.weight" for e in entry.single_experts() for m in e])):
-            fused = list(torch.cat(parts).chunk(len(entry.single_experts())))
-        else:
-            continue
-        converted.update(zip(megatron_keys(entry), fused, strict=True))
-    if left:
-        raise SyncError(f"The serving name {next(iter(left))!r} has no Megatron key in this model.")
+        fused = _pop_fused(remaining, entry)
+        if fused:
+            converted.update(zip(megatron_keys(entry), fused, strict=True))
+    if remaining:
+        raise SyncError(f"The serving name {next(iter(remaining))!r} has no Megatron key in this model.")
     return converted
 
 
 def to_serving(names: NameTable, state_dict: Mapping[str, Tensor], single_experts: bool = False) -> dict[str, Tensor]:
-    left = {canonical(key): tensor for key, tensor in state_dict.items() if not key.endswith("_extra_state")}
+    """Convert a Megatron state dict into tensors by serving name. Experts are stacked unless `single_experts`."""
+    remaining = {canonical(key): tensor for key, tensor in state_dict.items() if not key.endswith("_extra_state")}
     converted: dict[str, Tensor] = {}
     for entry in names.entries.values():
-        if not (found := _take(left, megatron_keys(entry))):
+        fused = _pop_all(remaining, megatron_keys(entry))
+        if not fused:
             continue
         if not entry.is_experts:
-            converted.update(zip(entry.tensors(), (found[0][rows] for rows in entry.rows().values()), strict=True))
+            for name, rows in zip(entry.tensors(), entry.rows().values(), strict=True):
+                converted[name] = fused[0][rows]
         elif single_experts:
-            for modules, expert in zip(entry.single_experts(), found, strict=True):
-                converted.update(zip((f"{m}.weight" for m in modules), expert.chunk(len(modules)), strict=True))
+            for modules, expert in zip(entry.single_experts(), fused, strict=True):
+                for module, weight in zip(modules, expert.chunk(len(modules)), strict=True):
+                    converted[f"{module}.weight"] = weight
         else:
-            converted.update(dict.fromkeys(entry.tensors(), torch.stack(found)))
-    if left:
-        raise SyncError(f"The Megatron key {next(iter(left))!r} has no serving name in this model.")
+            name, _ = entry.only_part()
+            converted[name] = torch.stack(fused)
+    if remaining:
+        raise SyncError(f"The Megatron key {next(iter(remaining))!r} has no serving name in this model.")
     return converted
 
 
-def _take(tensors: dict[str, Tensor], wanted: list[str]) -> list[Tensor]:
-    """All of them or none."""
+def _pop_fused(tensors: dict[str, Tensor], entry: Entry) -> list[Tensor]:
+    """Remove an entry's serving tensors, and return one tensor for each of its Megatron keys, or none."""
+    parts = _pop_all(tensors, list(entry.tensors()))
+    if not entry.is_experts:
+        return [entry.fuse(parts)] if parts else []
+    if parts:
+        return list(parts[0].unbind())
+    experts = entry.single_experts()
+    parts = _pop_all(tensors, [f"{module}.weight" for modules in experts for module in modules])
+    return list(torch.cat(parts).chunk(len(experts))) if parts else []
+
+
+def _pop_all(tensors: dict[str, Tensor], wanted: list[str]) -> list[Tensor]:
+    """Remove and return the wanted tensors. Either all of them must be there, or none."""
     missing = [name for name in wanted if name not in tensors]
     if 0 < len(missing) < len(wanted):
         raise SyncError(f"{missing[0]} is missing, and the tensors that it belongs with are there.")

@@ -1,7 +1,7 @@
 """Describes SGLang's batches to our kernels. It takes the place of an attention backend, and computes nothing."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -13,8 +13,16 @@ from lockstep.rl.model.geometry import Geometry
 from lockstep.rl.model.layers import Pools
 
 
+class SlotTables(NamedTuple):
+    pages: Tensor  # [requests, positions]: the key-value slot of each position
+    states: Tensor  # [requests]: the slot of the recurrent state
+
+
 class BatchReader(AttentionBackend):
-    """The overlap scheduler may edit its tables while a graph replays, so a graph reads copies taken before it."""
+    """Reads each batch's cache slots from SGLang's tables.
+
+    The overlap scheduler may edit those tables while a graph replays, so a graph reads copies taken before it.
+    """
 
     def __init__(self, runner: Any, geometry: Geometry) -> None:
         self.req_to_token_pool = runner.req_to_token_pool
@@ -22,51 +30,33 @@ class BatchReader(AttentionBackend):
         self.is_hybrid = geometry.delta is not None
         self.device = self.req_to_token_pool.req_to_token.device
         self.snapshot_grid = runner.server_args.mamba_cache_chunk_size
-        self.pools = [self._pools(geometry, layer) for layer in range(geometry.num_layers)]
-        self.graph_tables: tuple[Tensor, Tensor] | None = None
-        self.tables: tuple[Tensor, Tensor]
-
-    def _pools(self, g: Geometry, layer: int) -> Pools:
-        if g.is_attention(layer):
-            pools = self.token_to_kv_pool.get_kv_buffer(layer)
-            expected = [(torch.bfloat16, (g.heads.num_groups, g.heads.dim))] * 2
-        else:
-            assert g.delta is not None
-            cache = self.req_to_token_pool.mamba2_layer_cache(layer)
-            d = g.delta
-            pools = cache.conv[0], cache.temporal
-            state = d.num_value_heads, d.value_dim, d.key_dim
-            expected = [(torch.bfloat16, (d.conv_channels, d.conv_width - 1)), (torch.float32, state)]  # type: ignore[list-item]
-        found = [(pool.dtype, tuple(pool.shape[1:])) for pool in pools if pool.is_contiguous()]
-        assert found == expected, f"SGLang's cache for layer {layer} is {found}, not {expected}"
-        return pools
-
-    def _read_tables(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
-        """Each request's key-value slots and its state slot. Rows that pad a graph use slot 0, which is nobody's."""
-        requests = batch.req_pool_indices
-        pool = self.req_to_token_pool
-        pages = pool.req_to_token[:, : int(batch.seq_lens_cpu.max())].index_select(0, requests)
-        return pages, pool.get_mamba_indices(requests) if self.is_hybrid else pages.new_zeros(len(requests))
+        self.pools = [self._layer_pools(geometry, layer) for layer in range(geometry.num_layers)]
+        self.graph_tables: SlotTables | None = None  # the buffers that CUDA graphs read
+        self.tables: SlotTables  # of the present batch
 
     def init_forward_metadata(self, batch: ForwardBatch) -> None:
         self.tables = self._read_tables(batch)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        table = self.req_to_token_pool.req_to_token
-        self.graph_tables = table.new_zeros(max_bs, table.shape[1]), table.new_zeros(max_bs)
+        page_table = self.req_to_token_pool.req_to_token
+        self.graph_tables = SlotTables(
+            pages=page_table.new_zeros(max_bs, page_table.shape[1]),
+            states=page_table.new_zeros(max_bs),
+        )
 
     def init_forward_metadata_out_graph(self, batch: ForwardBatch, in_capture: bool = False) -> None:
         assert self.graph_tables is not None
         pages, states = self._read_tables(batch)
-        self.tables = self.graph_tables[0][: len(states)], self.graph_tables[1][: len(states)]
-        self.tables[0][:, : pages.shape[1]] = pages
-        self.tables[1].copy_(states)
+        num_requests, max_length = pages.shape
+        self.tables = SlotTables(self.graph_tables.pages[:num_requests], self.graph_tables.states[:num_requests])
+        self.tables.pages[:, :max_length] = pages
+        self.tables.states.copy_(states)
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
     def sequences(self, batch: ForwardBatch) -> Sequences:
-        """Runs inside the graph, when there is one."""
+        """Describe the batch to the kernels. This runs inside the graph, when there is one."""
         pages, states = self.tables
         is_decode = batch.forward_mode.is_decode()
         starts = torch.arange(len(states) + 1, dtype=torch.int32, device=self.device)
@@ -76,17 +66,52 @@ class BatchReader(AttentionBackend):
             owners = owners.repeat_interleave(batch.extend_seq_lens, output_size=len(batch.positions))
             starts = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0)).int()
             max_rows = max(batch.extend_seq_lens_cpu)
-        positions = batch.positions.long()
-        written = batch.out_cache_loc.long()
-        never = torch.zeros_like(states)
-        sequences = Sequences(starts, owners, positions, max_rows, pages, written, states, never, never)
+        zeros = torch.zeros_like(states)
+        sequences = Sequences(
+            starts=starts,
+            owners=owners,
+            positions=batch.positions.long(),
+            max_rows=max_rows,
+            pages=pages,
+            written=batch.out_cache_loc.long(),
+            states=states,
+            snapshots=zeros,
+            snapshot_rows=zeros,
+        )
         if batch.mamba_track_mask is None:
             return sequences
 
         # The prefix cache trusts the model to leave these states behind. If it does not, later hits are silently wrong.
-        rows = batch.mamba_track_mask.int()
+        snapshot_rows = batch.mamba_track_mask.int()
         if not is_decode:
-            rows = rows * (
-                (batch.mamba_track_seqlens - batch.extend_prefix_lens) // self.snapshot_grid * self.snapshot_grid
-            )
-        return replace(sequences, snapshots=batch.mamba_track_indices.int(), snapshot_rows=rows.int())
+            tracked_rows = batch.mamba_track_seqlens - batch.extend_prefix_lens
+            snapshot_rows = snapshot_rows * (tracked_rows // self.snapshot_grid * self.snapshot_grid)
+        return replace(sequences, snapshots=batch.mamba_track_indices.int(), snapshot_rows=snapshot_rows.int())
+
+    def _layer_pools(self, geometry: Geometry, layer: int) -> Pools:
+        """Find SGLang's cache for one layer, and check that it has the layout that the kernels assume."""
+        expected: list[tuple[torch.dtype, tuple[int, ...]]]
+        if geometry.is_attention(layer):
+            pools = self.token_to_kv_pool.get_kv_buffer(layer)
+            slot_shape = (geometry.heads.num_groups, geometry.heads.dim)
+            expected = [(torch.bfloat16, slot_shape), (torch.bfloat16, slot_shape)]
+        else:
+            delta = geometry.delta
+            assert delta is not None
+            cache = self.req_to_token_pool.mamba2_layer_cache(layer)
+            pools = (cache.conv[0], cache.temporal)
+            history_shape = (delta.conv_channels, delta.conv_width - 1)
+            state_shape = (delta.num_value_heads, delta.value_dim, delta.key_dim)
+            expected = [(torch.bfloat16, history_shape), (torch.float32, state_shape)]
+        found = [(pool.dtype, tuple(pool.shape[1:])) for pool in pools if pool.is_contiguous()]
+        assert found == expected, f"SGLang's cache for layer {layer} is {found}, not {expected}"
+        return pools
+
+    def _read_tables(self, batch: ForwardBatch) -> SlotTables:
+        """Copy the slots of the batch's requests. Rows that pad a graph use slot 0, which belongs to no request."""
+        requests = batch.req_pool_indices
+        pool = self.req_to_token_pool
+        max_length = int(batch.seq_lens_cpu.max())
+        pages = pool.req_to_token[:, :max_length].index_select(0, requests)
+        states = pool.get_mamba_indices(requests) if self.is_hybrid else pages.new_zeros(len(requests))
+        return SlotTables(pages, states)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -37,6 +38,8 @@ LIVE_CLASSES = [ServedModel.__name__, BatchReader.__name__, ExactSampler.__name_
 
 
 def scheduler_hooks(spec: ModelSpec, mailbox: np.ndarray, speculates: bool) -> Hooks:
+    """The replacements of SGLang's functions that every scheduler needs, by their path under `sglang.srt`."""
+
     def load_model(*, device_config: Any, **_: Any) -> ServedModel:
         return ServedModel(spec, torch.device(device_config.device_type), speculates).eval()
 
@@ -61,35 +64,48 @@ def scheduler_hooks(spec: ModelSpec, mailbox: np.ndarray, speculates: bool) -> H
     }
 
 
-def speculation_hooks() -> tuple[Hooks, Hooks]:
-    """Those that come before SGLang's functions, and those that replace them."""
-
-    def setting(**values: Any) -> Callable[..., Any]:
-        return lambda *args, **options: (args, options | values)
-
-    before = {
-        # SGLang would keep, and plan memory for, a recurrent state for every draft. We go over the accepted rows again.
-        "mem_cache.memory_pool.HybridReqToTokenPool.__init__": setting(speculative_num_draft_tokens=None),
-        "mem_cache.kv_cache_configurator.KVCacheConfigurator.__init__": setting(
-            spec_algorithm=SpeculativeAlgorithm.NONE
-        ),
-        # In a chain the accepted keys and values are in place already, so the kernel that moves them is not needed.
-        "mem_cache.memory_pool.MHATokenToKVPool.__init__": setting(enable_kv_cache_copy=False),
-    }
-    # It assumes that a draft has a model runner of its own, to hand its cache to other machines.
-    return before, {"mem_cache.kv_cache_builder.get_draft_kv_pool": lambda **_: None}
-
-
 def apply(hooks: Hooks, kind: HookType = HookType.REPLACE) -> None:
+    """Apply hooks of one kind, and raise if SGLang lacks one of their targets."""
     for target, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, kind)
     HookRegistry.apply_hooks()
-    if failed := [target for target in hooks if f"sglang.srt.{target}" not in HookRegistry._patched]:
-        raise RunError(f"This SGLang has no {failed[0]} to hook. Lockstep needs sglang==0.5.17.")
+    for target in hooks:
+        if f"sglang.srt.{target}" not in HookRegistry._patched:
+            raise RunError(f"This SGLang has no {target} to hook. Lockstep needs sglang==0.5.17.")
 
 
-def run_on_cpu() -> None:
-    """Lets a CPU run what a GPU does: seeds, the overlap scheduler and the prefix cache for recurrent state."""
+def _override(**values: Any) -> Callable[..., Any]:
+    """Make a hook that runs before a function and sets some of its keyword arguments."""
+    return lambda *args, **options: (args, options | values)
+
+
+def _hook_speculation() -> None:
+    spec_worker.register()
+    overrides = {
+        # SGLang would keep, and plan memory for, a recurrent state for every draft. We go over the accepted rows again.
+        "mem_cache.memory_pool.HybridReqToTokenPool.__init__": _override(speculative_num_draft_tokens=None),
+        "mem_cache.kv_cache_configurator.KVCacheConfigurator.__init__": _override(
+            spec_algorithm=SpeculativeAlgorithm.NONE
+        ),
+        # In a chain the accepted keys and values are in place already, so the kernel that moves them is not needed.
+        "mem_cache.memory_pool.MHATokenToKVPool.__init__": _override(enable_kv_cache_copy=False),
+    }
+    apply(overrides, HookType.BEFORE)
+    # This function assumes that a draft has a model runner of its own, to hand its cache to other machines.
+    apply({"mem_cache.kv_cache_builder.get_draft_kv_pool": lambda **_: None})
+
+
+def _hook_cpu_scheduler() -> None:
+    _ignore_pinning()
+    reuse_freed_memory()
+    # Ranks would set up NCCL whatever their device.
+    over_gloo = _override(use_pynccl=False, use_custom_allreduce=False)
+    apply({"distributed.parallel_state.GroupCoordinator.__init__": over_gloo}, HookType.BEFORE)
+    apply({"mem_cache.allocation.assign_req_to_token_pool_func": _reserve_slots})
+
+
+def _hook_cpu_arguments() -> None:
+    """Let a CPU run what a GPU does: seeds, the overlap scheduler and the prefix cache for recurrent state."""
     server_args.add_deterministic_attention_backend_choices(["torch_native"])
     server_args.add_radix_supported_deterministic_attention_backend_choices(["torch_native"])
     # This check assumes that SGLang's own GPU kernels write the snapshots.
@@ -97,7 +113,7 @@ def run_on_cpu() -> None:
 
 
 def _ignore_pinning() -> None:
-    """Some indices are put in pinned memory, or tied to a stream, whatever the device. Both need an NVIDIA driver."""
+    """Make pinning and `record_stream` do nothing. SGLang uses both on any device, and they need an NVIDIA driver."""
     create = torch.tensor
     torch.tensor = lambda *args, pin_memory=False, **options: create(*args, **options)  # type: ignore[assignment]
     torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[assignment, method-assign]
@@ -105,101 +121,102 @@ def _ignore_pinning() -> None:
 
 
 def _reserve_slots(requests: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, _: int) -> None:
-    """SGLang does this for a speculative step with a Triton kernel."""
-    for request, start, end, own in zip(requests, starts, ends, slots.split((ends - starts).tolist()), strict=True):
-        table[request, start:end] = own
-
-
-def _over_gloo(*args: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """Ranks would set up NCCL whatever their device."""
-    return args, options | {"use_pynccl": False, "use_custom_allreduce": False}
+    """Write a speculative step's slots into the page table. SGLang does this with a Triton kernel."""
+    slots_by_request = slots.split((ends - starts).tolist())
+    for request, start, end, request_slots in zip(requests, starts, ends, slots_by_request, strict=True):
+        table[request, start:end] = request_slots
 
 
 def _load_adapter(mailbox: np.ndarray, worker: Any, request: Any) -> tuple[bool, str]:
-    """Every rank reads the same mailbox, so all refuse it or none does."""
+    """Load the adapter that `post_adapter` left in the mailbox. Return success, and the peak memory or the problem.
+
+    Every rank reads the same mailbox, so all refuse the adapter or none does.
+    """
     model = worker.model_runner.model
-    shapes = dict[str, tuple[int, ...]]()
+    (header,) = request.serialized_named_tensors
+    shapes: dict[str, tuple[int, ...]] = {}
     start = 0
-    for described, size, checksum in json.loads(*request.serialized_named_tensors):
-        own = {name: tuple(shape) for name, shape in described.items()}
-        if FlatTensors(own, torch.bfloat16, mailbox[start : start + size]).checksum() != checksum:
+    for listed_shapes, num_bytes, checksum in json.loads(header):
+        bucket_shapes = {name: tuple(shape) for name, shape in listed_shapes.items()}
+        bucket = FlatTensors(bucket_shapes, torch.bfloat16, mailbox[start : start + num_bytes])
+        if bucket.checksum() != checksum:
             return False, "it was damaged on the way"
-        shapes = shapes | own
-        start = start + size
+        shapes |= bucket_shapes
+        start += num_bytes
     model.adapter.load(FlatTensors(shapes, torch.bfloat16, mailbox))
     leave_spare_memory(model.device)
     return True, str(peak_memory(model.device))
 
 
 def _report(info: dict[str, Any], scheduler: Any) -> dict[str, Any]:
+    """Add the classes and the features that are live to the scheduler's report of its start."""
     runner = scheduler.tp_worker.model_runner
     worker = scheduler.model_worker
-    has_graphs = getattr(runner.decode_cuda_graph_runner, "max_bs", None) and runner.attn_backend.graph_tables
-    speculates = isinstance(worker, spec_worker.SpecWorker)
-    return info | {
-        "live_classes": [type(part).__name__ for part in (runner.model, runner.attn_backend, runner.sampler)],
-        "features": {
-            "cuda_graphs": worker.graphs.are_recorded if speculates else bool(has_graphs),
-            **({"speculation": True} if speculates else {}),
-            "overlap_scheduler": bool(scheduler.enable_overlap),
-            "chunked_prefill": bool(scheduler.chunked_prefill_size),
-            "prefix_cache": not scheduler.tree_cache.disable,
-        },
-    }
+    if isinstance(worker, spec_worker.SpecWorker):
+        features = {"cuda_graphs": worker.graphs.are_recorded, "speculation": True}
+    else:
+        max_graph_size = getattr(runner.decode_cuda_graph_runner, "max_bs", None)
+        features = {"cuda_graphs": bool(max_graph_size and runner.attn_backend.graph_tables)}
+    features["overlap_scheduler"] = bool(scheduler.enable_overlap)
+    features["chunked_prefill"] = bool(scheduler.chunked_prefill_size)
+    features["prefix_cache"] = not scheduler.tree_cache.disable
+    live_classes = [type(part).__name__ for part in (runner.model, runner.attn_backend, runner.sampler)]
+    return info | {"live_classes": live_classes, "features": features}
 
 
-def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *others: Any) -> None:
-    """The scheduler's process."""
+def _flush_prefixes_only(flush_cache: Callable[..., Any], scheduler: Any, **_: Any) -> Any:
+    """Flush the prefix cache, but keep torch's cached memory: freeing it is slow, and the next prefill needs it."""
+    return flush_cache(scheduler, empty_cache=False)
+
+
+def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *other_args: Any) -> None:
+    """Apply the hooks and run SGLang's scheduler. This is the main function of a scheduler's process."""
+    speculates = arguments.speculative_algorithm is not None
     if arguments.device == "cpu":
-        _ignore_pinning()
-        reuse_freed_memory()
-        apply({"distributed.parallel_state.GroupCoordinator.__init__": _over_gloo}, HookType.BEFORE)
-        apply({"mem_cache.allocation.assign_req_to_token_pool_func": _reserve_slots})
-    if speculates := arguments.speculative_algorithm is not None:
-        spec_worker.register()
-        for hooks, kind in zip(speculation_hooks(), (HookType.BEFORE, HookType.REPLACE), strict=True):
-            apply(hooks, kind)
+        _hook_cpu_scheduler()
+    if speculates:
+        _hook_speculation()
     apply(scheduler_hooks(spec, mailbox, speculates))
-    # A flush would also free torch's cached memory, which is slow and which the next prefill needs again.
-    apply({"managers.scheduler.Scheduler.flush_cache": lambda flush, self, **_: flush(self, False)}, HookType.AROUND)
+    apply({"managers.scheduler.Scheduler.flush_cache": _flush_prefixes_only}, HookType.AROUND)
     apply({"managers.scheduler.Scheduler.get_init_info": _report}, HookType.AFTER)
     apply({"managers.scheduler.Scheduler.run_event_loop": lambda _: freeze_garbage_collector()}, HookType.BEFORE)
-    run_scheduler_process(arguments, *others)
+    run_scheduler_process(arguments, *other_args)
 
 
 class HookedEngine(Engine):
+    """SGLang's engine, with schedulers that run Lockstep's model and sampler."""
+
     def __init__(self, spec: ModelSpec, schedulers: SpareProcesses, **arguments: Any) -> None:
         if arguments["device"] == "cpu":
-            run_on_cpu()
+            _hook_cpu_arguments()
         spec_worker.register()
         self.run_scheduler_process_func = partial(_run_scheduler, spec)
         self.mailbox = schedulers.mailbox
-        stock = engine.mp
-        engine.mp = schedulers
-        try:
+        with mock.patch.object(engine, "mp", schedulers):
             super().__init__(**arguments)
-        finally:
-            engine.mp = stock
-        self.report = (reports := self._scheduler_init_result.scheduler_infos)[0]
-        if stock_ones := [live for report in reports if (live := report.get("live_classes")) != LIVE_CLASSES]:
-            self.shutdown()
-            raise RunError(f"SGLang is running {stock_ones[0]}, not Lockstep's {LIVE_CLASSES}.")
+        reports = self._scheduler_init_result.scheduler_infos
+        self.report = reports[0]
+        for report in reports:
+            live_classes = report.get("live_classes")
+            if live_classes != LIVE_CLASSES:
+                self.shutdown()
+                raise RunError(f"SGLang is running {live_classes}, not Lockstep's {LIVE_CLASSES}.")
         self.outbox = Outbox(self.tokenizer_manager._dispatch_to_scheduler)
         self.tokenizer_manager._dispatch_to_scheduler = self.outbox.post
 
     def post_adapter(self, adapter: AdapterUpdate) -> UpdateWeightsFromTensorReqInput:
-        """The request that makes the schedulers load it."""
-        header = []
+        """Copy an adapter into the mailbox, and return the request that makes the schedulers load it."""
+        buckets = []
         start = 0
         for bucket, checksum in zip(adapter.buckets, adapter.checksums, strict=True):
-            bucket.copy_to(self.mailbox[start : start + len(bucket.data)])
-            header.append((bucket.shapes, len(bucket.data), checksum))
-            start += len(bucket.data)
-        return UpdateWeightsFromTensorReqInput(
-            serialized_named_tensors=[json.dumps(header).encode()], flush_cache=False
-        )
+            num_bytes = len(bucket.data)
+            bucket.copy_to(self.mailbox[start : start + num_bytes])
+            buckets.append((bucket.shapes, num_bytes, checksum))
+            start += num_bytes
+        header = json.dumps(buckets).encode()
+        return UpdateWeightsFromTensorReqInput(serialized_named_tensors=[header], flush_cache=False)
 
     @classmethod
     def _launch_detokenizer_subprocesses(cls, **_: Any) -> tuple[list[Any], list[str]]:
-        """Only token ids come back, so this process would spend a gigabyte on nothing."""
+        """Start no detokenizer. Only token ids come back, so it would spend a gigabyte on nothing."""
         return [], []

@@ -9,16 +9,18 @@ from sglang.srt.managers.io_struct import BatchTokenizedGenerateReqInput, Tokeni
 
 
 class Outbox:
-    """The scheduler prefills whatever has arrived, and a pass over a few tokens costs as much Python as a full one.
+    """Holds generation requests until the event loop has no more ready, and sends them as one batch.
 
-    SGLang joins only the requests of one call, which then also return together. Each group needs a call of its own.
+    The scheduler prefills whatever has arrived, and a pass over a few tokens costs as much Python as a full one.
+    SGLang itself joins only the requests of one call, which then also return together.
     """
 
     def __init__(self, send: Callable[[Any], None]) -> None:
         self.send = send
-        self.held = list[TokenizedGenerateReqInput]()
+        self.held: list[TokenizedGenerateReqInput] = []
 
     def post(self, message: Any) -> None:
+        """Hold a generation request for the next batch. Any other message is sent at once."""
         if not isinstance(message, TokenizedGenerateReqInput | BatchTokenizedGenerateReqInput):
             self.flush()  # an abort must not overtake the requests that it is meant for
             self.send(message)
@@ -35,7 +37,7 @@ class Outbox:
             self.send(BatchTokenizedGenerateReqInput(batch=requests))
 
     def _flush_when_quiet(self, num_seen: int) -> None:
-        """After a turn of the event loop that added nothing: SGLang wakes those who wait for one reply over several."""
+        """Flush after a turn of the event loop that adds nothing. One reply wakes its waiters over several turns."""
         if len(self.held) > num_seen:
             asyncio.get_running_loop().call_soon(self._flush_when_quiet, len(self.held))
         else:

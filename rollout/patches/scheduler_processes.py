@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -10,14 +11,25 @@ from typing import Any
 import numpy as np
 
 
-def _await_order(orders: Connection, readiness: Connection, mailbox: Any) -> None:
+@dataclass(frozen=True)
+class _Spare:
+    """A process that waits to become a scheduler."""
+
+    process: Any
+    command_writer: Connection  # tells it what to run
+    ready_reader: Connection  # the pipe on which a scheduler reports to SGLang that it is ready
+    ready_writer: Connection
+
+
+def _wait_for_command(command_reader: Connection, ready_writer: Connection, mailbox: Any) -> None:
+    """Import SGLang, and then run the function that the parent sends. This is the main function of a spare process."""
     import_module("lockstep.rollout.patches.hooks")
     try:
-        environment, target, args = orders.recv()  # ends with the parent, which holds the other end
-    except EOFError:
+        environment, target, args = command_reader.recv()
+    except EOFError:  # the parent, which holds the other end, has died
         return
     os.environ.update(environment)
-    target(np.frombuffer(mailbox, np.uint8), *args, readiness)
+    target(np.frombuffer(mailbox, np.uint8), *args, ready_writer)
 
 
 class SpareProcesses:
@@ -32,29 +44,32 @@ class SpareProcesses:
         context = multiprocessing.get_context("spawn")
         shared = context.RawArray("B", mailbox_bytes)
         self.mailbox = np.frombuffer(shared, np.uint8)  # SGLang's sockets would copy an adapter several times
-        self._spares = list[tuple[Any, Connection, Sequence[Any]]]()
+        self._spares: list[_Spare] = []
         self._num_used = 0
         for _ in range(count):
-            theirs, orders = context.Pipe(duplex=False)
-            readiness = context.Pipe(duplex=False)
-            process = context.Process(target=_await_order, args=(theirs, readiness[1], shared))
+            command_reader, command_writer = context.Pipe(duplex=False)
+            ready_reader, ready_writer = context.Pipe(duplex=False)
+            process = context.Process(target=_wait_for_command, args=(command_reader, ready_writer, shared))
             process.start()
-            self._spares.append((process, orders, readiness))
+            self._spares.append(_Spare(process, command_writer, ready_reader, ready_writer))
 
     def any_was_killed(self) -> bool:
-        return any((process.exitcode or 0) < 0 for process, _, _ in self._spares)
+        """Whether a signal has ended one of the processes."""
+        return any((spare.process.exitcode or 0) < 0 for spare in self._spares)
 
     def kill(self) -> None:
-        for process, _, _ in self._spares:
-            process.kill()
+        for spare in self._spares:
+            spare.process.kill()
 
-    def Pipe(self, duplex: bool) -> Sequence[Any]:
-        return self._spares[self._num_used][2]
+    def Pipe(self, duplex: bool) -> tuple[Connection, Connection]:
+        """Give SGLang the pipe that the next spare process already has."""
+        spare = self._spares[self._num_used]
+        return spare.ready_reader, spare.ready_writer
 
     def Process(self, target: Callable[..., None], args: Sequence[Any]) -> Any:
-        """The target gets the mailbox before its arguments."""
-        process, orders, readiness = self._spares[self._num_used]
-        assert args[-1] is readiness[1], "SGLang starts a process that is no scheduler"
+        """Give SGLang the next spare process. Its `start` makes it call `target(mailbox, *args)`."""
+        spare = self._spares[self._num_used]
+        assert args[-1] is spare.ready_writer, "SGLang starts a process that is no scheduler"
         self._num_used += 1
-        process.start = lambda: orders.send((dict(os.environ), target, args[:-1]))
-        return process
+        spare.process.start = lambda: spare.command_writer.send((dict(os.environ), target, args[:-1]))
+        return spare.process

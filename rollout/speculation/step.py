@@ -22,13 +22,13 @@ from lockstep.rollout.draw import narrow
 
 
 class Requests(NamedTuple):
-    """A row for each."""
+    """The inputs of a step, with a row for each request."""
 
-    tokens: Tensor  # the last one drawn, which the caches do not hold yet
-    lengths: Tensor  # of what they hold
-    pages: Tensor  # with slots for the drafts
-    states: Tensor
-    snapshots: Tensor
+    tokens: Tensor  # the last token drawn, which the caches do not hold yet
+    lengths: Tensor  # the number of tokens that the caches hold
+    pages: Tensor  # the key-value slot of each position, those of the drafts included
+    states: Tensor  # the slot of the recurrent state
+    snapshots: Tensor  # the slot of the prefix cache's copy of that state
     temperatures: Tensor
     seeds: Tensor
     top_ks: Tensor
@@ -36,21 +36,25 @@ class Requests(NamedTuple):
 
 
 class Verified(NamedTuple):
-    tokens: Tensor  # [requests, drafts + 1], of which the first `counts` are drawn
+    """The outputs of a step, with a row for each request."""
+
+    tokens: Tensor  # [requests, drafts + 1], of which the first `num_accepted` count
     logprobs: Tensor
-    counts: Tensor
+    num_accepted: Tensor
 
 
 def count_accepted(drafts: Tensor, drawn: Tensor) -> Tensor:
-    """Every right draft before the first wrong one, and the token that is drawn after them."""
-    return 1 + (drafts == drawn[:, :-1]).cumprod(1).sum(1)
+    """Count each request's new tokens: the right drafts before the first wrong one, and the token drawn after them."""
+    is_right = drafts == drawn[:, :-1]
+    return 1 + is_right.cumprod(1).sum(1)
 
 
 class Speculator:
-    """The head's cache lies slot by slot beside the model's, so the prefix cache shares and frees it too.
+    """Drafts tokens with the MTP head, and verifies them with the decoder.
 
-    A token's slot holds the model's hidden state there, and the head's key and value for that token and the state
-    before it. All three depend on nothing that comes later, so drafts are as repeatable as samples are.
+    The head's cache lies slot by slot beside the model's, so the prefix cache shares and frees it too. A token's slot
+    holds the model's hidden state there, and the head's key and value for that token and the state before it. All
+    three depend on nothing that comes later, so drafts are as repeatable as samples are.
     """
 
     def __init__(
@@ -59,88 +63,112 @@ class Speculator:
         head: MtpHead,
         logits: Callable[[Tensor], Tensor],
         pools: Sequence[Pools],
-        like: Pools,
+        attention_pools: Pools,
         num_drafts: int,
         snapshot_interval: int,
     ) -> None:
-        """`like` are the pools of an attention layer."""
+        """`attention_pools` are those of any attention layer. The head's pools get their shape."""
         self.decoder = decoder
         self.head = head
         self.logits = logits
         self.pools = pools
         self.num_drafts = num_drafts
         self.snapshot_interval = snapshot_interval
-        self.head_pools = torch.zeros_like(like[0]), torch.zeros_like(like[1])
-        self.hiddens = decoder.embedding.new_zeros(len(like[0]), decoder.embedding.shape[1])
+        keys, values = attention_pools
+        self.head_pools = (torch.zeros_like(keys), torch.zeros_like(values))
+        self.hidden_pool = decoder.embedding.new_zeros(len(keys), decoder.embedding.shape[1])
 
-    def remember(self, tokens: Tensor, hidden: Tensor, sequences: Sequences) -> None:
+    def fill_cache(self, tokens: Tensor, hidden: Tensor, sequences: Sequences) -> None:
         """Fill the head's cache for rows that the model has computed."""
-        self.hiddens[sequences.written] = hidden
-        earlier = self._hidden_before(sequences)
-        self.head.remember(self.decoder.embedding[tokens], earlier, _for_head(sequences), self.head_pools)
+        self.hidden_pool[sequences.written] = hidden
+        previous_hidden = self._previous_hidden(sequences)
+        embedded = self.decoder.embedding[tokens]
+        self.head.fill_cache(embedded, previous_hidden, _for_head(sequences), self.head_pools)
 
     def step(self, requests: Requests, is_narrowed: bool = False) -> Verified:
-        width = self.num_drafts + 1
+        """Draft, verify, and advance the caches. `is_narrowed` says that some request has a top-k or a top-p."""
+        chain_length = self.num_drafts + 1
         chain = self.draft(requests, is_narrowed)
-        replays = list[Callable[[Sequences], Tensor]]()
+
         # The prefix cache's snapshot may be of a wrong draft: SGLang keeps it only once the request has passed there.
-        to_snapshot = self.snapshot_interval - requests.lengths % self.snapshot_interval
-        rows = _rows(requests, 0, width)
-        trial = replace(rows, snapshot_rows=to_snapshot.where(to_snapshot <= width, 0).int(), replays=replays)
+        rows_to_snapshot = self.snapshot_interval - requests.lengths % self.snapshot_interval
+        sequences = _new_rows(requests, offset=0, num_rows=chain_length)
+        snapshot_rows = rows_to_snapshot.where(rows_to_snapshot <= chain_length, 0).int()
+        replays: list[Callable[[Sequences], Tensor]] = []
+        trial = replace(sequences, snapshot_rows=snapshot_rows, replays=replays)
         hidden = self.decoder(chain.flatten(), trial, self.pools)
 
         logits = self.logits(hidden)
-        drawn = _draw(logits, requests, rows, is_narrowed)
-        temperatures = requests.temperatures[rows.owners]
+        drawn = _draw(logits, requests, sequences, is_narrowed)
+        temperatures = requests.temperatures[sequences.owners]
         logprobs = for_device(logits.device).token_logprobs(logits, temperatures, drawn)
-        counts = count_accepted(chain[:, 1:], drawn.view(-1, width))
+        tokens = drawn.view(-1, chain_length)
+        num_accepted = count_accepted(chain[:, 1:], tokens)
 
-        # The recurrent states have not moved, so there is nothing to undo. They now advance by the rows that count.
-        accepted = replace(rows, snapshots=requests.states, snapshot_rows=counts.int())
+        # The trial only read the recurrent states, so there is nothing to undo. They advance by the accepted rows.
+        accepted = replace(sequences, snapshots=requests.states, snapshot_rows=num_accepted.int())
         for replay in replays:
             replay(accepted)
-        self.remember(chain.flatten(), hidden, rows)
-        return Verified(drawn.view(-1, width), logprobs.view(-1, width), counts)
+        self.fill_cache(chain.flatten(), hidden, sequences)
+        return Verified(tokens, logprobs.view(-1, chain_length), num_accepted)
 
     def draft(self, requests: Requests, is_narrowed: bool) -> Tensor:
-        """Each request's last token, and its drafts."""
+        """Draft a chain for each request: its last token, followed by the drafts."""
         chain = [requests.tokens]
-        for ahead in range(self.num_drafts):
-            rows = _rows(requests, ahead, 1)
-            if ahead == 0:
-                hidden = self._hidden_before(rows)
-            hidden = self.head(self.decoder.embedding[chain[-1]], hidden, _for_head(rows), self.head_pools)
-            chain.append(_draw(self.logits(hidden), requests, rows, is_narrowed))
+        for offset in range(self.num_drafts):
+            sequences = _new_rows(requests, offset, num_rows=1)
+            if offset == 0:
+                hidden = self._previous_hidden(sequences)
+            embedded = self.decoder.embedding[chain[-1]]
+            hidden = self.head(embedded, hidden, _for_head(sequences), self.head_pools)
+            chain.append(_draw(self.logits(hidden), requests, sequences, is_narrowed))
         return torch.stack(chain, 1)
 
-    def _hidden_before(self, rows: Sequences) -> Tensor:
-        return self.hiddens[rows.pages[rows.owners, (rows.positions - 1).clamp(min=0)]]
+    def _previous_hidden(self, sequences: Sequences) -> Tensor:
+        """Look up the model's hidden state at the position before each row."""
+        previous_positions = (sequences.positions - 1).clamp(min=0)
+        slots = sequences.pages[sequences.owners, previous_positions]
+        return self.hidden_pool[slots]
 
 
-def _rows(requests: Requests, first: int, count: int) -> Sequences:
-    """`count` new rows for each request, from `first` rows after its cached ones."""
-    numbers = torch.arange(len(requests.tokens) * count + 1, dtype=torch.int32, device=requests.tokens.device)
-    starts = numbers[::count].contiguous()
-    owners = numbers[:-1] // count
-    positions = requests.lengths[owners] + numbers[:-1] % count + first
-    written = requests.pages[owners, positions].long()
-    never = torch.zeros_like(requests.states)
-    slots = requests.states, requests.snapshots, never
-    return Sequences(starts, owners, positions, count, requests.pages, written, *slots, keeps_state=False)
+def _new_rows(requests: Requests, offset: int, num_rows: int) -> Sequences:
+    """Describe `num_rows` new rows for each request, which begin `offset` positions after its cached tokens."""
+    total_rows = len(requests.tokens) * num_rows
+    boundaries = torch.arange(total_rows + 1, dtype=torch.int32, device=requests.tokens.device)
+    starts = boundaries[::num_rows].contiguous()
+    rows = boundaries[:-1]
+    owners = rows // num_rows
+    positions = requests.lengths[owners] + rows % num_rows + offset
+    return Sequences(
+        starts=starts,
+        owners=owners,
+        positions=positions,
+        max_rows=num_rows,
+        pages=requests.pages,
+        written=requests.pages[owners, positions].long(),
+        states=requests.states,
+        snapshots=requests.snapshots,
+        snapshot_rows=torch.zeros_like(requests.states),
+        keeps_state=False,
+    )
 
 
-def _for_head(rows: Sequences) -> Sequences:
-    """No hidden state comes before a sequence's first token, so the head's sequence starts with the second."""
-    return replace(rows, positions=(rows.positions - 1).clamp(min=0), pages=rows.pages[:, 1:].contiguous())
+def _for_head(sequences: Sequences) -> Sequences:
+    """Shift the sequences to start at their second token, as the head's do: no hidden state comes before the first."""
+    positions = (sequences.positions - 1).clamp(min=0)
+    return replace(sequences, positions=positions, pages=sequences.pages[:, 1:].contiguous())
 
 
-def _draw(logits: Tensor, requests: Requests, rows: Sequences, is_narrowed: bool) -> Tensor:
-    """As `ExactSampler` does. A greedy request has a top-k of 1, which needs no sorting."""
-    temperatures = requests.temperatures[rows.owners]
-    top_ks = requests.top_ks[rows.owners]
+def _draw(logits: Tensor, requests: Requests, sequences: Sequences, is_narrowed: bool) -> Tensor:
+    """Draw each row's token as `ExactSampler` does. A greedy request has a top-k of 1, which needs no sorting."""
+    owners = sequences.owners
+    temperatures = requests.temperatures[owners]
+    top_ks = requests.top_ks[owners]
     allowed = logits
-    if is_narrowed:  # as many rows at a time as a plain step sorts
-        columns = logits, temperatures, top_ks, requests.top_ps[rows.owners]
-        allowed = torch.cat(list(map(narrow, *(column.split(len(requests.tokens)) for column in columns))))
-    drawn = for_device(logits.device).draw(allowed, temperatures, requests.seeds[rows.owners], rows.positions)
+    if is_narrowed:
+        top_ps = requests.top_ps[owners]
+        chunk_size = len(requests.tokens)  # as many rows as a plain step sorts at a time
+        chunks = [slice(start, start + chunk_size) for start in range(0, len(logits), chunk_size)]
+        allowed = torch.cat([narrow(logits[rows], temperatures[rows], top_ks[rows], top_ps[rows]) for rows in chunks])
+    drawn = for_device(logits.device).draw(allowed, temperatures, requests.seeds[owners], sequences.positions)
     return drawn.where(top_ks > 1, logits.argmax(1))

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from lockstep.rollout.server_args import SPECULATION, graph_sizes
 from lockstep.rollout.speculation.graphs import Graphs
-from lockstep.rollout.speculation.step import Requests, Speculator
+from lockstep.rollout.speculation.step import Requests, Speculator, Verified
 
 
 class _Algorithm(CustomSpecAlgo):
-    """The scheduler asks for these, and SGLang's base class for plugins lacks them."""
+    """Adds the methods that the scheduler calls and that SGLang's base class for plugins lacks."""
 
     create_future_map = SpeculativeAlgorithm.create_future_map
     need_topk = SpeculativeAlgorithm.need_topk
@@ -26,14 +26,21 @@ class _Algorithm(CustomSpecAlgo):
 
 
 def register() -> None:
+    """Make the algorithm known to SGLang in this process."""
     if get_spec(SPECULATION) is None:
-        SpeculativeAlgorithm.register(SPECULATION, supports_overlap=True, spec_class=_Algorithm)(lambda _: SpecWorker)
+        register_worker = SpeculativeAlgorithm.register(SPECULATION, supports_overlap=True, spec_class=_Algorithm)
+        register_worker(lambda server_args: SpecWorker)
 
 
 class _LastTokens(SpecInput):
-    """All that one step hands the next. The scheduler keeps the tokens by request, and fills them in again."""
+    """Each request's last token, which is all that one step hands the next.
 
-    topk_p = topk_index = hidden_states = None
+    The scheduler keeps the tokens by request, and fills them in again.
+    """
+
+    topk_p = None
+    topk_index = None
+    hidden_states = None
     future_indices: Tensor
 
     def __init__(self, tokens: Tensor) -> None:
@@ -48,6 +55,8 @@ class _LastTokens(SpecInput):
 
 
 class SpecWorker(BaseSpecWorker):
+    """Runs the scheduler's batches: a prefill as usual, and a decode step as a speculative step."""
+
     spec_v2_attn_backends = ()  # so the scheduler need not wait for a step's lengths before it launches the next
 
     def __init__(self, server_args: Any, target_worker: Any, **_: Any) -> None:
@@ -55,27 +64,29 @@ class SpecWorker(BaseSpecWorker):
         self._target_worker = target_worker
         self._draft_worker = None
         self.model_runner = target_worker.model_runner
-        self.width = server_args.speculative_num_draft_tokens
+        self.chain_length = server_args.speculative_num_draft_tokens
         self.snapshot_interval = server_args.mamba_track_interval
 
     @torch.no_grad()
     def init_cuda_graphs(self) -> None:
         model = self.model_runner.model
         pools = self.model_runner.attn_backend.pools
-        like = pools[model.geometry.attention_interval - 1]
-        parts = model.decoder, model.mtp, model.logits, pools, like
-        self.speculator = model.speculator = Speculator(*parts, self.width - 1, self.snapshot_interval)
-        table = self.req_to_token_pool.req_to_token
-        zero, one = table.new_zeros(1), table.new_ones(1)  # slot 0 is nobody's
-        padding = Requests(
-            *(zero.long(), one.long(), torch.zeros_like(table[:1]), zero, zero),
-            *(one.float(), zero.long(), one, one.float()),
+        first_attention_layer = model.geometry.attention_interval - 1
+        self.speculator = Speculator(
+            decoder=model.decoder,
+            head=model.mtp,
+            logits=model.logits,
+            pools=pools,
+            attention_pools=pools[first_attention_layer],
+            num_drafts=self.chain_length - 1,
+            snapshot_interval=self.snapshot_interval,
         )
+        model.speculator = self.speculator
         sizes = graph_sizes(self.model_runner.max_running_requests)
-        self.graphs = Graphs(lambda inputs: self.speculator.step(Requests(*inputs)), padding, sizes)
+        self.graphs = Graphs(lambda inputs: self.speculator.step(Requests(*inputs)), self._padding_request(), sizes)
 
     def update_weights_from_tensor(self, request: Any) -> tuple[bool, str]:
-        """The head is a part of the served model, so both adapters arrive in one update or neither does."""
+        """Load an adapter. The head is a part of the served model, so its adapter arrives in the same update."""
         return self.target_worker.update_weights_from_tensor(request)
 
     @torch.no_grad()
@@ -90,23 +101,47 @@ class SpecWorker(BaseSpecWorker):
         info = batch.sampling_info
         # Sorting the vocabulary would tie up gigabytes in every graph, for the sake of evaluation alone.
         is_narrowed = not info.is_all_greedy and (info.need_top_k_sampling or info.need_top_p_sampling)
-        tokens, logprobs, counts = self.speculator.step(requests, True) if is_narrowed else self.graphs(requests)
-        on_publish(batch.seq_lens + counts)
+        outputs = self.speculator.step(requests, is_narrowed=True) if is_narrowed else self.graphs(requests)
+        verified = Verified(*outputs)
+        on_publish(batch.seq_lens + verified.num_accepted)
+        last_tokens = verified.tokens.gather(1, verified.num_accepted[:, None] - 1)[:, 0]
         return GenerationBatchResult(
-            logits_output=LogitsProcessorOutput(next_token_logits=None, next_token_logprobs=logprobs),
-            next_token_ids=tokens.flatten(),
-            accept_lens=counts,
-            next_draft_input=_LastTokens(tokens.gather(1, counts[:, None] - 1)[:, 0]),
-            speculative_num_draft_tokens=self.width,
+            logits_output=LogitsProcessorOutput(next_token_logits=None, next_token_logprobs=verified.logprobs),
+            next_token_ids=verified.tokens.flatten(),
+            accept_lens=verified.num_accepted,
+            next_draft_input=_LastTokens(last_tokens),
+            speculative_num_draft_tokens=self.chain_length,
         )
 
     def _requests(self, batch: ScheduleBatch) -> Requests:
         info = batch.sampling_info
         pool = self.req_to_token_pool
-        own = batch.req_pool_indices
         set_mamba_track_indices_from_reqs(batch)
         return Requests(
-            *(batch.spec_info.bonus_tokens, batch.seq_lens, pool.req_to_token[own]),
-            *(pool.get_mamba_indices(own).int(), batch.mamba_track_indices.int()),
-            *(info.temperatures[:, 0], info.sampling_seed, info.top_ks, info.top_ps),
+            tokens=batch.spec_info.bonus_tokens,
+            lengths=batch.seq_lens,
+            pages=pool.req_to_token[batch.req_pool_indices],
+            states=pool.get_mamba_indices(batch.req_pool_indices).int(),
+            snapshots=batch.mamba_track_indices.int(),
+            temperatures=info.temperatures[:, 0],
+            seeds=info.sampling_seed,
+            top_ks=info.top_ks,
+            top_ps=info.top_ps,
+        )
+
+    def _padding_request(self) -> Requests:
+        """Make a request that uses only slot 0 of each cache, which belongs to no real request."""
+        page_table = self.req_to_token_pool.req_to_token
+        zero = page_table.new_zeros(1)
+        one = page_table.new_ones(1)
+        return Requests(
+            tokens=zero.long(),
+            lengths=one.long(),
+            pages=torch.zeros_like(page_table[:1]),
+            states=zero,
+            snapshots=zero,
+            temperatures=one.float(),
+            seeds=zero.long(),
+            top_ks=one,
+            top_ps=one.float(),
         )

@@ -48,7 +48,7 @@ def merge_obstacle(base: Checkpoint) -> str | None:
         return f"{unreadable[0].name} is {unreadable[0].dtype}, which Lockstep does not read."
     if any(map(is_mtp, base.stored)):
         try:
-            base.account(base.names.mtp.values())
+            base.require_tensors(base.names.mtp.values())
         except UserError as error:
             return str(error)
     return None

@@ -19,49 +19,63 @@ SIDE_FILE = "quantize_config.json"  # GPTQ's quantizers write their settings her
 UNCHECKED_BY_SHAPES = ("sym", "checkpoint_format")
 
 
-def find_format(config: Mapping[str, Any], beside: Mapping[str, Any] | None = None) -> Format | None:
-    """The format that a `config.json` declares. `beside` is its `quantize_config.json`, which fills GPTQ's gaps."""
-    sections = (config, config.get("text_config") or {})
-    declared = next((section[key] for key in CONFIG_KEYS for section in sections if section.get(key)), None)
+def find_format(config: Mapping[str, Any], side_config: Mapping[str, Any] | None = None) -> Format | None:
+    """The format that a `config.json` declares. `side_config` is `quantize_config.json`, which fills GPTQ's gaps."""
+    declared = _declared_settings(config)
     if not declared:
         return None
     method = declared.get("quant_method") if isinstance(declared, Mapping) else None
     if not isinstance(method, str):
         raise UserError(f"Its quantization_config names no quant_method. Use bf16, or int4 as {', '.join(FORMATS)}.")
     if method.lower() not in FORMATS:
-        named = f"{method!r}" + (f" ({declared['quant_algo']})" if "quant_algo" in declared else "")
-        raise UserError(f"The quantization method {named} is not supported. Use bf16, or int4 as {', '.join(FORMATS)}.")
-    form = FORMATS[method.lower()]
+        algorithm = f" ({declared['quant_algo']})" if "quant_algo" in declared else ""
+        raise UserError(
+            f"The quantization method {method!r}{algorithm} is not supported. "
+            f"Use bf16, or int4 as {', '.join(FORMATS)}."
+        )
+    format_class = FORMATS[method.lower()]
     try:
-        return form(_joined(declared, beside) if form is Gptq and beside else declared)
+        if format_class is Gptq and side_config:
+            declared = _merge_gptq_settings(declared, side_config)
+        return format_class(declared)
     except (TypeError, AttributeError) as error:
         raise UserError(f"Its quantization_config is malformed ({error}).") from None
 
 
 def read_format(folder: Path) -> Format | None:
+    """The format of the checkpoint in this folder, or None if it is not quantized."""
     config = read_json(folder / "config.json")
-    beside = read_json(folder / SIDE_FILE) if (folder / SIDE_FILE).exists() else None
+    side_config = read_json(folder / SIDE_FILE) if (folder / SIDE_FILE).exists() else None
     try:
-        return find_format(config, beside)
+        return find_format(config, side_config)
     except UserError as error:
         raise UserError(f"{folder / 'config.json'}: {error}") from None
 
 
-def _joined(declared: Mapping[str, Any], beside: Mapping[str, Any]) -> dict[str, Any]:
-    first = _given(declared)
-    second = _given(beside)
+def _declared_settings(config: Mapping[str, Any]) -> Any:
+    for key in CONFIG_KEYS:
+        for section in (config, config.get("text_config") or {}):
+            if section.get(key):
+                return section[key]
+    return None
+
+
+def _merge_gptq_settings(declared: Mapping[str, Any], side_config: Mapping[str, Any]) -> dict[str, Any]:
+    main = _given_settings(declared)
+    side = _given_settings(side_config)
     for key in UNCHECKED_BY_SHAPES:
-        if key in first and key in second and first[key] != second[key]:
+        if key in main and key in side and main[key] != side[key]:
             raise UserError(
-                f"It has {key} = {first[key]!r}, but {SIDE_FILE} has {second[key]!r}. "
+                f"It has {key} = {main[key]!r}, but {SIDE_FILE} has {side[key]!r}. "
                 "They give different weights, so correct the one that is wrong."
             )
-    return second | first
+    return side | main
 
 
-def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that have a value, with both names of the variant made one."""
+def _given_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that have a value. GPTQ's variant, which has two names, is under `checkpoint_format`."""
     given = {key: value for key, value in settings.items() if value is not None}
-    if variant := given.get("checkpoint_format") or given.get("format"):
+    variant = given.get("checkpoint_format") or given.get("format")
+    if variant:
         given["checkpoint_format"] = str(variant).lower()
     return given

@@ -11,11 +11,15 @@ from lockstep.rl.model.names import Shape
 
 
 def _unpack(words: Tensor) -> Tensor:
-    return unpack_nibbles(words).unflatten(-1, (-1, 2, 4)).mT.flatten(-3).mT
+    """Decode [..., n, outputs / 8] words into [..., outputs, n] nibbles."""
+    even_then_odd = unpack_nibbles(words).unflatten(-1, (-1, 2, 4))
+    return even_then_odd.mT.flatten(-3).mT
 
 
 def _pack(nibbles: Tensor) -> Tensor:
-    return pack_nibbles(nibbles.T.unflatten(1, (-1, 4, 2)).mT.flatten(1))
+    """The inverse of `_unpack`, for one module."""
+    even_then_odd = nibbles.T.unflatten(1, (-1, 4, 2)).mT
+    return pack_nibbles(even_then_odd.flatten(1))
 
 
 class AutoAwq(Format):
@@ -25,7 +29,7 @@ class AutoAwq(Format):
     SGLANG_ADAPTS_EXPERTS = False
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        """AutoAWQ, transformers and GPTQModel each have their own names for these settings."""
+        # AutoAWQ, transformers and GPTQModel each have their own names for these settings.
         bits = config.get("w_bit", config.get("bits", 4))
         layout = config.get("version") or config.get("format") or config.get("checkpoint_format") or "gemm"
         if config.get("backend") == "llm-awq":
@@ -37,15 +41,21 @@ class AutoAwq(Format):
 
     @staticmethod
     def config(group_size: int, dense_modules: list[str]) -> dict[str, Any]:
-        fixed = {"quant_method": "awq", "bits": 4, "version": "gemm", "zero_point": True}
-        return fixed | {"group_size": group_size, "modules_to_not_convert": dense_modules}
+        return {
+            "quant_method": "awq",
+            "bits": 4,
+            "version": "gemm",
+            "zero_point": True,
+            "group_size": group_size,
+            "modules_to_not_convert": dense_modules,
+        }
 
     def shapes(self, weight: Shape, num_groups: int, stored: Mapping[str, Shape]) -> dict[str, Shape]:
-        outputs, inputs = weight
+        num_outputs, num_inputs = weight
         return {
-            "qweight": (inputs, outputs // 8),
-            "scales": (num_groups, outputs),
-            "qzeros": (num_groups, outputs // 8),
+            "qweight": (num_inputs, num_outputs // 8),
+            "scales": (num_groups, num_outputs),
+            "qzeros": (num_groups, num_outputs // 8),
         }
 
     def unpack(self, tensors: Mapping[str, Tensor]) -> Quantized:

@@ -42,10 +42,7 @@ class CompressedTensors(Format):
     def __init__(self, config: Mapping[str, Any]) -> None:
         groups = list((config.get("config_groups") or {}).values())
         for group in groups or [{}]:
-            settings = {**config, **{k: v for k, v in group.items() if v is not None}, **(group.get("weights") or {})}
-            for key, allowed in SUPPORTED.items():
-                if (value := settings.get(key)) not in allowed:
-                    raise UserError(f"compressed-tensors with {key} = {value!r} is not supported, only int4 weights.")
+            _refuse_unsupported(config, group)
         self.group_sizes = {group["weights"].get("group_size") for group in groups}
         symmetries = {_is_symmetric(group) for group in groups}
         if len(symmetries) == 1:
@@ -66,13 +63,19 @@ class CompressedTensors(Format):
         }
 
     def shapes(self, weight: Shape, num_groups: int, stored: Mapping[str, Shape]) -> dict[str, Shape]:
-        outputs, inputs = weight
-        shapes: dict[str, Shape] = {"weight_packed": (outputs, inputs // 8), "weight_scale": (outputs, num_groups)}
-        if self.symmetric and "weight_zero_point" in stored:
+        num_outputs, num_inputs = weight
+        shapes: dict[str, Shape] = {
+            "weight_packed": (num_outputs, num_inputs // 8),
+            "weight_scale": (num_outputs, num_groups),
+        }
+        has_zeros = "weight_zero_point" in stored
+        if self.symmetric and has_zeros:  # they are never read, so any shape will do
             shapes["weight_zero_point"] = stored["weight_zero_point"]
-        elif self.symmetric is False or "weight_zero_point" in stored:
-            shapes["weight_zero_point"] = (outputs + 7) // 8, num_groups
-        return shapes | ({"weight_shape": (2,)} if "weight_shape" in stored else {})
+        elif self.symmetric is False or has_zeros:
+            shapes["weight_zero_point"] = ((num_outputs + 7) // 8, num_groups)
+        if "weight_shape" in stored:
+            shapes["weight_shape"] = (2,)
+        return shapes
 
     def dtypes(self, part: str) -> tuple[str, ...]:
         return ("I32", "I8") if self.symmetric and part == "weight_zero_point" else super().dtypes(part)
@@ -80,7 +83,9 @@ class CompressedTensors(Format):
     def unpack(self, tensors: Mapping[str, Tensor]) -> Quantized:
         scales = tensors["weight_scale"]
         if "weight_zero_point" in tensors and not self.symmetric:
-            zeros = unpack_nibbles(tensors["weight_zero_point"].mT).mT[..., : scales.shape[-2], :]
+            num_outputs = scales.shape[-2]
+            padded_zeros = unpack_nibbles(tensors["weight_zero_point"].mT).mT
+            zeros = padded_zeros[..., :num_outputs, :]
         else:
             zeros = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
         return Quantized(unpack_nibbles(tensors["weight_packed"]), scales, zeros)
@@ -89,8 +94,22 @@ class CompressedTensors(Format):
         return pack_nibbles(codes)
 
     def pack_groups(self, scales: Tensor, zeros: Tensor, num_inputs: int) -> dict[str, Tensor]:
-        groups = {"weight_scale": scales.contiguous(), "weight_zero_point": pack_nibbles(zeros.T).T.contiguous()}
-        return groups | {"weight_shape": torch.tensor([len(scales), num_inputs])}
+        return {
+            "weight_scale": scales.contiguous(),
+            "weight_zero_point": pack_nibbles(zeros.T).T.contiguous(),
+            "weight_shape": torch.tensor([len(scales), num_inputs]),
+        }
+
+
+def _refuse_unsupported(config: Mapping[str, Any], group: Mapping[str, Any]) -> None:
+    """Check one of the `config_groups`. Its weights' settings override its own, and those override the config's."""
+    group_settings = {key: value for key, value in group.items() if value is not None}
+    weight_settings = group.get("weights") or {}
+    settings = {**config, **group_settings, **weight_settings}
+    for key, allowed in SUPPORTED.items():
+        value = settings.get(key)
+        if value not in allowed:
+            raise UserError(f"compressed-tensors with {key} = {value!r} is not supported, only int4 weights.")
 
 
 def _is_symmetric(group: Mapping[str, Any]) -> bool:
@@ -98,7 +117,7 @@ def _is_symmetric(group: Mapping[str, Any]) -> bool:
 
 
 def _rules(groups: Sequence[Mapping[str, Any]]) -> list[tuple[re.Pattern[str], bool]]:
-    """The groups' targets in the library's order: whole names, then patterns, then the class of all projections."""
+    """Compile the groups' targets, in the library's order: whole names, then patterns, then the class `Linear`."""
     targets = {target: _is_symmetric(group) for group in groups for target in group.get("targets") or ()}
     rules = []
     for target in sorted(targets, key=lambda target: (target == "Linear", target.startswith("re:"), target)):

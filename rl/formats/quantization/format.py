@@ -27,7 +27,7 @@ class Quantized:
 
     @classmethod
     def nearest(cls, weight: Tensor, group_size: int) -> "Quantized":
-        """Round to nearest, without calibration."""
+        """Quantize a weight by rounding to the nearest code, without calibration."""
         groups = weight.float().unflatten(1, (-1, group_size))
         low = groups.amin(2).clamp(max=0)
         high = groups.amax(2).clamp(min=0)
@@ -61,7 +61,7 @@ class Format(ABC):
 
     @abstractmethod
     def __init__(self, config: Mapping[str, Any]) -> None:
-        """Refuses the variants of `quantization_config` that would be misread."""
+        """Read a `quantization_config`, and refuse the variants that would be misread."""
 
     @staticmethod
     @abstractmethod
@@ -74,23 +74,27 @@ class Format(ABC):
 
     @abstractmethod
     def unpack(self, tensors: Mapping[str, Tensor]) -> Quantized:
-        """Also for tensors that are stacked along a first axis."""
+        """Decode one module's tensors, or those of several modules that are stacked along a first axis."""
 
     @abstractmethod
-    def pack_codes(self, codes: Tensor) -> Tensor: ...
+    def pack_codes(self, codes: Tensor) -> Tensor:
+        """Encode the codes, as the tensor `CODES`."""
 
     @abstractmethod
     def pack_groups(self, scales: Tensor, zeros: Tensor, num_inputs: int) -> dict[str, Tensor]:
-        """All tensors but the codes."""
+        """Encode a module's tensors other than its codes."""
 
     def for_module(self, name: str) -> Self:
         """This format with the settings that the config gives one module, by its name in the files."""
         variant = copy(self)
-        variant.symmetric = next((symmetric for rule, symmetric in self.rules if rule.match(name)), self.symmetric)
+        for pattern, symmetric in self.rules:
+            if pattern.match(name):
+                variant.symmetric = symmetric
+                break
         return variant
 
-    def reading(self) -> str:
-        """Names the settings that decide what the stored bytes mean. Models' digests hold this text."""
+    def zeros_convention(self) -> str:
+        """Name the settings that decide what the stored zeros mean. Models' digests hold this text."""
         return "symmetric" if self.symmetric else "stored zeros"
 
     def dtypes(self, part: str) -> tuple[str, ...]:
@@ -102,11 +106,16 @@ class Format(ABC):
         return {self.CODES: self.pack_codes(weight.codes)} | others
 
     def num_groups(self, num_inputs: int, stored: Mapping[str, Shape]) -> int:
-        """As the stored scales have it. If that is no declared size, 1, which only whole-row scales then match."""
-        scales = stored.get(self.SCALES, ())
-        count = scales[self.GROUP_AXIS] if len(scales) == 2 else 0
-        is_possible = count > 0 and num_inputs % count == 0 and self.group_sizes & {None, num_inputs // count}
-        return count if is_possible else 1
+        """The number of groups in a row, as the stored scales have it.
+
+        If that gives no declared group size, it is 1, so that all but whole-row scales are refused for their shape.
+        """
+        scales_shape = stored.get(self.SCALES, ())
+        num_groups = scales_shape[self.GROUP_AXIS] if len(scales_shape) == 2 else 0
+        if num_groups <= 0 or num_inputs % num_groups:
+            return 1
+        is_declared = None in self.group_sizes or num_inputs // num_groups in self.group_sizes
+        return num_groups if is_declared else 1
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
@@ -117,11 +126,12 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def unpack_nibbles(words: Tensor) -> Tensor:
-    """[..., n] int32 as [..., 8 n] uint8, lowest nibble first."""
+    """Split [..., n] int32 words into [..., 8 n] uint8 nibbles, the lowest nibble first."""
     octets = words.flatten().view(torch.uint8)
     return torch.stack([octets & 15, octets >> 4], -1).view(*words.shape[:-1], -1)
 
 
 def pack_nibbles(nibbles: Tensor) -> Tensor:
+    """The inverse of `unpack_nibbles`."""
     octets = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
     return octets.flatten().view(torch.int32).view(*nibbles.shape[:-1], -1)

@@ -55,23 +55,36 @@ class Gptq(Format):
 
     @staticmethod
     def config(group_size: int, dense_modules: list[str]) -> dict[str, Any]:
-        fixed = {"quant_method": "gptq", "bits": 4, "sym": False, "desc_act": False}
-        return fixed | {"group_size": group_size, "dynamic": {f"-:.*{module}.*": {} for module in dense_modules}}
+        return {
+            "quant_method": "gptq",
+            "bits": 4,
+            "sym": False,
+            "desc_act": False,
+            "group_size": group_size,
+            "dynamic": {f"-:.*{module}.*": {} for module in dense_modules},
+        }
 
-    def reading(self) -> str:
+    def zeros_convention(self) -> str:
         return "symmetric" if self.symmetric else f"{self.variant} sym={self.symmetric} borrows={self.borrows}"
 
     def shapes(self, weight: Shape, num_groups: int, stored: Mapping[str, Shape]) -> dict[str, Shape]:
-        outputs, inputs = weight
-        optional: dict[str, Shape] = {"g_idx": (inputs,)} if "g_idx" in stored else {}
-        groups = {"scales": (num_groups, outputs), "qzeros": (num_groups, outputs // 8)}
-        return {"qweight": (inputs // 8, outputs), **groups, **optional}
+        num_outputs, num_inputs = weight
+        shapes: dict[str, Shape] = {
+            "qweight": (num_inputs // 8, num_outputs),
+            "scales": (num_groups, num_outputs),
+            "qzeros": (num_groups, num_outputs // 8),
+        }
+        if "g_idx" in stored:
+            shapes["g_idx"] = (num_inputs,)
+        return shapes
 
     def unpack(self, tensors: Mapping[str, Tensor]) -> Quantized:
         codes = unpack_nibbles(tensors["qweight"].mT)
         scales = tensors["scales"].mT
-        if "g_idx" in tensors and (tensors["g_idx"].cpu() != _in_order(codes.shape[-1], scales.shape[-1])).any():
-            raise UserError("its g_idx reorders the inputs, and GPTQ with activation order is not supported")
+        if "g_idx" in tensors:
+            in_order = _plain_g_idx(num_inputs=codes.shape[-1], num_groups=scales.shape[-1])
+            if (tensors["g_idx"].cpu() != in_order).any():
+                raise UserError("its g_idx reorders the inputs, and GPTQ with activation order is not supported")
         return Quantized(codes, scales, self._unpack_zeros(tensors["qzeros"]).mT)
 
     def pack_codes(self, codes: Tensor) -> Tensor:
@@ -81,7 +94,7 @@ class Gptq(Format):
         return {
             "scales": scales.T.contiguous(),
             "qzeros": self._pack_zeros(zeros.T),
-            "g_idx": _in_order(num_inputs, scales.shape[1]),
+            "g_idx": _plain_g_idx(num_inputs, scales.shape[1]),
         }
 
     def _unpack_zeros(self, words: Tensor) -> Tensor:
@@ -99,8 +112,11 @@ class Gptq(Format):
     def _pack_zeros(self, zeros: Tensor) -> Tensor:
         if self.variant == "gptq_v2":
             return pack_nibbles(zeros)
-        return pack_nibbles(zeros) - ONES if self.borrows else pack_nibbles((zeros - 1) & 15)
+        if self.borrows:
+            return pack_nibbles(zeros) - ONES
+        return pack_nibbles((zeros - 1) & 15)
 
 
-def _in_order(num_inputs: int, num_groups: int) -> Tensor:
+def _plain_g_idx(num_inputs: int, num_groups: int) -> Tensor:
+    """The group of each input, when groups are runs of consecutive inputs."""
     return torch.arange(num_inputs, dtype=torch.int32, device="cpu") // (num_inputs // num_groups)

@@ -65,7 +65,7 @@ def with_quantization(real, size, quantization, folder):
 def test_every_listed_tensor_is_the_trunks_the_mtp_heads_or_the_vision_towers(real, config, listing, num_mtp):
     headers = listed(real, listing)
     checkpoint = Checkpoint(real / "configs" / config, headers)
-    mtp = checkpoint.account(checkpoint.names.mtp.values())
+    mtp = checkpoint.require_tensors(checkpoint.names.mtp.values())
     vision = [name for name in headers if ".visual." in name]
     assert len(mtp) == num_mtp and sorted([*checkpoint.used, *mtp, *vision]) == sorted(headers)
 
@@ -74,7 +74,7 @@ def test_a_checkpoint_that_declares_mtp_and_has_none_opens_without_it(real):
     headers = {name: stored for name, stored in listed(real, "Qwen3.5-4B").items() if not name.startswith("mtp.")}
     checkpoint = Checkpoint(real / "configs/Qwen3.5-4B", headers)
     with pytest.raises(UserError, match=r"lacks mtp\..* and 14 more"):
-        checkpoint.account(checkpoint.names.mtp.values())
+        checkpoint.require_tensors(checkpoint.names.mtp.values())
 
 
 def test_every_config_is_planned_or_refused_for_its_format(real):
@@ -103,7 +103,7 @@ def test_the_compressed_tensors_listing_is_packed_where_its_ignore_list_says_oth
     assert layer in read_json(folder / "config.json")["quantization_config"]["ignore"]
     assert [checkpoint.is_quantized(f"{layer}.in_proj_{part}") for part in ("qkv", "b", "a")] == [True, False, False]
     for entries, count in ((checkpoint.names.trunk, 400), (checkpoint.names.mtp, 7)):
-        assert sum(name.endswith("weight_packed") for name in checkpoint.account(entries.values())) == count
+        assert sum(name.endswith("weight_packed") for name in checkpoint.require_tensors(entries.values())) == count
     assert headers[f"{layer}.in_proj_qkv.weight_packed"].shape == (10240, 640)
     adapter = AdapterSpec.for_targets(checkpoint.names, ["in_proj_qkv"], 8, 8)
     assert adapter.shapes()[f"{layer}.in_proj_qkv.lora_A.weight"] == (8, 5120)
