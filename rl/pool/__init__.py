@@ -1,4 +1,7 @@
-"""Runs the user's code in worker processes, where a time limit can stop it. Imports nothing heavy."""
+"""Runs calls in worker processes, where a time limit can stop them. Imports nothing heavy.
+
+`dispatch` and `process` run in the driver, `worker` and `guard` in a worker, and `user_code` in both.
+"""
 
 from lockstep.rl.pool.dispatch import CallFailed, Pool
 

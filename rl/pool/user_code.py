@@ -4,6 +4,7 @@ import importlib.util
 import io
 import itertools
 import marshal
+import re
 import sys
 import traceback
 from collections.abc import Mapping
@@ -17,20 +18,24 @@ import cloudpickle
 import xxhash
 
 OUR_FRAMES = (f"{Path(__file__).parents[1]}/", "<frozen importlib", str(Path(importlib.__file__).parent))
+OUR_MODULE = re.compile(r"^lockstep\.[\w.]+\.(?=\w+:)", re.MULTILINE)  # before the name of one of our exceptions
 
 
 @dataclass(frozen=True)
 class UserFile:
-    """Workers get the text that the driver read, so an edit during a run cannot reach some of them."""
+    """A file that was named by its path. Workers get the text that the driver read."""
 
     path: str
     source: bytes
 
 
 FILES: dict[str, UserFile] = {}  # by module name
+_PINNED: dict[Path, bytes] = {}  # in a worker: the text of the user's other files, by their resolved paths
 
 
 class _Importer(SourceFileLoader):
+    """Imports the modules in FILES."""
+
     @classmethod
     def find_spec(cls, name: str, *_: object) -> ModuleSpec | None:
         if name not in FILES:
@@ -41,14 +46,14 @@ class _Importer(SourceFileLoader):
         return self.source_to_code(FILES[fullname].source, self.path)
 
 
-def add_files(files: dict[str, UserFile]) -> None:
+def _add_files(files: dict[str, UserFile]) -> None:
     FILES.update(files)
     if _Importer not in sys.meta_path:
         sys.meta_path.append(_Importer)
 
 
 def add_folders(folders: list[str]) -> None:
-    """They go last on the path, so that they shadow nothing."""
+    """Add folders to the end of the import path, where they shadow nothing."""
     sys.path.extend(folder for folder in folders if folder not in sys.path)
 
 
@@ -58,30 +63,35 @@ class Imports:
 
     folders: list[str]
     files: dict[str, UserFile]
-    pinned: dict[Path, bytes]  # the text of the user's other files, by their resolved paths
+    pinned: dict[Path, bytes]
 
     @classmethod
     def of_driver(cls, pinned: Mapping[Path, bytes]) -> Self:
         return cls([str(folder) for folder in sys.path], dict(FILES), dict(pinned))
 
+    def apply(self) -> None:
+        add_folders(self.folders)
+        _add_files(self.files)
+        _PINNED.update(self.pinned)
 
-def import_from_pinned(pinned: Mapping[Path, bytes]) -> None:
-    """Makes this process import the pinned text of a file, whatever is on the disk by then."""
+
+def import_from_pinned() -> None:
+    """Make this process import the pinned text of a file, whatever is on the disk by then."""
     from_disk = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-        source = pinned.get(Path(loader.path).resolve())
+        source = _PINNED.get(Path(loader.path).resolve())
         return from_disk(loader, fullname) if source is None else loader.source_to_code(source, loader.path)
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
 
 
 def import_file(path: Path) -> ModuleType:
-    """Its functions and classes pickle by reference, and a worker imports it when it first meets one."""
+    """Import a file under a name of its own, so that its functions and classes pickle by reference."""
     file = UserFile(str(path), path.read_bytes())
     name = f"{path.stem.replace('.', '_')}_{xxhash.xxh32_hexdigest(bytes(path) + file.source)}"
     add_folders([str(path.parent)])
-    add_files({name: file})
+    _add_files({name: file})
     return importlib.import_module(name)
 
 
@@ -93,14 +103,14 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def pickled(value: Any) -> bytes:
-    """As cloudpickle, but code keeps its file's name, so that a traceback can show the lines of a script's function."""
+    """Pickle as cloudpickle does, but code keeps its file's name, so that a traceback can show a script's lines."""
     with io.BytesIO() as file:
         _Pickler(file).dump(value)
         return file.getvalue()
 
 
 def user_traceback(error: BaseException) -> str:
-    """Without the frames that led to the user's code."""
+    """Format an error without the frames that led to the user's code."""
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = itertools.dropwhile(lambda frame: frame.filename.startswith(OUR_FRAMES), summary.stack)
-    return "".join(summary.format()).rstrip()
+    return OUR_MODULE.sub("", "".join(summary.format())).rstrip()

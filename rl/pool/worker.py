@@ -1,127 +1,114 @@
-"""A worker is two processes: one runs the calls, and its parent, which runs none of the user's code, ends them."""
+"""The process that runs the calls, and what it and the driver tell each other."""
 
 import asyncio
-import ctypes
 import inspect
 import os
 import pickle
-import signal
-import socket
 from collections.abc import Awaitable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from enum import Enum, auto
+from multiprocessing.connection import Connection
+from typing import Any
 
-from lockstep.rl.pool.messages import KILLED_BY, Kind, encode, take_messages
-from lockstep.rl.pool.signals import DRIVER_SIGNALS, STOP_SIGNAL, ignore_driver_signals
-from lockstep.rl.pool.user_code import add_files, add_folders, import_from_pinned, pickled, user_traceback
+from lockstep.rl.pool.guard import fork_under_guard
+from lockstep.rl.pool.user_code import Imports, import_from_pinned, pickled, user_traceback
 
-PR_SET_CHILD_SUBREAPER = 36
-WATCHED = {signal.SIGCHLD, STOP_SIGNAL}
+TICK = 0.05  # seconds between looks at a clock
 
 
-def main(descriptor: int, lifeline: int, driver: int, beat: float) -> None:
-    channel = socket.socket(fileno=descriptor)
-    channel.set_inheritable(False)
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a daemon that a call starts stays a descendant
-    signal.pthread_sigmask(signal.SIG_SETMASK, WATCHED | DRIVER_SIGNALS)
-    if child := os.fork():
-        guard(child, driver)
+@dataclass(frozen=True)
+class Request:
+    number: int
+    call: bytes  # the pickled function and arguments
+    timeout: float
+    imports: Imports | None  # None if they are as in the last request
+
+
+class Status(Enum):
+    STARTED = auto()  # the call's imports are over
+    YIELDED = auto()  # the call awaits something, so the worker can take another
+    RETURNED = auto()
+    FAILED = auto()
+    TIMED_OUT = auto()  # an async call, which has been cancelled
+    LOST_WITH_OTHERS = auto()  # the driver's finding that a worker ended with several calls in it
+
+
+@dataclass(frozen=True)
+class Reply:
+    number: int
+    status: Status
+    result: bytes = b""  # pickled
+    failure: str = ""
+
+
+def timed_out(timeout: float) -> str:
+    return f"timed out after {timeout:g} s"
+
+
+def main(descriptor: int, lifeline: int, driver: int) -> None:
+    os.set_inheritable(descriptor, False)
+    fork_under_guard(driver)
     os.close(lifeline)
-    ignore_driver_signals()
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    with suppress(ConnectionError):
-        Server(channel, beat).serve()
+    import_from_pinned()
+    with suppress(EOFError, ConnectionError):  # the driver has gone
+        _Server(Connection(descriptor)).serve()
 
 
-def guard(child: int, driver: int) -> NoReturn:
-    """Kills every descendant once the child ends, or the driver ends or says so. Exits as the child did."""
-    import psutil  # after the fork, so that the first call does not wait for it
+class _Server:
+    """Runs every call on the main thread, where signals work. The loop pauses for a plain call, which may start one."""
 
-    statuses: dict[int, int] = {}
-    while child not in statuses and os.getppid() == driver:
-        received = signal.sigtimedwait(WATCHED, 0.2)
-        if received and received.si_signo == STOP_SIGNAL:
-            break
-        statuses = _reap()
-    while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
-        signal.sigtimedwait({signal.SIGCHLD}, 0.05)
-        statuses |= _reap()
-    os._exit(statuses[child] if statuses[child] >= 0 else KILLED_BY - statuses[child])
-
-
-def _reap() -> dict[int, int]:
-    statuses = {}
-    with suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
-    return statuses
-
-
-class Server:
-    """Everything runs on the main thread, where signals work. The loop pauses for a plain call, which may start one."""
-
-    def __init__(self, channel: socket.socket, beat: float) -> None:
-        self.channel = channel
-        self.beat = beat
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
         self.loop = asyncio.new_event_loop()
-        self.pinned: dict[Path, bytes] = {}
         self.tasks: dict[int, asyncio.Task[None]] = {}
 
     def serve(self) -> None:
-        import_from_pinned(self.pinned)
-        received = bytearray()
-        self.loop.add_reader(self.channel, self.loop.stop)
-        self.loop.call_soon(self._beat)
+        self.loop.add_reader(self.connection, self.loop.stop)
         while True:
             asyncio.set_event_loop(self.loop)
             self.loop.run_forever()
-            try:
-                data = self.channel.recv(1 << 18, socket.MSG_DONTWAIT)
-            except BlockingIOError:
+            if not self.connection.poll():
                 continue
-            if not data:
+            request = self.connection.recv()
+            if request is None:
                 return
-            received += data
-            for kind, number, body in take_messages(received):
-                if kind is Kind.IMPORTS:
-                    add_folders(body.folders)
-                    add_files(body.files)
-                    self.pinned.update(body.pinned)
-                elif kind is Kind.CALL:
-                    self._call(number, body)
-                elif number in self.tasks:
-                    self.tasks[number].cancel()
+            self._call(request)
 
-    def _call(self, number: int, call: bytes) -> None:
+    def _call(self, request: Request) -> None:
         try:
-            function, args = pickle.loads(call)
-            self._send(Kind.STARTED, number)
+            if request.imports:
+                request.imports.apply()
+            function, args = pickle.loads(request.call)
+            self._send(Reply(request.number, Status.STARTED))
             result = function(*args)
             if inspect.isawaitable(result):
-                self.tasks[number] = self.loop.create_task(self._await(number, result))
-                self.loop.call_soon(self._send, Kind.AWAITING, number)  # after the task's first step
+                self.tasks[request.number] = self.loop.create_task(self._await(request, result))
+                self.loop.call_soon(self._send, Reply(request.number, Status.YIELDED))  # after the task's first step
             else:
-                self._send(Kind.RETURNED, number, pickled(result))
+                self._send(Reply(request.number, Status.RETURNED, pickled(result)))
         except BaseException as error:
-            self._send(Kind.RAISED, number, user_traceback(error))
+            self._send(Reply(request.number, Status.FAILED, failure=user_traceback(error)))
 
-    async def _await(self, number: int, pending: Awaitable[Any]) -> None:
+    async def _await(self, request: Request, pending: Awaitable[Any]) -> None:
+        clock = self.loop.create_task(self._cancel_when_overdue(request))
         try:
-            self._send(Kind.RETURNED, number, pickled(await pending))
+            self._send(Reply(request.number, Status.RETURNED, pickled(await pending)))
         except BaseException as error:
-            self._send(Kind.RAISED, number, user_traceback(error))
-        finally:
-            del self.tasks[number]
+            self._send(Reply(request.number, Status.FAILED, failure=user_traceback(error)))
+        clock.cancel()
+        del self.tasks[request.number]
 
-    def _beat(self) -> None:
-        if self.tasks:
-            self._send(Kind.BEAT, body=self.beat)
-        self.loop.call_later(self.beat, self._beat)
+    async def _cancel_when_overdue(self, request: Request) -> None:
+        """Count the time limit in short sleeps, so that the time for which other calls block the loop is left out."""
+        tick = min(TICK, request.timeout / 20)
+        slept = 0.0
+        while slept < request.timeout:
+            await asyncio.sleep(tick)
+            slept += tick
+        self._send(Reply(request.number, Status.TIMED_OUT, failure=timed_out(request.timeout)))
+        self.tasks[request.number].cancel()
 
-    def _send(self, kind: Kind, number: int = -1, body: Any = None) -> None:
+    def _send(self, reply: Reply) -> None:
         with suppress(ConnectionError):  # the driver has gone, which `serve` finds out next
-            self.channel.sendall(encode(kind, number, body))
+            self.connection.send(reply)

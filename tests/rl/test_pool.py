@@ -13,11 +13,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from lockstep.rl.pool import CallFailed, Pool, dispatch
-from lockstep.rl.pool.messages import Kind, encode, take_messages
+from lockstep.rl.pool import CallFailed, Pool, dispatch, process
 from lockstep.rl.rewards.loading import load_object
 
 WAIT = 60
@@ -133,17 +130,6 @@ def running(path):
     return found
 
 
-@given(st.lists(st.binary(), max_size=5), st.integers(1, 40))
-def test_messages_survive_being_cut_anywhere(bodies, size):
-    data = b"".join(encode(Kind.CALL, 7, body) for body in bodies)
-    received = bytearray()
-    found = []
-    for start in range(0, len(data), size):
-        received += data[start : start + size]
-        found += take_messages(received)
-    assert found == [(Kind.CALL, 7, body) for body in bodies] and not received
-
-
 def test_large_arguments_and_results_arrive_whole(pool):
     data = os.urandom(5 << 20)
     assert [f.result(WAIT) for f in [pool.submit(bytes.upper, data) for _ in range(2)]] == [data.upper()] * 2
@@ -182,6 +168,32 @@ def test_a_cancelled_call_is_skipped(pool, tmp_path):
     pool.submit(time.sleep, 0.3)
     assert pool.submit((tmp_path / "ran").touch).cancel()
     assert pool.submit((tmp_path / "ran").exists).result(WAIT) is False
+
+
+def test_a_future_may_be_cancelled_at_any_time(pool, user, caplog):
+    async def cancel_after(seconds, *call):
+        with suppress(TimeoutError, CallFailed):
+            await asyncio.wait_for(asyncio.wrap_future(pool.submit(*call)), seconds)
+
+    async def cancel_many():
+        for call in [(time.sleep, 0.002), (user.later, 0.002, abs, 1), (user.divide, 0)]:
+            for index in range(20):
+                await cancel_after(index / 5000, *call)
+
+    worker = pool.submit(os.getpid).result(WAIT)
+    asyncio.run(cancel_many())
+    assert pool.submit(os.getpid).result(WAIT) == worker
+    assert caplog.text == ""
+
+
+def test_submitting_does_not_wait_for_a_worker_that_is_not_reading(user):
+    with Pool(1, WAIT) as pool:
+        pool.submit(user.block)
+        calls = [pool.submit(len, bytes(1 << 20)) for _ in range(3)]
+        pool.submit(user.swallow)
+        last = pool.submit(len, bytes(1 << 20))
+        assert not last.done()
+    assert all(call.done() for call in [*calls, last])
 
 
 def test_printing_and_reading_stdin_disturb_nothing(capfd):
@@ -253,7 +265,7 @@ def test_imports_have_a_deadline_of_their_own(tmp_path, monkeypatch):
     (tmp_path / "stuck.py").write_text(source % 99)
     with Pool(1, 0.4) as pool:
         assert pool.submit(load_object(f"{tmp_path}/slow.py:one", "--x")).result(WAIT) == 1
-        monkeypatch.setattr(dispatch, "IMPORT_SECONDS", 0.2)
+        monkeypatch.setattr(process, "IMPORT_SECONDS", 0.2)
         assert "imports timed out" in failure(pool.submit(load_object(f"{tmp_path}/stuck.py:one", "--x")))
 
 
@@ -276,7 +288,7 @@ def test_closing_ends_every_call_and_process(user, tmp_path):
 
 def test_closing_is_quick_while_calls_hang_and_idle_workers_will_not_exit(user, monkeypatch):
     monkeypatch.setattr(dispatch, "PATIENCE", 0.0)
-    monkeypatch.setattr(dispatch, "EXIT_SECONDS", 0.5)
+    monkeypatch.setattr(process, "EXIT_SECONDS", 0.5)
     with Pool(5, WAIT) as pool:
         pool.submit(user.swallow)
 
@@ -289,7 +301,7 @@ def test_closing_is_quick_while_calls_hang_and_idle_workers_will_not_exit(user, 
         while len(idle) < 4:
             idle |= {call.result(WAIT) for call in [pool.submit(linger) for _ in range(5)]}
         start = time.monotonic()
-    assert time.monotonic() - start < 4 * dispatch.EXIT_SECONDS
+    assert time.monotonic() - start < 4 * process.EXIT_SECONDS
     assert not any(map(psutil.pid_exists, idle))
 
 
@@ -299,14 +311,14 @@ def test_signals_to_every_process_fail_no_call_even_in_a_worker_that_is_starting
         call = pool.submit(lambda: time.sleep(0.2) or 7)
         signalled = set()
         while not call.done():
-            for process in set(psutil.Process().children(recursive=True)) - others:
+            for child in set(psutil.Process().children(recursive=True)) - others:
                 with suppress(psutil.NoSuchProcess):
-                    process.send_signal(signal.SIGTERM)
-                    process.send_signal(signal.SIGINT)
-                signalled.add(process)
+                    child.send_signal(signal.SIGTERM)
+                    child.send_signal(signal.SIGINT)
+                signalled.add(child)
         assert call.result() == 7
         assert len(signalled) >= 2
-        assert all(process.status() != psutil.STATUS_ZOMBIE for process in signalled)
+        assert all(child.status() != psutil.STATUS_ZOMBIE for child in signalled)
 
 
 def test_a_call_can_still_terminate_the_processes_that_it_starts(pool, user):

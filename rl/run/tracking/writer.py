@@ -1,55 +1,136 @@
-"""The process that calls wandb. Its arguments are its connection to the run, and the run's process id."""
+"""The calls to wandb. They run in a worker, which alone imports it: the import already makes temporary folders."""
 
 import os
+import re
+import signal
 import sys
-import threading
-import time
-from multiprocessing.connection import Connection
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
 
-from lockstep.rl.run.tracking.messages import Failure, Request
-from lockstep.rl.run.tracking.scratch import Scratch
+from lockstep.rl.config import Config, to_table
+from lockstep.rl.redaction import hide_secrets
+from lockstep.rl.run.changes import read_changes
+from lockstep.rl.run.report.secrets import without_secrets
+from lockstep.rl.run.tracking.tables import table_rows
 
-
-def main(connection: Connection, parent: int) -> None:
-    request: Request = connection.recv()
-    threading.Thread(target=_exit_with, args=[parent, request.scratch], daemon=True).start()
-    try:
-        sys.argv = request.command  # wandb shows it as the run's command
-        request.scratch.use()
-        connection.send(_record(connection, request, parent))
-    except ImportError as error:
-        connection.send(Failure(str(error)))
-    finally:
-        request.scratch.remove()
-        os._exit(0)  # wandb's exit hooks would wait for the server
+AXES = {"train": "train/step", "rollout": "rollout/step", "perf": "rollout/step", "eval": "eval/step"}
+REFUSED_KEY = re.compile(r"returned error 40[13]\b")  # wandb reports it as any other failure to communicate
 
 
-def _record(connection: Connection, request: Request, parent: int) -> Failure | None:
-    """Says when wandb is loaded and when it has started, and then logs rows until the run's exit code comes."""
-    from lockstep.rl.run.tracking.wandb_run import (  # importing wandb already makes temporary folders
-        WandbRun,
-        is_mistake,
+@dataclass(frozen=True)
+class RunInfo:
+    """All that wandb learns of the run besides its steps. It holds no secret."""
+
+    folder: Path
+    run_id: str
+    is_online: bool
+    settings: dict[str, Any]
+    command: list[str]
+    changes: list[str]
+    driver: int = field(default_factory=os.getpid)
+
+    @classmethod
+    def of(cls, config: Config, run_id: str) -> Self:
+        assert config.out is not None
+        folder = Path(config.out).absolute()
+        command = [argument.replace(config.reward, hide_secrets(config.reward)) for argument in sys.argv]
+        changes = [f"After step {change.step}: {change.description}" for change in read_changes(folder)]
+        return cls(
+            folder=folder,
+            run_id=run_id,
+            is_online=config.wandb.mode == "online" if config.wandb.mode else bool(config.wandb.project),
+            settings=to_table(config),
+            command=list(map(without_secrets, command)),
+            changes=list(map(without_secrets, changes)),
+        )
+
+
+def load(info: RunInfo) -> None:
+    """Tell wandb where to keep its files, and import it."""
+    sys.argv = info.command  # wandb shows it as the run's command
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.pop("WANDB_SERVICE", None)  # that of a program that calls Lockstep and uses wandb itself
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):  # an offline record points to the copies of the tables in these
+        os.environ[name] = str(info.folder / "wandb")
+    # A socket's path has about 100 bytes at most. With a longer one wandb turns to /tmp, so it gets a short name.
+    os.environ["TMPDIR"] = f"/proc/{os.getpid()}/fd/{os.open(tempfile.gettempdir(), os.O_RDONLY)}"
+    import wandb  # noqa: F401
+
+
+def start(info: RunInfo, timeout: float) -> str | None:
+    """Open the run. Return wandb's complaint if the user must put something right, such as a key."""
+    import wandb
+
+    settings = wandb.Settings(
+        console="off",
+        quiet=True,
+        silent=not info.is_online,
+        init_timeout=timeout,
+        program=info.command[0],
+        x_stats_pid=info.driver,
+        stop_fn=lambda: os.kill(info.driver, signal.SIGINT),  # the Stop button on the run's page
     )
-
     try:
-        connection.send(None)
-        run = WandbRun(request, parent)
-        connection.send(None)
-        while isinstance(message := connection.recv(), dict):
-            run.log(message)
-        run.finish(exit_code=message)
-    except Exception as error:
-        return Failure(" ".join(str(error).split()) or type(error).__name__, is_mistake(error))
+        run = wandb.init(
+            id=info.run_id,
+            name=info.folder.name,
+            project=info.settings["wandb"].get("project") or "lockstep",
+            entity=info.settings["wandb"].get("entity"),
+            mode="online" if info.is_online else "offline",
+            dir=info.folder,
+            config=info.settings,
+            allow_val_change=True,
+            resume="allow" if info.is_online else None,
+            save_code=False,  # a script or its diff may hold a reward's key
+            settings=settings,
+        )
+    except wandb.Error as error:
+        is_mistake = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)
+        if is_mistake or REFUSED_KEY.search(str(error)):
+            return " ".join(str(error).split())
+        raise
+    for group, axis in AXES.items():
+        run.define_metric(axis)
+        run.define_metric(f"{group}/*", step_metric=axis)
+    if info.changes:
+        run.summary["changes"] = info.changes
     return None
 
 
-def _exit_with(parent: int, scratch: Scratch) -> None:
-    """Ends this process when the run's has died. wandb's service in turn exits with this one."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    scratch.remove()
-    os._exit(1)
+def next_step() -> int:
+    """The first step that wandb lacks."""
+    return _open_run().step
 
 
-if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])), int(sys.argv[2]))
+def log(metrics: dict[str, float], tables: dict[str, Path]) -> None:
+    """Send a step, and a table from each file of samples."""
+    import wandb
+
+    run = _open_run()
+    step = int(metrics["step"])
+    for name, path in tables.items():
+        if rows := table_rows(path, step):
+            table = wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
+            try:
+                run.log({name: table}, step, commit=False)
+            except wandb.Error as error:  # a table needs the server at once, whereas metrics can wait for it
+                wandb.termwarn(f"The table {name} of step {step} was not sent: {error}")
+    run.log({key: value for key, value in metrics.items() if key != "step"}, step, commit=True)
+
+
+def finish(exit_code: int) -> None:
+    import wandb
+
+    _open_run().finish(exit_code=exit_code)
+    wandb.teardown()
+
+
+def _open_run() -> Any:
+    """The run that `start` opened. A worker that replaces a dead one has none."""
+    import wandb
+
+    if wandb.run is None:
+        raise ChildProcessError("its process ended")
+    return wandb.run

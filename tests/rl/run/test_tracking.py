@@ -33,6 +33,7 @@ from tests.runs import (
     write_jsonl,
 )
 
+WRITER = "lockstep.rl.pool.worker"
 RUN_ID = "0a1b2c3d"
 GROUP_SIZE = 6
 NUM_GROUPS = 8
@@ -51,7 +52,7 @@ def server(monkeypatch):
         monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server
-    wait_until(lambda: not processes("lockstep.rl.run.tracking.writer"))
+    wait_until(lambda: not processes(WRITER))
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +65,7 @@ def leftovers(server, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", None)
 
     def find():
-        return [*outside.rglob("*"), *tmp_path.glob("run/wandb/tmp")]
+        return list(outside.rglob("*"))
 
     yield find
     assert find() == []
@@ -275,15 +276,15 @@ def test_a_server_that_comes_back_gets_the_steps_that_it_missed(online, server, 
     [
         ("wandb-core", signal.SIGKILL),
         pytest.param("wandb-core", signal.SIGSTOP, marks=pytest.mark.slow),
-        ("lockstep.rl.run.tracking.writer", signal.SIGKILL),
+        (WRITER, signal.SIGKILL),
     ],
 )
 def test_a_killed_or_frozen_wandb_process_loses_no_step(online, warnings, monkeypatch, victim, how):
     monkeypatch.setattr(tracking, "UPLOAD_TIMEOUT", 0.3)
     with wandb_record(online, RUN_ID, []) as log:
         log_steps(log, online, [0])
-        started = processes("wandb-core") + processes("lockstep.rl.run.tracking.writer")
-        processes(victim)[0].send_signal(how)
+        started = processes("wandb-core") + processes(WRITER)
+        processes(victim)[-1].send_signal(how)
         log_steps(log, online, [1, 2])
     assert len(warnings) == 1 and "wandb sync" in warnings[0]
     assert wandb_history(latest_record(online)) == history(online)
@@ -308,7 +309,7 @@ def test_a_missing_or_refused_key_is_an_error_before_training(online, server, mo
 def test_sigterm_to_every_process_closes_the_record_at_once_and_a_resume_fills_it_in(offline, warnings):
     with pytest.raises(Terminated), wandb_record(offline, RUN_ID, []) as log:
         log_steps(log, offline, range(3))
-        started = processes("wandb-core") + processes("lockstep.rl.run.tracking.writer")
+        started = processes("wandb-core") + processes(WRITER)
         for process in started:
             process.terminate()
         start = time.monotonic()
@@ -380,5 +381,5 @@ def test_a_killed_run_takes_its_wandb_processes_and_their_files_with_it(offline,
         assert leftovers()
         started = psutil.Process(run.pid).children(recursive=True)
         run.kill()
-    assert len(started) >= 2
+    assert len(started) >= 3
     wait_until(lambda: not any(map(is_running, started)), timeout=15)
