@@ -3,19 +3,27 @@
 Megatron's CPU patches are for a whole process, and SGLang kills the process that started it when it fails.
 """
 
+import asyncio
 import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from functools import partial
 from itertools import count
 
 import psutil
 import torch
+from ray import cloudpickle
 
 from lockstep.launch.cluster.cleanup import end_with_descendants
-from lockstep.rl.config import MtpConfig, TrainerConfig
+from lockstep.launch.cluster.sampler_pool import SamplerPool
+from lockstep.rl.config import MtpConfig, SamplingConfig, TrainerConfig
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.policy import Policy
 from lockstep.rl.protocols import TrainerState
+from lockstep.rl.task.model import PolicyModel
+from lockstep.rollout import server as server_module
+from lockstep.rollout.actor import start_server
 from lockstep.trainer.actor import start_trainer
 from lockstep.trainer.rendezvous import open_rendezvous
 
@@ -37,8 +45,11 @@ def _replace(key, factory, args):
     _create(key, factory, args)
 
 
-def _apply(key, function, args):
-    return getattr(_objects[key], function)(*args) if isinstance(function, str) else function(_objects[key], *args)
+def _apply(key, pickled_call):
+    function, args, kwargs = cloudpickle.loads(pickled_call)
+    target = _objects[key]
+    bound = getattr(target, function) if isinstance(function, str) else partial(function, target)
+    return bound(*args, **kwargs)
 
 
 class Host:
@@ -63,16 +74,18 @@ class Host:
 
 
 class Proxy:
+    """An object in a host, with its methods."""
+
     def __init__(self, host, key):
         self.host = host
         self.key = key
 
-    def apply(self, function, *args):
-        """Call `function(object, *args)` in the host."""
-        return self.host.run(_apply, self.key, function, args)
+    def apply(self, function, *args, **kwargs):
+        """Call `function(object, ...)` in the host. The call is pickled as Ray does it, so a loss may be a lambda."""
+        return self.host.run(_apply, self.key, cloudpickle.dumps((function, args, kwargs)))
 
     def __getattr__(self, method):
-        return lambda *args: self.apply(method, *args)
+        return partial(self.apply, method)
 
 
 class Hosts:
@@ -112,3 +125,51 @@ def set_adapter(trainer, spec, adapter):
     trainer.load_state(
         TrainerState(FlatTensors.of(adapter, torch.float32)).renamed(Checkpoint(spec.folder).names.to_megatron)
     )
+
+
+def make_server(host, spec, device, config, context):
+    """Start a `SamplerServer`. It outlives the samplers and policies that use it, one after another."""
+    return host.create(_start_server, spec, config, context, device.type)
+
+
+def _start_server(spec, config, context, device):
+    server_module.HEARTBEAT_SECONDS = 0.02  # a host takes one call at a time, so `wake` cannot end an exchange
+    return start_server(spec, config, context, TIMEOUT / 2, device)
+
+
+def run_on_engine(server, function, *args):
+    """In the host, await `function(server, *args)` on the engine's event loop, which stands still between calls."""
+    try:
+        return server.sampler.loop.run_until_complete(function(server, *args))
+    finally:
+        server.sampler.engine.outbox.flush()
+
+
+class HostedActor:
+    """What a `SamplerPool` needs of an `ActorGroup`, for a hosted server."""
+
+    def __init__(self, server):
+        self.server = server
+        self.calls = ThreadPoolExecutor(1)
+
+    def submit(self, method, *args):
+        return self.calls.submit(self.server.apply, run_on_engine, method, *args)
+
+    async def result_async(self, call, *_):
+        return await asyncio.wrap_future(call)
+
+    def replace(self, error):
+        raise error
+
+
+def as_sampler(server):
+    """Return a hosted server as an `rl.protocols.Sampler`, for use on one event loop."""
+    return SamplerPool([HostedActor(server)], TIMEOUT, ThreadPoolExecutor(1))
+
+
+def make_policy(spec, trainer, server, adapter=None, speculates=False, max_staleness=0, **sampling):
+    """Return a `Policy` at version 0 of the adapter, or of a fresh one. Closing it leaves the engines running."""
+    model = PolicyModel(Checkpoint(spec.folder), spec.adapter, adapter or {})
+    policy = Policy(model, trainer, as_sampler(server), SamplingConfig(**sampling), speculates, max_staleness)
+    policy.reset()
+    return policy
