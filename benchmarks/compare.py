@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py --json FILE
 
-It needs an idle card of 80 GB or more, and 40 GB in the work folder. docs/speed.md describes the work and the JSON.
+It needs an idle card of 80 GB or more, and 40 GB in the work folder. benchmarks/README.md describes the JSON.
 """
 
 import ast

@@ -37,7 +37,7 @@ nine in the morning and closes at six in the evening. It is a small brick buildi
 there for more than a hundred years."
 '''
 
-MAX_BITS_PER_BYTE = 1.3  # docs/verify.md has the measurements on both sides of it
+MAX_BITS_PER_BYTE = 1.3  # benchmarks/README.md has the measurements on both sides of it
 MIN_JUDGED_BYTES = 200  # any model is unsure of a text's first words
 
 
