@@ -15,8 +15,17 @@ start = cluster._init
 cluster._init = lambda **options: start(num_gpus=2, **options)
 with mock.patch("os.cpu_count", lambda: 96), mock.patch("multiprocessing.cpu_count", lambda: 96), cluster.ray_cluster():
     import ray
-    from lockstep.launch.cluster.actor_group import ActorGroup, reserve
+    from lockstep.launch.cluster.actor_group import ActorGroup
+    from lockstep.launch.cluster.actors import wait_for
+    from lockstep.launch.cluster.reservation import reserve
     from lockstep.rl.config import Config, RolloutConfig, TrainerConfig
+
+    def start_group(reservation):
+        slots = reservation.placement.trainer + reservation.placement.replicas
+        group = ActorGroup(reservation, "worker", slots, spec=None, factories=None)
+        group.create_actors()
+        return group
+
     found = {"cpus": ray.cluster_resources()["CPU"]}
     for name, config in dict(
         apart=Config(), shared=Config(trainer=TrainerConfig(dp=2), rollout=RolloutConfig(tp=2)),
@@ -24,11 +33,11 @@ with mock.patch("os.cpu_count", lambda: 96), mock.patch("multiprocessing.cpu_cou
     ).items():
         began = time.monotonic()
         try:
-            with reserve(config, None, True) as site:
-                crew = ActorGroup(site, "worker", site.placement.trainer + site.placement.replicas, None)
-                crew.hire()
-                found[name] = [crew.run(rank, os.getenv, "CUDA_VISIBLE_DEVICES") for rank in range(len(crew.actors))]
-                crew.dismiss()
+            with reserve(config, with_trainer=True) as reservation:
+                group = start_group(reservation)
+                ranks = range(len(group.slots))
+                found[name] = [group.run_on(rank, os.getenv, "CUDA_VISIBLE_DEVICES") for rank in ranks]
+                group.stop()
         except ValueError as error:
             found[name] = [str(error), time.monotonic() - began]
 
@@ -39,17 +48,17 @@ with mock.patch("os.cpu_count", lambda: 96), mock.patch("multiprocessing.cpu_cou
         time.sleep(1)
         os._exit(1)
 
-    with reserve(Config(), None, True) as site:
-        crew = ActorGroup(site, "worker", site.placement.trainer + site.placement.replicas, None)
-        crew.hire()
-        found["litter"] = crew.run(0, tempfile.mkdtemp)
+    with reserve(Config(), with_trainer=True) as reservation:
+        group = start_group(reservation)
+        found["litter"] = group.run_on(0, tempfile.mkdtemp)
         cases = [("fails", [fail, int], 60), ("hangs", [lambda: time.sleep(2)], 0.2), ("dies", [fail, die], 60)]
         for name, works, timeout in cases:
             try:
-                crew.wait([actor.run.remote(work) for actor, work in zip(crew.actors, works)], "a step", timeout)
+                calls = [actor.run.remote(work) for actor, work in zip(group._actors, works)]
+                wait_for(calls, "worker", "a step", timeout)
             except RuntimeError as error:
                 found[name] = type(error).__name__
-        crew.dismiss()
+        group.stop()
     deadline = time.monotonic() + 20
     while os.path.exists(found["litter"]) and time.monotonic() < deadline:
         time.sleep(0.1)
