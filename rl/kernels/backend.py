@@ -5,7 +5,7 @@ outputs are bf16 unless said otherwise, arithmetic is fp32, and a result is roun
 different orders, so each equals itself, not the other. `reference` has the formulas.
 
 On a GPU no function waits for the device or sizes a tensor by another's contents: all can be captured in a graph.
-Head counts and widths come from the arguments, so a tensor-parallel rank passes its own share.
+Head counts and widths come from the arguments, so a tensor-parallel rank passes its own shard.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,10 @@ class Backend(Protocol):
     def project(
         self, x: Tensor, blocks: Sequence[Weight], a: Tensor, scale: Tensor, b: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`matmul` with a weight given as runs of its rows and with `low_rank = (h, b)`, and `h = x @ a.T * scale`."""
+        """Compute `h = x @ a.T * scale` and then `matmul` with `low_rank = (h, b)`. Return the output and `h`.
+
+        `blocks` are consecutive runs of the weight's rows.
+        """
 
     def grouped_matmul(
         self,
@@ -65,16 +68,19 @@ class Backend(Protocol):
     def add_and_norm(self, x: Tensor, update: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """`x + update`, correctly rounded as torch's is, and the `rms_norm` of that, to the same bits."""
 
-    def swiglu(self, gate_up: Tensor) -> Tensor: ...
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        """`silu(gate) * up`, for the two halves of each row."""
 
-    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor: ...
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """`x * sigmoid(gate)`."""
 
     def split_heads(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences, keys: Tensor, values: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Store each row's key and value in [slots, groups, dim] pools; return its queries and their gates."""
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor: ...
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
+        """Causal softmax attention of [rows, heads, dim] queries over the pools that `split_heads` has filled."""
 
     def causal_conv(
         self, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor
@@ -114,15 +120,15 @@ class Backend(Protocol):
     def split_heads_gradient(
         self, grads: Sequence[Tensor], qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences
     ) -> Tensor:
-        """From the gradients of the queries, the gates, the keys and the values of whole sequences."""
+        """The gradient of `qkv`, from those of the queries, the gates, the keys and the values of whole sequences."""
 
-    def logprob_slopes(self, logits: Tensor, temperature: float, tokens: Tensor, logprobs: Tensor) -> Tensor:
+    def logprob_gradients(self, logits: Tensor, temperature: float, tokens: Tensor, logprobs: Tensor) -> Tensor:
         """The gradient of each row's logprob for `logits / temperature`, in bf16. It may overwrite `logits`."""
 
     def rms_norm_gradients(
         self, grad: Tensor, x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None
     ) -> list[Tensor]:
-        """For `x`, and for `gate` if there is one."""
+        """The gradient of `x`, and that of `gate` if there is one."""
 
     def causal_conv_gradient(
         self, grad: Tensor, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences
@@ -137,7 +143,7 @@ class Backend(Protocol):
     def attention_gradients(
         self, grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences
     ) -> list[Tensor]:
-        """For the queries, the keys and the values of whole sequences, for which `attention` gave `out`."""
+        """The gradients of the queries, keys and values of whole sequences, for which `attention` gave `out`."""
 
     def differentiable_delta_rule(
         self, queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences

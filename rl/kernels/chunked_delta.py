@@ -13,13 +13,15 @@ CHUNK = 64
 def chunked_delta_rule(
     queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences
 ) -> Tensor:
-    """Equal to `reference.delta_rule` up to rounding. The n-th chunks of all sequences are computed together."""
+    """Compute `reference.delta_rule`, up to rounding. One round computes the n-th chunks of all sequences together."""
     size = min(CHUNK, sequences.max_rows)
     rows, counts = _chunk_rows(sequences, size)
-    queries, keys = (t.repeat_interleave(values.shape[1] // t.shape[1], 1) for t in (queries, keys))
+    values_per_key = values.shape[1] // keys.shape[1]
+    queries = queries.repeat_interleave(values_per_key, 1)
+    keys = keys.repeat_interleave(values_per_key, 1)
 
     def chunks(x: Tensor) -> tuple[Tensor, ...]:
-        """[rows, heads, dim] as rounds of [chunks, heads, size, dim]. A row of zeros leaves the state alone."""
+        """Split [rows, heads, dim] into rounds of [chunks, heads, size, dim]. Padding is zeros: no change of state."""
         padded = F.pad(widen(x), (0, 0, 0, 0, 0, 1))
         return padded.index_select(0, rows).unflatten(0, (-1, size)).transpose(1, 2).split(counts)
 
@@ -27,17 +29,20 @@ def chunked_delta_rule(
     state = widen(values.new_zeros(counts[0], *values.shape[1:], keys.shape[2]))
     outputs = []
     operands = (queries, keys, values, log_decay[..., None], beta[..., None])
-    for q, k, v, g, b in zip(*map(chunks, operands), strict=True):
-        state = state[: len(q)]
-        g = g.cumsum(2)
-        decay = (g - g.mT).masked_fill(future, -torch.inf).exp()
-        wanted = b * (v - g.exp() * (k @ state.mT))
-        writes = torch.linalg.solve_triangular(b * (k @ k.mT) * decay, wanted, upper=False, unitriangular=True)
-        outputs.append(g.exp() * (q @ state.mT) + (q @ k.mT * decay) @ writes)
-        last = g[:, :, -1:]
-        state = last.exp() * state + (writes * (last - g).exp()).mT @ k
+    for q, k, v, chunk_log_decay, chunk_beta in zip(*map(chunks, operands), strict=True):
+        state = state[: len(q)]  # the sequences that have ended are the last ones
+        cumulative = chunk_log_decay.cumsum(2)  # the log of the decay since the chunk's start
+        decay = (cumulative - cumulative.mT).masked_fill(future, -torch.inf).exp()  # from each token to each later one
+        # A token's write depends on the chunk's earlier writes, which makes a triangular system.
+        errors = chunk_beta * (v - cumulative.exp() * (k @ state.mT))
+        couplings = chunk_beta * (k @ k.mT) * decay
+        writes = torch.linalg.solve_triangular(couplings, errors, upper=False, unitriangular=True)
+        outputs.append(cumulative.exp() * (q @ state.mT) + (q @ k.mT * decay) @ writes)
+        total = cumulative[:, :, -1:]
+        state = total.exp() * state + (writes * (total - cumulative).exp()).mT @ k
     in_order = rows.argsort(stable=True)[: len(values)]
-    return torch.cat(outputs).transpose(1, 2).flatten(0, 1).index_select(0, in_order) * keys.shape[2] ** -0.5
+    out = torch.cat(outputs).transpose(1, 2).flatten(0, 1).index_select(0, in_order)
+    return out * keys.shape[2] ** -0.5
 
 
 def _chunk_rows(sequences: Sequences, size: int) -> tuple[Tensor, list[int]]:

@@ -17,7 +17,7 @@ from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 LOGITS_CHUNK = 1024
 
 
-class _Exact(torch.autograd.Function):
+class _KernelFunction(torch.autograd.Function):
     """Takes its value from `kernel(*inputs)` and its gradients from `gradients(grads, *inputs)`."""
 
     @staticmethod
@@ -31,43 +31,57 @@ class _Exact(torch.autograd.Function):
         return None, None, *ctx.gradients(grads, *ctx.saved_tensors)
 
 
-def _apply(kernel: Callable[..., Any], gradients: Callable[..., list[Tensor]], *inputs: Tensor) -> Any:
-    return _Exact.apply(kernel, gradients, *inputs) if torch.is_grad_enabled() else kernel(*inputs)
+def _run(*inputs: Tensor, kernel: Callable[..., Any], gradients: Callable[..., list[Tensor]]) -> Any:
+    """Run a kernel on the inputs, as a step of autograd if gradients are wanted."""
+    if torch.is_grad_enabled():
+        return _KernelFunction.apply(kernel, gradients, *inputs)
+    return kernel(*inputs)
 
 
-def _exact(kernel: Callable[..., Any], formula: Callable[..., Any], *inputs: Tensor) -> Any:
-    """With the gradients of `formula`, the same function rounded another way."""
-    return _apply(kernel, partial(reference.gradients, formula), *inputs)
+def _gradients_of(formula: Callable[..., Any]) -> Callable[..., list[Tensor]]:
+    """Take a kernel's gradients from `formula`, the same function in plain torch and so rounded another way."""
+    return partial(reference.gradients, formula)
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
     backend = for_device(x.device)
-    return _apply(
-        lambda x, *gate: backend.rms_norm(x, gain, eps, *gate),
-        lambda grads, x, *gate: backend.rms_norm_gradients(grads[0], x, gain, eps, *gate),
-        *([x] if gate is None else [x, gate]),
+    inputs = [x] if gate is None else [x, gate]
+    return _run(
+        *inputs,
+        kernel=lambda x, gate=None: backend.rms_norm(x, gain, eps, gate),
+        gradients=lambda grads, x, gate=None: backend.rms_norm_gradients(grads[0], x, gain, eps, gate),
     )
 
 
 def add_and_norm(x: Tensor, update: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """`x + update` and its `rms_norm`, which take one launch where no gradient is wanted."""
+    """Compute `x + update` and its `rms_norm`, in one launch if no gradient is wanted."""
     if torch.is_grad_enabled():
-        return (total := x + update), rms_norm(total, gain, eps)
+        total = x + update
+        return total, rms_norm(total, gain, eps)
     return for_device(x.device).add_and_norm(x, update, gain, eps)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     backend = for_device(x.device)
-    return _apply(backend.sigmoid_gate, lambda grads, *both: backend.sigmoid_gate_gradients(grads[0], *both), x, gate)
+    return _run(
+        x,
+        gate,
+        kernel=backend.sigmoid_gate,
+        gradients=lambda grads, x, gate: backend.sigmoid_gate_gradients(grads[0], x, gate),
+    )
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     backend = for_device(gate_up.device)
-    return _apply(backend.swiglu, lambda grads, x: [backend.swiglu_gradient(grads[0], x)], gate_up)
+    return _run(
+        gate_up,
+        kernel=backend.swiglu,
+        gradients=lambda grads, gate_up: [backend.swiglu_gradient(grads[0], gate_up)],
+    )
 
 
 class _Attention(torch.autograd.Function):
-    """Its gradients need its output too, which a gate or an adapter after it keeps anyway."""
+    """Attention, which saves its output for the backward pass too. A gate or an adapter after it keeps that anyway."""
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
@@ -79,7 +93,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, out = ctx.saved_tensors
-        return *for_device(grad.device).attention_gradients(grad, queries, keys, values, out, ctx.sequences), None
+        grads = for_device(grad.device).attention_gradients(grad, queries, keys, values, out, ctx.sequences)
+        return *grads, None
 
 
 def attention(
@@ -89,34 +104,43 @@ def attention(
     backend = for_device(qkv.device)
 
     def split(qkv: Tensor) -> tuple[Tensor, ...]:
-        keys, values = pool or (qkv.new_empty(len(qkv), heads.num_groups, heads.dim) for _ in range(2))
-        return *backend.split_heads(qkv, heads, rotation, sequences, keys, values), keys, values
+        if pool:
+            keys, values = pool
+        else:
+            keys = qkv.new_empty(len(qkv), heads.num_groups, heads.dim)
+            values = qkv.new_empty(len(qkv), heads.num_groups, heads.dim)
+        queries, gates = backend.split_heads(qkv, heads, rotation, sequences, keys, values)
+        return queries, gates, keys, values
 
-    queries, gates, keys, values = _apply(
-        split, lambda grads, qkv: [backend.split_heads_gradient(grads, qkv, heads, rotation, sequences)], qkv
+    queries, gates, keys, values = _run(
+        qkv,
+        kernel=split,
+        gradients=lambda grads, qkv: [backend.split_heads_gradient(grads, qkv, heads, rotation, sequences)],
     )
-    mixed = _Attention.apply(queries, keys, values, sequences).flatten(1)
-    return sigmoid_gate(mixed, gates.flatten(1)) if heads.gated else mixed
+    attended = _Attention.apply(queries, keys, values, sequences).flatten(1)
+    return sigmoid_gate(attended, gates.flatten(1)) if heads.gated else attended
 
 
 def causal_conv(
     x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor | None = None
 ) -> Tensor:
     backend = for_device(x.device)
-    history = x.new_empty(1, len(taps), taps.shape[1] - 1) if pool is None else pool
-    return _apply(
-        lambda x: backend.causal_conv(x, taps, num_key_heads, key_dim, sequences, history),
-        lambda grads, x: [backend.causal_conv_gradient(grads[0], x, taps, num_key_heads, key_dim, sequences)],
+    if pool is None:  # the kernel reads only its shape
+        num_channels, num_taps = taps.shape
+        pool = x.new_empty(1, num_channels, num_taps - 1)
+    return _run(
         x,
+        kernel=lambda x: backend.causal_conv(x, taps, num_key_heads, key_dim, sequences, pool),
+        gradients=lambda grads, x: [backend.causal_conv_gradient(grads[0], x, taps, num_key_heads, key_dim, sequences)],
     )
 
 
 def delta_gates(beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
     backend = for_device(beta_alpha.device)
-    return _apply(
-        lambda x: backend.delta_gates(x, a_log, dt_bias),
-        lambda grads, x: [backend.delta_gates_gradient(grads, x, a_log, dt_bias)],
+    return _run(
         beta_alpha,
+        kernel=lambda x: backend.delta_gates(x, a_log, dt_bias),
+        gradients=lambda grads, x: [backend.delta_gates_gradient(grads, x, a_log, dt_bias)],
     )
 
 
@@ -133,7 +157,11 @@ def delta_rule(
     num_heads = beta.shape[1]
     key_width = num_key_heads * key_dim
     value_width = qkv.shape[1] - 2 * key_width
-    states = beta.new_empty(1, num_heads, value_width // num_heads, key_dim) if pool is None else pool
+    if pool is None:  # the kernel reads only its shape
+        pool = beta.new_empty(1, num_heads, value_width // num_heads, key_dim)
+
+    def kernel(qkv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        return backend.delta_rule(qkv, log_decay, beta, num_key_heads, sequences, pool)
 
     def formula(qkv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         q, k, v = qkv.split([key_width, key_width, value_width], 1)
@@ -142,19 +170,20 @@ def delta_rule(
         v = v.unflatten(1, (num_heads, -1))
         return backend.differentiable_delta_rule(q, k, v, log_decay, beta, sequences).flatten(1)
 
-    return _exact(
-        lambda qkv, g, b: backend.delta_rule(qkv, g, b, num_key_heads, sequences, states), formula, qkv, log_decay, beta
-    )
+    return _run(qkv, log_decay, beta, kernel=kernel, gradients=_gradients_of(formula))
 
 
 def route(x: Tensor, router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """Each row's experts and their weights. The logits are not rounded to bf16, which would only make ties."""
-    choices, weights = for_device(x.device).route(logits(x.detach(), router), top_k)
-    return choices, _exact(lambda x: weights, lambda x: reference.route_weights(x, router, choices), x)
+    """Choose each row's experts and their weights. The logits stay in fp32: rounding them would only make ties."""
+    router_logits = logits(x.detach(), router)
+    choices, weights = for_device(x.device).route(router_logits, top_k)
+    formula = partial(reference.route_weights, router=router, choices=choices)
+    return choices, _run(x, kernel=lambda x: weights, gradients=_gradients_of(formula))
 
 
 def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
-    return _exact(for_device(routed.device).combine, reference.combine, routed, weights, shared, shared_gate)
+    kernel = for_device(routed.device).combine
+    return _run(routed, weights, shared, shared_gate, kernel=kernel, gradients=_gradients_of(reference.combine))
 
 
 def logits(hidden: Tensor, head: Tensor) -> Tensor:
@@ -164,53 +193,64 @@ def logits(hidden: Tensor, head: Tensor) -> Tensor:
     return out
 
 
-class _OfLogits(torch.autograd.Function):
-    """One number per row of logits, so its gradient is one vector, worked out while the row's logits exist.
+class _LogitsStatistic(torch.autograd.Function):
+    """Reduces each row's logits to one number, a chunk of rows at a time.
 
-    `measure(logits, rows, with_slopes)` gives the numbers and, if asked, their gradients for `logits / temperature`.
+    A number's gradient for the hidden state is one vector. It is computed in the forward pass, while the row's logits
+    exist. `measure(logits, rows, with_gradient)` gives the numbers and, if asked, their gradients for
+    `logits / temperature`.
     """
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, measure: Callable[..., Any], temperature: float, chunk: int
     ) -> Tensor:
+        with_gradient = ctx.needs_input_grad[0]
         values = []
-        slopes = []
-        for rows in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
-            value, slope = measure(logits(hidden[rows], head), rows, ctx.needs_input_grad[0])
+        grads_hidden = []
+        for start in range(0, len(hidden), chunk):
+            rows = slice(start, start + chunk)
+            value, grad_logits = measure(logits(hidden[rows], head), rows, with_gradient)
             values.append(value)
-            if slope is not None:
-                slopes.append(for_device(hidden.device).mm(slope, head, torch.float32) / temperature)
-            del slope
-        if slopes:
-            ctx.save_for_backward(torch.cat(slopes))
+            if grad_logits is not None:
+                grads_hidden.append(for_device(hidden.device).mm(grad_logits, head, torch.float32) / temperature)
+            del grad_logits  # before the next chunk's logits are allocated
+        if grads_hidden:
+            ctx.save_for_backward(torch.cat(grads_hidden))
         return torch.cat(values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad[:, None] * ctx.saved_tensors[0], None, None, None, None
+        (grad_hidden,) = ctx.saved_tensors
+        return grad[:, None] * grad_hidden, None, None, None, None
 
 
 def token_logprobs(
     hidden: Tensor, head: Tensor, tokens: Tensor, temperature: float, chunk: int = LOGITS_CHUNK
 ) -> Tensor:
-    """The fp32 logprob of each row's token. No more than `chunk` rows of logits exist at a time."""
+    """Compute the fp32 logprob of each row's token. No more than `chunk` rows of logits exist at a time."""
     backend = for_device(hidden.device)
 
-    def measure(scores: Tensor, rows: slice, with_slopes: bool) -> tuple[Tensor, Tensor | None]:
-        logprobs = backend.token_logprobs(scores, scores.new_full((len(scores),), temperature), tokens[rows])
-        return logprobs, backend.logprob_slopes(scores, temperature, tokens[rows], logprobs) if with_slopes else None
+    def measure(scores: Tensor, rows: slice, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+        temperatures = scores.new_full((len(scores),), temperature)
+        logprobs = backend.token_logprobs(scores, temperatures, tokens[rows])
+        if not with_gradient:
+            return logprobs, None
+        return logprobs, backend.logprob_gradients(scores, temperature, tokens[rows], logprobs)
 
-    return _OfLogits.apply(hidden, head, measure, temperature, chunk)
+    return _LogitsStatistic.apply(hidden, head, measure, temperature, chunk)
 
 
 def entropies(hidden: Tensor, head: Tensor, temperature: float) -> Tensor:
-    """Of each row's distribution, in fp32. The sampler has no counterpart, so this need not be invariant."""
+    """Compute the fp32 entropy of each row's distribution. The sampler has none, so this need not be invariant."""
 
-    def measure(scores: Tensor, rows: slice, with_slopes: bool) -> tuple[Tensor, Tensor | None]:
+    def measure(scores: Tensor, rows: slice, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
         logprobs = scores.div_(temperature).log_softmax(1)
         probabilities = torch.exp(logprobs, out=scores)
         entropy = -(probabilities * logprobs).sum(1)
-        return entropy, logprobs.add_(entropy[:, None]).mul_(probabilities).neg_().bfloat16() if with_slopes else None
+        if not with_gradient:
+            return entropy, None
+        gradient = logprobs.add_(entropy[:, None]).mul_(probabilities).neg_()  # -p * (log p + entropy), in place
+        return entropy, gradient.bfloat16()
 
-    return _OfLogits.apply(hidden, head, measure, temperature, LOGITS_CHUNK // 2)
+    return _LogitsStatistic.apply(hidden, head, measure, temperature, LOGITS_CHUNK // 2)

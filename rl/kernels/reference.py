@@ -22,10 +22,12 @@ MIX_2 = 0x94D049BB133111EB
 
 
 def widen(x: Tensor) -> Tensor:
+    """Convert to fp32, unless the tensor is fp64."""
     return x if x.dtype == torch.float64 else x.float()
 
 
 def gradients(formula: Callable[..., Any], grads: Sequence[Tensor], *inputs: Tensor) -> list[Tensor]:
+    """Backpropagate `grads` through `formula(*inputs)`, and return the inputs' gradients."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     with torch.enable_grad():
         outputs = formula(*leaves)
@@ -34,7 +36,8 @@ def gradients(formula: Callable[..., Any], grads: Sequence[Tensor], *inputs: Ten
 
 def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     groups = codes.unflatten(-1, (scales.shape[-1], -1)).float()
-    return ((groups - zeros[..., None].float()) * scales[..., None].float()).bfloat16().flatten(-2).contiguous()
+    values = (groups - zeros[..., None].float()) * scales[..., None].float()
+    return values.bfloat16().flatten(-2).contiguous()
 
 
 def expand(weight: Int4) -> Tensor:
@@ -59,17 +62,20 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 
 
 def route_weights(x: Tensor, router: Tensor, choices: Tensor) -> Tensor:
-    return (widen(x) @ router.to(widen(x).dtype).T).gather(1, choices).softmax(1)
+    x = widen(x)
+    logits = x @ router.to(x.dtype).T
+    return logits.gather(1, choices).softmax(1)
 
 
 def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
-    return (routed.unflatten(0, weights.shape) * widen(weights)[..., None]).sum(1) + sigmoid_gate(shared, shared_gate)
+    weighted = routed.unflatten(0, weights.shape) * widen(weights)[..., None]
+    return weighted.sum(1) + sigmoid_gate(shared, shared_gate)
 
 
 def split_heads(qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences) -> tuple[Tensor, ...]:
     """Queries, gates, keys and values, each [rows, heads, dim]."""
     grouped = widen(qkv).unflatten(1, (heads.num_groups, -1, heads.dim))
-    queries, gates, keys, values = (t.flatten(1, 2) for t in grouped.split(heads.sections, 2))
+    queries, gates, keys, values = (section.flatten(1, 2) for section in grouped.split(heads.sections, 2))
     angles = (sequences.positions[:, None, None].float() * rotation.frequencies).to(grouped.dtype)
     cos = angles.cos()
     sin = angles.sin()
@@ -84,10 +90,13 @@ def split_heads(qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequen
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
-    pieces = (widen(t).transpose(0, 1)[None].split(sequences.lengths(), 2) for t in (queries, keys, values))
+    def by_sequence(x: Tensor) -> Sequence[Tensor]:
+        """Split [rows, heads, dim] into [1, heads, rows, dim] for each sequence."""
+        return widen(x).transpose(0, 1)[None].split(sequences.lengths(), 2)
+
     outputs = [
         F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        for q, k, v in zip(*pieces, strict=True)
+        for q, k, v in zip(by_sequence(queries), by_sequence(keys), by_sequence(values), strict=True)
     ]
     return torch.cat(outputs, 2)[0].transpose(0, 1)
 
@@ -99,8 +108,8 @@ def causal_conv(x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, seque
     for back in range(1, width):
         earlier = F.pad(x, (0, 0, back, 0))[: len(x)]
         total = total + earlier * (sequences.positions >= back)[:, None] * taps[:, -1 - back]
-    num_unit = 2 * num_key_heads * key_dim
-    queries_keys, values = F.silu(total).split([num_unit, x.shape[1] - num_unit], 1)
+    num_unit_channels = 2 * num_key_heads * key_dim
+    queries_keys, values = F.silu(total).split([num_unit_channels, x.shape[1] - num_unit_channels], 1)
     heads = queries_keys.unflatten(1, (-1, key_dim))
     heads = heads * (heads.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt()
     return torch.cat([heads.flatten(1), values], 1)
@@ -114,13 +123,17 @@ def delta_gates(beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Ten
 def delta_rule(
     queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences
 ) -> Tensor:
-    """Operands are [rows, heads, dim]; each key head serves consecutive value heads."""
+    """The gated delta rule on [rows, heads, dim] operands. Each key head serves consecutive value heads."""
     values = widen(values)
+    values_per_key = values.shape[1] // keys.shape[1]
+    queries = widen(queries).repeat_interleave(values_per_key, 1)
+    keys = widen(keys).repeat_interleave(values_per_key, 1)
+    state = values.new_zeros(*values.shape[1:], keys.shape[2])
     outputs = []
-    queries, keys = (widen(t).repeat_interleave(values.shape[1] // t.shape[1], 1) for t in (queries, keys))
-    state = empty = values.new_zeros(*values.shape[1:], keys.shape[2])
     for row, position in enumerate(sequences.positions.tolist()):
-        state = (state if position else empty) * log_decay[row].exp()[:, None, None]
+        if position == 0:
+            state = torch.zeros_like(state)
+        state = state * log_decay[row].exp()[:, None, None]
         error = values[row] - (state * keys[row, :, None]).sum(-1)
         state = state + (error * beta[row, :, None])[..., None] * keys[row, :, None]
         outputs.append((state * queries[row, :, None]).sum(-1))

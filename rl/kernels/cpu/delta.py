@@ -30,8 +30,14 @@ type Slots = tuple[Array, Array, Array, Array, bool]
 
 
 def _slots(sequences: Sequences) -> Slots:
-    s = sequences
-    return s.starts.numpy(), s.states.numpy(), s.snapshots.numpy(), s.snapshot_rows.numpy(), s.keeps_state
+    """The fields of `sequences` that the recurrent kernels read, in a form that Numba takes."""
+    return (
+        sequences.starts.numpy(),
+        sequences.states.numpy(),
+        sequences.snapshots.numpy(),
+        sequences.snapshot_rows.numpy(),
+        sequences.keeps_state,
+    )
 
 
 @kernel
@@ -42,42 +48,43 @@ def _copy(source: Array, target: Array) -> None:
 
 
 @kernel
-def _causal_conv(x: Array, taps: Array, num_unit: int, key_dim: int, slots: Slots, pool: Array) -> Array:
+def _causal_conv(x: Array, taps: Array, num_unit_channels: int, key_dim: int, slots: Slots, pool: Array) -> Array:
     starts, states, snapshots, snapshot_rows, keeps_state = slots
     out = np.zeros(x.shape, f32)
-    kept = len(taps) - 1
+    history_length = len(taps) - 1
     for sequence in range(len(states)):
         first = starts[sequence]
-        count = starts[sequence + 1] - starts[sequence]
+        num_rows = starts[sequence + 1] - starts[sequence]
         slot = states[sequence]
-        window = np.zeros((kept + count, x.shape[1]), np.uint16)
+        window = np.zeros((history_length + num_rows, x.shape[1]), np.uint16)
         if slot >= 0:
-            _copy(pool[slot].T, window[:kept])
-        _copy(x[first : first + count], window[kept:])
-        for i in range(count):
+            _copy(pool[slot].T, window[:history_length])
+        _copy(x[first : first + num_rows], window[history_length:])
+        for i in range(num_rows):
             row = out[first + i]
             for tap in range(len(taps)):
                 for channel in range(len(row)):
                     row[channel] += from_bf16(window[i + tap, channel]) * taps[tap, channel]
             for channel in range(len(row)):
                 row[channel] *= sigmoid(row[channel])
-            for channel in range(0, num_unit, key_dim):
+            for channel in range(0, num_unit_channels, key_dim):
                 head = row[channel : channel + key_dim]
                 factor = f32(1) / np.sqrt(sum_of_squares(head) + f32(UNIT_EPS))
                 for j in range(key_dim):
                     head[j] *= factor
         if snapshot_rows[sequence] > 0:
-            _copy(window[snapshot_rows[sequence] :][:kept], pool[snapshots[sequence]].T)
+            _copy(window[snapshot_rows[sequence] :][:history_length], pool[snapshots[sequence]].T)
         if slot >= 0 and keeps_state:
-            _copy(window[count:], pool[slot].T)
+            _copy(window[num_rows:], pool[slot].T)
     return out
 
 
 def causal_conv(
     x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor
 ) -> Tensor:
-    num_unit = 2 * num_key_heads * key_dim
-    return rounded(_causal_conv(bits(x.contiguous()), floats(taps.T), num_unit, key_dim, _slots(sequences), bits(pool)))
+    num_unit_channels = 2 * num_key_heads * key_dim  # the queries and keys, which get unit length
+    out = _causal_conv(bits(x.contiguous()), floats(taps.T), num_unit_channels, key_dim, _slots(sequences), bits(pool))
+    return rounded(out)
 
 
 @kernel
@@ -100,7 +107,7 @@ def delta_gates(beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Ten
 
 @kernel
 def _advance(state: Array, q: Array, k: Array, v: Array, decay: float, beta: float, write: Array, out: Array) -> None:
-    """One token of one head. `state` is [key dim, value dim]."""
+    """Advance one head's [key dim, value dim] state by one token, and add its output to `out`. `write` is scratch."""
     write[:] = 0
     for i in range(len(k)):
         row = state[i]
@@ -124,13 +131,15 @@ def _delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, slo
         for head in range(v.shape[1]):
             state = np.zeros((k.shape[2], v.shape[2]), f32)
             slot = states[sequence]
-            shared = head // (v.shape[1] // k.shape[1])
+            key_head = head // (v.shape[1] // k.shape[1])
             if slot >= 0:
                 _copy(pool[slot, head].T, state)
             for row in range(starts[sequence], starts[sequence + 1]):
                 decay = exp(log_decay[row, head])
                 strength = beta[row, head]
-                _advance(state, q[row, shared], k[row, shared], v[row, head], decay, strength, write, out[row, head])
+                _advance(
+                    state, q[row, key_head], k[row, key_head], v[row, head], decay, strength, write, out[row, head]
+                )
                 if row + 1 - starts[sequence] == snapshot_rows[sequence]:
                     _copy(state, pool[snapshots[sequence], head].T)
             if slot >= 0 and keeps_state:
@@ -142,7 +151,10 @@ def delta_rule(
     qkv: Tensor, log_decay: Tensor, beta: Tensor, num_key_heads: int, sequences: Sequences, pool: Tensor
 ) -> Tensor:
     _, num_heads, value_dim, key_dim = pool.shape
-    q, k, v = map(floats, qkv.split([num_key_heads * key_dim] * 2 + [num_heads * value_dim], 1))
-    operands = q.reshape(len(q), -1, key_dim), k.reshape(len(k), -1, key_dim), v.reshape(len(v), -1, value_dim)
-    out = _delta_rule(*operands, floats(log_decay), floats(beta), _slots(sequences), pool.numpy())
+    key_width = num_key_heads * key_dim
+    queries, keys, values = qkv.split([key_width, key_width, num_heads * value_dim], 1)
+    q = floats(queries).reshape(len(qkv), num_key_heads, key_dim)
+    k = floats(keys).reshape(len(qkv), num_key_heads, key_dim)
+    v = floats(values).reshape(len(qkv), num_heads, value_dim)
+    out = _delta_rule(q, k, v, floats(log_decay), floats(beta), _slots(sequences), pool.numpy())
     return rounded(out * f32(key_dim**-0.5)).flatten(1)

@@ -31,8 +31,9 @@ def _softmax_of_sorted(logits: Array) -> Array:
 
 
 def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    best, choices = logits.sort(dim=1, descending=True, stable=True)
-    return choices[:, :top_k].contiguous(), torch.from_numpy(_softmax_of_sorted(floats(best[:, :top_k])))
+    sorted_logits, experts = logits.sort(dim=1, descending=True, stable=True)
+    weights = _softmax_of_sorted(floats(sorted_logits[:, :top_k]))
+    return experts[:, :top_k].contiguous(), torch.from_numpy(weights)
 
 
 @kernel
@@ -47,11 +48,11 @@ def _combine(routed: Array, weights: Array, shared: Array, shared_gate: Array) -
 
 
 def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
-    return rounded(_combine(*map(floats, (routed, weights, shared, shared_gate))))
+    return rounded(_combine(floats(routed), floats(weights), floats(shared), floats(shared_gate)))
 
 
 def _busy_experts(routes: Routes, width: int) -> Iterator[tuple[Tensor, slice]]:
-    """Each expert's pairs, and its rows in a stack of `width` rows per expert."""
+    """For each expert that has any pairs, yield them, and its rows in a stack of `width` rows per expert."""
     for expert, (first, end) in enumerate(pairwise(routes.starts.tolist())):
         if end > first:
             yield routes.order[first:end], slice(expert * width, (expert + 1) * width)
@@ -61,23 +62,30 @@ def grouped_matmul(
     x: Tensor, weight: Weight, out: Tensor, routes: Routes, low_rank: LowRank | None = None, scale: Tensor | None = None
 ) -> None:
     out.zero_()  # the rows of other ranks' experts; NumPy would warn of whatever they held
-    for pairs, own in _busy_experts(routes, out.shape[1]):
-        result = out.new_empty(len(pairs), out.shape[1])
-        own_low_rank = low_rank and (low_rank[0][pairs], low_rank[1][own])
-        matmul(x[pairs // (len(out) // len(x))], weight[own], result, own_low_rank, scale)
+    num_outputs = out.shape[1]
+    for pairs, expert_rows in _busy_experts(routes, num_outputs):
+        expert_low_rank = None
+        if low_rank:
+            h, b = low_rank
+            expert_low_rank = (h[pairs], b[expert_rows])
+        pairs_per_row = len(out) // len(x)
+        result = out.new_empty(len(pairs), num_outputs)
+        matmul(x[pairs // pairs_per_row], weight[expert_rows], result, expert_low_rank, scale)
         out[pairs] = result
 
 
 def grouped_mm(grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
     out = grad.new_empty(len(grad), weight.shape[1])
-    for pairs, own in _busy_experts(routes, grad.shape[1]):
-        expert = weight[own]
-        out[pairs] = mm(grad[pairs], reference.expand(expert) if isinstance(expert, Int4) else expert, out.dtype)
+    for pairs, expert_rows in _busy_experts(routes, grad.shape[1]):
+        expert = weight[expert_rows]
+        dense = reference.expand(expert) if isinstance(expert, Int4) else expert
+        out[pairs] = mm(grad[pairs], dense, out.dtype)
     return out
 
 
 def grouped_outer(left: Tensor, right: Tensor, routes: Routes) -> Tensor:
     out = torch.zeros(routes.num_experts * left.shape[1], right.shape[1], dtype=torch.float32)
-    for pairs, own in _busy_experts(routes, left.shape[1]):
-        out[own] = mm(left[pairs].T, right[pairs // (len(left) // len(right))], out.dtype)
+    for pairs, expert_rows in _busy_experts(routes, left.shape[1]):
+        pairs_per_row = len(left) // len(right)
+        out[expert_rows] = mm(left[pairs].T, right[pairs // pairs_per_row], out.dtype)
     return out.unflatten(0, (routes.num_experts, -1))

@@ -14,7 +14,7 @@ def swiglu_gradient(grad: Tensor, gate_up: Tensor) -> Tensor:
 
 def rms_norm_gradients(grad: Tensor, x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> list[Tensor]:
     inputs = [x] if gate is None else [x, gate]
-    return reference.gradients(lambda x, *gate: reference.rms_norm(x, gain, eps, *gate), [grad], *inputs)
+    return reference.gradients(lambda x, gate=None: reference.rms_norm(x, gain, eps, gate), [grad], *inputs)
 
 
 def causal_conv_gradient(
@@ -44,6 +44,9 @@ def split_heads_gradient(
     return reference.gradients(lambda qkv: reference.split_heads(qkv, heads, rotation, sequences), grads, qkv)[0]
 
 
-def logprob_slopes(logits: Tensor, temperature: float, tokens: Tensor, logprobs: Tensor) -> Tensor:
-    logits.sub_(logits.gather(1, tokens[:, None])).div_(temperature).add_(logprobs[:, None]).exp_()
-    return logits.scatter_(1, tokens[:, None], logprobs.expm1()[:, None]).bfloat16().neg_()
+def logprob_gradients(logits: Tensor, temperature: float, tokens: Tensor, logprobs: Tensor) -> Tensor:
+    chosen = tokens[:, None]
+    chosen_logits = logits.gather(1, chosen)
+    probabilities = logits.sub_(chosen_logits).div_(temperature).add_(logprobs[:, None]).exp_()
+    # The gradient is 1 - p for the chosen token and -p for the others. `expm1` stays accurate where p is near 1.
+    return probabilities.scatter_(1, chosen, logprobs.expm1()[:, None]).bfloat16().neg_()

@@ -17,6 +17,7 @@ from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 
 @kernel
 def _rotate(x: Array, gain: Array, eps: float, frequencies: Array, positions: Array) -> Array:
+    """Apply each head's norm, unless `gain` is empty, and then the rotary embedding."""
     out = x.copy()
     half = len(frequencies)
     for row in range(len(x)):
@@ -37,27 +38,29 @@ def split_heads(
     qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences, keys: Tensor, values: Tensor
 ) -> tuple[Tensor, Tensor]:
     grouped = qkv.unflatten(1, (heads.num_groups, -1, heads.dim))
-    q, gates, k, v = (t.flatten(1, 2) for t in grouped.split(heads.sections, 2))
+    q, gates, k, v = (section.flatten(1, 2) for section in grouped.split(heads.sections, 2))
 
     def rotate(x: Tensor, gain: Tensor | None) -> Tensor:
         gains = floats(torch.empty(0) if gain is None else gain)
         positions = sequences.positions.numpy()
         return rounded(_rotate(floats(x), gains, rotation.eps, floats(rotation.frequencies), positions))
 
-    keys[sequences.written], values[sequences.written] = rotate(k, rotation.key_gain), v
+    keys[sequences.written] = rotate(k, rotation.key_gain)
+    values[sequences.written] = v
     return rotate(q, rotation.query_gain), gates.clone()
 
 
 @kernel
 def _attend(query: Array, keys_by_channel: Array, values: Array, scores: Array, out: Array) -> None:
+    """Attend with one query to the first `len(scores)` keys. `scores` is scratch."""
     scores[:] = 0
     for channel in range(len(query)):
         add_multiple(scores, query[channel], keys_by_channel[channel])
-    top = scores.max()
+    maximum = scores.max()
     scale = f32(1 / math.sqrt(len(query)))
     total = f32(0)
     for key in range(len(scores)):
-        scores[key] = exp((scores[key] - top) * scale)
+        scores[key] = exp((scores[key] - maximum) * scale)
     for key in range(len(scores)):
         total += scores[key]
         add_multiple(out, scores[key], values[key])
@@ -89,5 +92,7 @@ def _attention(queries: Array, keys: Array, values: Array, starts: Array, positi
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
-    layout = sequences.starts.numpy(), sequences.positions.numpy(), sequences.pages.contiguous().numpy()
-    return rounded(_attention(floats(queries), bits(keys), bits(values), *layout))
+    starts = sequences.starts.numpy()
+    positions = sequences.positions.numpy()
+    pages = sequences.pages.contiguous().numpy()
+    return rounded(_attention(floats(queries), bits(keys), bits(values), starts, positions, pages))

@@ -6,7 +6,8 @@ columns. The product of two bf16 values is exact in fp32, so a fused multiply-ad
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numba
@@ -28,14 +29,16 @@ MIN_WORK_PER_THREAD = 1 << 22
 
 
 def _tile_of(num_panels: int) -> Any:
-    """sums[panel, DEPTH, LANES] = weights[DEPTH, K] @ panels[panel, K, LANES]. Numba would not use registers for them.
+    """Make an intrinsic for `sums[panel, DEPTH, LANES] = weights[DEPTH, K] @ panels[panel, K, LANES]`.
 
-    Meanwhile it asks for the memory from `ahead` on, DEPTH bf16 values for each input.
+    It is LLVM IR because Numba would not keep the sums in registers. While it runs, it prefetches the memory from
+    `ahead` on, DEPTH bf16 values for each input.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         w, x, out, ahead = (
-            context.make_array(t)(context, builder, a) for t, a in zip(signature.args, args, strict=True)
+            context.make_array(arg_type)(context, builder, arg)
+            for arg_type, arg in zip(signature.args, args, strict=True)
         )
         vector = ir.VectorType(ir.FloatType(), LANES)
         length = builder.extract_value(x.shape, 1)
@@ -50,17 +53,17 @@ def _tile_of(num_panels: int) -> Any:
             return builder.bitcast(element, vector.as_pointer())
 
         with cgutils.for_range(builder, length) as loop:
-            places = [
+            indices = [
                 builder.add(builder.mul(length, length.type(n)), loop.index) for n in range(max(DEPTH, num_panels))
             ]
-            rows = [builder.load(vector_at(x, place), align=4) for place in places[:num_panels]]
+            rows = [builder.load(vector_at(x, offset), align=4) for offset in indices[:num_panels]]
             wanted = builder.gep(ahead.data, [builder.mul(loop.index, length.type(DEPTH))])
             builder.call(prefetch, [wanted, word(0), word(2), word(1)])  # a read of data, into L2
             for n in range(DEPTH):
-                one = builder.load(builder.gep(w.data, [places[n]]))
-                lanes = builder.insert_element(ir.Constant(vector, None), one, word(0))
-                for own, total in zip(rows, totals[n::DEPTH], strict=True):
-                    product = builder.fmul(builder.shuffle_vector(lanes, lanes, first_lane), own, flags=["contract"])
+                weight = builder.load(builder.gep(w.data, [indices[n]]))
+                lanes = builder.insert_element(ir.Constant(vector, None), weight, word(0))
+                for row, total in zip(rows, totals[n::DEPTH], strict=True):
+                    product = builder.fmul(builder.shuffle_vector(lanes, lanes, first_lane), row, flags=["contract"])
                     builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
         for n, total in enumerate(totals):
             builder.store(builder.load(total), vector_at(out, length.type(n)), align=4)
@@ -81,6 +84,7 @@ def _convert(halves: Array, out: Array) -> None:
 
 @kernel
 def _unpack(words: Array, scales: Array, zeros: Array, out: Array) -> None:
+    """Dequantize one output's row of an `Int4` weight."""
     group_size = 4 * len(words) // len(scales)
     for first in range(0, 4 * len(words), PLANE):
         scale = scales[first // group_size]
@@ -94,6 +98,7 @@ def _unpack(words: Array, scales: Array, zeros: Array, out: Array) -> None:
 
 @kernel
 def _multiply(panels: Array, w: Array, scales: Array, zeros: Array, b: Array, out: Array, start: int, end: int) -> None:
+    """Compute the outputs from `start` to `end` for all rows. `scales` is empty if `w` is dense, and `b` if no LoRA."""
     weights = np.zeros((DEPTH, panels.shape[1]), f32)
     sums = np.empty((TOGETHER, DEPTH, LANES), f32)
     for first_panel in range(0, len(panels), PANELS):
@@ -124,6 +129,7 @@ def _multiply(panels: Array, w: Array, scales: Array, zeros: Array, b: Array, ou
 
 @kernel
 def _panels(x: Array, h: Array) -> Array:
+    """Join `x` and `h` in fp32, as panels of LANES rows in which one input's values lie side by side."""
     panels = np.zeros(((len(x) + LANES - 1) // LANES, x.shape[1] + h.shape[1], LANES), f32)
     for row in range(len(x)):
         column = panels[row // LANES, :, row % LANES]
@@ -143,24 +149,30 @@ def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(torch.get_num_threads())
 
 
+def _weight_arrays(weight: Weight) -> tuple[Array, Array, Array]:
+    """A weight's words, scales and zeros. A dense one has its bf16 bits and two empty arrays."""
+    if isinstance(weight, Int4):
+        return weight.words.numpy().view(np.uint16), floats(weight.scales), floats(weight.zeros)
+    return bits(weight), _NO_FLOATS, _NO_FLOATS
+
+
 def matmul(
     x: Tensor, weight: Weight, out: Tensor, low_rank: LowRank | None = None, scale: Tensor | None = None
 ) -> None:
     h, b = map(bits, low_rank) if low_rank else (_NO_BITS, _NO_BITS)
-    if isinstance(weight, Int4):
-        stored = weight.words.numpy().view(np.uint16), floats(weight.scales), floats(weight.zeros)
-    else:
-        stored = bits(weight), _NO_FLOATS, _NO_FLOATS
-    sums = out if out.dtype == torch.float32 and out.is_contiguous() else torch.empty(out.shape, dtype=torch.float32)
+    w, scales, zeros = _weight_arrays(weight)
+    can_hold_sums = out.dtype == torch.float32 and out.is_contiguous()
+    sums = out if can_hold_sums else torch.empty(out.shape, dtype=torch.float32)
     panels = _panels(bits(x.contiguous()), h)
-    width = out.shape[1]
-    arrays = (panels, *stored, b, sums.numpy())
-    num_threads = max(1, min(torch.get_num_threads(), panels.size * width // MIN_WORK_PER_THREAD))
-    cuts = [width * i // num_threads for i in range(num_threads + 1)]
-    others = [_threads().submit(_multiply, *arrays, cuts[i], cuts[i + 1]) for i in range(1, num_threads)]
-    _multiply(*arrays, cuts[0], cuts[1])
-    for other in others:
-        other.result()
+    multiply_outputs = partial(_multiply, panels, w, scales, zeros, b, sums.numpy())
+
+    num_outputs = out.shape[1]
+    num_threads = max(1, min(torch.get_num_threads(), panels.size * num_outputs // MIN_WORK_PER_THREAD))
+    bounds = [num_outputs * thread // num_threads for thread in range(num_threads + 1)]
+    futures = [_threads().submit(multiply_outputs, start, end) for start, end in pairwise(bounds[1:])]
+    multiply_outputs(bounds[0], bounds[1])
+    for future in futures:
+        future.result()
     out.copy_(sums if scale is None else sums * scale)
 
 
@@ -168,10 +180,11 @@ def project(x: Tensor, blocks: Sequence[Weight], a: Tensor, scale: Tensor, b: Te
     out = x.new_empty(len(x), len(b))
     h = x.new_empty(len(x), len(a))
     widths = [block.shape[0] for block in blocks]
-    if len(a):
+    has_lora = len(a) > 0
+    if has_lora:
         matmul(x, a, h, scale=scale)
-    for block, columns, own in zip(blocks, out.split(widths, 1), b.split(widths), strict=True):
-        matmul(x, block, columns, (h, own) if len(a) else None)
+    for block, block_out, block_b in zip(blocks, out.split(widths, 1), b.split(widths), strict=True):
+        matmul(x, block, block_out, (h, block_b) if has_lora else None)
     return out, h
 
 

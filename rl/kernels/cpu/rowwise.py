@@ -41,7 +41,8 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) ->
 
 
 def add_and_norm(x: Tensor, update: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return (total := x + update), rms_norm(total, gain, eps)
+    total = x + update
+    return total, rms_norm(total, gain, eps)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

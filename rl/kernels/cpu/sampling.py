@@ -23,13 +23,13 @@ def _token_logprobs(logits: Array, temperatures: Array, tokens: Array) -> Array:
     for row in range(len(logits)):
         scores = logits[row]
         temperature = temperatures[row]
-        top = scores.max() / temperature
+        maximum = scores.max() / temperature
         total = 0.0
         for token in range(len(scores)):
-            weights[token] = exp(scores[token] / temperature - top)
+            weights[token] = exp(scores[token] / temperature - maximum)
         for token in range(len(scores)):
             total += weights[token]
-        out[row] = (scores[tokens[row]] / temperature - top) - math.log(total)
+        out[row] = (scores[tokens[row]] / temperature - maximum) - math.log(total)
     return out
 
 
@@ -39,6 +39,7 @@ def token_logprobs(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tens
 
 @kernel
 def _mix(key: Any, counter: int) -> Any:
+    """SplitMix64: the random 64 bits at position `counter` of the stream `key`."""
     z = u64(key) + (u64(counter) + u64(1)) * _STRIDE
     z = (z ^ z >> u64(30)) * _MIX_1
     z = (z ^ z >> u64(27)) * _MIX_2

@@ -38,23 +38,29 @@ def differentiable_delta_rule(
     # After Hopper, FLA needs a newer Triton than torch 2.11 has, or it may write out of bounds.
     suits_fla = keys.shape[2] == values.shape[2] == FLA_HEAD_DIM and not is_after_hopper(keys.device)
     use_fla = suits_fla and fla_is_accurate(keys.shape[1], values.shape[1])
-    return (_fla_delta_rule if use_fla else chunked_delta_rule)(queries, keys, values, log_decay, beta, sequences)
+    rule = _fla_delta_rule if use_fla else chunked_delta_rule
+    return rule(queries, keys, values, log_decay, beta, sequences)
 
 
 def _fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences) -> Tensor:
-    """Squeezing, unlike indexing, has a gradient that copies nothing."""
-    operands = (t.unsqueeze(0) for t in (q, k, v, log_decay, beta))
-    rule = _hurried_fla()
-    chunks = _fla_chunks(sequences.host_starts, q.device)
+    rule = _fla_with_cached_configs()
     out, _ = rule(
-        *operands, cu_seqlens=sequences.starts, chunk_indices=chunks, chunk_size=FLA_CHUNK, disable_recompute=True
+        q.unsqueeze(0),
+        k.unsqueeze(0),
+        v.unsqueeze(0),
+        log_decay.unsqueeze(0),
+        beta.unsqueeze(0),
+        cu_seqlens=sequences.starts,
+        chunk_indices=_fla_chunks(sequences.host_starts, q.device),
+        chunk_size=FLA_CHUNK,
+        disable_recompute=True,
     )
-    return out.squeeze(0)
+    return out.squeeze(0)  # unlike indexing, squeezing has a gradient that copies nothing
 
 
 @lru_cache(1)
 def _fla_chunks(host_starts: Tensor, device: torch.device) -> Tensor:
-    """FLA would wait for the card to work these out. The host would lose its lead, and the card then wait for it."""
+    """Compute FLA's chunk indices on the host. FLA would wait for the GPU, which would then wait for the host."""
     from fla.ops.utils import prepare_chunk_indices
 
     return prepare_chunk_indices(host_starts, FLA_CHUNK).to(device, non_blocking=True)
@@ -62,7 +68,7 @@ def _fla_chunks(host_starts: Tensor, device: torch.device) -> Tensor:
 
 @cache
 def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
-    """Triton 3.6 miscompiles some shapes of FLA's backward, so a shape is used only once it has matched fp64."""
+    """Whether FLA's gradients match fp64 for these head counts. Triton 3.6 miscompiles some shapes of its backward."""
     device = torch.device("cuda")
     lengths = [200, 1, 64, 135]
     sequences = Sequences.whole(lengths, device)
@@ -71,12 +77,16 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
     def noise(*shape: int) -> Tensor:
         return torch.randn(sum(lengths), *shape, device=device, generator=generator)
 
-    q, k = (F.normalize(noise(num_key_heads, FLA_HEAD_DIM), dim=-1).bfloat16() for _ in range(2))
-    v, seed = (noise(num_value_heads, FLA_HEAD_DIM).bfloat16() for _ in range(2))
-    inputs = [q, k, v, -0.1 * noise(num_value_heads).abs(), noise(num_value_heads).sigmoid()]
+    q = F.normalize(noise(num_key_heads, FLA_HEAD_DIM), dim=-1).bfloat16()
+    k = F.normalize(noise(num_key_heads, FLA_HEAD_DIM), dim=-1).bfloat16()
+    v = noise(num_value_heads, FLA_HEAD_DIM).bfloat16()
+    grad_out = noise(num_value_heads, FLA_HEAD_DIM).bfloat16()
+    log_decay = -0.1 * noise(num_value_heads).abs()
+    beta = noise(num_value_heads).sigmoid()
+    inputs = [q, k, v, log_decay, beta]
 
     def gradients(rule: Callable[..., Tensor], operands: list[Tensor]) -> list[Tensor]:
-        return reference.gradients(partial(rule, sequences=sequences), [seed], *operands)
+        return reference.gradients(partial(rule, sequences=sequences), [grad_out], *operands)
 
     wanted = gradients(chunked_delta_rule, [x.double() for x in inputs])
     try:
@@ -84,7 +94,7 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
     except OutOfResources as error:
         log.warning("FLA's kernels do not fit this GPU (%s); using the slower torch form.", error)
         return False
-    errors = [float((a - b).norm() / b.norm()) for a, b in zip(found, wanted, strict=True)]
+    errors = [float((grad - exact).norm() / exact.norm()) for grad, exact in zip(found, wanted, strict=True)]
     accurate = all(error < FLA_MAX_ERROR for error in errors)
     if not accurate:
         log.warning("FLA's gradients are wrong on this GPU (relative errors %s); using the slower torch form.", errors)
@@ -92,9 +102,12 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
 
 
 def _fla_tuners() -> set[Autotuner]:
+    """Find the autotuners of all of FLA's imported kernels, inside whatever wraps them."""
     found = set()
     for name, module in list(sys.modules.items()):
-        for kernel in vars(module).values() if name.startswith("fla.") else ():
+        if not name.startswith("fla."):
+            continue
+        for kernel in vars(module).values():
             while isinstance(kernel, KernelInterface) and not isinstance(kernel, Autotuner):
                 kernel = getattr(kernel, "fn", None)
             if isinstance(kernel, Autotuner):
@@ -120,15 +133,16 @@ def pinned_fla() -> Callable[..., Any]:
 
 
 @cache
-def _hurried_fla() -> Callable[..., Any]:
-    """Looking a configuration up takes the tuners longer than the launch, and the card would wait for that."""
+def _fla_with_cached_configs() -> Callable[..., Any]:
+    """`pinned_fla` with a quicker look-up of each kernel's configuration. The tuners' own outlasts the launch."""
 
-    def run(tuner: Autotuner, chosen: dict[Any, dict[str, Any]], *args: Any, **options: Any) -> Any:
-        if (key := tuple(map(options.get, tuner.keys))) in chosen:
-            return tuner.fn.run(*args, **options, **chosen[key])
+    def run(tuner: Autotuner, configs: dict[Any, dict[str, Any]], *args: Any, **options: Any) -> Any:
+        key = tuple(map(options.get, tuner.keys))
+        if key in configs:
+            return tuner.fn.run(*args, **options, **configs[key])
         kernel = type(tuner).run(tuner, *args, **options)
         if not args and tuner.best_config.pre_hook is None:
-            chosen[key] = tuner.best_config.all_kwargs()
+            configs[key] = tuner.best_config.all_kwargs()
         return kernel
 
     rule = pinned_fla()

@@ -1,4 +1,4 @@
-"""What the card offers.
+"""The GPU's properties, and the instructions that only some GPUs have.
 
 From Hopper on, a kernel launched with `launch_pdl` may start while the one before it still runs, which hides the gaps
 between a decode step's hundreds of launches. Such a kernel must call `take_turn` before it touches memory.
@@ -22,12 +22,12 @@ def _properties(device: torch.device) -> Any:
 
 
 def has_large_shared_memory(device: torch.device) -> bool:
-    """Hopper and data-centre Blackwell offer a block 227 KiB; other cards as little as 99."""
+    """Whether a block gets the 227 KiB of Hopper and data-centre Blackwell. Other GPUs offer as little as 99."""
     return _properties(device).shared_memory_per_block_optin >= 200 * 1024
 
 
 def has_tensor_memory(device: torch.device) -> bool:
-    """Data-centre Blackwell keeps a product's accumulators in a memory of their own, 512 columns wide."""
+    """Whether a product's accumulators have their own memory, 512 columns wide, as on data-centre Blackwell."""
     return is_after_hopper(device) and has_large_shared_memory(device)
 
 
@@ -44,6 +44,7 @@ def is_after_hopper(device: torch.device) -> bool:
 
 
 def can_overlap(device: torch.device) -> bool:
+    """Whether kernels can be launched with `launch_pdl`."""
     return _properties(device).major >= HOPPER
 
 
@@ -61,7 +62,7 @@ def release_next() -> None:
 
 @triton.jit
 def take_turn() -> None:
-    """In this order, the next kernel starts only once all kernels before this one have finished."""
+    """Wait for the previous kernel, and only then let the next one start, so that at most two overlap."""
     wait_for_previous()
     release_next()
 

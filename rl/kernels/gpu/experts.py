@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.rl.kernels.gpu.device import can_overlap, take_turn
-from lockstep.rl.kernels.gpu.products import add_low_rank, base_product, stored
-from lockstep.rl.kernels.gpu.rowwise import load_fp32
+from lockstep.rl.kernels.gpu.products import add_low_rank, base_product, weight_arguments
+from lockstep.rl.kernels.gpu.rowwise import COLUMNS_PER_PROGRAM, load_fp32
 from lockstep.rl.kernels.gpu.tiles import expert_tile_for
 from lockstep.rl.kernels.records import BLOCK, PLANE, LowRank, Routes, Weight
 
@@ -26,36 +26,38 @@ def _route(
     weights: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    BE: tl.constexpr,
-    BK: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
 ) -> None:
     take_turn()
     row = tl.program_id(0).to(tl.int64)
-    expert = tl.arange(0, BE)
-    place = tl.arange(0, BK)
-    left = tl.load(logits + row * EXPERTS + expert, mask=expert < EXPERTS, other=-float("inf"))
-    best = tl.full((BK,), -float("inf"), tl.float32)
+    expert = tl.arange(0, BLOCK_EXPERTS)
+    index = tl.arange(0, BLOCK_TOP_K)
+    remaining = tl.load(logits + row * EXPERTS + expert, mask=expert < EXPERTS, other=-float("inf"))
+    best = tl.full((BLOCK_TOP_K,), -float("inf"), tl.float32)
     for j in tl.static_range(TOP_K):
-        top = tl.max(left)
+        top = tl.max(remaining)
         # The bound keeps a row of NaN, which padding may hold, from naming an expert that does not exist.
-        chosen = tl.min(tl.where(left == top, expert, EXPERTS - 1))
+        chosen = tl.min(tl.where(remaining == top, expert, EXPERTS - 1))
         tl.store(choices + row * TOP_K + j, chosen)
-        best = tl.where(place == j, top, best)
-        left = tl.where(expert == chosen, -float("inf"), left)
-    shares = tl.exp(best - tl.max(best))
-    tl.store(weights + row * TOP_K + place, shares / tl.sum(shares), mask=place < TOP_K)
+        best = tl.where(index == j, top, best)
+        remaining = tl.where(expert == chosen, -float("inf"), remaining)
+    exponentials = tl.exp(best - tl.max(best))
+    tl.store(weights + row * TOP_K + index, exponentials / tl.sum(exponentials), mask=index < TOP_K)
 
 
 def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty(len(logits), top_k)
+    num_rows, num_experts = logits.shape
+    weights = logits.new_empty(num_rows, top_k)
     choices = torch.empty_like(weights, dtype=torch.int64)
-    sizes = (logits.shape[1], top_k)
-    _route[(len(logits),)](
+    _route[(num_rows,)](
         logits.contiguous(),
         choices,
         weights,
-        *sizes,
-        *map(triton.next_power_of_2, sizes),
+        EXPERTS=num_experts,
+        TOP_K=top_k,
+        BLOCK_EXPERTS=triton.next_power_of_2(num_experts),
+        BLOCK_TOP_K=triton.next_power_of_2(top_k),
         num_warps=1,
         launch_pdl=can_overlap(logits.device),
     )
@@ -71,46 +73,63 @@ def _combine(
     out: tl.tensor,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
-    BW: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
 ) -> None:
     take_turn()
     row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BW + tl.arange(0, BW)
-    total = tl.zeros((BW,), tl.float32)
-    inside = column < WIDTH
+    column = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
+    total = tl.zeros((BLOCK_WIDTH,), tl.float32)
+    mask = column < WIDTH
     for j in tl.static_range(TOP_K):
         pair = row * TOP_K + j
-        total = tl.fma(load_fp32(routed + pair * WIDTH + column, inside), tl.load(weights + pair), total)
+        total = tl.fma(load_fp32(routed + pair * WIDTH + column, mask), tl.load(weights + pair), total)
     gate = tl.sigmoid(tl.load(shared_gate + row).to(tl.float32))
-    total = tl.fma(load_fp32(shared + row * WIDTH + column, inside), gate, total)
-    tl.store(out + row * WIDTH + column, total, mask=inside)
+    total = tl.fma(load_fp32(shared + row * WIDTH + column, mask), gate, total)
+    tl.store(out + row * WIDTH + column, total, mask=mask)
 
 
 def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
     out = shared.new_empty(shared.shape)
-    inputs = (t.contiguous() for t in (routed, weights, shared, shared_gate))
-    _combine[len(out), triton.cdiv(out.shape[1], 1024)](
-        *inputs, out, out.shape[1], weights.shape[1], 1024, launch_pdl=can_overlap(out.device)
+    num_rows, width = out.shape
+    _combine[num_rows, triton.cdiv(width, COLUMNS_PER_PROGRAM)](
+        routed.contiguous(),
+        weights.contiguous(),
+        shared.contiguous(),
+        shared_gate.contiguous(),
+        out,
+        WIDTH=width,
+        TOP_K=weights.shape[1],
+        BLOCK_WIDTH=COLUMNS_PER_PROGRAM,
+        launch_pdl=can_overlap(out.device),
     )
     return out
 
 
 @triton.jit
 def _find_tile(
-    starts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr
+    starts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tensor:
-    """Each expert's pairs are cut into tiles of BM. This tile's expert, first place in `order` and end; 0 if none."""
-    expert = tl.arange(0, BE)
+    """Find a tile's expert, its first index in `order`, and the end of that expert's pairs.
+
+    Each expert's pairs are split into tiles of BLOCK_M. All three results are 0 for a tile beyond the last.
+    """
+    expert = tl.arange(0, BLOCK_EXPERTS)
     first = tl.load(starts + expert, mask=expert < EXPERTS, other=0).to(tl.int32)
     end = tl.load(starts + expert + 1, mask=expert < EXPERTS, other=0).to(tl.int32)
-    count = (end - first + BM - 1) // BM
-    within = tile - (tl.cumsum(count, 0) - count)
-    own = ((within >= 0) & (within < count)).to(tl.int32)
-    return tl.sum(own * expert).to(tl.int64), tl.sum(own * (first + within * BM)), tl.sum(own * end)
+    num_tiles = (end - first + BLOCK_M - 1) // BLOCK_M
+    local_tile = tile - (tl.cumsum(num_tiles, 0) - num_tiles)
+    is_owner = ((local_tile >= 0) & (local_tile < num_tiles)).to(tl.int32)
+    return (
+        tl.sum(is_owner * expert).to(tl.int64),
+        tl.sum(is_owner * (first + local_tile * BLOCK_M)),
+        tl.sum(is_owner * end),
+    )
 
 
-def _most_tiles(routes: Routes, rows_per_tile: int) -> int:
-    return len(routes.order) // rows_per_tile + min(len(routes.order), routes.num_experts)
+def _max_tiles(routes: Routes, rows_per_tile: int) -> int:
+    """An upper bound on the number of tiles, whatever the routing: each expert may have one that is not full."""
+    num_pairs = len(routes.order)
+    return num_pairs // rows_per_tile + min(num_pairs, routes.num_experts)
 
 
 @triton.jit
@@ -130,28 +149,28 @@ def _grouped_matmul(
     RANK: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
-    BE: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     take_turn()
-    expert, first, end = _find_tile(starts, tl.program_id(0) // tl.cdiv(N, BN), EXPERTS, BE, BM)
+    expert, first, end = _find_tile(starts, tl.program_id(0) // tl.cdiv(N, BLOCK_N), EXPERTS, BLOCK_EXPERTS, BLOCK_M)
     if end == 0:
         return
-    m = first + tl.arange(0, BM)
-    n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
+    m = first + tl.arange(0, BLOCK_M)
+    n = tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
     pair = tl.load(order + tl.minimum(m, end - 1))
     output = expert * N + tl.minimum(n, N - 1)
-    total = base_product(x, w, scales, zeros, pair // PAIRS_PER_ROW, output, K, GROUP, SPAN, BK)
+    total = base_product(x, w, scales, zeros, pair // PAIRS_PER_ROW, output, K, GROUP, SPAN, BLOCK_K)
     if h is not None:
         total = add_low_rank(total, h, b, pair, output, RANK)
     if out_scale is not None:
         total *= load_fp32(out_scale + n, n < N)[:, None]
-    inside = (m[None, :] < end) & (n[:, None] < N)
-    tl.store(out + pair[None, :] * N + n[:, None], total.to(out.dtype.element_ty), mask=inside)
+    mask = (m[None, :] < end) & (n[:, None] < N)
+    tl.store(out + pair[None, :] * N + n[:, None], total.to(out.dtype.element_ty), mask=mask)
 
 
 def grouped_matmul(
@@ -160,13 +179,33 @@ def grouped_matmul(
     assert out.is_contiguous()
     num_pairs, num_outputs = out.shape
     num_experts = routes.num_experts
-    tensors, groups = stored(weight)
-    tile = expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, groups[0] > 0, x.device)
-    _grouped_matmul[(_most_tiles(routes, tile.rows) * triton.cdiv(num_outputs, tile.outputs),)](
-        *(x.contiguous(), *tensors, *(low_rank or (None, None)), scale, out, routes.order, routes.starts),
-        *(num_outputs, x.shape[1], low_rank[0].shape[1] if low_rank else 0),
-        *(num_pairs // len(x), num_experts, triton.next_power_of_2(num_experts), *groups),
-        *(tile.rows, tile.outputs, tile.inputs),
+    stored = weight_arguments(weight)
+    h, b = low_rank or (None, None)
+    is_packed = stored.group_size > 0
+    tile = expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, is_packed, x.device)
+    grid = (_max_tiles(routes, tile.rows) * triton.cdiv(num_outputs, tile.outputs),)
+    _grouped_matmul[grid](
+        x.contiguous(),
+        stored.w,
+        stored.scales,
+        stored.zeros,
+        h,
+        b,
+        scale,
+        out,
+        routes.order,
+        routes.starts,
+        N=num_outputs,
+        K=x.shape[1],
+        RANK=0 if h is None else h.shape[1],
+        PAIRS_PER_ROW=num_pairs // len(x),
+        EXPERTS=num_experts,
+        BLOCK_EXPERTS=triton.next_power_of_2(num_experts),
+        GROUP=stored.group_size,
+        SPAN=stored.span,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.outputs,
+        BLOCK_K=tile.inputs,
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=can_overlap(x.device),
@@ -185,23 +224,23 @@ def _grouped_mm(
     N: tl.constexpr,
     K: tl.constexpr,
     EXPERTS: tl.constexpr,
-    BE: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
     GROUP: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """A program makes one block of 128 inputs for one tile of pairs, unpacking the weight as it goes."""
+    """Compute the gradient of one block of 128 inputs for one tile of pairs, unpacking the weight on the way."""
     BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
-    expert, first, end = _find_tile(starts, tl.program_id(0) // BLOCKS, EXPERTS, BE, BM)
+    expert, first, end = _find_tile(starts, tl.program_id(0) // BLOCKS, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
     if end == 0:
         return
-    m = first + tl.arange(0, BM)
+    m = first + tl.arange(0, BLOCK_M)
     block = tl.program_id(0) % BLOCKS
     pair = tl.load(order + tl.minimum(m, end - 1))
     k = block * _BLOCK + tl.arange(0, _BLOCK)
-    total = tl.zeros((BM, _BLOCK), tl.float32)
-    for n_first in range(0, N, BN):
-        n = n_first + tl.arange(0, BN)
+    total = tl.zeros((BLOCK_M, _BLOCK), tl.float32)
+    for n_first in range(0, N, BLOCK_N):
+        n = n_first + tl.arange(0, BLOCK_N)
         output = (expert * N + tl.minimum(n, N - 1))[:, None]
         if scales is None:
             weights = tl.load(w + output * K + k[None, :], mask=k[None, :] < K, other=0.0)
@@ -212,17 +251,33 @@ def _grouped_mm(
             group = output * (K // GROUP) + (block * _BLOCK + plane * _PLANE) // GROUP
             scale = tl.load(scales + group).to(tl.float32)
             zero = tl.load(zeros + group).to(tl.float32)
-            weights = tl.reshape(((codes - zero[:, :, None]) * scale[:, :, None]).to(tl.bfloat16), (BN, _BLOCK))
+            weights = tl.reshape(((codes - zero[:, :, None]) * scale[:, :, None]).to(tl.bfloat16), (BLOCK_N, _BLOCK))
         total = tl.dot(tl.load(grad + pair[:, None] * N + n[None, :], mask=n[None, :] < N, other=0.0), weights, total)
     tl.store(out + pair[:, None] * K + k[None, :], total, mask=(m[:, None] < end) & (k[None, :] < K))
 
 
 def grouped_mm(grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
-    out = grad.new_empty(len(grad), weight.shape[1])
-    tensors, (group_size, _) = stored(weight)
-    _grouped_mm[(_most_tiles(routes, 128) * triton.cdiv(out.shape[1], BLOCK),)](
-        *(grad.contiguous(), *tensors, out, routes.order, routes.starts, grad.shape[1], out.shape[1]),
-        *(routes.num_experts, triton.next_power_of_2(routes.num_experts), group_size, 128, 64),
+    num_pairs, num_outputs = grad.shape
+    num_inputs = weight.shape[1]
+    out = grad.new_empty(num_pairs, num_inputs)
+    stored = weight_arguments(weight)
+    rows_per_tile = 128
+    grid = (_max_tiles(routes, rows_per_tile) * triton.cdiv(num_inputs, BLOCK),)
+    _grouped_mm[grid](
+        grad.contiguous(),
+        stored.w,
+        stored.scales,
+        stored.zeros,
+        out,
+        routes.order,
+        routes.starts,
+        N=num_outputs,
+        K=num_inputs,
+        EXPERTS=routes.num_experts,
+        BLOCK_EXPERTS=triton.next_power_of_2(routes.num_experts),
+        GROUP=stored.group_size,
+        BLOCK_M=rows_per_tile,
+        BLOCK_N=64,
         num_warps=8,
         num_stages=2,
     )
@@ -239,15 +294,15 @@ def _grouped_outer(
     N: tl.constexpr,
     K: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """A program walks all of one expert's pairs in order, so there is no atomic and every run gives the same bits."""
+    """Sum one tile of outer products over an expert's pairs. It goes in order, without atomics, so the bits repeat."""
     expert = tl.program_id(2).to(tl.int64)
-    n = (tl.program_id(0) * BN + tl.arange(0, BN))[:, None]
-    k = (tl.program_id(1) * BK + tl.arange(0, BK))[None, :]
+    n = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
+    k = (tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
     end = tl.load(starts + expert + 1)
-    total = tl.zeros((BN, BK), tl.float32)
+    total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     for first in range(tl.load(starts + expert), end, 32):
         m = first + tl.arange(0, 32)
         pair = tl.load(order + m, mask=m < end, other=0)
@@ -258,17 +313,22 @@ def _grouped_outer(
 
 
 def grouped_outer(left: Tensor, right: Tensor, routes: Routes) -> Tensor:
-    widths = left.shape[1], right.shape[1]
-    out = left.new_empty(routes.num_experts, *widths, dtype=torch.float32)
-    blocks = [128 if n > 64 else 16 for n in widths]
-    _grouped_outer[*map(triton.cdiv, widths, blocks), routes.num_experts](
+    left_width = left.shape[1]
+    right_width = right.shape[1]
+    out = left.new_empty(routes.num_experts, left_width, right_width, dtype=torch.float32)
+    left_block = 128 if left_width > 64 else 16
+    right_block = 128 if right_width > 64 else 16
+    grid = (triton.cdiv(left_width, left_block), triton.cdiv(right_width, right_block), routes.num_experts)
+    _grouped_outer[grid](
         left.contiguous(),
         right.contiguous(),
         out,
         routes.order,
         routes.starts,
-        *widths,
-        len(left) // len(right),
-        *blocks,
+        N=left_width,
+        K=right_width,
+        PAIRS_PER_ROW=len(left) // len(right),
+        BLOCK_N=left_block,
+        BLOCK_K=right_block,
     )
     return out

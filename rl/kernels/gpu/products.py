@@ -2,10 +2,13 @@
 
 Order of summation: each output is one fp32 tensor-core accumulation over the inputs in index order, continued over
 the low-rank columns. The sum is never split, so every tile gives the same bits and tiles are chosen for speed alone.
+
+In the kernels, M counts the rows of `x`, N the outputs and K the inputs.
 """
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -24,7 +27,10 @@ EXPAND_ABOVE_ROWS = 256  # with more rows, unpacking once into scratch memory be
 
 @triton.jit
 def _plane(words: tl.tensor, plane: tl.constexpr, scale: tl.tensor, zero: tl.tensor) -> tl.tensor:
-    """Set into the mantissa of a power of two, a nibble is a float where it lies: no shift and no conversion."""
+    """Dequantize one nibble of each word to bf16.
+
+    The nibble is masked into the mantissa of a power of two, which makes it a float with no shift and no conversion.
+    """
     operands = words.to(tl.int32), tl.cast(15 << 4 * plane, tl.int32), tl.cast(150 - 4 * plane << 23, tl.int32)
     floats = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xea;", "=r,r,r,r", operands, tl.float32, True, 1)
     origin = (zero.to(tl.int32) + (1 << 23 - 4 * plane)).to(tl.float32)
@@ -63,24 +69,24 @@ def base_product(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
-    BK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, rows] in fp32, for these rows of `x` and of `w`."""
+    """Multiply these rows of `w`, dense or packed, by these rows of `x`, into [outputs, rows] in fp32."""
     total = tl.zeros((output.shape[0], row.shape[0]), tl.float32)
     if scales is None:
-        total = _accumulate(total, w + output * K, x + row * K, K, BK)
+        total = _accumulate(total, w + output * K, x + row * K, K, BLOCK_K)
     else:
         # One product per plane: given planes joined in registers, Triton reorders the sum in narrow tiles.
-        STEP: tl.constexpr = BK if K % BK == 0 else _BLOCK
+        STEP: tl.constexpr = BLOCK_K if K % BLOCK_K == 0 else _BLOCK
         k = tl.arange(0, _PLANE)
-        groups_at = output[:, None] * (K // GROUP)
+        group_offsets = output[:, None] * (K // GROUP)
         w_tile = w + output[:, None] * (K // 4) + k[None, :]
         x_tile = x + row[None, :] * K + k[:, None]
         for first in range(0, K, STEP):
             for block in tl.static_range(0, STEP, _BLOCK):
                 words = tl.load(w_tile + block // 4)
                 for plane in tl.static_range(4):
-                    group = groups_at + (first + (block + plane * _PLANE) // SPAN * SPAN) // GROUP
+                    group = group_offsets + (first + (block + plane * _PLANE) // SPAN * SPAN) // GROUP
                     weights = _plane(words, plane, tl.load(scales + group), tl.load(zeros + group))
                     total = tl.dot(weights, tl.load(x_tile + block + plane * _PLANE, cache_modifier=".cg"), total)
             w_tile += STEP // 4
@@ -92,6 +98,7 @@ def base_product(
 def add_low_rank(
     total: tl.tensor, h: tl.tensor, b: tl.tensor, row: tl.tensor, output: tl.tensor, RANK: tl.constexpr
 ) -> tl.tensor:
+    """Continue the sums in `total` over the columns of `b` and `h`."""
     FEW_ROWS: tl.constexpr = row.shape[0] <= 64
     STEP: tl.constexpr = 128 if FEW_ROWS and RANK > 64 else 64 if RANK > 32 else 32 if RANK > 16 else 16
     return _accumulate(total, b + output * RANK, h + row * RANK, RANK, STEP)
@@ -114,21 +121,21 @@ def _matmul(
     RANK: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     X_IS_READY: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
     # Programs sweep the outputs for eight tiles of rows at a time, which keeps both operands in L2.
-    per_band = 8 * tl.cdiv(N, BN)
-    band = tl.program_id(0) // per_band * 8
-    within = tl.program_id(0) % per_band
-    height = tl.minimum(tl.cdiv(M, BM) - band, 8)
-    first_row = (band + within % height) * BM
-    first_output = within // height * BN
-    m = first_row + tl.arange(0, BM)
-    n = first_output + tl.arange(0, BN)
+    programs_per_band = 8 * tl.cdiv(N, BLOCK_N)
+    band = tl.program_id(0) // programs_per_band * 8
+    index_in_band = tl.program_id(0) % programs_per_band
+    band_height = tl.minimum(tl.cdiv(M, BLOCK_M) - band, 8)
+    first_row = (band + index_in_band % band_height) * BLOCK_M
+    first_output = index_in_band // band_height * BLOCK_N
+    m = first_row + tl.arange(0, BLOCK_M)
+    n = first_output + tl.arange(0, BLOCK_N)
     row = tl.minimum(m, M - 1).to(tl.int64)
     output = tl.minimum(n, N - 1).to(tl.int64)
 
@@ -138,36 +145,48 @@ def _matmul(
     else:
         take_turn()
     if TMA:  # `x` and `w` are tensor descriptors
-        total = tl.zeros((BN, BM), tl.float32)
-        for first in range(0, K, BK):
+        total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        for first in range(0, K, BLOCK_K):
             total = tl.dot(w.load([first_output, first]), x.load([first_row, first]).T, total)
     else:
-        total = base_product(x, w, scales, zeros, row, output, K, GROUP, SPAN, BK)
+        total = base_product(x, w, scales, zeros, row, output, K, GROUP, SPAN, BLOCK_K)
     if X_IS_READY:
         wait_for_previous()
     if h is not None:
         total = add_low_rank(total, h, b, row, output, RANK)
     if out_scale is not None:
         total *= tl.load(out_scale + output)[:, None]
-    inside = (m[None, :] < M) & (n[:, None] < N)
-    tl.store(out + m.to(tl.int64)[None, :] * out_stride + n[:, None], total.to(out.dtype.element_ty), mask=inside)
+    mask = (m[None, :] < M) & (n[:, None] < N)
+    tl.store(out + m.to(tl.int64)[None, :] * out_stride + n[:, None], total.to(out.dtype.element_ty), mask=mask)
 
 
-def stored(weight: Weight) -> tuple[tuple[Tensor, Tensor | None, Tensor | None], tuple[int, int]]:
-    """A weight as the kernels' `w`, `scales` and `zeros`, their `GROUP`, and the `SPAN` that never crosses one."""
-    if isinstance(weight, Int4):
-        return (weight.words, weight.scales, weight.zeros), (weight.group_size, math.gcd(weight.group_size, BLOCK))
-    return (weight, None, None), (0, 0)
+class WeightArguments(NamedTuple):
+    """A weight as the kernels take it. A dense one has only `w`."""
+
+    w: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    group_size: int = 0
+    span: int = 0  # runs of this many inputs cross neither a group nor a packed block
 
 
-def _descriptors(x: Tensor, weight: Weight, tile: Tile) -> list[TensorDescriptor] | None:
-    """For a tile that asks for them, and operands that are dense, aligned and a whole number of its steps long."""
+def weight_arguments(weight: Weight) -> WeightArguments:
+    if not isinstance(weight, Int4):
+        return WeightArguments(weight)
+    group_size = weight.group_size
+    return WeightArguments(weight.words, weight.scales, weight.zeros, group_size, math.gcd(group_size, BLOCK))
+
+
+def _can_use_tma(x: Tensor, weight: Weight, tile: Tile) -> bool:
+    """Whether the tile asks for the copy engine, and the operands are dense, aligned and whole steps long."""
     if not (tile.tma and isinstance(weight, Tensor) and len(x)):
-        return None
-    if x.shape[1] % tile.inputs or x.data_ptr() % 16 or weight.data_ptr() % 16:
-        return None
-    operands = (x, tile.rows), (weight, tile.outputs)
-    return [TensorDescriptor(t, list(t.shape), [t.shape[1], 1], [rows, tile.inputs]) for t, rows in operands]
+        return False
+    return x.shape[1] % tile.inputs == 0 and x.data_ptr() % 16 == 0 and weight.data_ptr() % 16 == 0
+
+
+def _descriptor(matrix: Tensor, block_rows: int, block_columns: int) -> TensorDescriptor:
+    num_rows, num_columns = matrix.shape
+    return TensorDescriptor(matrix, [num_rows, num_columns], [num_columns, 1], [block_rows, block_columns])
 
 
 def matmul(
@@ -179,22 +198,42 @@ def matmul(
     tile: Tile | None = None,
     x_is_ready: bool = False,
 ) -> None:
-    """`x_is_ready` promises that the kernel before this one took its turn after `x` and `weight` were written."""
+    """Implement `Backend.matmul`, with the tile that `tiles` picks unless one is given.
+
+    `x_is_ready` promises that the kernel before this one took its turn after `x` and `weight` were written.
+    """
     num_rows, num_inputs = x.shape
     num_outputs = weight.shape[0]
     if isinstance(weight, Int4) and num_rows > EXPAND_ABOVE_ROWS and tile is None:
         weight = expand(weight)
         x_is_ready = False
     x = x.contiguous()
-    (w, scales, zeros), groups = stored(weight)
+    stored = weight_arguments(weight)
+    h, b = low_rank or (None, None)
     tile = tile or product_tile_for(num_rows, num_outputs, isinstance(weight, Int4), x.device)
-    described = _descriptors(x, weight, tile)
-    _matmul[(-(-num_rows // tile.rows) * -(-num_outputs // tile.outputs),)](
-        *(described or (x, w)),
-        *(scales, zeros, *(low_rank or (None, None)), scale, out, num_rows, num_outputs, out.stride(0)),
-        *(num_inputs, low_rank[0].shape[1] if low_rank else 0, *groups, tile.rows, tile.outputs, tile.inputs),
+    uses_tma = _can_use_tma(x, weight, tile)
+    num_tiles = math.ceil(num_rows / tile.rows) * math.ceil(num_outputs / tile.outputs)
+    _matmul[(num_tiles,)](
+        _descriptor(x, tile.rows, tile.inputs) if uses_tma else x,
+        _descriptor(stored.w, tile.outputs, tile.inputs) if uses_tma else stored.w,
+        stored.scales,
+        stored.zeros,
+        h,
+        b,
+        scale,
+        out,
+        num_rows,
+        num_outputs,
+        out.stride(0),
+        K=num_inputs,
+        RANK=0 if h is None else h.shape[1],
+        GROUP=stored.group_size,
+        SPAN=stored.span,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.outputs,
+        BLOCK_K=tile.inputs,
         X_IS_READY=x_is_ready,
-        TMA=bool(described),
+        TMA=uses_tma,
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=can_overlap(x.device),
@@ -202,15 +241,23 @@ def matmul(
 
 
 def project(x: Tensor, blocks: Sequence[Weight], a: Tensor, scale: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """With few rows, `x @ a.T` is a long chain on a few processors. So the wide products run beside it, and wait for
-    it only when they reach their low-rank columns. The narrowest block goes first for the same reason.
+    """Implement `Backend.project`, with the wide products running beside the low-rank one.
+
+    With few rows, `x @ a.T` is a long chain on a few processors. So the wide products wait for it only when they reach
+    their low-rank columns. The narrowest block goes first for the same reason.
     """
-    x, out, h, end = x.contiguous(), x.new_empty(len(x), len(b)), x.new_empty(len(x), len(a)), len(b)
-    if has_pairs := len(a) > 0:
+    x = x.contiguous()
+    num_outputs, rank = b.shape
+    out = x.new_empty(len(x), num_outputs)
+    h = x.new_empty(len(x), rank)
+    has_lora = rank > 0
+    if has_lora:
         matmul(x, a, h, scale=scale)
+    end = num_outputs
     for block in reversed(blocks):
         columns = slice(end - block.shape[0], end)
-        matmul(x, block, out[:, columns], (h, b[columns]) if has_pairs else None, x_is_ready=has_pairs)
+        low_rank = (h, b[columns]) if has_lora else None
+        matmul(x, block, out[:, columns], low_rank, x_is_ready=has_lora)
         end = columns.start
     return out, h
 
@@ -226,6 +273,7 @@ def _expand(
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
+    """Dequantize one block of 128 inputs for 64 outputs."""
     output = tl.minimum(tl.program_id(0) * 64 + tl.arange(0, 64), N - 1).to(tl.int64)[:, None]
     first = tl.program_id(1) * _BLOCK
     k = tl.arange(0, _PLANE)[None, :]
@@ -238,6 +286,9 @@ def _expand(
 
 def expand(weight: Int4) -> Tensor:
     out = weight.words.new_empty(weight.shape, dtype=torch.bfloat16)
-    tensors, groups = stored(weight)
-    _expand[triton.cdiv(out.shape[0], 64), out.shape[1] // BLOCK](*tensors, out, *out.shape, *groups)
+    num_outputs, num_inputs = out.shape
+    stored = weight_arguments(weight)
+    _expand[triton.cdiv(num_outputs, 64), num_inputs // BLOCK](
+        stored.w, stored.scales, stored.zeros, out, num_outputs, K=num_inputs, GROUP=stored.group_size, SPAN=stored.span
+    )
     return out

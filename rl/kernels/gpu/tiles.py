@@ -1,7 +1,7 @@
 """Every choice that is made for speed alone. None of them changes a bit, and tests try them all.
 
 The tables hold the fastest shapes on an H200. Nothing is tuned at run time, so a start compiles only what it uses.
-Other cards get shapes that fit their limits, which `tests/rl/kernels/test_limits.py` checks by compiling for each.
+Other GPUs get shapes that fit their limits, which `tests/rl/kernels/test_limits.py` checks by compiling for each.
 """
 
 import math
@@ -13,15 +13,17 @@ from lockstep.rl.kernels.gpu.device import has_large_shared_memory, has_tensor_m
 
 
 class Tile(NamedTuple):
+    """The part of a matrix product that one program computes, and Triton's options for it."""
+
     rows: int
     outputs: int
     inputs: int
     warps: int
     stages: int
-    tma: bool = False  # load through the copy engine that cards with large shared memory have, if the operands allow
+    tma: bool = False  # load through the copy engine that GPUs with large shared memory have, if the operands allow
 
 
-type Table = dict[tuple[float, float], Tile]  # the first entry with enough outputs and rows applies
+type Table = dict[tuple[float, float], Tile]  # by the most (outputs, rows); the first entry that fits applies
 ANY = math.inf
 
 DENSE: Table = {
@@ -69,38 +71,48 @@ def product_table_for(packed: bool, device: torch.device) -> Table:
 
 
 def product_tile_for(num_rows: int, num_outputs: int, packed: bool, device: torch.device) -> Tile:
-    table = product_table_for(packed, device)
-    return next(tile for (outputs, rows), tile in table.items() if num_outputs <= outputs and num_rows <= rows)
+    for (max_outputs, max_rows), tile in product_table_for(packed, device).items():
+        if num_outputs <= max_outputs and num_rows <= max_rows:
+            return tile
+    raise AssertionError("every table ends with a tile for any size")
 
 
-def expert_tile_for(rows_each: int, num_outputs: int, num_experts: int, packed: bool, device: torch.device) -> Tile:
-    """Together the experts fill the card as one wide weight does, but an adapter's A is still narrower than a tile."""
-    width = num_outputs * (num_experts if num_outputs > 256 else 1)
-    return product_tile_for(max(rows_each, 16), width, packed, device)  # some experts get many more rows than the mean
+def expert_tile_for(mean_rows: int, num_outputs: int, num_experts: int, packed: bool, device: torch.device) -> Tile:
+    """Choose the tile for a stack of experts that get `mean_rows` rows each."""
+    # Together the experts fill the GPU as one wide weight does, but an adapter's A is still narrower than a tile.
+    width = num_outputs * num_experts if num_outputs > 256 else num_outputs
+    num_rows = max(mean_rows, 16)  # some experts get many more rows than the mean
+    return product_tile_for(num_rows, width, packed, device)
 
 
-DRAFT_PAIRS = 72  # of the longest chain of drafts, which for few requests fills the card no better than one row does
+DRAFT_PAIRS = 72  # of the longest chain of drafts, which for few requests fills the GPU no better than one row does
 
 
 class AttentionTile(NamedTuple):
     pairs: int
     warps: int
     stages: int
-    splits: int = 1
+    splits: int = 1  # the number of programs that share a tile's segments of keys
 
 
 def attention_tile_for(
     num_pairs: int, num_groups: int, num_segments: int, dim: int, device: torch.device
 ) -> AttentionTile:
-    """A sequence has up to `num_pairs` (row, query head) pairs in each of the batch's `num_groups` key-value heads."""
+    """Choose the tile for sequences of up to `num_pairs` (row, query head) pairs in each key-value head.
+
+    `num_groups` counts the key-value heads of all the batch's sequences.
+    """
     large_memory = has_large_shared_memory(device)
-    small_stages = 2 if dim <= 128 else 1
-    splits = min(num_segments, max(1, 3 * num_processors(device) // (num_groups * math.ceil(num_pairs / 16))))
+    stages_in_small_memory = 2 if dim <= 128 else 1
+    num_small_tiles = num_groups * math.ceil(num_pairs / 16)
+    splits = min(num_segments, max(1, 3 * num_processors(device) // num_small_tiles))
     if num_pairs <= 16 or (num_pairs <= DRAFT_PAIRS and splits > 1):
-        return AttentionTile(16, 4, 3 if large_memory else small_stages, splits)
-    return AttentionTile(128, 8, 2) if large_memory else AttentionTile(32, 4, small_stages)
+        return AttentionTile(pairs=16, warps=4, stages=3 if large_memory else stages_in_small_memory, splits=splits)
+    if large_memory:
+        return AttentionTile(pairs=128, warps=8, stages=2)
+    return AttentionTile(pairs=32, warps=4, stages=stages_in_small_memory)
 
 
 def delta_channels_for(num_channels: int, device: torch.device) -> int:
-    """The value channels of one warp, out of the batch's `num_channels`. With few, more warps hide more latency."""
+    """Choose how many of the batch's value channels one warp takes. With few, more warps hide more latency."""
     return 16 if num_channels >= 128 * num_processors(device) else 8

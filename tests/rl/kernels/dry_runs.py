@@ -250,7 +250,7 @@ def _fla_for(card, is_accurate):
 
 def _forget_fla():
     backward.pinned_fla.cache_clear()
-    backward._hurried_fla.cache_clear()
+    backward._fla_with_cached_configs.cache_clear()
     names = [name for name in sys.modules if name.partition(".")[0] == "fla"]
     return {name: sys.modules.pop(name) for name in names}
 

@@ -53,7 +53,7 @@ def distinct(launches, card):
     for launch in launches:
         compiled_in = specialization(launch, card)
         if launch.name in ("_matmul", "_grouped_matmul"):
-            num_steps, rest = divmod(launch.arguments["K"], launch.arguments["BK"])
+            num_steps, rest = divmod(launch.arguments["K"], launch.arguments["BLOCK_K"])
             compiled_in["K"] = (min(num_steps, launch.options["num_stages"] + 1), rest)
         found.setdefault((launch.kernel, str(compiled_in), str(launch.options)), launch)
     return list(found.values())
@@ -153,7 +153,7 @@ def test_the_dry_runs_reach_every_tile_of_the_cards_table(card, packed):
     launched = set()
     for launch in largest_launches(card):
         if launch.name == "_matmul" and (launch.arguments["scales"] is not None) == packed:
-            shape = [launch.arguments[name] for name in ("BM", "BN", "BK")]
+            shape = [launch.arguments[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K")]
             pipeline = [launch.options[name] for name in ("num_warps", "num_stages")]
             launched.add(tiles.Tile(*shape, *pipeline, tma=launch.arguments["TMA"]))
     with dry_card(card=card):
