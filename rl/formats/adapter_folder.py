@@ -69,7 +69,8 @@ def load_adapter(folder: Path, model: Checkpoint, with_mtp: bool = False) -> Ada
         for factor in FACTORS:
             tensors[factor_name(module, factor)] = masters[factor_name(stored_module, factor)]
     spec = AdapterSpec(loras)
-    if mismatch := spec.mismatch({name: tuple(tensor.shape) for name, tensor in tensors.items()}):
+    mismatch = spec.mismatch({name: tuple(tensor.shape) for name, tensor in tensors.items()})
+    if mismatch:
         raise UserError(f"{folder}: {mismatch} as this model needs. Is it for another model?")
     return Adapter(spec, tensors)
 
@@ -95,7 +96,7 @@ def _origin_of_checkpoint(folder: Path) -> Origin:
 
 
 def _origin_in_format_1(folder: Path) -> Origin | None:
-    """There a run's adapter has no record of its own, and is that of the latest checkpoint."""
+    """Find the origin of a format 1 run's adapter, which has no `lockstep.json` and is the latest checkpoint's."""
     run_file = read_run_file(folder.parent) if folder.name == RUN_ADAPTER else None
     if run_file is None or not (folder / CONFIG).exists():
         return None

@@ -45,6 +45,7 @@ def check_base(adapter_folder: Path, model: Checkpoint, other_base: bool) -> Non
 
 
 def _holds(merged: Origin, adapter_folder: Path, origin: Origin | None, model: Checkpoint) -> bool:
+    """Whether a merged model has this adapter in it, going by the adapter's run and step or by its digest."""
     if origin and origin.marks & merged.marks:
         return True
     return load_adapter(adapter_folder, model).digest() in merged.marks
@@ -66,6 +67,7 @@ def _names_another(name: str, model: Checkpoint, merged: Origin | None) -> bool:
 
 def _hub_id(name: str) -> str | None:
     """The hub id that this is, or that this folder of the hub's cache holds."""
-    if cached := HUB_CACHE_FOLDER.search(name):
+    cached = HUB_CACHE_FOLDER.search(name)
+    if cached:
         return f"{cached[1]}/{cached[2]}"
     return name if HUB_ID.fullmatch(name) and not Path(name).exists() else None

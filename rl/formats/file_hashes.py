@@ -24,7 +24,7 @@ def cache_folder() -> Path:
 
 
 def stamp(path: Path) -> list[int]:
-    """What changes whenever a file is written or replaced. No program can set the ctime back."""
+    """The file's status fields that change whenever it is written or replaced. No program can set the ctime back."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
@@ -32,7 +32,8 @@ def stamp(path: Path) -> list[int]:
 def hash_ranges(path: Path, ranges: Sequence[tuple[int, int]]) -> list[str]:
     """The xxh3 hash of each range of the file, given by its offset and its length."""
     before = stamp(path)
-    memo = cache_folder() / "hashes" / xxhash.xxh3_128_hexdigest(repr((str(path.resolve()), ranges)).encode())
+    request = repr((str(path.resolve()), ranges))
+    memo = cache_folder() / "hashes" / xxhash.xxh3_128_hexdigest(request.encode())
     with suppress(OSError, ValueError):
         remembered_stamp, hashes = json.loads(memo.read_bytes())
         if remembered_stamp == before:

@@ -42,7 +42,8 @@ def open_model(model: str, with_weights: bool = True, revision: str | None = Non
 
     Without weights, a hub model's tensors are listed from their files' headers, and cannot be read.
     """
-    if (path := Path(model).expanduser()).is_dir():
+    path = Path(model).expanduser()
+    if path.is_dir():
         return Checkpoint(path.resolve())
     if not HUB_ID.fullmatch(model) or path.exists():
         raise UserError(f"--model {model} is neither a folder nor a hub id such as Qwen/Qwen3.5-4B.")
@@ -55,15 +56,15 @@ def open_model(model: str, with_weights: bool = True, revision: str | None = Non
 
 
 def locate(model: str, revision: str | None = None) -> Path:
-    """A local folder, or the download of a hub id."""
+    """The folder that holds a model, which is downloaded first if `model` is a hub id."""
     return open_model(model, revision=revision).folder
 
 
 def _from_hub(model: str, revision: str | None, with_weights: bool) -> Checkpoint:
-    """A model that would be refused is refused before its weights."""
+    """Download a model, its small files first, so that an unsupported one is refused before its weights are fetched."""
     folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
     commit = folder.name
-    read_geometry(folder)
+    read_geometry(folder)  # refuses an unsupported architecture
     try:
         found = _existing(model, folder, (*SMALL_FILES, SINGLE, *UNLISTED_MTP_FILES))
     except HUB_ERRORS:
@@ -71,7 +72,7 @@ def _from_hub(model: str, revision: str | None, with_weights: bool) -> Checkpoin
             raise
         return Checkpoint(folder, revision=commit)  # offline; the weights came last, so the rest is there
     _download(model, folder, [name for name in found if name in SMALL_FILES])
-    read_format(folder)
+    read_format(folder)  # refuses an unsupported quantization
 
     names = _weight_files(folder, SINGLE in found)
     names += [name for name in found if name in UNLISTED_MTP_FILES and name not in names]
@@ -90,7 +91,7 @@ def _are_cached(folder: Path, names: Iterable[str]) -> bool:
 
 
 def _existing(model: str, folder: Path, names: tuple[str, ...]) -> list[str]:
-    """Those of these files that the commit has. Only a 404 means no: any other failure could hide a chat template."""
+    """Find which of these files the commit has. Only a 404 means no: any other failure could hide a chat template."""
 
     def exists(name: str) -> bool:
         if (folder / name).exists():

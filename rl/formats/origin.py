@@ -26,7 +26,7 @@ class Origin:
 
     @classmethod
     def of(cls, base: Checkpoint, base_name: str, wandb_id: str | None, step: int | None) -> "Origin":
-        """`base_name` is the `--model` by which `base` was opened."""
+        """Describe an adapter that was trained on `base`. `base_name` is the `--model` by which that was opened."""
         return cls(
             base_model=base_name if base.revision else str(base.folder.absolute()),
             base_revision=base.revision,
@@ -43,9 +43,11 @@ class Origin:
 
     @property
     def marks(self) -> set[str]:
-        """What names this adapter, or the adapters in this merged model."""
-        own = set() if self.wandb_id is None or self.step is None else {f"run {self.wandb_id} step {self.step}"}
-        return own | set(self.merged_adapters)
+        """The strings that identify this adapter, or the adapters in this merged model."""
+        marks = set(self.merged_adapters)
+        if self.wandb_id is not None and self.step is not None:
+            marks.add(f"run {self.wandb_id} step {self.step}")
+        return marks
 
 
 def write_origin(folder: Path, origin: Origin) -> None:

@@ -6,8 +6,7 @@ every open, and cannot say which tensor a short file cuts off. An int4 mixture o
 
 import json
 import math
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -24,6 +23,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MTP_FILES = "*mtp*.safetensors"  # quantizers add the MTP head afterwards, and do not always list it
 SHARD_BYTES = 1 << 30
+LENGTH_BYTES = 8  # a file begins with the length of its header
 MAX_HEADER_BYTES = 100 << 20
 DTYPES = {
     "BF16": torch.bfloat16,
@@ -41,6 +41,8 @@ DTYPES = {
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """Where a tensor lies in a safetensors file."""
+
     file: Path
     name: str
     dtype: str
@@ -58,16 +60,8 @@ def listed_files(folder: Path) -> dict[str, str]:
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
-    """By the names in the files. As in transformers, a single file goes before an index."""
-    if (folder / SINGLE).exists():
-        files = [folder / SINGLE]
-    elif (folder / INDEX).exists():
-        for file_name, name in (listed := listed_files(folder)).items():
-            if not (folder / file_name).exists():
-                raise UserError(f"{folder / file_name} is missing; {INDEX} expects {name} in it. Download it again.")
-        files = sorted(folder / file_name for file_name in listed)
-    else:
-        files = sorted(folder.glob("model*.safetensors"))
+    """List the tensors of the checkpoint in a folder, by their names in the files."""
+    files = _weight_files(folder)
     if not files:
         raise UserError(f"{folder} has no model*.safetensors. To try a config without weights, use `lockstep synth`.")
     headers: dict[str, StoredTensor] = {}
@@ -77,38 +71,59 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
                 raise UserError(f"{stored.name} is in both {headers[stored.name].file} and {path}.")
             headers[stored.name] = stored
     for path in sorted(set(folder.glob(MTP_FILES)) - set(files)):
-        headers = {stored.name: stored for stored in read_header(path) if stored.name.startswith("mtp.")} | headers
+        unlisted = {stored.name: stored for stored in read_header(path) if stored.name.startswith("mtp.")}
+        headers = unlisted | headers
     return headers
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    """Find a checkpoint's files. As in transformers, a single file goes before an index."""
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (folder / INDEX).exists():
+        return sorted(folder.glob("model*.safetensors"))
+    listed = listed_files(folder)
+    for file_name, name in listed.items():
+        if not (folder / file_name).exists():
+            raise UserError(f"{folder / file_name} is missing; {INDEX} expects {name} in it. Download it again.")
+    return sorted(folder / file_name for file_name in listed)
+
+
 def read_header(path: Path) -> list[StoredTensor]:
+    """List the tensors in one file, and check that it holds all their bytes."""
     try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            size = os.fstat(file.fileno()).st_size
-            header = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
-        header.pop("__metadata__", None)
-        found = [
-            StoredTensor(path, name, about["dtype"], tuple(about["shape"]), 8 + length + start, end - start)
-            for name, about in header.items()
-            for start, end in [about["data_offsets"]]
-        ]
+        file_bytes = path.stat().st_size
+        tensors = _parse_header(path)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(
             f"{path} has no whole safetensors header; it may be a Git LFS pointer. Download it again."
         ) from None
-    for stored in sorted(found, key=lambda stored: stored.offset):
-        if stored.offset + stored.num_bytes > size:
+    for stored in sorted(tensors, key=lambda stored: stored.offset):
+        if stored.offset + stored.num_bytes > file_bytes:
             raise UserError(f"{path} is cut short, from {stored.name} on. Download it again.")
         if stored.dtype in DTYPES and stored.num_bytes != math.prod(stored.shape) * DTYPES[stored.dtype].itemsize:
             raise UserError(f"{path} is damaged: the bytes of {stored.name} do not match its shape. Download it again.")
-    return found
+    return tensors
+
+
+def _parse_header(path: Path) -> list[StoredTensor]:
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        header = json.loads(file.read(min(header_bytes, MAX_HEADER_BYTES)))
+    header.pop("__metadata__", None)
+    data_start = LENGTH_BYTES + header_bytes
+    tensors = []
+    for name, fields in header.items():
+        start, end = fields["data_offsets"]
+        shape = tuple(fields["shape"])
+        tensors.append(StoredTensor(path, name, fields["dtype"], shape, data_start + start, num_bytes=end - start))
+    return tensors
 
 
 def read_stacked(tensors: Sequence[StoredTensor], device: torch.device | str = "cpu") -> Tensor:
-    """Tensors of one shape and type, along a new first axis."""
+    """Read tensors of one shape and type, stacked along a new first axis."""
     first = tensors[0]
     if first.dtype not in DTYPES:
         raise UserError(f"{first.file}: {first.name} is {first.dtype}, which Lockstep does not read.")
@@ -135,27 +150,38 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def write_shards(folder: Path, pieces: Iterable[Mapping[str, Tensor]]) -> None:
-    """Holds one shard in memory at a time."""
-    weight_map: dict[str, int] = {}
-    shard: dict[str, Tensor] = {}
-    sizes = [0]
+    """Write a checkpoint's files and their index, with one file's tensors in memory at a time.
 
-    def save() -> None:
-        write_tensors(folder / f"shard-{len(sizes)}", shard)
-        weight_map.update(dict.fromkeys(shard, len(sizes)))
-        shard.clear()
+    The tensors of one piece go into the same file.
+    """
+    tensor_names: list[list[str]] = []  # of each file
+    total_bytes = 0
+    for shard in _in_shards(pieces):
+        write_tensors(folder / f"shard-{len(tensor_names) + 1}", shard)
+        tensor_names.append(list(shard))
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()  # frees the tensors before the next ones are made
 
-    for piece in pieces:
-        if sizes[-1] >= SHARD_BYTES:
-            save()
-            sizes.append(0)
-        shard |= piece
-        sizes[-1] += sum(tensor.nbytes for tensor in piece.values())
-    save()
-    count = len(sizes)
-    names = {n: f"model-{n:05}-of-{count:05}.safetensors" if count > 1 else SINGLE for n in range(1, count + 1)}
-    for number, name in names.items():
-        (folder / f"shard-{number}").rename(folder / name)
-    if count > 1:
-        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": {k: names[n] for k, n in weight_map.items()}}
+    # A file's name holds the number of files, which is known only at the end.
+    num_files = len(tensor_names)
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(tensor_names, start=1):
+        file_name = f"model-{number:05}-of-{num_files:05}.safetensors" if num_files > 1 else SINGLE
+        (folder / f"shard-{number}").rename(folder / file_name)
+        weight_map.update(dict.fromkeys(names, file_name))
+    if num_files > 1:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=1) + "\n")
+
+
+def _in_shards(pieces: Iterable[Mapping[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    shard_bytes = 0
+    for piece in pieces:
+        if shard_bytes >= SHARD_BYTES:
+            yield shard
+            shard = {}
+            shard_bytes = 0
+        shard |= piece
+        shard_bytes += sum(tensor.nbytes for tensor in piece.values())
+    yield shard

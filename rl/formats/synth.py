@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
@@ -21,16 +21,16 @@ from lockstep.rl.formats.quantization import CONFIG_KEYS, FORMATS, Format, find_
 from lockstep.rl.formats.safetensors_files import write_shards
 from lockstep.rl.formats.tokenizer_files import copy_tokenizer
 from lockstep.rl.model.geometry import layer_types, parse_geometry, read_geometry, read_json
-from lockstep.rl.model.names import NameTable, Shape, leaf
+from lockstep.rl.model.names import Entry, NameTable, Shape, leaf
 from lockstep.rl.seeds import derive_seed
 
 GROUP_SIZES = (128, 64, 32)
-UNIFORM_CODE_SPREAD = 4.7  # the standard deviation of code - zero
+UNIFORM_CODE_STD = 4.7  # the standard deviation of code - zero
 KEPT_DENSE = ("in_proj_a", "in_proj_b", "shared_expert_gate")  # too narrow for other servers' int4 kernels
 
 
 def synthesize(source: Path, destination: Path, quant: str | None, num_layers: int | None, seed: int = 0) -> None:
-    """A random checkpoint with the geometry of `source/config.json`."""
+    """Write a random checkpoint with the geometry of `source/config.json`."""
     geometry = read_geometry(source)
     config = read_json(source / "config.json")
     if num_layers is not None:
@@ -50,31 +50,40 @@ def synthesize(source: Path, destination: Path, quant: str | None, num_layers: i
 
 @dataclass(frozen=True)
 class RandomWeights:
-    zero_centred: bool
+    """A `Source` in which each tensor depends only on the seed and its name."""
+
+    zero_centred: bool  # the model's norms scale by 1 + w
     seed: int
 
     def dense(self, name: str, shape: Shape) -> Tensor:
         return random_tensor(name, shape, self.zero_centred, self.seed)
 
     def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]:
-        """Any bits are valid codes, so they are drawn as they are stored: far quicker than quantizing."""
+        """Draw a quantized weight as it is stored. Any bits are valid codes, and that is quicker than quantizing."""
         generator = np.random.default_rng(derive_seed(self.seed, name))
-        groups = (shape[0], shape[1] // group_size)
-        words = generator.bit_generator.random_raw(math.prod(shape) // 16).view(np.int32)
-        scales = generator.uniform(0.75, 1.25, groups) * _spread(name, shape[1]) / UNIFORM_CODE_SPREAD
-        zeros = torch.from_numpy(generator.integers(6, 10, groups, np.uint8))
-        codes = torch.from_numpy(words).view(form.shapes(shape, groups[1], {})[form.CODES])
-        return {form.CODES: codes} | form.pack_groups(torch.from_numpy(scales).half(), zeros, shape[1])
+        num_outputs, num_inputs = shape
+        num_groups = num_inputs // group_size
+        groups_shape = (num_outputs, num_groups)
+        words = generator.bit_generator.random_raw(math.prod(shape) // 16).view(np.int32)  # 16 codes in each 64 bits
+        scales = generator.uniform(0.75, 1.25, groups_shape) * _weight_std(name, num_inputs) / UNIFORM_CODE_STD
+        zeros = torch.from_numpy(generator.integers(6, 10, groups_shape, np.uint8))
+        codes_shape = form.shapes(shape, num_groups, stored={})[form.CODES]
+        codes = torch.from_numpy(words).view(codes_shape)
+        return {form.CODES: codes} | form.pack_groups(torch.from_numpy(scales).half(), zeros, num_inputs)
 
 
-def _spread(name: str, num_inputs: int) -> float:
-    """Blocks that add as much as the stream already holds make a random model chaotic, which no trained one is."""
+def _weight_std(name: str, num_inputs: int) -> float:
+    """The standard deviation of a random matrix.
+
+    A block's last matrix is small: blocks that add as much as the residual stream already holds make a random model
+    chaotic, which no trained one is.
+    """
     is_last = name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj"))
     return (0.05 if is_last else 1) * num_inputs**-0.5
 
 
 def random_tensor(name: str, shape: Shape, zero_centred: bool, seed: int) -> Tensor:
-    """No tensor has the default value that would hide a wrong convention."""
+    """Draw an unquantized tensor. None gets its default value, which would hide a wrong convention."""
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
     if name.endswith("A_log"):
         return noise / 2
@@ -88,10 +97,12 @@ def random_tensor(name: str, shape: Shape, zero_centred: bool, seed: int) -> Ten
         return (noise - float(zero_centred)).bfloat16()
     if len(shape) == 1:
         return (noise / 10 + (not zero_centred)).bfloat16()
-    return noise.mul_(_spread(name, shape[-1])).bfloat16()
+    return noise.mul_(_weight_std(name, shape[-1])).bfloat16()
 
 
 class Source(Protocol):
+    """Supplies the tensors that `write_checkpoint` writes."""
+
     def dense(self, name: str, shape: Shape) -> Tensor: ...
 
     def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]: ...
@@ -109,32 +120,49 @@ def write_checkpoint(
         for key in CONFIG_KEYS:
             section.pop(key, None)
     names = NameTable(parse_geometry(written))
-    packed = dict[str, Shape]()
     shapes = dict(_vision_shapes(written))
+    packed_shapes: dict[str, Shape] = {}
     for entry in names.entries.values():
-        if not (quant and entry.is_projection and (packs_mtp or entry.key in names.trunk)):
+        is_quantized = quant and entry.is_projection and (packs_mtp or entry.key in names.trunk)
+        if not is_quantized:
             shapes |= entry.tensors()
             continue
-        for modules in entry.single_experts() if entry.is_experts else [entry.parts]:
-            packed |= {f"{module}.weight": shape for module, shape in modules.items() if leaf(module) not in KEPT_DENSE}
-            shapes |= {f"{module}.weight": shape for module, shape in modules.items()}
-    group_size = next((size for size in GROUP_SIZES if all(k % size == 0 == n % 8 for n, k in packed.values())), 0)
+        for module, shape in _separate_modules(entry).items():
+            shapes[f"{module}.weight"] = shape
+            if leaf(module) not in KEPT_DENSE:
+                packed_shapes[f"{module}.weight"] = shape
+    group_size = _largest_group_size(packed_shapes.values())
     if quant:
-        if not group_size:
-            raise UserError("To be quantized, projections need a multiple of 32 inputs and of 8 outputs.")
-        dense = [*KEPT_DENSE, "visual", *["mtp"] * (not packs_mtp), "lm_head"]
-        written["quantization_config"] = FORMATS[quant].config(group_size, dense)
+        unquantized_parts = ["visual", "lm_head"] if packs_mtp else ["visual", "mtp", "lm_head"]
+        written["quantization_config"] = FORMATS[quant].config(group_size, [*KEPT_DENSE, *unquantized_parts])
     form = find_format(written)
 
-    def stored(name: str) -> dict[str, Tensor]:
-        if form is None or name not in packed:
+    def make_tensors(name: str) -> dict[str, Tensor]:
+        if form is None or name not in packed_shapes:
             return {name: source.dense(name, shapes[name])}
+        module = name.removesuffix(".weight")
         parts = source.packed(name, shapes[name], form, group_size)
-        return {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+        return {f"{module}.{part}": tensor for part, tensor in parts.items()}
 
-    with ThreadPoolExecutor(num_threads := torch.get_num_threads()) as pool:
-        write_shards(folder, (piece for some in batched(shapes, 2 * num_threads) for piece in pool.map(stored, some)))
+    num_threads = torch.get_num_threads()
+    with ThreadPoolExecutor(num_threads) as pool:
+        batches = batched(shapes, 2 * num_threads)  # so that only a few tensors wait in memory
+        write_shards(folder, (piece for batch in batches for piece in pool.map(make_tensors, batch)))
     (folder / "config.json").write_text(json.dumps(written, indent=2) + "\n")
+
+
+def _separate_modules(entry: Entry) -> Mapping[str, Shape]:
+    """A projection's modules, with a stack of experts taken apart."""
+    if not entry.is_experts:
+        return entry.parts
+    return {module: shape for expert in entry.single_experts() for module, shape in expert.items()}
+
+
+def _largest_group_size(shapes: Collection[Shape]) -> int:
+    for group_size in GROUP_SIZES:
+        if all(num_outputs % 8 == 0 and num_inputs % group_size == 0 for num_outputs, num_inputs in shapes):
+            return group_size
+    raise UserError("To be quantized, projections need a multiple of 32 inputs and of 8 outputs.")
 
 
 def _vision_shapes(config: Mapping[str, Any]) -> Iterator[tuple[str, Shape]]:

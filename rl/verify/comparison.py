@@ -16,7 +16,7 @@ from lockstep.rl.verify.reference import Reference, Rotary
 
 log = logging.getLogger(__name__)
 
-SHARE_OF_TOKENS = 0.98  # a gap holds for this share, since a tie in a router can still fall either way
+GAP_QUANTILE = 0.98  # a gap holds for this fraction of the tokens, since a tie in a router can still fall either way
 MAX_GAP = 0.03
 # Sharp attention magnifies rounding. There the limit is at least this multiple of transformers' own gap in bf16.
 ATTENTION = ("self_attn", "linear_attn")
@@ -27,7 +27,7 @@ SECONDS_BETWEEN_REPORTS = 15
 @dataclass(frozen=True)
 class Gap:
     block: str
-    size: float  # as a share of transformers' output
+    size: float  # as a fraction of transformers' output
     limit: float
 
     @property
@@ -43,18 +43,22 @@ class Comparison:
 
 
 @torch.no_grad()
-def compare(policy: LocalModel, reference: Reference, tokens: Tensor, readings: Rotary) -> Comparison:
-    """`readings` is a batch of rotary embeddings for transformers' own pass. The first must be the config's."""
-    rotary = (readings[0][:1], readings[1][:1])
-    ours = policy.embed(tokens)
+def compare(model: LocalModel, reference: Reference, tokens: Tensor, readings: Rotary) -> Comparison:
+    """Run the tokens through both models, and measure the gap of each block.
+
+    `readings` is a batch of rotary embeddings for transformers' own pass. The first must be the config's.
+    """
+    cosines, sines = readings
+    rotary = (cosines[:1], sines[:1])
+    ours = model.embed(tokens)
     embedded = reference.embed(tokens)
     gaps = [Gap("embed_tokens", relative_gap(ours, embedded), MAX_GAP)]
-    theirs = embedded.expand(len(readings[0]), -1, -1)
+    theirs = embedded.expand(len(cosines), -1, -1)
 
-    num_layers = policy.weights.geometry.num_layers
+    num_layers = model.weights.geometry.num_layers
     reported = time.monotonic()
     for index in range(num_layers):
-        ours, runs = policy.run_layer(index, ours)
+        ours, runs = model.run_layer(index, ours)
         layer = reference.load(f"layers.{index}")
         theirs = reference.run_layer(layer, theirs, readings)
         gaps += [_block_gap(reference, layer, index, run, rotary) for run in runs]
@@ -64,9 +68,9 @@ def compare(policy: LocalModel, reference: Reference, tokens: Tensor, readings: 
             reported = time.monotonic()
 
     norm = reference.load("norm")
-    normed = policy.final_norm(ours)
+    normed = model.final_norm(ours)
     gaps.append(Gap("norm", relative_gap(normed, norm(ours.float())), MAX_GAP))
-    logprobs = policy.logprobs(normed[:-1], tokens[1:])
+    logprobs = model.logprobs(normed[:-1], tokens[1:])
     inputs = torch.cat([normed[None].float(), norm(theirs)])
     expected = reference.logprobs(inputs[:, :-1], tokens[1:])
     gaps.append(Gap("lm_head", relative_gap(logprobs[:, None], expected[0, :, None], least=1.0), MAX_GAP))
@@ -77,8 +81,8 @@ def relative_gap(found: Tensor, expected: Tensor, least: float = 1e-30) -> float
     """The relative error that nearly all rows stay within. No row counts as smaller than the median, or `least`."""
     sizes = expected.norm(dim=-1)
     errors = (found.float() - expected).norm(dim=-1)
-    shares = errors / sizes.clamp(min=max(sizes.median().item(), least))
-    return shares.quantile(SHARE_OF_TOKENS).item()
+    relative_errors = errors / sizes.clamp(min=max(sizes.median().item(), least))
+    return relative_errors.quantile(GAP_QUANTILE).item()
 
 
 def _block_gap(reference: Reference, layer: torch.nn.Module, index: int, run: BlockRun, rotary: Rotary) -> Gap:

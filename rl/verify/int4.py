@@ -44,7 +44,7 @@ def _unpack_compressed_tensors(parts: Parts, settings: Settings) -> Unpacked:
 
 
 def _unpack_gptq(parts: Parts, settings: Settings) -> Unpacked:
-    """No installed library but SGLang reads GPTQ, so this states the format."""
+    """Unpack GPTQ by the format's definition, since no installed library but SGLang reads it."""
     codes = _nibbles(parts["qweight"].T)
     words = parts["qzeros"]
     if str(settings.get("checkpoint_format") or settings.get("format")).lower() == "gptq_v2":
@@ -68,7 +68,7 @@ def _nibbles(words: Tensor) -> Tensor:
 
 
 def _by_group(codes: Tensor, zeros: Tensor, scales: Tensor) -> Unpacked:
-    """From [outputs, inputs] codes, and a zero and a scale for each group of consecutive inputs."""
+    """Combine [outputs, inputs] codes with a zero and a scale for each group of consecutive inputs."""
     group_size = codes.shape[1] // scales.shape[1]
     return Unpacked(
         levels=codes - zeros.repeat_interleave(group_size, dim=1),

@@ -11,10 +11,8 @@ from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.model.decoder import Layer
 from lockstep.rl.model.layers import Norm, add_residual
+from lockstep.rl.model.names import EMBEDDING_KEY, FINAL_NORM_KEY, HEAD_KEY
 from lockstep.rl.model.projection import projections
-
-EMBEDDING = "embedding.word_embeddings.weight"
-HEAD = "output_layer.weight"
 
 
 @dataclass(frozen=True)
@@ -27,14 +25,14 @@ class BlockRun:
 
 
 class LocalModel:
-    """Gives the bits of `rl.model.decoder.Decoder`. Hidden states are [tokens, hidden] in bf16."""
+    """Runs a model in this process, to the bits of `Decoder`. Hidden states are [tokens, hidden] in bf16."""
 
     def __init__(self, weights: Weights, adapter: Adapter) -> None:
         self.weights = weights
         self.adapter = adapter
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.weights.tensor(EMBEDDING, torch.bfloat16)[tokens]
+        return self.weights.tensor(EMBEDDING_KEY, torch.bfloat16)[tokens]
 
     def run_layer(self, index: int, hidden: Tensor) -> tuple[Tensor, list[BlockRun]]:
         """Load a layer and return its output, with the runs of its four blocks."""
@@ -45,21 +43,22 @@ class LocalModel:
         runs: list[BlockRun] = []
         _record(layer.self_attention, "self_attn" if is_attention else "linear_attn", runs)
         _record(layer.mlp, "mlp", runs)
-        mixed, update = layer(hidden, None, Sequences.whole([len(hidden)], hidden.device), None)
+        sequences = Sequences.whole([len(hidden)], hidden.device)
+        after_attention, mlp_output = layer(hidden, update=None, sequences=sequences, pools=None)
         attention, mlp = runs
-        return add_residual(update, mixed), [
+        return add_residual(mlp_output, after_attention), [
             BlockRun("input_layernorm", hidden, attention.input),
             attention,
-            BlockRun("post_attention_layernorm", mixed, mlp.input),
+            BlockRun("post_attention_layernorm", after_attention, mlp.input),
             mlp,
         ]
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        return Norm(self.weights, "decoder.final_layernorm")(hidden)
+        return Norm(self.weights, FINAL_NORM_KEY)(hidden)
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The logprob of each position's target, from hidden states after the final norm."""
-        head = self.weights.tensor(EMBEDDING if self.weights.geometry.tied else HEAD, torch.bfloat16)
+        head = self.weights.tensor(EMBEDDING_KEY if self.weights.geometry.tied else HEAD_KEY, torch.bfloat16)
         return ops.token_logprobs(hidden, head, targets, temperature=1.0)
 
 

@@ -35,7 +35,7 @@ class Measurements:
     rotary: RotaryFit | None  # None unless the model can read
 
     def problems(self) -> list[str]:
-        """First those of Lockstep's reading, then those of the files."""
+        """List what is wrong: first with Lockstep's reading, then with the files."""
         found = [
             self._update_problem(),
             self._gap_problem(),
@@ -98,9 +98,9 @@ class Measurements:
         return f"{problem} transformers does no better, so {suspects}, config.json and tokenizer do not fit together."
 
 
-def measure(policy: LocalModel, reference: Reference, chat: ChatFormat) -> Measurements:
+def measure(model: LocalModel, reference: Reference, chat: ChatFormat) -> Measurements:
     """Run the built-in text through both sides."""
-    checkpoint = policy.weights.checkpoint
+    checkpoint = model.weights.checkpoint
     max_positions = checkpoint.geometry.max_positions
     tokens = text_tokens(chat, min(MAX_TOKENS, max_positions))
     synthetic = is_synthetic(checkpoint)
@@ -110,7 +110,7 @@ def measure(policy: LocalModel, reference: Reference, chat: ChatFormat) -> Measu
     else:
         readings = three_readings(reference, len(tokens), distance)
 
-    comparison = compare(policy, reference, torch.tensor(tokens, device=reference.device), readings)
+    comparison = compare(model, reference, torch.tensor(tokens, device=reference.device), readings)
     expected = comparison.reference_logprobs[0]
     reference_perplexity = measure_perplexity(chat, tokens, expected.tolist())
     can_read = not synthetic and reference_perplexity.problem is None
@@ -121,7 +121,7 @@ def measure(policy: LocalModel, reference: Reference, chat: ChatFormat) -> Measu
         logprob_gap=(comparison.logprobs - expected).abs().mean().item(),
         is_chaotic=checkpoint.geometry.experts is not None if synthetic else not can_read,
         block_gaps=comparison.gaps,
-        update_gaps=update_gaps(lockstep_updates(policy.adapter), reference.updates),
+        update_gaps=update_gaps(lockstep_updates(model.adapter), reference.updates),
         int4_means=reference.stored.int4_means(),
         rotary=RotaryFit.of(comparison.reference_logprobs, distance) if can_read else None,
     )

@@ -14,7 +14,7 @@ from lockstep.rl.verify.reference import Reference, Rotary
 
 MAX_DISTANCE = 16384
 THETA_FACTOR = 0.1
-# In nats a token. docs/verify.md has the measurements on both sides of them.
+# In nats a token. benchmarks/README.md has the measurements on both sides of them.
 MAX_DISTANCE_COST = 2.5
 MAX_THETA_GAIN = 0.1
 
@@ -27,7 +27,7 @@ class RotaryFit:
 
     @classmethod
     def of(cls, logprobs: Tensor, distance: int) -> "RotaryFit":
-        """From the logprobs of the three readings of `three_readings`."""
+        """Measure the fit from the logprobs of the three readings of `three_readings`."""
         plain, distant, smaller_theta = logprobs
         half = len(plain) // 2
         distance_cost = (plain[half:] - distant[half:]).mean().item()

@@ -21,7 +21,7 @@ MIN_WEIGHTS_FOR_A_MEAN = 8192
 
 @dataclass(frozen=True)
 class _Sums:
-    """Of one int4 module."""
+    """Sums over the weights of one int4 module."""
 
     weights: float
     scales: float  # the size of each weight's scale
@@ -29,7 +29,7 @@ class _Sums:
 
 
 class StoredTensors:
-    """Reads with `pread`, because a host with little memory refuses to map a large file."""
+    """Reads a checkpoint's tensors. It uses `pread`, because a host with little memory refuses to map a large file."""
 
     def __init__(self, folder: Path) -> None:
         self.quantization = _quantization_settings(folder)
@@ -80,7 +80,7 @@ class StoredTensors:
 
 
 def _quantization_settings(folder: Path) -> Settings:
-    """Those of config.json, completed by the file in which GPTQ's quantizers keep theirs."""
+    """Read the settings in config.json, completed by the file in which GPTQ's quantizers keep theirs."""
     config = json.loads((folder / "config.json").read_bytes())
     side_file = folder / "quantize_config.json"
     settings = json.loads(side_file.read_bytes()) if side_file.exists() else {}

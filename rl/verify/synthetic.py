@@ -7,11 +7,12 @@ int4 format, rotary setting or tokenizer has a say in: the embedding and the fin
 import torch
 
 from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.model.names import EMBEDDING_KEY, FINAL_NORM_KEY
 
 SAMPLED_ROWS = 4096
 SAMPLED_CHANNELS = 256
 MAX_CORRELATION = 1.5  # as a multiple of what chance gives
-MIN_SHARE_OF_A_SIGN = 0.2
+MIN_FRACTION_OF_A_SIGN = 0.2
 
 
 def is_synthetic(checkpoint: Checkpoint) -> bool:
@@ -23,15 +24,16 @@ def is_synthetic(checkpoint: Checkpoint) -> bool:
 
 
 def _has_gains_of_either_sign(checkpoint: Checkpoint) -> bool:
-    (name,) = checkpoint.names.trunk["decoder.final_layernorm.weight"].parts
-    gains = checkpoint.tensor(name, "cpu").float() + checkpoint.geometry.family.hybrid
-    negative_share = (gains < 0).float().mean().item()
-    return MIN_SHARE_OF_A_SIGN < negative_share < 1 - MIN_SHARE_OF_A_SIGN
+    name, _ = checkpoint.names.trunk[f"{FINAL_NORM_KEY}.weight"].only_part()
+    offset = 1 if checkpoint.geometry.family.hybrid else 0
+    gains = checkpoint.tensor(name, "cpu").float() + offset
+    negative_fraction = (gains < 0).float().mean().item()
+    return MIN_FRACTION_OF_A_SIGN < negative_fraction < 1 - MIN_FRACTION_OF_A_SIGN
 
 
 def _has_white_embedding(checkpoint: Checkpoint) -> bool:
-    """Over n rows, two independent channels have a squared cosine of 1 / n on average."""
-    (name,) = checkpoint.names.trunk["embedding.word_embeddings.weight"].parts
+    """Whether the channels are uncorrelated. Over n rows, independent ones have a mean squared cosine of 1 / n."""
+    name, _ = checkpoint.names.trunk[EMBEDDING_KEY].only_part()
     sample = checkpoint.tensor(name, "cpu")[:SAMPLED_ROWS, :SAMPLED_CHANNELS].float()
     channels = sample / sample.norm(dim=0)
     cosines = channels.T @ channels

@@ -11,7 +11,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
 from lockstep.rl.formats.peft_format import Adapter
-from lockstep.rl.model.names import factor_name
+from lockstep.rl.model.names import factor_name, is_expert_stack
 from lockstep.rl.verify.stored import PREFIX
 
 ADAPTER_NAME = "default"
@@ -70,11 +70,10 @@ def peft_updates(folder: Path, text_model: nn.Module) -> Updates:
 
 
 def lockstep_updates(adapter: Adapter) -> Updates:
-    """The same from Lockstep's reading of an adapter."""
+    """Take each weight's update from Lockstep's reading of an adapter."""
     updates = {}
     for module, lora in adapter.spec.modules.items():
-        is_stack = len(lora.weight) == 3
-        name = PREFIX.sub("", module if is_stack else f"{module}.weight")
+        name = PREFIX.sub("", module if is_expert_stack(lora.weight) else f"{module}.weight")
         b = adapter.tensors[factor_name(module, "lora_B")]
         a = adapter.tensors[factor_name(module, "lora_A")]
         updates[name] = Update(b, a, lora.scale)
@@ -82,15 +81,16 @@ def lockstep_updates(adapter: Adapter) -> Updates:
 
 
 def update_gaps(ours: Updates, theirs: Updates) -> dict[str, float]:
-    """For each weight, the difference between two updates as a share of the larger one.
+    """For each weight, the difference between two updates as a fraction of the larger one.
 
     A small update is lost in the rounding of a layer's output, so a wrong scale shows only here.
     """
     gaps = {}
     for name in {**theirs, **ours}:
-        first, second = (side[name].probe() if name in side else torch.zeros(()) for side in (ours, theirs))
-        size = max(first.norm().item(), second.norm().item())
-        gaps[name] = (first - second).norm().item() / size if size else 0.0
+        our_probe = ours[name].probe() if name in ours else torch.zeros(())
+        their_probe = theirs[name].probe() if name in theirs else torch.zeros(())
+        size = max(our_probe.norm().item(), their_probe.norm().item())
+        gaps[name] = (our_probe - their_probe).norm().item() / size if size else 0.0
     return gaps
 
 

@@ -14,7 +14,7 @@ from lockstep.rl.config import Config
 from lockstep.rl.sampling.episodes import blank_sample
 from lockstep.rl.task.task import open_task
 from tests.launch.isolated import ROOT
-from tests.rl.model.test_hub import FIRST, hub  # noqa: F401
+from tests.rl.formats.test_hub import FIRST, hub  # noqa: F401
 
 THINKING = CHATML.replace("assistant\n", "assistant\n{% if enable_thinking is not false %}<think>\n{% endif %}")
 

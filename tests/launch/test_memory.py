@@ -1,4 +1,4 @@
-"""The estimate of `lockstep check` against the peaks that docs/models.md gives, which cards measured."""
+"""The estimate of `lockstep check` against the peaks that were measured on a GPU."""
 
 import json
 from dataclasses import replace
@@ -15,7 +15,7 @@ from lockstep.rl.formats.quantization import FORMATS
 from lockstep.rl.formats.synth import KEPT_DENSE
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.names import leaf
-from tests.rl.model.test_real_listings import imagined
+from tests.rl.formats.test_real_listings import imagined
 
 
 def estimated(folder, has_experts, config, gib, num_gpus=1):

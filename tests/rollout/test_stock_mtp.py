@@ -16,7 +16,7 @@ from lockstep.rl.model.decoder import MtpHead
 from lockstep.rl.model.projection import projections
 from lockstep.rollout.actor import ENVIRONMENT
 from tests.models import model_spec, random_adapter, random_tokens, with_mtp
-from tests.rl.export.support import saved_run
+from tests.rl.formats.export.support import saved_run
 from tests.rl.kernels.support import noise, relative_error
 
 CPU = torch.device("cpu")

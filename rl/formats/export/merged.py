@@ -18,7 +18,7 @@ from lockstep.rl.formats.quantization import CONFIG_KEYS
 from lockstep.rl.formats.safetensors_files import DTYPES, write_shards
 from lockstep.rl.formats.tokenizer_files import copy_tokenizer
 from lockstep.rl.model.geometry import read_json
-from lockstep.rl.model.names import FACTORS, factor_name, is_mtp
+from lockstep.rl.model.names import factor_name, is_mtp
 from lockstep.rl.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -44,8 +44,9 @@ class Update:
 
 def merge_obstacle(base: Checkpoint) -> str | None:
     """Why this checkpoint cannot be merged into, if so. A merge reads the tensors that training passes over too."""
-    if unreadable := [stored for stored in base.stored.values() if stored.dtype not in DTYPES]:
-        return f"{unreadable[0].name} is {unreadable[0].dtype}, which Lockstep does not read."
+    for stored in base.stored.values():
+        if stored.dtype not in DTYPES:
+            return f"{stored.name} is {stored.dtype}, which Lockstep does not read."
     if any(map(is_mtp, base.stored)):
         try:
             base.require_tensors(base.names.mtp.values())
@@ -55,8 +56,9 @@ def merge_obstacle(base: Checkpoint) -> str | None:
 
 
 def write_merged(folder: Path, adapter: Adapter, base: Checkpoint) -> float:
-    """Writes the checkpoint, and returns the share of the adapter's update that its weights keep."""
-    if obstacle := merge_obstacle(base):
+    """Writes the checkpoint, and returns the fraction of the adapter's update that its weights keep."""
+    obstacle = merge_obstacle(base)
+    if obstacle:
         raise UserError(obstacle)
     if base.names.mtp and not any(map(is_mtp, base.stored)):
         log.warning("%s declares an MTP head but holds none, so the merged model has none either.", base.folder)
@@ -67,7 +69,7 @@ def write_merged(folder: Path, adapter: Adapter, base: Checkpoint) -> float:
     for path in base.folder.iterdir():
         if path.is_file() and any(map(path.match, COPIED)) and not any(map(path.match, NOT_COPIED)):
             shutil.copyfile(path, folder / path.name)
-    return tally.share_kept
+    return tally.fraction_kept
 
 
 def _write_config(folder: Path, base: Checkpoint) -> None:
@@ -80,20 +82,24 @@ def _write_config(folder: Path, base: Checkpoint) -> None:
 
 
 def _tensors(adapter: Adapter, base: Checkpoint, tally: Tally) -> Iterator[dict[str, Tensor]]:
+    """Yield each tensor of the merged model, by its name in the base's files."""
     updates = dict(_updates(adapter, base))
     for module, parts in base.modules.items():
         stored_module = next(iter(parts.values())).name.rpartition(".")[0]
-        for part in ["weight", *({"bias"} & parts.keys())] if base.is_quantized(module) else list(parts):
+        dense_parts = list(parts)
+        if base.is_quantized(module):
+            dense_parts = ["weight", "bias"] if "bias" in parts else ["weight"]
+        for part in dense_parts:
             name = f"{module}.{part}"
             tensor = _as_trained(name, base.tensor(name, "cpu"))
-            if update := updates.pop(name, None):
-                _add(name, tensor, update, tally)
+            if name in updates:
+                _add(name, tensor, updates.pop(name), tally)
             yield {f"{stored_module}.{part}": tensor}
     assert not updates
 
 
 def _as_trained(name: str, tensor: Tensor) -> Tensor:
-    """Training rounds matrices to the nearest bf16 and keeps the rest exact, and only fp32 holds an fp16 value."""
+    """Give a tensor the values that training used: matrices rounded to bf16, and the rest exact, which takes fp32."""
     if tensor.dtype not in (torch.float16, torch.float32):
         return tensor
     is_exact = tensor.dim() <= 1 or name.endswith("conv1d.weight")
@@ -104,18 +110,21 @@ def _updates(adapter: Adapter, base: Checkpoint) -> Iterator[tuple[str, Update]]
     """The factors as the run's forward pass rounded them, by the name of the stored weight that they change."""
     for entry in base.names.entries.values():
         for module in entry.parts.keys() & adapter.spec.modules.keys():
-            a, b = (adapter.tensors[factor_name(module, factor)].bfloat16() for factor in FACTORS)
+            a = adapter.tensors[factor_name(module, "lora_A")].bfloat16()
+            b = adapter.tensors[factor_name(module, "lora_B")].bfloat16()
             scale = adapter.spec.modules[module].scale
-            if not entry.is_experts or module in base.stored:
-                yield module if entry.is_experts else f"{module}.weight", Update(a, b, scale)
-                continue
-            for own_a, own_b, singles in zip(a, b, entry.single_experts(), strict=True):
-                for single, rows in zip(singles, own_b.chunk(len(singles)), strict=True):
-                    yield f"{single}.weight", Update(own_a, rows, scale)
+            if not entry.is_experts:
+                yield f"{module}.weight", Update(a, b, scale)
+            elif module in base.stored:
+                yield module, Update(a, b, scale)
+            else:  # the base stores its experts one by one
+                for expert_a, expert_b, singles in zip(a, b, entry.single_experts(), strict=True):
+                    for single, single_b in zip(singles, expert_b.chunk(len(singles)), strict=True):
+                        yield f"{single}.weight", Update(expert_a, single_b, scale)
 
 
 def _add(name: str, weight: Tensor, update: Update, tally: Tally) -> None:
-    """In place, one matrix at a time, each with a seed of its own."""
+    """Add an update to a weight in place, one matrix at a time, each rounded with a seed of its own."""
     stacks = [tensor if tensor.dim() == 3 else tensor[None] for tensor in (weight, update.a, update.b)]
     for index, (matrix, a, b) in enumerate(zip(*stacks, strict=True)):
         add_update(matrix, a, b, update.scale, derive_seed("merge", name, index), tally)

@@ -17,14 +17,14 @@ DROPPED_BITS = 16  # a bf16 value is the upper half of an fp32 one
 
 @dataclass
 class Tally:
-    """Sums over the merged weights, from which the share of the update that they keep follows."""
+    """Sums over the merged weights, from which the fraction of the update that they keep follows."""
 
-    overlap: float = 0.0  # of what was added with the update
+    overlap: float = 0.0  # the inner product of what was added and the update
     squared_norm: float = 0.0  # of the update
 
     @property
-    def share_kept(self) -> float:
-        """The projection of what was added on the update, as a share of the update."""
+    def fraction_kept(self) -> float:
+        """The projection of what was added on the update, as a fraction of the update."""
         return self.overlap / self.squared_norm if self.squared_norm else 1.0
 
 
@@ -33,8 +33,8 @@ def add_update(weight: Tensor, a: Tensor, b: Tensor, scale: float, seed: int, ta
     bits = np.random.PCG64(seed)
     num_rows = max(1, VALUES_AT_ONCE // weight.shape[1])
     exact_a = a.double()  # products of bf16 factors add up exactly in fp64, so no order of summation shows
-    for rows, own_b in zip(weight.split(num_rows), b.split(num_rows), strict=True):
-        update = (own_b.double() @ exact_a).mul_(scale).float()
+    for rows, b_rows in zip(weight.split(num_rows), b.split(num_rows), strict=True):
+        update = (b_rows.double() @ exact_a).mul_(scale).float()
         before = rows.float()
         after = torch.where(update == 0, before, round_stochastically(before + update, bits))
         rows.copy_(after)
@@ -47,4 +47,6 @@ def round_stochastically(values: Tensor, bits: np.random.BitGenerator) -> Tensor
     count = values.numel()
     draws = bits.random_raw(math.ceil(count / 4)).view(np.uint16)[:count]
     noise = torch.from_numpy(draws.astype(np.int32)).view(values.shape)
-    return ((values.view(torch.int32) + noise) & -(1 << DROPPED_BITS)).view(torch.float32)
+    noisy_bits = values.view(torch.int32) + noise
+    kept_bits = noisy_bits & -(1 << DROPPED_BITS)
+    return kept_bits.view(torch.float32)

@@ -68,11 +68,11 @@ def _find_adapter(run: Path) -> Path:
 
 
 def _fill_merged(folder: Path, adapter: Adapter, base: Checkpoint, origin: Origin) -> None:
-    share_kept = write_merged(folder, adapter, base)
+    fraction_kept = write_merged(folder, adapter, base)
     earlier = merged_origin(base)
     marks = {adapter.digest()} | (earlier.marks if earlier else set())
     write_origin(folder, replace(origin, merged=True, merged_adapters=tuple(sorted(marks))))
-    log.info("The merged weights keep %.1f%% of the adapter's update.", 100 * share_kept)
+    log.info("The merged weights keep %.1f%% of the adapter's update.", 100 * fraction_kept)
 
 
 def _fill_for_sglang(folder: Path, adapter: Adapter, base: Checkpoint, origin: Origin, lossy: bool) -> None:

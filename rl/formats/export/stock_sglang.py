@@ -16,7 +16,7 @@ from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.peft_format import Adapter, write_files
 from lockstep.rl.model.adapter import NOT_ADAPTED_BY_SGLANG, AdapterSpec, unservable_kind
 from lockstep.rl.model.geometry import Geometry
-from lockstep.rl.model.names import FACTORS, Shape, factor_name, leaf
+from lockstep.rl.model.names import Shape, factor_name, leaf
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,8 @@ TEXT_ONLY = "SGLang 0.5.17 serves no LoRA on a text-only Qwen3.5; use the vision
 def sglang_obstacle(spec: AdapterSpec, base: Checkpoint) -> str | None:
     """Why stock SGLang cannot serve this adapter on this base, if so."""
     reasons = []
-    if lost := _unservable(spec.policy, base):
+    lost = _unservable(spec.policy, base)
+    if lost:
         reasons.append(f"{_cannot_carry(lost, spec.policy)} It can carry all of --lora.targets auto.")
     if _is_text_only(base.geometry):
         reasons.append(TEXT_ONLY)
@@ -35,6 +36,7 @@ def sglang_obstacle(spec: AdapterSpec, base: Checkpoint) -> str | None:
 
 
 def write_for_sglang(folder: Path, adapter: Adapter, base_name: str, base: Checkpoint, lossy: bool) -> None:
+    """Write the adapter's two files. With `lossy`, modules that SGLang cannot adapt are left out and not refused."""
     kept = _modules_to_keep(adapter.spec, base, lossy)
     if _is_text_only(base.geometry):
         log.warning(TEXT_ONLY)
@@ -100,15 +102,17 @@ def _padded_factors(adapter: Adapter, module: str, shape: Shape, rank: int) -> t
     lora = adapter.spec.modules.get(module)
     if lora is None:
         return torch.zeros(rank, shape[1]), torch.zeros(shape[0], rank)
-    a, b = (adapter.tensors[factor_name(module, factor)] for factor in FACTORS)
+    a = adapter.tensors[factor_name(module, "lora_A")]
+    b = adapter.tensors[factor_name(module, "lora_B")]
     padding = rank - lora.rank
     return F.pad(a, (0, 0, 0, padding)), F.pad(b * lora.scale, (0, padding))
 
 
 def _served_modules(module: str, b: Tensor, geometry: Geometry) -> dict[str, Tensor]:
+    """Split a module's B among the modules that SGLang has for it."""
     if leaf(module) != "in_proj_qkv":
         return {module: b}
-    assert geometry.delta is not None
-    key_width = geometry.delta.num_key_heads * geometry.delta.key_dim
-    pieces = b.split([key_width, key_width, geometry.delta.value_width])
+    delta = geometry.delta
+    assert delta is not None
+    pieces = b.split([delta.key_width, delta.key_width, delta.value_width])
     return {module.removesuffix("qkv") + part: piece for part, piece in zip("qkv", pieces, strict=True)}

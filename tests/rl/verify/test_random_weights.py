@@ -24,8 +24,7 @@ from lockstep.rl.model import layers
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.decoder import Decoder
 from lockstep.rl.model.geometry import layer_types
-from lockstep.rl.verify import comparison
-from lockstep.rl.verify import local_model as policy
+from lockstep.rl.verify import comparison, local_model
 from lockstep.rl.verify.measurements import MAX_TOKENS
 from lockstep.rl.verify.perplexity import measure_perplexity, text_tokens
 from lockstep.rl.verify.reference import Reference
@@ -149,12 +148,12 @@ def test_a_norm_that_scales_by_the_bare_weight_fails(models, device, monkeypatch
 
 
 def test_a_head_that_is_tied_by_mistake_fails(models, monkeypatch):
-    monkeypatch.setattr(policy, "HEAD", policy.EMBEDDING)
+    monkeypatch.setattr(local_model, "HEAD_KEY", local_model.EMBEDDING_KEY)
     assert first_departure(verify(models("text"))) == "lm_head"
 
 
 def test_layers_that_are_joined_wrongly_fail(models, monkeypatch):
-    monkeypatch.setattr(policy, "add_residual", lambda update, residual: update)
+    monkeypatch.setattr(local_model, "add_residual", lambda update, residual: update)
     (problem,) = verify(models("text")).problems
     assert problem.startswith("The logprobs differ from transformers'")
 
@@ -229,7 +228,7 @@ def test_one_layer_is_held_at_a_time(models, monkeypatch):
 
         return build_and_count
 
-    monkeypatch.setattr(policy, "Layer", counted(policy.Layer))
+    monkeypatch.setattr(local_model, "Layer", counted(local_model.Layer))
     monkeypatch.setattr(Reference, "load", counted(Reference.load))
     verify(models("moe", "awq"))
     assert counts == [1] * 5

@@ -14,7 +14,7 @@ from lockstep.rl.formats.export import rounding
 from lockstep.rl.formats.export.rounding import Tally, add_update
 from tests import peft_reference
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
-from tests.rl.export.support import saved_run
+from tests.rl.formats.export.support import saved_run
 
 
 def merge(run, destination):

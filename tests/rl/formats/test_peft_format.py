@@ -21,7 +21,7 @@ from lockstep.rl.model.names import NameTable
 from lockstep.rl.model.projection import projections
 from tests import peft_reference
 from tests.models import CONFIGS, make_model, random_tokens
-from tests.rl.model.test_real_listings import imagined
+from tests.rl.formats.test_real_listings import imagined
 
 CPU = torch.device("cpu")
 PROMPT = random_tokens(10)

@@ -10,7 +10,7 @@ from lockstep.rl.model.geometry import layer_types
 from lockstep.rollout.actor import ENVIRONMENT
 from tests.hosts import Host, make_trainer, on_policy
 from tests.models import CONFIGS, VISION, make_model, model_spec, random_adapter, random_tokens
-from tests.rl.export.support import saved_run
+from tests.rl.formats.export.support import saved_run
 
 PROMPTS = [random_tokens(length) for length in (20, 70, 130)]
 TARGETS = "q_proj k_proj v_proj o_proj in_proj_qkv in_proj_z out_proj gate_proj up_proj down_proj".split()

@@ -17,7 +17,7 @@ from lockstep.rl.formats.peft_format import read_adapter
 from lockstep.rl.formats.safetensors_files import read_headers
 from tests import peft_reference
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
-from tests.rl.export.support import saved_run
+from tests.rl.formats.export.support import saved_run
 
 PAIR = random_tokens(10), random_tokens(40)
 

@@ -17,7 +17,7 @@ from lockstep.rl.run.folder import RunFolder
 from lockstep.rl.task.task import open_task
 from tests import peft_reference
 from tests.models import edited_copy, model_spec, random_adapter, with_mtp
-from tests.rl.export.support import saved_run
+from tests.rl.formats.export.support import saved_run
 
 TRAINS = {"mtp": MtpConfig(train=True)}
 SPECULATES = {"rollout": RolloutConfig(speculate=2)}

@@ -18,7 +18,7 @@ from lockstep.rl.formats.peft_format import Adapter, write_adapter
 from lockstep.rl.formats.safetensors_files import read_headers
 from lockstep.rl.task.task import open_task
 from tests.models import edited_copy, model_spec, random_adapter, with_mtp
-from tests.rl.export.support import saved_run
+from tests.rl.formats.export.support import saved_run
 
 OTHER = "is not the model that the adapter .* was trained on.*--other-base"
 TWICE = "already holds the adapter .* --adapter None"
