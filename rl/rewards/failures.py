@@ -69,23 +69,24 @@ def _too_many(lines: list[str], max_share: float) -> UserError:
 
 def _describe(failed: Sequence[Scored], num_samples: int, what: str) -> list[str]:
     """Lines that show each cause once, however many samples share it."""
-    causes: dict[str, list[Scored]] = defaultdict(list)
-    for one in failed:
-        causes[_cause(one.failure or "")].append(one)
-    groups = sorted(causes.values(), key=len, reverse=True)
+    by_cause: dict[str, list[Scored]] = defaultdict(list)
+    for scored in failed:
+        by_cause[_cause(scored.failure or "")].append(scored)
+    commonest_first = sorted(by_cause.values(), key=len, reverse=True)
     lines = [f"The reward failed on {len(failed)} of {num_samples} samples of {what}."]
-    for group in groups[:CAUSES_SHOWN]:
-        sample = group[0].sample
-        text = group[0].failure or ""
+    for alike in commonest_first[:CAUSES_SHOWN]:
+        sample = alike[0].sample
+        text = alike[0].failure or ""
         if len(text) > LONGEST_CAUSE:
             text = f"{text[: LONGEST_CAUSE // 2]}\n...\n{text[-LONGEST_CAUSE // 2 :]}"
-        hint = " (--reward-timeout)" if has_timed_out(group[0]) else ""
-        lines.append(f"{len(group)} like the response {sample.response[:200]!r} to {sample.source}:\n{text}{hint}")
-    if rest := groups[CAUSES_SHOWN:]:
+        hint = " (--reward-timeout)" if has_timed_out(alike[0]) else ""
+        lines.append(f"{len(alike)} like the response {sample.response[:200]!r} to {sample.source}:\n{text}{hint}")
+    rest = commonest_first[CAUSES_SHOWN:]
+    if rest:
         lines.append(f"{sum(map(len, rest))} more, of {len(rest)} other causes.")
     return lines
 
 
 def _cause(failure: str) -> str:
-    """The frames and the exception's type, without its message, which often quotes the sample."""
+    """What failures of one cause share: the frames and the exception's type. The message often quotes the sample."""
     return str(FRAME.findall(failure) or failure.removeprefix(IN_A_STEP).partition(":")[0])

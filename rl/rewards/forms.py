@@ -1,6 +1,7 @@
 """Tells from a reward's parameter names how to call it, and refuses one that expects something else."""
 
 import inspect
+import re
 from contextlib import suppress
 from enum import Enum
 from inspect import Parameter, Signature
@@ -26,6 +27,7 @@ PIECE_NAMES = {
     *"prompt question query messages response completion output generation prediction pred text solution".split(),
     *"label answer ground_truth gt gold reference ref target truth expected metadata extra_info".split(),
 }
+OUR_MODULE = re.compile(r"lockstep\.[\w.]+\.")  # users know our classes by their public names
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
 
 
@@ -34,19 +36,21 @@ def form_of(function: Any, name: str, allowed: tuple[Form, ...] = tuple(Form)) -
     signature = _signature(function)
     if signature is None:
         problem = "is not a function with named parameters"
-    elif (form := _match(signature)) in allowed:
-        return form
     else:
+        form = _match(signature)
+        if form is not None and form in allowed:
+            return form
         problem = f"takes ({', '.join(map(_shown, signature.parameters.values()))})"
-        if foreign := next((FOREIGN_NAMES[each] for each in signature.parameters if each in FOREIGN_NAMES), None):
-            problem += f", as {foreign} does, which Lockstep does not call"
+        foreign_forms = [FOREIGN_NAMES[parameter] for parameter in signature.parameters if parameter in FOREIGN_NAMES]
+        if foreign_forms:
+            problem += f", as {foreign_forms[0]} does, which Lockstep does not call"
     forms = "".join(f"\n  {form.value}" for form in allowed)
     further = "Further parameters need defaults, and then the sample's must be named `sample`."
     raise UserError(f"{name} {problem}. It must be a function of:{forms}\n{further}")
 
 
 def _signature(function: Any) -> Signature | None:
-    """A decorator's own signature, unless it only passes its arguments on."""
+    """The function's signature. For a decorated one that is the wrapper's, unless it only passes its arguments on."""
     if inspect.isclass(function):
         return None
     with suppress(TypeError, ValueError):
@@ -69,7 +73,7 @@ def _match(signature: Signature) -> Form | None:
 
 
 def _is_miles_pair(first: str, second: str) -> bool:
-    """`args` may be `_` where it is not used, and after `args` the sample may have another name."""
+    """Whether two names are Miles' `(args, sample)`. An unused `args` may be `_`, or the sample have another name."""
     if second == "sample":
         return first in ("args", "")
     return first == "args" and second not in FOREIGN_NAMES and not _names_a_piece(second)
@@ -109,7 +113,7 @@ def _annotation(parameter: Parameter) -> str:
 
 def _can_take(signature: Signature, num_arguments: int) -> bool:
     try:
-        signature.bind(*[None] * num_arguments)
+        signature.bind(*range(num_arguments))
     except TypeError:
         return False
     return True
@@ -118,4 +122,5 @@ def _can_take(signature: Signature, num_arguments: int) -> bool:
 def _shown(parameter: Parameter) -> str:
     """A parameter as it was written, but for its default, which may be a secret."""
     text = str(parameter.replace(default=Parameter.empty))
+    text = OUR_MODULE.sub("lockstep.", text)
     return text if parameter.default is Parameter.empty else f"{text}=..."

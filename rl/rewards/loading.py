@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,8 +30,8 @@ def load_module(spec: str, flag: str) -> ModuleType:
         add_folders([str(Path.cwd())])
         return importlib.import_module(location)
     except (Exception, SystemExit) as error:
-        ported = isinstance(error, ModuleNotFoundError) and error.name in ("miles", "slime")
-        hint = "\nIn place of its Sample, use `from lockstep import MilesSample as Sample`." * ported
+        needs_miles = isinstance(error, ModuleNotFoundError) and error.name in ("miles", "slime")
+        hint = "\nIn place of its Sample, use `from lockstep import MilesSample as Sample`." if needs_miles else ""
         raise UserError(f"{flag} {spec} cannot be imported:\n{user_traceback(error)}{hint}") from None
 
 
@@ -39,6 +40,11 @@ def load_object(spec: str, flag: str) -> Any:
     module = load_module(spec, flag)
     location, _, name = resolve_spec(spec).rpartition(":")
     if not hasattr(module, name):
-        hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, vars(module), 1))
-        raise UserError(f"{flag} {spec}: {location} has no {name}.{hint}")
+        raise UserError(f"{flag} {spec}: {location} has no {name}.{did_you_mean(name, vars(module))}")
     return getattr(module, name)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known name, or nothing if none is close."""
+    closest = difflib.get_close_matches(name, known, n=1)
+    return f" Did you mean {closest[0]}?" if closest else ""

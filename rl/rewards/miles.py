@@ -93,5 +93,9 @@ def miles_args(settings: Mapping[str, Any]) -> Namespace:
     """Every setting under Miles' name where it has one, and under ours, with `lora.rank` as `lora_rank`."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat |= {f"{key}_{name}": one for name, one in value.items()} if isinstance(value, Mapping) else {key: value}
-    return Namespace(**FIXED | {theirs: flat.get(ours) for theirs, ours in SETTINGS.items()} | flat)
+        if isinstance(value, Mapping):
+            flat |= {f"{key}_{name}": setting for name, setting in value.items()}
+        else:
+            flat[key] = value
+    renamed = {theirs: flat.get(ours) for theirs, ours in SETTINGS.items()}
+    return Namespace(**(FIXED | renamed | flat))

@@ -43,7 +43,8 @@ def read_result(returned: Any) -> Result:
         return Result(float(returned))
 
     numbers = {str(name): float(value) for name, value in returned.items() if _is_finite_number(value)}
-    if total := next((name for name in TOTALS if name in returned), None):
+    total = next((name for name in TOTALS if name in returned), None)
+    if total:
         if total not in numbers:
             raise BadResult(returned, f"whose `{total}` is not a finite number")
         reward = numbers.pop(total)

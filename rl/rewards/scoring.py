@@ -1,6 +1,5 @@
 """Finds a reward and calls it in the pool."""
 
-import difflib
 import functools
 import inspect
 import operator
@@ -19,7 +18,7 @@ from lockstep.rl.pool import Pool
 from lockstep.rl.pool.user_code import pickled
 from lockstep.rl.redaction import hide_secrets, looks_like_url
 from lockstep.rl.rewards.forms import Form, form_of
-from lockstep.rl.rewards.loading import load_object, resolve_spec
+from lockstep.rl.rewards.loading import did_you_mean, load_object, resolve_spec
 from lockstep.rl.rewards.miles import miles_args, miles_sample
 from lockstep.rl.rewards.results import Result, read_result
 from lockstep.rl.rewards.sources import find_sources, source_of
@@ -91,7 +90,8 @@ class Scorer:
             self.needs_label = True
         else:
             prefix = next(filter(spec.startswith, BY_PREFIX))
-            function = pkgutil.resolve_name(BY_PREFIX[prefix])(spec)
+            build = pkgutil.resolve_name(BY_PREFIX[prefix])
+            function = build(spec)
             self.needs_label = function.needs_label
         return functools.partial(_call, function, None)
 
@@ -112,7 +112,7 @@ class Scorer:
 
 
 def prepare_environment(environment: Any, given: Any, pool: Pool) -> bytes:
-    """Does for an environment what `Scorer` does for a reward, and returns its `imported_sources`.
+    """Check an environment's reward and pin its files in the pool. Return a digest of its code and values.
 
     `given` is the spec, the class or the instance that `environment` was loaded from. Call this before the pool is
     sent the environment.
@@ -125,26 +125,29 @@ def prepare_environment(environment: Any, given: Any, pool: Pool) -> bytes:
 
 
 def score_with(function: Callable[[Sample], Any], sample: Sample, pool: Pool) -> Future[Scored]:
-    """As `Scorer.submit`, for a reward that differs from sample to sample, such as an environment's method."""
+    """Start to score a sample with a reward that differs from sample to sample, such as an environment's method."""
     return _scored(sample, pool.submit(_call, function, None, sample))
 
 
 def _scored(sample: Sample, call: Future[Result]) -> Future[Scored]:
+    """Turn a call's result or failure into the scored sample. Cancelling that future cancels the call."""
     scored: Future[Scored] = Future()
-    scored.set_running_or_notify_cancel()
 
     def finish(_: object) -> None:
+        if not scored.set_running_or_notify_cancel():
+            return
         error = call.exception()
         result = Result(None, failure=str(error)) if error else call.result()
         scored.set_result(Scored(sample, result.reward, result.parts, result.failure, result.unreachable))
 
+    scored.add_done_callback(lambda _: call.cancel())
     call.add_done_callback(finish)
     return scored
 
 
 @dataclass(frozen=True)
 class _Deferred:
-    """Unpickles as `make(argument)`, which so counts as a worker's import and not as part of a call."""
+    """Unpickles as `make(argument)`. That work thus counts as a worker's import, outside the call's time limit."""
 
     make: Callable[[Any], Any]
     argument: Any
@@ -155,7 +158,7 @@ class _Deferred:
 
 @functools.cache
 def _unpickle_once(data: bytes) -> Any:
-    """A function from a notebook travels with its globals, which thus last from call to call as a module's do."""
+    """Unpickle a reward once in each worker, so that a notebook function's globals last from call to call."""
     return pickle.loads(data)
 
 
@@ -180,8 +183,7 @@ def _is_service(spec: str) -> bool:
 
 def _load(spec: str) -> Any:
     if ":" not in spec:
-        hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(spec.lower(), BUILT_IN, 1))
-        raise UserError(f"--reward {spec} must be {SPECS}.{hint}")
+        raise UserError(f"--reward {spec} must be {SPECS}.{did_you_mean(spec.lower(), BUILT_IN)}")
     return load_object(spec, "--reward")
 
 

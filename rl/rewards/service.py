@@ -35,7 +35,7 @@ class _Attempt:
 
 @dataclass(frozen=True)
 class Service:
-    """Its failures are results and not exceptions, so that no library's text or traceback can show the URL."""
+    """The reward at a URL. It returns its failures, so that no library's text or traceback can show the URL."""
 
     url: str = field(repr=False)
     pauses: tuple[float, ...]
@@ -60,7 +60,8 @@ class Service:
         results = [attempt.result for attempt in attempts]
         if results[-1].failure is None:
             return results[-1]
-        result = next((result for result in reversed(results) if not result.unreachable), results[-1])
+        got_through = [result for result in results if not result.unreachable]
+        result = got_through[-1] if got_through else results[-1]
         tries = f", tried {len(results)} times" if len(results) > 1 else ""
         return replace(result, failure=f"{result.failure} ({hide_secrets(self.url)}{tries})")
 
@@ -108,7 +109,7 @@ class Service:
 
 
 def build(url: str, timeout: float) -> Service:
-    """Checks that the URL is whole and that something listens there."""
+    """Makes the reward for a URL, after checking that the URL is whole and that something listens there."""
     name = f"--reward {hide_secrets(url)}"
     if has_hidden_secrets(url):
         raise UserError(f"{name} has {MARKER} for the values that a run never saves. Pass --reward again, in full.")

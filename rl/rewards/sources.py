@@ -34,7 +34,7 @@ class Sources:
 
 
 def source_of(found: Any) -> bytes:
-    """The user's file if `found` was loaded from one. Otherwise its own lines, since a script also holds settings.
+    """The text that defines an object: its whole file if a spec named that, and otherwise only its own lines.
 
     Run folders hold the digest of these bytes, so they must stay the same for the same code.
     """
@@ -152,9 +152,10 @@ class _Reader:
         if scope.get("__file__") and is_library(scope["__file__"]):
             return [function.__code__.co_qualname, *parts]
         self.importers.append(Code(function.__code__, scope.get("__package__") or ""))
-        steps = [step for code in nested_code(function.__code__) for step in dis.get_instructions(code)]
-        names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-        return [function.__code__, {name: scope[name] for name in sorted(names) if name in scope}, *parts]
+        instructions = [each for code in nested_code(function.__code__) for each in dis.get_instructions(code)]
+        names = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        used_globals = {name: scope[name] for name in sorted(names) if name in scope}
+        return [function.__code__, used_globals, *parts]
 
 
 def _movable(path: PurePath) -> str:
@@ -165,7 +166,7 @@ def _movable(path: PurePath) -> str:
 
 
 def _class_parts(kind: type) -> list[Any]:
-    """Of the special attributes only methods count, since Python adds others as the class is used."""
+    """A class's bases and members. Special attributes count only if they are methods: Python adds others later."""
     members = {name: member for name, member in vars(kind).items() if name[:2] != "__" or inspect.isfunction(member)}
     return [kind.__bases__, members]
 

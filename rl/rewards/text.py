@@ -16,9 +16,10 @@ MAY_BE_CODE = re.compile(r"[eE](?![+-]\d\d)|_|^[+.]")
 
 
 def final_text(sample: Sample) -> str:
-    """What follows the thinking, or nothing if that never ended. It may have been opened by the prompt."""
+    """Return the response's text after its thinking, or "" if the thinking never ended."""
     _, closed, answer = sample.response.rpartition("</think>")
-    still_open = "<think>" in answer or (not closed and sample.rendered_prompt.rstrip().endswith("<think>"))
+    opened_by_prompt = sample.rendered_prompt.rstrip().endswith("<think>")
+    still_open = "<think>" in answer or (opened_by_prompt and not closed)
     return "" if still_open else answer
 
 

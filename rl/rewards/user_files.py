@@ -121,7 +121,7 @@ class _Search:
 
 
 def _find_spec(name: str, folders: list[str] | None) -> ModuleSpec | None:
-    """As `importlib.util.find_spec`, which would import the module's packages."""
+    """Finds a module without importing its packages, which `importlib.util.find_spec` would do."""
     if not name or name == "__main__":
         return None
     if name in sys.modules:
@@ -164,5 +164,7 @@ def _modules_in_globals(module: ModuleType) -> Iterator[ModuleType]:
         for item in items:
             if issubclass(type(item), ModuleType):
                 yield item
-            elif issubclass(type(item), FunctionType | type) and (home := inspect.getmodule(item)):
-                yield home
+            elif issubclass(type(item), FunctionType | type):
+                home = inspect.getmodule(item)
+                if home:
+                    yield home

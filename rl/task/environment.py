@@ -23,10 +23,11 @@ def tool[F: Callable[..., Any]](method: F) -> F:
 
 
 class Environment:
-    """Every episode starts from a copy of one instance and keeps its attributes from turn to turn.
+    """Answers the model between its turns, by running its tool calls or by a `step` of your own.
 
-    Methods run in worker processes under --reward-timeout, so the attributes must be picklable. Any method may be
-    async. A subclass that defines `reward(self, sample)` scores its finished episodes itself.
+    Every episode starts from a copy of one instance and keeps its attributes from turn to turn. Methods run in worker
+    processes under --reward-timeout, so the attributes must be picklable. Any method may be async. A subclass that
+    defines `reward(self, sample)` scores its finished episodes itself.
     """
 
     _call_style = CallStyle()  # a run sets it to that of the model's chat template
@@ -41,6 +42,7 @@ class Environment:
         return self._answer(calls) if calls else None
 
     def tools(self) -> dict[str, Callable[..., Any]]:
+        """Return the methods that are marked `@tool`, by name."""
         names = [name for name, member in inspect.getmembers(type(self)) if getattr(member, "is_tool", False)]
         return {name: getattr(self, name) for name in names}
 
@@ -49,13 +51,13 @@ class Environment:
         for call in calls:
             try:
                 result = self._call(call)
-                result = await result if inspect.isawaitable(result) else result
+                if inspect.isawaitable(result):
+                    result = await result
             except ToolError as error:
                 result = f"Error: {error}"
-            text = (
-                json.dumps(result, ensure_ascii=False, default=str) if isinstance(result, dict | list) else str(result)
-            )
-            messages.append({"role": "tool", "content": text})
+            if isinstance(result, dict | list):
+                result = json.dumps(result, ensure_ascii=False, default=str)
+            messages.append({"role": "tool", "content": str(result)})
         return messages
 
     def _call(self, call: ToolCall) -> Any:
@@ -88,15 +90,22 @@ def take_step(environment: Environment, sample: Sample) -> Any:
     async def awaited(pending: Awaitable[Observation]) -> tuple[Environment, Messages]:
         return environment, _as_messages(await pending)
 
-    return awaited(observation) if inspect.isawaitable(observation) else (environment, _as_messages(observation))
+    if inspect.isawaitable(observation):
+        return awaited(observation)
+    return environment, _as_messages(observation)
 
 
 def _as_messages(observation: Any) -> Messages:
-    if observation is None or isinstance(observation, str):
-        return [] if observation is None else [{"role": "user", "content": observation}]
-    if isinstance(observation, list | tuple) and all(
-        isinstance(m, Mapping) and m.get("role") in ("tool", "user") and isinstance(m.get("content"), str)
-        for m in observation
-    ):
+    if observation is None:
+        return []
+    if isinstance(observation, str):
+        return [{"role": "user", "content": observation}]
+    if isinstance(observation, list | tuple) and all(map(_is_message, observation)):
         return [{"role": message["role"], "content": message["content"]} for message in observation]
     raise TypeError(f"step returned {observation!r:.200}, not text, a list of tool or user messages, or None")
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    return value.get("role") in ("tool", "user") and isinstance(value.get("content"), str)

@@ -18,36 +18,41 @@ from lockstep.rl.task.environment import Environment
 
 
 def load_environment(given: Any) -> Environment | None:
-    """From a spec, a class or an instance: the instance that every episode starts from."""
+    """Return the instance that every episode starts from, given a spec, a class or an instance."""
     if given is None:
         return None
     found = load_object(given, "--environment") if isinstance(given, str) else given
-    if not issubclass(found if inspect.isclass(found) else type(found), Environment):
-        raise UserError(f"--environment {given} must be a subclass of lockstep.Environment, or an instance of one.")
+    kind = found if inspect.isclass(found) else type(found)
+    subject = f"--environment {given if isinstance(given, str) else kind.__name__}"
+    if not issubclass(kind, Environment):
+        raise UserError(f"{subject} must be a subclass of lockstep.Environment, or an instance of one.")
     try:
         environment: Any = found() if inspect.isclass(found) else found
         _own_mutable_state(environment)
         cloudpickle.dumps(environment)
     except Exception as error:
-        raise UserError(f"--environment {given} cannot be made and pickled:\n{user_traceback(error)}") from None
+        raise UserError(f"{subject} cannot be made and pickled:\n{user_traceback(error)}") from None
     for name in ("step", "reward", "tools"):
-        if not callable(member := getattr(environment, name, len)) or hasattr(member, "is_tool"):
-            raise UserError(
-                f"--environment {given}: Lockstep calls `{name}`, so a tool or an attribute needs another name."
-            )
-    if type(environment).step is Environment.step and not environment.tools():
-        raise UserError(f"--environment {given} has neither a method marked @tool nor a step method of its own.")
+        if hasattr(environment, name) and not _is_plain_method(getattr(environment, name)):
+            raise UserError(f"{subject}: Lockstep calls `{name}`, so a tool or an attribute needs another name.")
+    if kind.step is Environment.step and not environment.tools():
+        raise UserError(f"{subject} has neither a method marked @tool nor a step method of its own.")
     return environment
 
 
+def _is_plain_method(member: Any) -> bool:
+    return callable(member) and not hasattr(member, "is_tool")
+
+
 def _own_mutable_state(environment: Environment) -> None:
-    """A list on the class would stay in a worker, and be shared by the episodes that happen to run there."""
+    """Copy the class's lists, dicts and sets to the instance, or the episodes in one worker would share them."""
     for name, value in inspect.getmembers_static(type(environment)):
         if isinstance(value, MutableSequence | MutableMapping | MutableSet) and not name.startswith("__"):
             vars(environment).setdefault(name, copy.deepcopy(value))
 
 
 def schemas_of(environment: Environment | None) -> Schemas:
+    """Describe each tool as a JSON schema, from its annotations and its docstring."""
     if environment is None:
         return []
     from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
@@ -62,6 +67,7 @@ def schemas_of(environment: Environment | None) -> Schemas:
 
 
 def read_tools(path: Path) -> Schemas:
+    """Read the JSON schemas in the file of --tools."""
     try:
         tools = json.loads(path.read_bytes())
     except OSError as error:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -78,7 +78,7 @@ async def refuse_to_be_cancelled():
         except BaseException: pass
 
 async def block_in_pieces():
-    while True: await later(0.01, time.sleep, 0.3)
+    while True: await later(0.01, time.sleep, 0.15)
 
 async def meet(count):
     calls.append(asyncio.get_running_loop())
@@ -186,14 +186,12 @@ def test_a_future_may_be_cancelled_at_any_time(pool, user, caplog):
     assert caplog.text == ""
 
 
-def test_submitting_does_not_wait_for_a_worker_that_is_not_reading(user):
+def test_a_large_call_to_a_worker_that_does_not_read_holds_up_neither_the_caller_nor_the_pool():
     with Pool(1, WAIT) as pool:
-        pool.submit(user.block)
-        calls = [pool.submit(len, bytes(1 << 20)) for _ in range(3)]
-        pool.submit(user.swallow)
-        last = pool.submit(len, bytes(1 << 20))
-        assert not last.done()
-    assert all(call.done() for call in [*calls, last])
+        os.kill(pool.submit(os.getpid).result(WAIT), signal.SIGSTOP)
+        call = pool.submit(len, bytes(5 << 20))
+        assert not wait([call], 0.1).done
+    assert failure(call) == "the pool was closed"
 
 
 def test_printing_and_reading_stdin_disturb_nothing(capfd):
@@ -237,11 +235,11 @@ def test_the_time_limit_stops_a_call_and_all_that_it_started(user, tmp_path, nam
     "name", ["hang", "refuse_to_be_cancelled", "block", "block_in_pieces", "hold_the_gil_in_a_thread", "crash"]
 )
 def test_a_bad_async_call_does_not_fail_those_beside_it(user, name):
-    with Pool(1, 0.6) as pool:
-        first = pool.submit(user.later, 0.15, abs, -1)
+    with Pool(1, 0.4) as pool:
+        first = pool.submit(user.later, 0.1, abs, -1)
         bad = pool.submit(getattr(user, name))
-        last = pool.submit(user.later, 0.15, abs, -2)
-        assert failure(bad) == ("its process exited with status 3" if name == "crash" else "timed out after 0.6 s")
+        last = pool.submit(user.later, 0.1, abs, -2)
+        assert failure(bad) == ("its process exited with status 3" if name == "crash" else "timed out after 0.4 s")
         assert (first.result(WAIT), last.result(WAIT)) == (1, 2)
 
 

@@ -17,7 +17,7 @@ SECONDS = 5  # for one response
 
 
 def reward(sample: Sample) -> float:
-    """Raises TimeoutError for an answer that takes too long to work out, such as a tower of powers."""
+    """Scores 1 or 0. An answer that takes too long to work out, such as a tower of powers, raises TimeoutError."""
     text = visible(final_text(sample))
     labels = right_answers(sample.label)
     try:

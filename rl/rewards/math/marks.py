@@ -79,9 +79,13 @@ def final_answer(text: str) -> list[str]:
     if mark is None:
         return _with_decimal_points(_unmarked(OTHER_TAG.sub("\n", text)))
     rest = text[mark.end :]
-    if guess := SECOND_GUESS.match(rest) or (NEXT_NUMBER.match(rest) if stated else None):
+    guess = SECOND_GUESS.match(rest)
+    if stated and not guess:
+        guess = NEXT_NUMBER.match(rest)
+    if guess:
         return [joined for wording in mark.wordings for joined in _with_guess(wording, guess[1])]
-    if stated and (retraction := RETRACTION.search(rest)) and DIGIT.search(rest, retraction.end()):
+    retraction = RETRACTION.search(rest) if stated else None
+    if retraction and DIGIT.search(rest, retraction.end()):
         return prose.final_value(rest[retraction.end() :])
     if not stated:
         return mark.wordings
@@ -141,11 +145,12 @@ def _boxes(text: str) -> list[Mark]:
         if not text.startswith("{", box.end()):
             content = re.split(r"[$\n]|\\[)\]]", text[box.end() :], maxsplit=1)[0]
             position = box.end() + len(content)
-        elif (end := closing_index(without_escapes, box.end())) is not None:
+        else:
+            end = closing_index(without_escapes, box.end())
+            if end is None:
+                return [*boxes, Mark(box.start(), len(text), [])]
             content = text[box.end() + 1 : end]
             position = end + 1
-        else:
-            return [*boxes, Mark(box.start(), len(text), [])]
         if content.strip(" ."):
             boxes.append(Mark(box.start(), position, [content]))
     return boxes
@@ -197,7 +202,8 @@ def _following(text: str, phrase: re.Match[str]) -> tuple[prose.Sentence, int]:
     filler = FILLER.match(text, phrase.end())
     start = filler.end() if filler else phrase.end()
     is_new_line = "\n" in text[phrase.end() : start]
-    if is_new_line and (bullets := BULLETS.match(text, start)):
+    bullets = BULLETS.match(text, start) if is_new_line else None
+    if bullets:
         items = [line.strip()[1:].strip() for line in bullets[0].splitlines() if line.strip()]
         return next(iter(prose.sentences(", ".join(items))), []), bullets.end()
     sentence = next(iter(prose.sentences(text[start : start + prose.MAX_SENTENCE])), [])
@@ -237,7 +243,8 @@ def _wordings(sentence: prose.Sentence) -> list[str]:
     whole = prose.joined(sentence)
     if all(token.kind is not prose.Kind.WORD for token in sentence) or BOUND.match(whole):
         return [whole]
-    if not prose.starts_with_value(sentence) and (reason := REASON.search(whole)):
+    reason = None if prose.starts_with_value(sentence) else REASON.search(whole)
+    if reason:
         claim = whole[: reason.start()]
         return [claim, *prose.final_value(claim)]
     if ESTIMATE.match(whole) and len(sentence) > 1:

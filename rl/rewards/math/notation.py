@@ -35,7 +35,8 @@ def _date(text: str) -> Date | None:
         is_order_clear = larger > 12 or smaller == larger
         return Date(int(date[4]), smaller, larger) if is_order_clear else None
     date = MONTH_FIRST.fullmatch(text) or DAY_FIRST.fullmatch(text)
-    if date and (number := month(date["month"])):
+    number = month(date["month"]) if date else None
+    if date and number:
         year = int(date["year"]) if date["year"] else None
         return Date(year, number, int(date["day"]))
     return None

@@ -167,7 +167,7 @@ def _chain(sides: list[str]) -> Value | None:
     if len(sides) == 1:
         return read(sides[0])
     # Here 13-16 is a subtraction, and no range.
-    quantities = [quantity for side in sides if (quantity := _quantity(side))]
+    quantities = list(filter(None, map(_quantity, sides)))
     if len(quantities) < len(sides):
         has_variables = any(re.search(r"(?<![\\A-Za-z])[A-Za-z](?![A-Za-z])", side) for side in sides[:-1])
         return None if has_variables else read(sides[-1])
@@ -224,7 +224,8 @@ def _bracketed(text: str) -> Value | None:
     if text[opening] not in "([{" or closing_index(text, opening) != len(text) - 1:
         return None
     inner = trimmed(text[opening + 1 : -1].removesuffix("\\"))
-    if text[opening] == "{" and (builder := SET_BUILDER.fullmatch(inner)):
+    builder = SET_BUILDER.fullmatch(inner) if text[opening] == "{" else None
+    if builder:
         return read(builder[1])
     if text[opening] == "{" and not inner:
         return Region(sympy.S.EmptySet)

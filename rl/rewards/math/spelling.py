@@ -141,7 +141,9 @@ def depths(text: str) -> list[int]:
 
 def closing_index(text: str, opening: int) -> int | None:
     """Where the bracket at `opening` closes. Braces pair only with braces, and `(` also with `]`, as in an interval."""
-    opens, closes = ("{", "}") if text[opening] == "{" else ("([", ")]")
+    is_brace = text[opening] == "{"
+    opens = "{" if is_brace else "(["
+    closes = "}" if is_brace else ")]"
     depth = 0
     for index in range(opening, len(text)):
         depth += (text[index] in opens) - (text[index] in closes)

@@ -50,8 +50,10 @@ def split_amount(text: str) -> Amount:
         if currency and tokens and tokens[0].lower() in vocabulary.MONEY_SCALES:
             scale = vocabulary.MONEY_SCALES[tokens[0].lower()]
             return Amount(trimmed(number), scale, _unit(currency))
-        if tokens and _may_precede(number, tokens) and (amount := _amount(trimmed(number), currency, tokens)):
-            return amount
+        if tokens and _may_precede(number, tokens):
+            amount = _amount(trimmed(number), currency, tokens)
+            if amount:
+                return amount
     return Amount(text, unit=_unit(currency) if currency else None)
 
 
@@ -94,7 +96,10 @@ def _may_precede(before: str, tokens: list[str]) -> bool:
 
 def _amount(number: str, currency: list[str], tokens: list[str]) -> Amount | None:
     scale = 1
-    while tokens and (factor := vocabulary.scale(tokens[0])):
+    while tokens:
+        factor = vocabulary.scale(tokens[0])
+        if not factor:
+            break
         scale *= factor
         tokens = tokens[1:]
     is_percent = tokens[:1] == ["%"]

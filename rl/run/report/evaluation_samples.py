@@ -30,18 +30,18 @@ def evaluation_batches(files: Sequence[SampleFile], budget: Budget) -> list[Batc
     size = 0
     for key in _rows_by_priority(steps):
         found = {
-            place: readable(step.groups[key], NEWEST_TEXT if step.file is files[-1] else EARLIER_TEXT)
-            for place, step in enumerate(steps)
+            index: readable(step.groups[key], NEWEST_TEXT if step.file is files[-1] else EARLIER_TEXT)
+            for index, step in enumerate(steps)
             if key in step.groups
         }
         row_size = sum(map(size_of, found.values()))
-        if size + row_size > budget.size and all(kept[place] for place in found):
+        if size + row_size > budget.size and all(kept[index] for index in found):
             if all(kept):
                 break
             continue  # a step from before a change of the data has no row yet
         size += row_size
-        for place, group in found.items():
-            kept[place].append(group)
+        for index, group in found.items():
+            kept[index].append(group)
     batches = []
     for step, groups in zip(steps, kept, strict=True):
         groups.sort(key=lambda group: group.index)

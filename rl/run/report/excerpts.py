@@ -62,7 +62,10 @@ def _find_failures(groups: Iterator[StoredGroup], last_failure: int) -> tuple[li
     failed = list[StoredGroup]()
     passed_over = list[StoredGroup]()
     for group in groups:
-        (failed if group.has_failure else passed_over).append(group)
+        if group.has_failure:
+            failed.append(group)
+        else:
+            passed_over.append(group)
         if group.end > last_failure or len(failed) == NUM_FAILED_GROUPS:
             break
     return failed, passed_over

@@ -61,7 +61,8 @@ def difference_tile(history: History, status: Status | None) -> Tile:
     if not rows:
         return Tile(DIFFERENCE_TITLE, "not checked", ["no step has passed the check"])
     details = [f"the largest in {_count(len(rows), 'step')}", *_coverage(history)]
-    differences = [difference for row in rows if (difference := row.values[DIFFERENCE]) is not None]
+    readings = [row.values[DIFFERENCE] for row in rows]
+    differences = [reading for reading in readings if reading is not None]
     if len(differences) < len(rows):
         return Tile(DIFFERENCE_TITLE, "not finite", details, "bad")
     if max(differences):

@@ -151,7 +151,7 @@ def _answer(line: dict[str, Any], limit: int) -> Answer:
     parts = list((line.get("reward_parts") or {}).items())[:MAX_PARTS]
     return Answer(
         messages=_messages(line.get("turns") or line.get("response"), limit),
-        outcome="left out" if reward is None else "penalized" if failure else "scored",
+        outcome=_outcome(reward, failure),
         reward=reward,
         parts=tuple((clip(name, MAX_NAME), finite(value)) for name, value in parts),
         advantage=finite(line.get("advantage")),
@@ -161,16 +161,23 @@ def _answer(line: dict[str, Any], limit: int) -> Answer:
     )
 
 
+def _outcome(reward: float | None, failure: str) -> Outcome:
+    if reward is None:
+        return "left out"
+    return "penalized" if failure else "scored"
+
+
 def _messages(value: object, limit: int) -> tuple[Message, ...]:
     """Returns a conversation's messages, or a text as one. Together they have about `limit` characters at most."""
     if not (isinstance(value, list) and all(isinstance(message, dict) for message in value)):
         return (Message("", clip(value, limit)),)
-    if (excess := len(value) - MAX_MESSAGES) > 0:
+    excess = len(value) - MAX_MESSAGES
+    if excess > 0:
         half = MAX_MESSAGES // 2
         value = [*value[:half], {"content": f"[… {excess:,} messages left out …]"}, *value[-half:]]
     roles = [clip(message.get("role"), MAX_NAME) for message in value]
     texts = [_content(message) for message in value]
-    share = _fair_share([len(text) for text in texts], limit)
+    share = _length_limit([len(text) for text in texts], limit)
     return tuple(Message(role, clip(text, share)) for role, text in zip(roles, texts, strict=True))
 
 
@@ -178,7 +185,7 @@ def _content(message: dict[str, Any]) -> str:
     return "\n".join(as_text(message[key]) for key in ("content", "tool_calls") if message.get(key))
 
 
-def _fair_share(lengths: Sequence[int], total: int) -> int:
+def _length_limit(lengths: Sequence[int], total: int) -> int:
     """Returns the length to cut the longest to, so that all fit into `total`."""
     for done, length in enumerate(sorted(lengths)):
         share = total // (len(lengths) - done)

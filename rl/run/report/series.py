@@ -60,7 +60,8 @@ def list_sample_files(run: Path) -> dict[str | None, list[SampleFile]]:
         if match := FILE_NAME.fullmatch(path.name):
             with suppress(FileNotFoundError):  # a resume has just removed it
                 file = SampleFile(path, int(match[1]), path.stat().st_size)
-                series[match[2] and as_text(match[2])].append(file)
+                evaluation = as_text(match[2]) if match[2] else None
+                series[evaluation].append(file)
     return {name: sorted(files, key=lambda file: file.step) for name, files in series.items()}
 
 

@@ -26,13 +26,16 @@ class Schedule:
         step = int(metrics["step"])
         stem = f"step-{step:06}"
         files = {"samples/train": self.folder / "samples" / f"{stem}.jsonl"} if "rollout/step" in metrics else {}
-        for name in (key.removeprefix("eval/") for key in metrics if key.startswith("eval/") and key.count("/") == 1):
+        evaluations = [key.removeprefix("eval/") for key in metrics if key.startswith("eval/") and key.count("/") == 1]
+        for name in evaluations:
             files[f"samples/eval-{name}"] = self.folder / "eval" / f"{stem}-{name}.jsonl"
+        interval_index = step // self.interval
         due = {}
         for name, path in files.items():
-            if (step == self.last_step or self.served.get(name) != step // self.interval) and path.exists():
+            is_due = step == self.last_step or self.served.get(name) != interval_index
+            if is_due and path.exists():
                 due[name] = path
-                self.served[name] = step // self.interval
+                self.served[name] = interval_index
         return due
 
 
@@ -61,4 +64,5 @@ def _row(step: int, group: Group, answer: Answer) -> dict[str, object]:
 
 
 def _text(messages: Sequence[Message]) -> str:
-    return "\n\n".join(f"[{m.role}]\n{m.content}" if m.role else m.content for m in messages)
+    texts = [f"[{message.role}]\n{message.content}" if message.role else message.content for message in messages]
+    return "\n\n".join(texts)

@@ -16,7 +16,7 @@ from lockstep.rl.samples import Scored
 from tests.rl.rewards.common import WAIT, sample, score
 
 MILES_REWARD = """
-from lockstep.rl.rewards.miles import MilesSample as Sample
+from lockstep import MilesSample as Sample
 
 async def reward(args, sample, **kwargs):
     assert isinstance(sample, Sample) and sample.status == Sample.Status.TRUNCATED
@@ -147,6 +147,15 @@ def test_only_a_files_spec_depends_on_the_working_directory(tmp_path, monkeypatc
 def test_a_reward_that_fails_gives_its_cause_and_no_number(pool, spec, source, message):
     scored = score(spec(source), pool, sample())
     assert scored.reward is None and re.search(message, scored.failure)
+    assert "rl." not in scored.failure
+
+
+def test_cancelling_a_queued_score_skips_its_call(pool, tmp_path):
+    scorer = Scorer(lambda s: (tmp_path / s.response).touch(), pool, {})
+    pool.submit(time.sleep, 0.3)
+    assert scorer.submit(sample("cancelled")).cancel()
+    scorer.submit(sample("scored")).result(WAIT)
+    assert [path.name for path in tmp_path.iterdir()] == ["scored"]
 
 
 def test_a_reward_that_sleeps_is_cut_off_and_counted(caplog):
@@ -164,6 +173,7 @@ def test_a_reward_that_sleeps_is_cut_off_and_counted(caplog):
         ("def rewards(s): pass", "has no reward. Did you mean rewards"),
         ("def reward(a, b, c): pass", "must be a function of"),
         ("def reward(response, label): pass", r"mine\.py:reward takes \(response, label\)"),
+        ("import lockstep\ndef reward(a: lockstep.Sample, b): pass", r"takes \(a: lockstep\.Sample, b\)"),
         ("reward = 3", "must be a function of"),
         ("import nowhere", r'(?s)last\):\n  File "[^"]*mine\.py".*No module named'),
         ("def reward(s:", "SyntaxError"),
