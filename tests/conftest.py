@@ -22,10 +22,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts backg
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share their engines stay on one of xdist's workers: those of a file, and all of the loop's."""
+    """A file's tests share their engines, so they stay on one of xdist's workers."""
     for item in items:
-        group = item.path.parent if item.path.parent.name == "loop" else item.path
-        item.add_marker(pytest.mark.xdist_group(str(group.relative_to(item.config.rootpath))))
+        item.add_marker(pytest.mark.xdist_group(str(item.path.relative_to(item.config.rootpath))))
 
 
 def pytest_runtest_setup(item):

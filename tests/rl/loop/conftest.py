@@ -1,22 +1,13 @@
-"""`lockstep train` without Ray, on a real trainer and a real sampler that stay up for all these tests."""
+"""A small task, and runs of it on the fake engines. test_real_engines.py runs it on the real ones."""
 
 import logging
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 
-from lockstep.launch.commands import train as job
-from lockstep.rl.config import Config, LoraConfig, RolloutConfig, WandbConfig
-from lockstep.rl.task.task import open_task
-from lockstep.rollout.actor import start_sampler
-from tests.hosts import Host, make_trainer
-from tests.models import model_spec
+from lockstep.rl.config import Config, LoraConfig, WandbConfig
+from tests.fakes import fake_workers
+from tests.rl.loop.common import make_run
 from tests.runs import write_jsonl
-
-CONTEXT = 240
 
 
 @pytest.fixture(scope="package")
@@ -46,37 +37,8 @@ def config(models, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def workers(trainer_host, device, models):
-    spec = model_spec(models("real-heads", "awq"))
-    trainer = make_trainer(trainer_host, spec, device, spec.adapter.fresh(0))
-    with closing(Host()) as host:
-        engine = RolloutConfig(max_batch=8, memory_fraction=0.4)
-        sampler = host.create(start_sampler, spec, engine, CONTEXT, 200.0, device.type)
-        yield SimpleNamespace(trainer=trainer, sampler=sampler, site=SimpleNamespace())
-
-
-@pytest.fixture(scope="package")
-def run(config, workers):
-    """`run(out, **changes)` trains. `announce` hears of each phase, and `sides` stand in for the workers."""
-
-    def run(out, code=None, stop_tokens=None, announce=lambda _: None, sides=None, **changes):
-        @contextmanager
-        def with_stop_tokens(*args):
-            with open_task(*args) as task:
-                task.chat.stop_tokens = stop_tokens or task.chat.stop_tokens
-                yield task
-
-        standing_in = SimpleNamespace(**vars(workers) | (sides or {}))
-        with (
-            mock.patch.multiple(job, ray_cluster=nullcontext, open_task=with_stop_tokens),
-            mock.patch("lockstep.launch.cluster.workers.start_workers", lambda *_: nullcontext(standing_in)),
-            mock.patch.object(job.ProgressLine, "announce", lambda _, phase: announce(phase)),
-            mock.patch("lockstep.rl.run.saver.UNSAVED_SECONDS", changes.pop("unsaved_seconds", 1e9)),
-        ):
-            job.run_job(replace(config, out=str(out), **changes), code)
-        return out
-
-    return run
+def run(config):
+    return make_run(config, fake_workers)
 
 
 @pytest.fixture(scope="package")
@@ -90,10 +52,8 @@ def said():
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(f"{record.levelname}: {record.getMessage()}")
-    loggers = [logging.getLogger(name) for name in ("lockstep",)]
-    for logger in loggers:
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+    logger = logging.getLogger("lockstep")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     yield lines
-    for logger in loggers:
-        logger.removeHandler(handler)
+    logger.removeHandler(handler)

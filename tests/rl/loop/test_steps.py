@@ -2,20 +2,13 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-import torch
 
 from lockstep.launch.settings.recipe_files import read_recipe
-from lockstep.rl.algorithms.losses import Objective
-from lockstep.rl.config import Config, LossConfig, RolloutConfig
+from lockstep.rl.config import Config, RolloutConfig
 from lockstep.rl.errors import UserError
-from lockstep.rl.task.task import UserCode, open_task
-from lockstep.rl.verify.perplexity import text_tokens
-from tests import peft_reference
-from tests.hosts import make_trainer
-from tests.models import model_spec
+from lockstep.rl.task.task import UserCode
 from tests.rl.rewards.test_service import judge  # noqa: F401
 from tests.runs import contents, outcome, read_jsonl, write_jsonl
 
@@ -37,10 +30,8 @@ def test_the_folder_holds_what_the_interface_promises(unbroken, config):
 
 
 def test_at_learning_rate_zero_the_evaluation_does_not_move(run, tmp_path):
-    assert (
-        len({row["eval/test"] for row in read_jsonl(run(tmp_path, lr=0.0) / "metrics.jsonl") if "eval/test" in row})
-        == 1
-    )
+    rows = read_jsonl(run(tmp_path, lr=0.0) / "metrics.jsonl")
+    assert len({row["eval/test"] for row in rows if "eval/test" in row}) == 1
 
 
 def test_every_sample_has_its_own_seed_and_keeps_it(unbroken):
@@ -92,15 +83,11 @@ def test_dynamic_sampling_several_updates_and_a_schedule_resume_exactly(run, tmp
     assert sum(row["rollout/dropped_groups"] for row in steps) > 0
 
 
-def test_stale_samples_come_from_a_fixed_earlier_version_are_checked_under_it_and_resume_exactly(run, tmp_path):
+def test_stale_samples_come_from_a_fixed_earlier_version_and_resume_exactly(run, tmp_path):
     out = run(tmp_path / "first", max_staleness=2, steps=5, lr=1e-2)
     steps = read_jsonl(out / "metrics.jsonl")[1:]
-    versions = [{s["weight_version"] for s in read_jsonl(path)} for path in sorted(out.glob("samples/*"))]
+    versions = [{sample["weight_version"] for sample in read_jsonl(path)} for path in sorted(out.glob("samples/*"))]
     assert versions == [{0}, {0}, {0}, {1}, {2}] and [row["rollout/staleness"] for row in steps] == [0, 1, 2, 2, 2]
-    assert [row["train/train_rollout_logprob_max_diff"] for row in steps] == [0] * 5
-    assert abs(steps[0]["train/pg_loss"]) < 1e-6 < abs(steps[4]["train/pg_loss"]), "a stale sample's ratio is not 1"
-    assert steps[0]["train/checked_tokens"] == steps[0]["train/sampled_tokens"]
-    assert all(0 < row["train/checked_tokens"] < row["train/sampled_tokens"] for row in steps[1:])
 
     unevaluated = [name for name in outcome(out) if name == "metrics" or name.startswith("eval/")]
     for first_steps in (1, 3):  # with fewer earlier adapters than the staleness, and with all
@@ -108,36 +95,6 @@ def test_stale_samples_come_from_a_fixed_earlier_version_are_checked_under_it_an
         run(parts, max_staleness=2, steps=5, lr=1e-2, eval_data=())
         resumed = outcome(parts)
         assert all(resumed[name] == digest for name, digest in outcome(out).items() if name not in unevaluated)
-
-
-def test_the_kl_term_starts_at_zero_from_a_given_adapter_and_keeps_that_reference_on_resume(
-    run, unbroken, config, trainer_host, device, tmp_path
-):
-    spec = model_spec(Path(config.model))
-    trainer = make_trainer(trainer_host, spec, device, spec.adapter.fresh(0), objective=Objective(kl_coef=0.1))
-    settings = dict(adapter=str(unbroken / "adapter"), loss=LossConfig(kl_coef=0.1), eval_data=())
-    whole = run(tmp_path / "whole", sides={"trainer": trainer}, steps=2, **settings)
-    first, second = (row["train/kl_loss"] for row in read_jsonl(whole / "metrics.jsonl"))
-    assert first == 0 < second
-    for steps in (1, 2):
-        run(tmp_path / "parts", sides={"trainer": trainer}, steps=steps, **settings)
-    assert outcome(tmp_path / "parts") == outcome(whole)
-
-
-def test_a_run_logs_the_perplexity_at_temperature_one_in_its_first_row(run, unbroken, config, tmp_path, said):
-    (first, *others) = read_jsonl(unbroken / "metrics.jsonl")
-    assert not any("base/perplexity" in row for row in others)
-    (row,) = read_jsonl(run(tmp_path, steps=1, eval_data=()) / "metrics.jsonl")
-    assert row["base/perplexity"] == first["base/perplexity"]
-    assert any(line.startswith("WARNING") and "lockstep verify" in line for line in said)
-
-    with open_task(config) as task:
-        tokens = text_tokens(task.chat, 4096)
-    dense = peft_reference.dense_copy(Path(config.model), tmp_path / "dense")
-    reference = peft_reference.load(dense, unbroken / "adapter", torch.float32)
-    with torch.no_grad(), reference.disable_adapter():
-        wanted = -peft_reference.logprobs(reference, tokens[:1], tokens[1:], 1.0).mean()
-    assert row["base/perplexity"] == pytest.approx(float(wanted.exp()), rel=0.01)
 
 
 def test_a_reward_that_fails_lowers_the_score_and_none_leaves_a_sample_out(run, tmp_path):

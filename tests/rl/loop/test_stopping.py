@@ -4,17 +4,16 @@ import os
 import shutil
 import signal
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from lockstep.rl.errors import RunError, UserError, WorkerFailed
+from lockstep.rl.errors import UserError, WorkerFailed, WorkerLost
 from lockstep.rl.formats.run_checkpoint import Position, checkpoint_paths, step_of
 from lockstep.rl.run.saver import Saver
 from lockstep.rl.run.status import Status, read_status
 from lockstep.rl.task.task import UserCode
-from tests.rl.report.folders import page_data, tile
+from tests.rl.loop.common import Spoiled, check_that_a_failed_step_leaves_the_good_ones_saved, with_no_finite_gradient
 from tests.runs import contents, outcome, read_jsonl
 
 
@@ -77,57 +76,44 @@ def test_a_failed_evaluation_loses_no_training(run, tmp_path):
     assert contents(run(tmp_path / "run", code, steps=1)) == contents(run(tmp_path / "unbroken", code, steps=1))
 
 
-class Spoiled:
-    """A trainer whose third step goes wrong: `spoil(examples)` may change them, or raise."""
-
-    def __init__(self, trainer, spoil):
-        self.trainer = trainer
-        self.spoil = spoil
-        self.num_steps = 0
-
-    def __getattr__(self, method):
-        return getattr(self.trainer, method)
-
-    def train(self, examples, *args):
-        self.num_steps += 1
-        return self.trainer.train(self.spoil(examples) if self.num_steps == 3 else examples, *args)
+def with_a_wrong_logprob(forward_backward, *args):
+    output = forward_backward(*args)
+    output.logprobs[0][0] = -1.0
+    return output
 
 
-def with_a_wrong_logprob(examples):
-    return [replace(examples[0], logprobs=(-1.0, *examples[0].logprobs[1:])), *examples[1:]]
-
-
-def with_no_finite_gradient_in_the_last_update(examples):
-    last = max(example.update for example in examples)
-    return [replace(example, advantage=float("nan")) if example.update == last else example for example in examples]
-
-
-def out_of_memory(examples):
+def out_of_memory(*_):
     raise WorkerFailed("CUDA out of memory")
 
 
+def lost(*_):
+    raise WorkerLost("The trainer died.")
+
+
 @pytest.mark.parametrize(
-    ("spoil", "updates", "cause"),
+    ("spoil", "num_updates", "cause"),
     [
         (with_a_wrong_logprob, 1, "disagree at sample 0"),
-        (with_no_finite_gradient_in_the_last_update, 1, "gradient is not finite"),
-        (with_no_finite_gradient_in_the_last_update, 2, "gradient is not finite"),
+        (with_no_finite_gradient, 1, "gradient is not finite"),
+        (with_no_finite_gradient, 2, "gradient is not finite"),
         (out_of_memory, 1, "out of memory"),
     ],
 )
-def test_a_step_that_fails_leaves_the_good_ones_saved(run, workers, tmp_path, spoil, updates, cause):
-    settings = dict(save_every=0, eval_data=(), updates_per_step=updates)
-    trainer = Spoiled(workers.trainer, spoil)
-    with pytest.raises(RunError, match=cause):
-        run(tmp_path / "failed", sides={"trainer": trainer}, **settings)
-    assert trainer.num_steps == 3
-    status = read_status(tmp_path / "failed")
-    assert status.state == "failed" and cause in status.cause
-    page = page_data(tmp_path / "failed")
-    assert page["banner"]["title"] == "Failed" and cause in page["banner"]["cause"]
-    assert tile(page, "difference")["tone"] != "good"
-    (tmp_path / "failed/samples/step-000003.jsonl").unlink()
-    assert contents(tmp_path / "failed") == contents(run(tmp_path / "two", steps=2, **settings))
+def test_a_step_that_fails_leaves_the_good_ones_saved(run, tmp_path, spoil, num_updates, cause):
+    check_that_a_failed_step_leaves_the_good_ones_saved(run, tmp_path, spoil, num_updates, cause)
+
+
+@pytest.mark.parametrize(("step", "saved_step"), [(1, 0), (2, 0), (3, 2)])
+def test_after_a_lost_trainer_the_run_goes_on_from_its_last_checkpoint(run, unbroken, tmp_path, said, step, saved_step):
+    run(tmp_path, wrap_trainer=Spoiled(lost, call_number=step).wrap)
+    assert f"INFO: Going on after step {saved_step}, the last checkpoint." in said
+    assert contents(tmp_path) == contents(unbroken)
+
+
+def test_a_lost_trainer_changes_no_stale_sample(run, tmp_path):
+    settings = dict(max_staleness=2, steps=6, lr=1e-2, eval_every=0)
+    broken = run(tmp_path / "broken", wrap_trainer=Spoiled(lost, call_number=4).wrap, **settings)
+    assert contents(broken) == contents(run(tmp_path / "unbroken", **settings))
 
 
 def test_slow_steps_are_each_saved_and_those_checkpoints_do_not_pile_up(run, unbroken, tmp_path):

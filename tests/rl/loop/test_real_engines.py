@@ -1,0 +1,123 @@
+"""The loop on a real trainer and a real sampler, which stay up for all these tests."""
+
+from contextlib import closing, nullcontext
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+import torch
+
+from lockstep.rl.config import LossConfig, RolloutConfig
+from lockstep.rl.task.task import open_task
+from lockstep.rl.verify.perplexity import text_tokens
+from tests import peft_reference
+from tests.fakes import as_workers
+from tests.hosts import Host, as_sampler, make_server, make_trainer
+from tests.models import model_spec
+from tests.rl.loop.common import (
+    FREQUENT_STOP_TOKENS,
+    check_that_a_failed_step_leaves_the_good_ones_saved,
+    make_run,
+    run_episodes,
+    with_no_finite_gradient,
+)
+from tests.runs import contents, outcome, read_jsonl
+
+CONTEXT = 240
+
+
+@pytest.fixture(scope="module")
+def new_trainer(config, trainer_host, device):
+    spec = model_spec(Path(config.model))
+    return lambda: make_trainer(trainer_host, spec, device, spec.adapter.fresh(0))
+
+
+@pytest.fixture(scope="module")
+def run(config, new_trainer, device):
+    trainer = new_trainer()
+    rollout = RolloutConfig(max_batch=8, memory_fraction=0.4)
+    with closing(Host()) as host:
+        server = make_server(host, model_spec(Path(config.model)), device, rollout, CONTEXT)
+        yield make_run(config, lambda *_: nullcontext(as_workers(trainer, as_sampler(server))))
+
+
+@pytest.fixture(scope="module")
+def unbroken(run, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("unbroken"))
+
+
+def test_every_step_is_exact_and_a_resumed_run_ends_in_the_same_files(run, unbroken, tmp_path):
+    for row in read_jsonl(unbroken / "metrics.jsonl")[1:]:
+        assert row["train/train_rollout_logprob_max_diff"] == 0 < row["train/grad_norm"]
+        assert row["train/checked_tokens"] == row["train/sampled_tokens"]
+    run(tmp_path, steps=3)
+    assert outcome(run(tmp_path)) == outcome(unbroken)
+
+
+def test_stale_samples_are_checked_under_the_version_that_drew_them_and_resume_exactly(run, tmp_path):
+    settings = dict(max_staleness=2, lr=1e-2, eval_data=())
+    whole = run(tmp_path / "whole", steps=5, **settings)
+    steps = read_jsonl(whole / "metrics.jsonl")
+    assert [row["rollout/staleness"] for row in steps] == [0, 1, 2, 2, 2]
+    assert [row["train/train_rollout_logprob_max_diff"] for row in steps] == [0] * 5
+    assert abs(steps[0]["train/pg_loss"]) < 1e-6 < abs(steps[4]["train/pg_loss"]), "a stale sample's ratio is not 1"
+    assert steps[0]["train/checked_tokens"] == steps[0]["train/sampled_tokens"]
+    assert all(0 < row["train/checked_tokens"] < row["train/sampled_tokens"] for row in steps[1:])
+    for last_step in (3, 5):
+        run(tmp_path / "parts", steps=last_step, **settings)
+    assert outcome(tmp_path / "parts") == outcome(whole)
+
+
+def test_a_gradient_that_is_not_finite_undoes_the_steps_earlier_updates(run, tmp_path):
+    check_that_a_failed_step_leaves_the_good_ones_saved(
+        run, tmp_path, with_no_finite_gradient, num_updates=2, cause="gradient is not finite"
+    )
+
+
+def test_the_kl_term_starts_at_zero_from_a_given_adapter_and_keeps_that_reference_on_resume(
+    run, unbroken, new_trainer, tmp_path
+):
+    settings = dict(adapter=str(unbroken / "adapter"), loss=LossConfig(kl_coef=0.1), eval_data=())
+    whole = run(tmp_path / "whole", steps=2, **settings)
+    first, second = (row["train/kl_loss"] for row in read_jsonl(whole / "metrics.jsonl"))
+    assert first == 0 < second
+    run(tmp_path / "parts", steps=1, **settings)
+    run(tmp_path / "parts", steps=2, wrap_trainer=lambda _: new_trainer(), **settings)  # it has no reference yet
+    assert outcome(tmp_path / "parts") == outcome(whole)
+
+
+def test_a_run_logs_the_perplexity_at_temperature_one_in_its_first_row(run, unbroken, config, tmp_path, said):
+    (first, *others) = read_jsonl(unbroken / "metrics.jsonl")
+    assert not any("base/perplexity" in row for row in others)
+    (row,) = read_jsonl(run(tmp_path, steps=1, eval_data=()) / "metrics.jsonl")
+    assert row["base/perplexity"] == first["base/perplexity"]
+    assert any(line.startswith("WARNING") and "lockstep verify" in line for line in said)
+
+    with open_task(config) as task:
+        tokens = text_tokens(task.chat, 4096)
+    dense = peft_reference.dense_copy(Path(config.model), tmp_path / "dense")
+    reference = peft_reference.load(dense, unbroken / "adapter", torch.float32)
+    with torch.no_grad(), reference.disable_adapter():
+        wanted = -peft_reference.logprobs(reference, tokens[:1], tokens[1:], 1.0).mean()
+    assert row["base/perplexity"] == pytest.approx(float(wanted.exp()), rel=0.01)
+
+
+def test_every_turn_is_exact_and_observations_are_appended_and_masked(run, config, tmp_path):
+    samples, metrics = run_episodes(run, tmp_path / "first")
+    assert metrics["train/train_rollout_logprob_max_diff"] == 0 < metrics["train/grad_norm"]
+    assert metrics["rollout/turns/mean"] == metrics["rollout/reward/count"] == 3
+    with open_task(config) as task:
+        chat = task.chat
+        chat.stop_tokens = FREQUENT_STOP_TOKENS
+    for sample in samples:
+        tokens = zip(sample["loss_mask"], sample["response_tokens"], sample["logprobs"], strict=True)
+        runs = [list(zip(*part, strict=True)) for _, part in groupby(tokens, key=lambda token: token[0])]
+        assert [turn["role"] for turn in sample["turns"]] == ["assistant", "user", "assistant", "tool", "assistant"]
+        assert [chat.decode(ids) for _, ids, _ in runs[::2]] == [turn["content"] for turn in sample["turns"][::2]]
+        assert "<|im_start|>user\nturn 1<|im_end|>\n<|im_start|>assistant\n" in chat.decode(runs[1][1])
+        assert all(max(logprobs) < 0 if mask[0] else set(logprobs) == {0} for mask, _, logprobs in runs)
+        assert sample["response"] == sample["turns"][-1]["content"] and not sample["truncated"]
+    drawn = [tuple(sample["response_tokens"][: sample["loss_mask"].index(0)]) for sample in samples]
+    assert any(chat.encode(chat.decode(tokens)) != tokens for tokens in drawn), "text would give other tokens"
+    run_episodes(run, tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(tmp_path / "first")
