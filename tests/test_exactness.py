@@ -1,258 +1,313 @@
 """Logprobs recorded by the real SGLang engine while it decodes, against those that Megatron differentiates.
 
-Always with a non-zero adapter, at temperature 0.7. The sampler keeps int4 weights packed and the trainer expands them.
+Always with a non-zero adapter. The sampler keeps int4 weights packed and the trainer expands them.
 """
 
+import asyncio
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
 from lockstep.rl.config import RolloutConfig
 from lockstep.rl.errors import ExactnessError, SyncError
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
-from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.samples import Example, Request, Sampling
 from lockstep.rl.sync.service import gather_adapter
-from lockstep.rollout.actor import start_sampler
-from tests.hosts import Host, Proxy, make_trainer, set_adapter
+from lockstep.rollout.server import SamplerServer
+from tests.hosts import Host, make_server, make_trainer, run_on_engine
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
+from tests.policies import (
+    HostedPolicy,
+    as_data,
+    bits_of,
+    fingerprint,
+    request_for,
+    tokens_of,
+    with_flipped_bit,
+    with_params,
+)
 
 LENGTHS = (1, 63, 64, 65, 130)
-MIXED = [Request(random_tokens(length), seed=10 * length + i) for length in LENGTHS for i in range(2)]
-SAMPLING = Sampling(max_new_tokens=12, temperature=0.7, stop_tokens=())
+MIXED = [request_for(random_tokens(length), seed=10 * length + i) for length in LENGTHS for i in range(2)]
+VARIED_PARAMS = [
+    {},
+    {"temperature": 0.0},
+    {"temperature": 1.3},
+    {"top_k": 3},
+    {"top_p": 0.3},
+    {"temperature": 1.0, "top_k": 20, "top_p": 0.5},
+    {"stop_tokens": tuple(range(0, 320, 2))},
+    {"max_new_tokens": 5},
+]
+VARIED = [request_for(random_tokens(9), seed=1, **params) for params in VARIED_PARAMS]
 # Prompts of 130 tokens need two chunks, and eight long responses do not fit in the cache together.
 ENGINE = RolloutConfig(max_batch=8, prefill_chunk=96, cache_tokens=900, memory_fraction=0.4)
 CONTEXT = 400
+MODELS = ["vision_awq", "moe_awq", "llama_bf16"]
 
-
-@dataclass
-class Pair:
-    spec: ModelSpec
-    trainer: Proxy
-    sampler: Proxy
-
-    def publish(self, adapter, version=0):
-        set_adapter(self.trainer, self.spec, adapter)
-        self.sampler.load_adapter(self.gather(version))
-
-    def gather(self, version=0):
-        return gather_adapter(self.trainer, Checkpoint(self.spec.folder).names, self.spec.adapter, version, 50_000)
-
-    def sample(self, requests, sampling=SAMPLING):
-        """Completions, which the trainer's backpropagated pass has confirmed to the bit."""
-        completions = self.sampler.generate(requests, sampling)
-        stats = self.trainer.train(examples(requests, completions), 0.0)
-        assert stats.logprob_max_diff == 0 and stats.grad_norm > 0
-        return completions
-
-
-def examples(requests, completions):
-    return [Example(r.prompt_tokens, c.tokens, c.logprobs, 1.0) for r, c in zip(requests, completions, strict=True)]
-
-
-def outputs(completions):
-    return [(completion.tokens, completion.logprobs) for completion in completions]
+on_one_model = pytest.mark.parametrize("engines", MODELS[:1], indirect=True)  # for what no layer has a part in
 
 
 def to_fp16(tensors):
-    tensors.update({name: t.half() for name, t in tensors.items() if t.is_floating_point()})
+    tensors.update({name: tensor.half() for name, tensor in tensors.items() if tensor.is_floating_point()})
 
 
 @pytest.fixture(scope="module")
-def start_pair(trainer_host, device):
+def start_policy(trainer_host, device):
     @contextmanager
     def start(folder, targets):
         spec = model_spec(folder, targets, storage="expanded")
         with closing(Host()) as host, ThreadPoolExecutor() as pool:
             trainer = pool.submit(make_trainer, trainer_host, spec, device, random_adapter(spec), tokens_per_batch=500)
-            sampler = host.create(start_sampler, replace(spec, storage="packed"), ENGINE, CONTEXT, 200.0, device.type)
-            yield Pair(spec, trainer.result(), sampler)
-            sampler.close()
+            server = make_server(host, replace(spec, storage="packed"), device, ENGINE, CONTEXT)
+            with closing(HostedPolicy(spec, trainer.result(), server)) as policy:
+                yield policy
+            server.apply(lambda hosted: hosted.sampler.close())
 
     return start
 
 
-@pytest.fixture(scope="module", params=["vision_awq", "moe_awq", "llama_bf16"])
-def engines(request, start_pair, models):
+@pytest.fixture(scope="module", params=MODELS)
+def engines(request, start_policy, models):
     config, quant = request.param.split("_")
     folder = models(config, None if quant == "bf16" else quant)
-    with start_pair(folder, EVERYTHING if config == "moe" else ("all-linear",)) as pair:
-        yield pair
+    with start_policy(folder, EVERYTHING if config == "moe" else ("all-linear",)) as policy:
+        yield policy
 
 
 @pytest.fixture
-def pair(engines):
-    engines.publish(random_adapter(engines.spec))
+def policy(engines):
+    engines.restart(random_adapter(engines.spec))
     return engines
 
 
-def test_sglang_keeps_its_optimizations(pair, device):
-    on = {"overlap_scheduler": True, "chunked_prefill": True, "prefix_cache": True}
-    assert pair.sampler.features() == on | {"cuda_graphs": device.type == "cuda"}
+def test_sglang_keeps_its_optimizations(policy, device):
+    features = policy.server.apply(run_on_engine, SamplerServer.features)
+    always = {"overlap_scheduler": True, "chunked_prefill": True, "prefix_cache": True}
+    assert features == always | {"cuda_graphs": device.type == "cuda"}
 
 
-def share_left_to_the_collector(_):
-    return (count := len(gc.get_objects())) / (count + gc.get_freeze_count())
+def fraction_left_to_the_collector(_):
+    num_walked = len(gc.get_objects())
+    return num_walked / (num_walked + gc.get_freeze_count())
 
 
-def test_garbage_collection_walks_little_of_what_the_workers_hold(pair):
-    assert max(worker.apply(share_left_to_the_collector) for worker in (pair.trainer, pair.sampler)) < 0.2
+def test_garbage_collection_walks_little_of_what_the_workers_hold(policy):
+    assert max(worker.apply(fraction_left_to_the_collector) for worker in (policy.trainer, policy.server)) < 0.2
 
 
-def test_alone_and_in_a_mixed_batch_give_the_same_exact_samples(pair):
-    together = pair.sample(MIXED)
-    for request, expected in list(zip(MIXED, together, strict=True))[::2]:
-        pair.publish(random_adapter(pair.spec))
-        (alone,) = pair.sample([request])
-        assert alone.num_cached_tokens == 0 and outputs([alone]) == outputs([expected])
-    assert len({completion.tokens for completion in together}) == len(MIXED)
+def test_alone_and_in_a_mixed_batch_give_the_same_exact_samples(policy):
+    together = policy.draw_checked(MIXED)
+    for request, expected in zip(MIXED[::2], together[::2], strict=True):
+        policy.sync()
+        (alone,) = policy.draw_checked([request])
+        assert alone.num_cached_tokens == 0
+        assert bits_of([alone]) == bits_of([expected])
+    assert len(set(tokens_of(together))) == len(MIXED)
 
 
-def test_cached_prefixes_are_exact(pair):
-    cold = pair.sample(MIXED[::2])
-    cached = pair.sample(MIXED)[::2]
+def test_requests_with_different_settings_draw_together_what_each_draws_alone(policy):
+    together = policy.draw_checked(VARIED)
+    alone = [policy.draw([request])[0] for request in VARIED]
+    assert bits_of(together) == bits_of(alone)
+    assert len(set(bits_of(together))) >= len(VARIED) - 1  # the stop token may fall on the shorter limit
+
+
+def test_cached_prefixes_are_exact(policy):
+    cold = policy.draw_checked(MIXED[::2])
+    cached = policy.draw_checked(MIXED)[::2]
     assert not any(completion.num_cached_tokens for completion in cold)
-    assert all(c.num_cached_tokens >= length - 2 for length, c in zip(LENGTHS, cached, strict=True))
-    assert outputs(cached) == outputs(cold)
+    assert all(completion.num_cached_tokens >= length - 2 for length, completion in zip(LENGTHS, cached, strict=True))
+    assert bits_of(cached) == bits_of(cold)
 
 
 @pytest.mark.parametrize("length", [63, 130, 256])
-def test_a_groups_prompt_is_prefilled_once(pair, length):
-    group = pair.sample([Request(random_tokens(length), seed) for seed in range(3)])
+def test_a_groups_samples_find_their_prompt_in_the_cache(policy, length):
+    group = policy.draw_checked([request_for(random_tokens(length), seed) for seed in range(3)])
     assert all(completion.num_cached_tokens >= length - 2 for completion in group)
 
 
-def sizes_of_messages(sampler, requests):
-    with mock.patch.object(outbox := sampler.engine.outbox, "send", wraps=outbox.send) as send:
-        sampler.generate(requests, SAMPLING)
-    return [len(call.args[0]) for call in send.call_args_list]
+async def prompt_lengths_by_message(server, requests):
+    outbox = server.sampler.engine.outbox
+    with mock.patch.object(outbox, "send", wraps=outbox.send) as send:
+        await asyncio.gather(*map(server.sampler.sample, requests))
+    return [[len(request.input_ids) for request in call.args[0].batch] for call in send.call_args_list]
 
 
-@pytest.mark.parametrize(("group_size", "sizes"), [(1, [8]), (2, [4, 8])])
-def test_all_prompts_reach_the_scheduler_together_and_then_all_samples(pair, group_size, sizes):
-    requests = [Request(random_tokens(20, seed // group_size), seed) for seed in range(8)]
-    assert pair.sampler.apply(sizes_of_messages, requests) == sizes
+@on_one_model
+@pytest.mark.parametrize(("group_size", "messages"), [(1, [[20] * 8]), (2, [[19] * 4, [20] * 8])])
+def test_all_prompts_reach_the_scheduler_together_and_then_all_samples(policy, group_size, messages):
+    requests = [request_for(random_tokens(20, seed // group_size), seed) for seed in range(8)]
+    assert policy.server.apply(run_on_engine, prompt_lengths_by_message, requests) == messages
 
 
-def held_after_a_call_that_does_not_wait(sampler):
-    with mock.patch.object(outbox := sampler.engine.outbox, "_flush_when_quiet") as timer:
-        sampler.advance({0: MIXED[0]}, SAMPLING, 0)
-    return timer.call_count, outbox.held
+@on_one_model
+def test_a_groups_prompt_is_prefilled_once_even_if_the_group_is_admitted_in_parts(policy):
+    requests = [request_for(random_tokens(20), seed, max_new_tokens=2) for seed in range(3 * ENGINE.max_batch)]
+    prefill, first_admitted, *later = policy.server.apply(run_on_engine, prompt_lengths_by_message, requests)
+    assert prefill == [19]
+    assert first_admitted == [20] * 2 * ENGINE.max_batch
+    assert [length for message in later for length in message] == [20] * ENGINE.max_batch
 
 
-def test_no_request_is_held_back_between_calls(pair):
-    assert pair.sampler.apply(held_after_a_call_that_does_not_wait) == (1, [])
+async def lengths_in_order_of_ending(server, requests):
+    tasks = [asyncio.create_task(server.sampler.sample(request)) for request in requests]
+    return [len((await ended).tokens) for ended in asyncio.as_completed(tasks)]
 
 
-def test_prompts_that_branch_from_a_cached_one_are_exact(pair):
+@on_one_model
+def test_a_groups_slow_sample_keeps_no_other_group_out(policy):
+    """The first three groups hold more samples than are admitted at once, and each has a slow one."""
+    limits_by_group = [[80, *[2] * 7]] * 3 + [[2] * 8] * 2
+    requests = [
+        request_for(random_tokens(20, group), seed, max_new_tokens=limit)
+        for group, limits in enumerate(limits_by_group)
+        for seed, limit in enumerate(limits)
+    ]
+    assert policy.server.apply(run_on_engine, lengths_in_order_of_ending, requests) == [2] * 37 + [80] * 3
+
+
+def test_prompts_that_branch_from_a_cached_one_are_exact(policy):
     stem = random_tokens(101)
-    completions = [pair.sample([Request(stem + random_tokens(30, seed), seed)])[0] for seed in range(3)]
+    completions = [policy.draw_checked([request_for(stem + random_tokens(30, seed), seed)])[0] for seed in range(3)]
     assert completions[2].num_cached_tokens >= 100
 
 
-def test_state_that_was_cached_while_decoding_is_exact(pair):
-    first = Request(random_tokens(200), seed=1)
-    (answer,) = pair.sample([first], replace(SAMPLING, max_new_tokens=80))
-    (follow_up,) = pair.sample([Request(first.prompt_tokens + answer.tokens + (7, 8), seed=2)])
+def test_state_that_was_cached_while_decoding_is_exact(policy):
+    prompt = random_tokens(200)
+    (answer,) = policy.draw_checked([request_for(prompt, seed=1, max_new_tokens=80)])
+    (follow_up,) = policy.draw_checked([request_for([*prompt, *answer.tokens, 7, 8], seed=2)])
     assert follow_up.num_cached_tokens >= 256
 
 
-def test_retracted_requests_are_exact_and_draw_the_same_tokens(pair):
-    requests = MIXED[:8]
-    long = replace(SAMPLING, max_new_tokens=260)
-    crowded = pair.sample(requests, long)
+def test_retracted_requests_are_exact_and_draw_the_same_tokens(policy):
+    requests = with_params(MIXED[:8], max_new_tokens=260)
+    crowded = policy.draw_checked(requests)
     retracted = [index for index, completion in enumerate(crowded) if completion.num_retractions]
     assert retracted
-    (alone,) = pair.sample([requests[retracted[0]]], long)
-    assert alone.num_retractions == 0 and outputs([alone]) == outputs([crowded[retracted[0]]])
+    (alone,) = policy.draw_checked([requests[retracted[0]]])
+    assert alone.num_retractions == 0
+    assert bits_of([alone]) == bits_of([crowded[retracted[0]]])
 
 
-def test_a_stop_token_ends_the_response_and_is_trained_on(pair):
-    (free,) = pair.sample(MIXED[:1])
-    (stopped,) = pair.sample(MIXED[:1], replace(SAMPLING, stop_tokens=(free.tokens[5],)))
-    length = free.tokens.index(free.tokens[5]) + 1
-    assert (stopped.tokens, stopped.logprobs) == (free.tokens[:length], free.logprobs[:length])
+def test_a_stop_token_ends_the_response_and_is_trained_on(policy):
+    (free,) = policy.draw_checked(MIXED[:1])
+    tokens = free.tokens.tolist()
+    (stopped,) = policy.draw_checked(with_params(MIXED[:1], stop_tokens=(tokens[5],)))
+    length = tokens.index(tokens[5]) + 1
+    assert stopped.tokens.tolist() == tokens[:length]
+    assert stopped.logprobs.tobytes() == free.logprobs[:length].tobytes()
 
 
-def test_top_k_and_top_p_narrow_the_draw_but_not_the_logprob(pair):
-    greedy = [c.tokens for c in pair.sampler.generate(MIXED, replace(SAMPLING, temperature=0.0))]
-    assert [c.tokens for c in pair.sample(MIXED, replace(SAMPLING, top_p=1e-4))] == greedy
-    assert (
-        greedy
-        != [c.tokens for c in pair.sample(MIXED, replace(SAMPLING, top_k=3))]
-        != [c.tokens for c in pair.sample(MIXED)]
-    )
+def test_top_k_and_top_p_narrow_the_draw_but_not_the_logprob(policy):
+    greedy = tokens_of(policy.draw(with_params(MIXED, temperature=0.0)))
+    top_three = tokens_of(policy.draw_checked(with_params(MIXED, top_k=3)))
+    assert tokens_of(policy.draw_checked(with_params(MIXED, top_p=1e-4))) == greedy
+    assert greedy != top_three != tokens_of(policy.draw(MIXED))
 
 
-def test_a_sync_drops_the_prefixes_of_the_old_adapter(pair):
-    request = [Request(random_tokens(256), seed=1)]
-    pair.sample(request)
-    (warm,) = pair.sample(request)
-    pair.publish(random_adapter(pair.spec, seed=1), version=1)
-    (after,) = pair.sample(request)
+def test_a_sync_drops_the_prefixes_of_the_old_adapter(policy):
+    requests = [request_for(random_tokens(256), seed=1)]
+    policy.draw_checked(requests)
+    (warm,) = policy.draw_checked(requests)
+    policy.restart(random_adapter(policy.spec, seed=1), version=1)
+    (after,) = policy.draw_checked(requests)
     assert warm.num_cached_tokens > 0 == after.num_cached_tokens
-    assert (warm.weight_version, after.weight_version) == (0, 1) and after.logprobs != warm.logprobs
+    assert (warm.weight_version, after.weight_version) == (0, 1)
+    assert after.logprobs.tobytes() != warm.logprobs.tobytes()
+
+
+def mostly_long_requests(group_size, count):
+    return [
+        request_for(random_tokens(20, index // group_size), seed=index, max_new_tokens=2 if index < 4 else 300)
+        for index in range(count)
+    ]
 
 
 @pytest.mark.parametrize("group_size", [1, 16])
-def test_a_sync_drops_unfinished_requests_within_seconds(pair, group_size):
-    requests = {i: Request(random_tokens(20, i // group_size), i, 2 if i < 4 else 300) for i in range(16)}
-    expected = outputs(pair.sample(MIXED[:2]))
-    start = time.monotonic()
-    assert len(pair.sampler.advance(requests, SAMPLING, 0.5)) < 16
-    pair.publish(random_adapter(pair.spec), version=1)
-    assert time.monotonic() - start < 15 and outputs(pair.sample(MIXED[:2])) == expected
+def test_a_load_drops_unfinished_requests_within_seconds(policy, group_size):
+    expected = bits_of(policy.draw_checked(MIXED[:2]))
+    unheard_of = dict(enumerate(mostly_long_requests(group_size, 16), start=-16))  # by keys that the pool never uses
+    ended = policy.server.apply(run_on_engine, SamplerServer.exchange, unheard_of, ())
+    while not ended:
+        ended = policy.server.apply(run_on_engine, SamplerServer.exchange, {}, ())
+    assert len(ended) < 16
+    started_at = time.monotonic()
+    policy.sync()
+    assert time.monotonic() - started_at < 15
+    assert bits_of(policy.draw_checked(MIXED[:2])) == expected
 
 
-def test_each_kind_of_module_moves_both_sides_alike(pair):
-    adapter = random_adapter(pair.spec)
-    request = MIXED[2:3]
-    kinds = {".".join(module.split(".")[-2:]) for module in pair.spec.adapter.modules}
-    g = Checkpoint(pair.spec.folder).geometry
-    assert len(kinds) == (15 if g.experts else 12 if g.delta else 7)
+async def becomes_idle(server):
+    """SGLang flushes its cache only while it has no request."""
+    flushed = await server.sampler.engine.tokenizer_manager.flush_cache(5.0)
+    return flushed.success
+
+
+@on_one_model
+@pytest.mark.parametrize("group_size", [1, 8])
+def test_cancelled_requests_free_their_slots_and_the_next_load_works(policy, group_size):
+    """Some are being decoded, some wait in SGLang, and some have not been admitted."""
+    expected = bits_of(policy.draw(MIXED[:2]))
+    assert policy.draw_and_cancel(mostly_long_requests(group_size, 32)) >= 28
+    assert bits_of(policy.draw(MIXED[:2])) == expected
+    assert policy.server.apply(run_on_engine, becomes_idle)
+    policy.sync()
+    after = policy.draw_checked(MIXED[:2])
+    assert bits_of(after) == expected
+    assert after[0].weight_version == 1
+
+
+def test_an_adapter_may_arrive_in_many_buckets(policy):
+    expected = bits_of(policy.draw(MIXED[:2]))
+    update = gather_adapter(policy.trainer, policy.model.checkpoint.names, policy.spec.adapter, 1, 10_000)
+    policy.restart(random_adapter(policy.spec, seed=1))
+    policy.load_into_sampler(update)
+    assert len(update.buckets) > 2
+    assert bits_of(policy.draw(MIXED[:2])) == expected
+
+
+def test_each_kind_of_module_moves_both_sides_alike(policy):
+    adapter = random_adapter(policy.spec)
+    kinds = {".".join(module.split(".")[-2:]) for module in policy.spec.adapter.modules}
+    geometry = policy.model.checkpoint.geometry
+    assert len(kinds) == (15 if geometry.experts else 12 if geometry.delta else 7)
     results = set()
     for kind in [None, *kinds]:
-        pair.publish({name: t * ("lora_A" in name or f".{kind}." in name) for name, t in adapter.items()})
-        results.add(pair.sample(request, replace(SAMPLING, max_new_tokens=3))[0].logprobs)
+        policy.restart({name: tensor * ("lora_A" in name or f".{kind}." in name) for name, tensor in adapter.items()})
+        (completion,) = policy.draw_checked(with_params(MIXED[2:3], max_new_tokens=3))
+        results.add(completion.logprobs.tobytes())
     assert len(results) == 1 + len(kinds)
 
 
-def test_one_flipped_logprob_bit_stops_the_step_and_names_the_token(pair):
-    batch = examples(MIXED, pair.sample(MIXED))
-    before = pair.trainer.export_state()
-    bits = np.array(batch[7].logprobs, np.float32).view(np.int32)
-    bits[4] ^= 1
-    batch[7] = replace(batch[7], logprobs=tuple(bits.view(np.float32).tolist()))
-    with pytest.raises(
-        ExactnessError, match=rf"sample 7, response token 4 \(id {batch[7].response_tokens[4]}\).* 1 of 120"
-    ):
-        pair.trainer.train(batch, 1.0)
-    after = pair.trainer.export_state()
-    assert (after.masters.checksum(), after.num_updates) == (before.masters.checksum(), before.num_updates)
+def test_one_flipped_logprob_bit_stops_the_step_and_names_the_token(policy):
+    data = as_data(MIXED, policy.draw(MIXED))
+    policy.train(data, 0.0)
+    before = fingerprint(policy.export_state())
+    message = rf"sample 7, response token 4 \(id {data[7].response_tokens[4]}\).* 1 of 120"
+    with pytest.raises(ExactnessError, match=message):
+        policy.train(with_flipped_bit(data, index=7, position=4), 1.0)
+    assert fingerprint(policy.export_state()) == before
 
 
-def test_one_flipped_weight_bit_in_the_sampler_stops_the_step(pair):
-    adapter = {name: tensor.bfloat16() for name, tensor in random_adapter(pair.spec).items()}
-    next(t for name, t in adapter.items() if ".up_proj.lora_A" in name).view(torch.int16)[0, 0] ^= 1
-    planted = FlatTensors.of(adapter, torch.bfloat16)
-    before = pair.gather().checksums
-    pair.sampler.load_adapter(AdapterUpdate.of(0, planted))
+def test_one_flipped_weight_bit_in_the_sampler_stops_the_step(policy):
+    adapter = {name: tensor.bfloat16() for name, tensor in random_adapter(policy.spec).items()}
+    next(tensor for name, tensor in adapter.items() if ".up_proj.lora_A" in name).view(torch.int16)[0, 0] ^= 1
+    before = fingerprint(policy.export_state())
+    policy.load_into_sampler(AdapterUpdate.of(0, FlatTensors.of(adapter, torch.bfloat16)))
     with pytest.raises(ExactnessError, match=r"disagree at sample \d+, response token \d+"):
-        pair.trainer.train(examples(MIXED, pair.sampler.generate(MIXED, SAMPLING)), 1.0)
-    assert pair.gather().checksums == before
+        policy.train(as_data(MIXED, policy.draw(MIXED)), 1.0)
+    assert fingerprint(policy.export_state()) == before
 
 
 @pytest.mark.parametrize("fault", ["is missing", "is not part", r"is \[1, .*\], not", "damaged"])
-def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(pair, fault):
-    tensors = random_adapter(pair.spec, seed=1)
+def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(policy, fault):
+    tensors = random_adapter(policy.spec, seed=1)
     last = next(reversed(tensors))
     if fault == "is missing":
         del tensors[last]
@@ -260,28 +315,25 @@ def test_a_bad_adapter_is_refused_whole_and_the_engine_lives_on(pair, fault):
         tensors["mtp.fc.lora_A.weight"] = torch.zeros(1)
     elif fault != "damaged":
         tensors[last] = tensors[last][:1]
-    bundle = FlatTensors.of(tensors, torch.bfloat16)
+    bucket = FlatTensors.of(tensors, torch.bfloat16)
     with pytest.raises(SyncError, match=fault):
-        pair.sampler.load_adapter(AdapterUpdate(1, [bundle], ["0" if fault == "damaged" else bundle.checksum()]))
-    assert pair.sample(MIXED[:1])[0].weight_version == 0
+        policy.load_into_sampler(AdapterUpdate(1, [bucket], ["0" if fault == "damaged" else bucket.checksum()]))
+    assert policy.draw_checked(MIXED[:1])[0].weight_version == 0
 
 
 @pytest.mark.parametrize(
     "form", ["compressed-tensors", *(pytest.param(form, marks=pytest.mark.slow) for form in ("fp16", "gptq"))]
 )
-def test_a_mixture_of_experts_trains_exactly_from_every_other_format(start_pair, models, tmp_path, form):
+def test_a_mixture_of_experts_trains_exactly_from_every_other_format(start_policy, models, tmp_path, form):
     if form == "fp16":
         folder = edited_copy(models("moe-text"), tmp_path / "m", to_fp16, dtype="float16")
     else:
         folder = models("moe-text", form)
-    with start_pair(folder, EVERYTHING) as pair:
-        adapter = random_adapter(pair.spec)
-        names = Checkpoint(folder).names
-        for version in range(2):
-            pair.publish(adapter, version)
-            assert (
-                pair.trainer.train(examples(MIXED, pair.sampler.generate(MIXED, SAMPLING)), 1e-3).logprob_max_diff == 0
-            )
-            trained = pair.trainer.export_state().masters.renamed(names.to_serving).tensors()
+    with start_policy(folder, EVERYTHING) as policy:
+        adapter = random_adapter(policy.spec)
+        policy.restart(adapter)
+        for _ in range(2):
+            assert policy.train(as_data(MIXED, policy.draw(MIXED)), 1e-3).check.max_difference == 0
+            trained = policy.export_state().masters.tensors()
             assert not any(torch.equal(trained[name], tensor) for name, tensor in adapter.items())
             adapter = trained

@@ -7,24 +7,25 @@ from functools import cache
 import pytest
 import torch
 
-from lockstep.rl.algorithms.losses import Objective, sequence_ratio
-from lockstep.rl.config import RolloutConfig
+from lockstep.rl.algorithms.losses import PolicyLoss, sequence_ratio
+from lockstep.rl.config import MtpConfig, RolloutConfig
 from lockstep.rl.errors import ExactnessError
-from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
-from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.samples import Example, Request, Sampling
+from lockstep.rl.model.names import is_mtp
 from lockstep.rl.sync.service import gather_adapter
-from lockstep.rollout.actor import start_sampler
-from tests.hosts import Host, Hosts, make_trainer
+from tests.hosts import Host, Hosts, make_server, make_trainer
 from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens, with_mtp
+from tests.policies import HostedPolicy, as_data, bits_of, fingerprint, request_for, with_flipped_bit
 from tests.rl.kernels.support import relative_error
 from tests.trainer import inside
 
 CPU = torch.device("cpu")
 SPLIT = 4
-REQUESTS = [Request(random_tokens(length), seed) for seed, length in enumerate((1, 63, 64, 65, 130, 9, 9))]
-SAMPLING = Sampling(max_new_tokens=7, temperature=0.7, stop_tokens=tuple(range(0, 320, 8)))
-OBJECTIVE = Objective(sequence_ratio, kl_coef=0.1, entropy_coef=0.01, mtp_depth=2)
+REQUESTS = [
+    request_for(random_tokens(length), seed, max_new_tokens=7, stop_tokens=tuple(range(0, 320, 8)))
+    for seed, length in enumerate((1, 63, 64, 65, 130, 9, 9))
+]
+MINIBATCHES = [[0, 1, 3, 4], [5, 6]]  # only the check and the MTP head see datum 2
+LOSS = PolicyLoss(sequence_ratio, kl_coef=0.1, entropy_coef=0.01)
 OF_FOUR = [("dense", "tp=4"), ("dense", "dp=2 pp=2"), ("moe", "tp=2 pp=2 ep=2"), ("moe", "dp=2 tp=2 ep=4")]
 LAYOUTS = [
     *[("dense", "dp=2"), ("dense", "tp=2"), ("moe", "tp=2"), ("moe", "pp=2"), ("moe", "dp=2 ep=2")],
@@ -42,17 +43,19 @@ def specs(models):
 
 
 @pytest.fixture(scope="module")
-def trainers(specs):
-    """Processes are kept for every layout of their number, and serve only the latest trainer."""
+def policies(specs):
+    """Processes are kept for every layout of their number. Those of several ranks serve only the latest trainer."""
     with ExitStack() as stack:
-        hosts = cache(lambda count: stack.enter_context(closing(Hosts(count) if count > 1 else Host())))
+        hosts = cache(lambda num_ranks: stack.enter_context(closing(Hosts(num_ranks) if num_ranks > 1 else Host())))
 
         def build(kind, layout="", seed=0):
             sizes = {name: int(size) for name, size in (item.split("=") for item in layout.split())}
-            count = sizes.get("dp", 1) * sizes.get("tp", 1) * sizes.get("pp", 1)
+            num_ranks = sizes.get("dp", 1) * sizes.get("tp", 1) * sizes.get("pp", 1)
             spec = specs(kind)
             adapter = random_adapter(spec, seed)
-            return make_trainer(hosts(count), spec, CPU, adapter, 0.7, OBJECTIVE, tokens_per_batch=150, **sizes)
+            mtp = MtpConfig(depth=2)
+            trainer = make_trainer(hosts(num_ranks), spec, CPU, adapter, mtp, tokens_per_batch=150, **sizes)
+            return stack.enter_context(closing(HostedPolicy(spec, trainer)))
 
         yield build
 
@@ -61,81 +64,124 @@ def trainers(specs):
 def sampled(specs):
     @cache
     def sample(kind, tp):
-        """Cold, and again from the prefix cache. Two ranks also speculate."""
-        config = RolloutConfig(tp=tp, max_batch=8, prefill_chunk=96, memory_fraction=0.1, speculate=2 * (tp == 2))
-        spec = replace(specs(kind), adapter=specs(kind).adapter.served(config.speculate > 0))
-        with closing(Host()) as host, closing(host.create(start_sampler, spec, config, 150, 200.0, "cpu")) as sampler:
-            sampler.load_adapter(AdapterUpdate.of(0, FlatTensors.of(random_adapter(spec), torch.bfloat16)))
-            cold, cached = (examples(sampler.generate(REQUESTS, SAMPLING)) for _ in range(2))
-        assert cold == cached
+        """Draw cold, and again from the prefix cache. Two ranks also speculate."""
+        speculates = tp == 2
+        config = RolloutConfig(tp=tp, max_batch=8, prefill_chunk=96, memory_fraction=0.1, speculate=2 * speculates)
+        spec = replace(specs(kind), adapter=specs(kind).adapter.served(speculates))
+        with closing(Host()) as host:
+            server = make_server(host, spec, CPU, config, 150)
+            with closing(HostedPolicy(spec, None, server, speculates)) as policy:
+                policy.restart(random_adapter(spec))
+                cold = policy.draw(REQUESTS)
+                cached = policy.draw(REQUESTS)
+            server.apply(lambda hosted: hosted.sampler.close())
+        assert bits_of(cold) == bits_of(cached)
         return cold
 
     return sample
 
 
-def examples(completions):
-    """Among them one that only the check sees, and two for a second update."""
-    return [
-        Example(r.prompt_tokens, c.tokens, c.logprobs, (-1.0) ** i, weight=0.1 * (i != 2), update=i // 5)
-        for i, (r, c) in enumerate(zip(REQUESTS, completions, strict=True))
-    ]
+@pytest.fixture(scope="module")
+def on_one_rank(policies, sampled):
+    @cache
+    def step(kind):
+        """Return the adapter's buckets, and the updates and Adam's first moments of a step at learning rate 0."""
+        policy = policies(kind)
+        buckets = small_buckets(policy)
+        updates = train(policy, data_of(sampled(kind, 1)), 0.0)
+        return buckets, updates, policy.export_state().moments[0].tensors()
+
+    return step
 
 
-def checksums(state):
-    return state.num_updates, state.num_mtp_updates, [bundle.checksum() for bundle in (state.masters, *state.moments)]
+def data_of(completions):
+    data = as_data(REQUESTS, completions)
+    return [datum.with_arrays(advantages=(-1.0) ** index, weights=0.1) for index, datum in enumerate(data)]
+
+
+def train(policy, data, lr):
+    return policy.train_minibatches(data, MINIBATCHES, lr, LOSS)
+
+
+def small_buckets(policy):
+    return gather_adapter(policy.trainer, policy.model.checkpoint.names, policy.spec.adapter, 0, 20_000).checksums
 
 
 @pytest.mark.parametrize(("kind", "layout"), LAYOUTS)
 def test_a_trainers_layout_is_exact_learns_as_one_rank_does_and_resumes_in_another(
-    trainers, sampled, specs, kind, layout
+    policies, sampled, on_one_rank, kind, layout
 ):
-    batch = sampled(kind, 1)
-    one = trainers(kind)
-    many = trainers(kind, layout)
-    at_the_start = many.apply(inside.exchanges_by_group)
-    names = Checkpoint(specs(kind).folder).names
-    adapter = specs(kind).adapter
-    whole, gathered = (gather_adapter(trainer, names, adapter, 0, 20_000) for trainer in (one, many))
-    assert gathered.checksums == whole.checksums and len(whole.buckets) > 3
+    data = data_of(sampled(kind, 1))
+    wanted_buckets, wanted_updates, wanted_moments = on_one_rank(kind)
+    policy = policies(kind, layout)
+    exchanges_at_the_start = policy.trainer.apply(inside.exchanges_by_group)
+    assert small_buckets(policy) == wanted_buckets
+    assert len(wanted_buckets) > 3
 
-    planted = [*batch[:4], replace(batch[4], logprobs=(-1.0, *batch[4].logprobs[1:])), *batch[5:]]
     with pytest.raises(ExactnessError, match="sample 4, response token 0"):
-        many.train(planted, 0.0)
-    wanted = one.train(batch, 0.0)
-    found = many.train(batch, 0.0)
-    assert found.logprob_max_diff == 0
+        train(policy, with_flipped_bit(data, index=4), 0.0)
+    updates = train(policy, data, 0.0)
+    assert updates[0].check == wanted_updates[0].check
+    assert updates[0].check.max_difference == 0
     # NCCL takes a group's buffers at its first call, which must come before the step plans its memory.
-    assert list(map(bool, at_the_start)) == list(map(bool, many.apply(inside.exchanges_by_group)))
-    assert vars(found) == pytest.approx(vars(wanted), rel=0.01) and found.loss == pytest.approx(wanted.loss, rel=1e-5)
-    moments = [trainer.export_state().moments[0].tensors() for trainer in (many, one)]  # the gradients' running mean
-    assert max(relative_error(moments[0][key], gradient) for key, gradient in moments[1].items()) < 0.05
+    exchanges = policy.trainer.apply(inside.exchanges_by_group)
+    assert list(map(bool, exchanges_at_the_start)) == list(map(bool, exchanges))
+    for found, wanted in zip(updates, wanted_updates, strict=True):
+        assert found.loss == pytest.approx(wanted.loss, rel=1e-5)
+        assert found.metrics == pytest.approx(wanted.metrics, rel=0.01)
+        assert (found.grad_norm, found.mtp_loss) == pytest.approx((wanted.grad_norm, wanted.mtp_loss), rel=0.01)
+    moments = policy.export_state().moments[0].tensors()  # the gradients' running mean
+    assert max(relative_error(moments[name], wanted) for name, wanted in wanted_moments.items()) < 0.05
 
-    many.train(batch, 1e-2)
-    state = many.export_state()
-    logprobs = many.logprobs(batch)
-    moved = [replace(e, logprobs=tuple(own.tolist())) for e, own in zip(batch, logprobs, strict=True)]
-    many.train(moved, 1e-2)
-    unbroken = checksums(many.export_state())
+    train(policy, data, 1e-2)
+    state = policy.export_state()
+    moved = policy.as_if_sampled(data)
+    train(policy, moved, 1e-2)
+    unbroken = fingerprint(policy.export_state())
     for other in ("", "tp=2" if layout == "pp=2" else "pp=2", layout):
-        resumed = trainers(kind, other, seed=1)
-        resumed.load_state(state)
-        assert checksums(resumed.export_state()) == checksums(state)
-        resumed.train(moved, 1e-2 if other == layout else 0.0)  # which checks the logprobs
+        resumed = policies(kind, other, seed=1)
+        resumed.load_state(state, weight_version=2)
+        assert fingerprint(resumed.export_state()) == fingerprint(state)
+        train(resumed, moved, 1e-2 if other == layout else 0.0)  # which checks the logprobs
         assert other == layout or resumed.export_state().masters.checksum() == state.masters.checksum()
-    assert checksums(resumed.export_state()) == unbroken
+    assert fingerprint(resumed.export_state()) == unbroken
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [("moe", "dp=2 ep=2"), ("dense", "tp=2"), pytest.param("dense", "dp=2 pp=2", marks=pytest.mark.slow)],
+)
+def test_ranks_sum_the_gradients_of_two_calls_only_once(policies, sampled, kind, layout):
+    policy = policies(kind, layout)
+    data = data_of(sampled(kind, 1))
+
+    def gradients_of(*calls):
+        policy.restart(random_adapter(policy.spec))
+        for part in calls:
+            policy.forward_backward(part, PolicyLoss())
+        grad_norm = policy.optim_step(0.0).grad_norm
+        moments = policy.export_state().moments[0].tensors()
+        return grad_norm, {name: moment for name, moment in moments.items() if not is_mtp(name)}
+
+    wanted_norm, wanted = gradients_of(data)
+    found_norm, found = gradients_of(data[:3], data[3:])
+    assert found_norm == pytest.approx(wanted_norm, rel=0.01)
+    assert max(relative_error(found[name], gradient) for name, gradient in wanted.items()) < 0.05
 
 
 @pytest.mark.parametrize(
     ("kind", "tp"),
     [("moe", 2), *(pytest.param(*rest, marks=pytest.mark.slow) for rest in [("dense", 2), ("dense", 4), ("moe", 4)])],
 )
-def test_a_sharded_sampler_draws_the_same_samples_to_the_bit(trainers, sampled, kind, tp):
-    assert sampled(kind, tp) == sampled(kind, 1)
-    assert trainers(kind, "tp=2" if tp == 4 else "").train(sampled(kind, tp), 0.0).logprob_max_diff == 0
+def test_a_sharded_sampler_draws_the_same_samples_to_the_bit(policies, sampled, kind, tp):
+    assert bits_of(sampled(kind, tp)) == bits_of(sampled(kind, 1))
+    policy = policies(kind, "tp=2" if tp == 4 else "")
+    assert policy.train(data_of(sampled(kind, tp)), 0.0).check.max_difference == 0
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True, scope="session")  # a GPU differs under any split
 def test_another_split_gives_other_bits(trainer_host, device, sampled, specs):
     spec = replace(specs("dense"), split=1)
-    with pytest.raises(ExactnessError):
-        make_trainer(trainer_host, spec, device, random_adapter(spec)).train(sampled("dense", 1), 0.0)
+    trainer = make_trainer(trainer_host, spec, device, random_adapter(spec))
+    with closing(HostedPolicy(spec, trainer)) as policy, pytest.raises(ExactnessError):
+        policy.train(data_of(sampled("dense", 1)), 0.0)

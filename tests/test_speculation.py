@@ -4,26 +4,24 @@ The head's logits are made sharp. It is then useless as it comes, and good once 
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
 import pytest
 import torch
 
-from lockstep.rl.algorithms.losses import Objective
+from lockstep.rl.config import MtpConfig
 from lockstep.rl.errors import SyncError
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
-from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.samples import DraftCount, Request, Sampling
-from lockstep.rl.sync.service import gather_adapter
-from lockstep.rollout.actor import start_sampler
-from tests.hosts import Host, make_trainer
+from lockstep.rollout.server import SamplerServer
+from tests.hosts import Host, make_server, make_trainer, run_on_engine
 from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens, with_mtp
-from tests.test_exactness import CONTEXT, ENGINE, MIXED, Pair, examples, outputs
+from tests.policies import HostedPolicy, as_data, bits_of, request_for, with_params
+from tests.test_exactness import CONTEXT, ENGINE, MIXED, VARIED_PARAMS
 
-SAMPLING = Sampling(max_new_tokens=12, temperature=0.7, stop_tokens=())
-LONG = Request(random_tokens(246), seed=1, max_new_tokens=20)  # it passes 256 tokens, where the cache keeps a state
+LONG_PROMPT = random_tokens(246)
+LONG = request_for(LONG_PROMPT, seed=1, max_new_tokens=20)  # it passes 256 tokens, where the cache keeps a state
 LESSONS = [*MIXED[::2], LONG]
 
 
@@ -32,77 +30,69 @@ def sharpen(tensors):
 
 
 @dataclass
-class Engines(Pair):
-    """`sampler` speculates."""
-
-    plain: object
+class Engines:
+    speculating: HostedPolicy
+    plain: HostedPolicy  # it has no trainer
     num_drafts: int
-    heads: dict
+    heads: dict  # whole adapters, which differ only in their MTP heads
 
-    def publish(self, adapter, version=0):
-        super().publish(adapter, version)
-        names = Checkpoint(self.spec.folder).names
-        self.plain.load_adapter(gather_adapter(self.trainer, names, self.spec.adapter.policy, version))
+    def restart(self, adapter, version=0):
+        self.speculating.restart(adapter, version)
+        self.plain.restart(adapter, version)
 
-    def sample(self, requests, sampling=SAMPLING):
-        completions = self.sampler.generate(requests, sampling)
-        assert outputs(completions) == outputs(self.plain.generate(requests, sampling))
-        if sampling.temperature == 0.7:
-            assert self.trainer.train(examples(requests, completions), 0.0).logprob_max_diff == 0
+    def draw(self, requests):
+        """Return speculated completions, which both the plain sampler and the trainer have confirmed to the bit."""
+        completions = self.speculating.draw_checked(requests)
+        assert bits_of(completions) == bits_of(self.plain.draw(requests))
         return completions
 
 
 def accept_length(completions):
-    count = DraftCount()
-    for completion in completions:
-        count.add(completion)
-    return count.tokens / count.passes
+    drafted = [completion for completion in completions if completion.num_verifications]
+    num_tokens = sum(len(completion.tokens) - 1 - completion.num_retractions for completion in drafted)
+    return num_tokens / sum(completion.num_verifications for completion in drafted)
 
 
-def teach(trainer, spec, plain):
-    """The adapter with a head that knows the samples at both temperatures. The policy does not move."""
-    plain.load_adapter(
-        AdapterUpdate.of(0, FlatTensors.of(random_adapter(replace(spec, adapter=spec.adapter.policy)), torch.bfloat16))
-    )
-    pairs = [(LESSONS, plain.generate(LESSONS, replace(SAMPLING, temperature=t))) for t in (0.7, 1.0)]
-    batch = [replace(example, advantage=0.0) for pair in pairs for example in examples(*pair)]
-    batch = [replace(e, logprobs=tuple(own.tolist())) for e, own in zip(batch, trainer.logprobs(batch), strict=True)]
+def teach(learner, plain):
+    """Return the adapter with a head that knows the samples at both temperatures. The policy does not move."""
+    plain.restart(random_adapter(learner.spec))
+    data = []
+    for temperature in (0.7, 1.0):
+        data += as_data(LESSONS, plain.draw(with_params(LESSONS, temperature=temperature)))
+    data = [datum.with_arrays(advantages=0.0) for datum in data]
     for _ in range(25):
-        trainer.train(batch, 0.0)
-    return trainer.export_state().masters.renamed(Checkpoint(spec.folder).names.to_serving).tensors()
+        learner.train(data, 0.0, check=False)
+    return learner.export_state().masters.tensors()
 
 
 @pytest.fixture(scope="module")
 def start(trainer_host, device, models, tmp_path_factory):
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
 
-        def engine(host, spec, **changes):
+        def start_server(host, spec, **changes):
             config = replace(ENGINE, memory_fraction=0.2, **changes)
-            return pool.submit(host.create, start_sampler, spec, config, CONTEXT, 200.0, device.type)
+            return pool.submit(make_server, host, spec, device, config, CONTEXT)
 
         @cache
         def model(config):
             folder = edited_copy(models(config, "awq+mtp"), tmp_path_factory.mktemp(config) / "m", sharpen)
-            spec = with_mtp(
-                model_spec(folder, EVERYTHING if config == "moe" else ("all-linear",), storage="packed"), 16
-            )
-            spec = replace(spec, split=2)
-            return spec, engine(stack.enter_context(closing(Host())), replace(spec, adapter=spec.adapter.policy))
+            targets = EVERYTHING if config == "moe" else ("all-linear",)
+            spec = replace(with_mtp(model_spec(folder, targets, storage="packed"), 16), split=2)
+            host = stack.enter_context(closing(Host()))
+            return spec, start_server(host, replace(spec, adapter=spec.adapter.policy))
 
+        @contextmanager
         def start(host, config, num_drafts, tp):
-            spec, plain = model(config)
-            sampler = engine(host, spec, speculate=num_drafts, tp=tp)
-            objective = Objective(mtp_depth=num_drafts, mtp_lr=1e-2)
-            trainer = make_trainer(trainer_host, spec, device, random_adapter(spec), 0.7, objective)
-            heads = {"useless": random_adapter(spec), "good": teach(trainer, spec, plain.result())}
-            return Engines(
-                spec,
-                make_trainer(trainer_host, spec, device, heads["good"]),
-                sampler.result(),
-                plain.result(),
-                num_drafts,
-                heads,
-            )
+            spec, plain_server = model(config)
+            server = start_server(host, spec, speculate=num_drafts, tp=tp)
+            useless = random_adapter(spec)
+            teacher = make_trainer(trainer_host, spec, device, useless, MtpConfig(depth=num_drafts, lr=1e-2))
+            with closing(HostedPolicy(spec, None, plain_server.result())) as plain:
+                with closing(HostedPolicy(spec, teacher)) as learner:
+                    good = teach(learner, plain)
+                trainer = make_trainer(trainer_host, spec, device, good)  # whose head stands still at learning rate 0
+                with closing(HostedPolicy(spec, trainer, server.result(), speculates=True)) as speculating:
+                    yield Engines(speculating, plain, num_drafts, {"useless": useless, "good": good})
 
         yield start
 
@@ -111,15 +101,15 @@ def start(trainer_host, device, models, tmp_path_factory):
     scope="module",
     params=[
         "vision 3 1",
-        *(pytest.param(p, marks=pytest.mark.slow) for p in ("vision 1 1", "moe 1 1", "moe 3 1", "moe 3 2")),
+        *(pytest.param(slow, marks=pytest.mark.slow) for slow in ("vision 1 1", "moe 1 1", "moe 3 1", "moe 3 2")),
     ],
 )
 def started(request, start, device):
     config, num_drafts, tp = request.param.split()
     if tp != "1" and device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    with closing(Host()) as host:
-        yield start(host, config, int(num_drafts), int(tp))
+    with closing(Host()) as host, start(host, config, int(num_drafts), int(tp)) as engines:
+        yield engines
 
 
 @pytest.fixture(params=["good", "useless"])
@@ -129,72 +119,87 @@ def draft(request):
 
 @pytest.fixture
 def engines(started, draft):
-    started.publish(started.heads[draft])
+    started.restart(started.heads[draft])
     return started
 
 
 @pytest.fixture
 def good(started):
-    started.publish(started.heads["good"])
+    started.restart(started.heads["good"])
     return started
 
 
 def test_sglang_keeps_its_optimizations(started, device):
-    on = {"speculation": True, "overlap_scheduler": True, "chunked_prefill": True, "prefix_cache": True}
-    assert started.sampler.features() == on | {"cuda_graphs": device.type == "cuda"}
+    features = started.speculating.server.apply(run_on_engine, SamplerServer.features)
+    always = {"speculation": True, "overlap_scheduler": True, "chunked_prefill": True, "prefix_cache": True}
+    assert features == always | {"cuda_graphs": device.type == "cuda"}
 
 
 @pytest.mark.parametrize("temperature", [0.7, 1.0])
 def test_speculation_changes_no_token_and_no_logprob(engines, draft, temperature):
-    sampling = replace(SAMPLING, temperature=temperature)
-    cold = engines.sample(LESSONS, sampling)
-    cached = engines.sample(LESSONS + MIXED[1::2], sampling)
-    assert accept_length(cold) > 1 + 0.5 * engines.num_drafts if draft == "good" else accept_length(cold) < 1.15
-    assert all(completion.num_cached_tokens >= 60 for completion in cached[1 : len(LESSONS)])
-    assert [c.num_verifications for c in cached[: len(cold)]] == [c.num_verifications for c in cold]
+    cold = engines.draw(with_params(LESSONS, temperature=temperature))
+    cached = engines.draw(with_params(LESSONS + MIXED[1::2], temperature=temperature))[: len(LESSONS)]
+    if draft == "good":
+        assert accept_length(cold) > 1 + 0.5 * engines.num_drafts
+    else:
+        assert accept_length(cold) < 1.15
+    assert all(completion.num_cached_tokens >= 60 for completion in cached[1:])
+    assert [one.num_verifications for one in cached] == [one.num_verifications for one in cold]
 
 
 def test_a_stop_token_or_the_length_limit_may_fall_anywhere_in_a_draft(good):
-    (free,) = good.sample(MIXED[2:3])
+    request = MIXED[2]
+    (free,) = good.draw([request])
+    tokens = free.tokens.tolist()
     assert free.num_verifications <= 7
-    for place in range(6):
-        limited = [replace(MIXED[2], max_new_tokens=limit) for limit in (*range(1, place + 4), None)]
-        stopped = good.sample(limited, replace(SAMPLING, stop_tokens=(free.tokens[place],)))
-        assert stopped[-1].tokens == free.tokens[: free.tokens.index(free.tokens[place]) + 1]
+    for position, stop_token in enumerate(tokens[:6]):
+        limited = [with_params([request], max_new_tokens=limit)[0] for limit in range(1, position + 4)]
+        stopped = good.draw(with_params([*limited, request], stop_tokens=(stop_token,)))
+        assert stopped[-1].tokens.tolist() == tokens[: tokens.index(stop_token) + 1]
 
 
-@pytest.mark.parametrize("skipped", range(4))
-def test_state_that_was_cached_inside_a_draft_is_exact(engines, skipped):
-    """Starting later moves the 256th token through the places of a draft."""
-    (whole,) = engines.plain.generate([LONG], SAMPLING)
-    (answer,) = engines.sample([replace(LONG, prompt_tokens=LONG.prompt_tokens + whole.tokens[:skipped])])
-    (follow_up,) = engines.sample([Request(LONG.prompt_tokens + whole.tokens[:skipped] + answer.tokens + (7,), 2)])
+@pytest.mark.parametrize("num_skipped", range(4))
+def test_state_that_was_cached_inside_a_draft_is_exact(engines, num_skipped):
+    """Starting later moves the 256th token through the positions of a draft."""
+    (whole,) = engines.plain.draw([LONG])
+    prompt = [*LONG_PROMPT, *whole.tokens[:num_skipped]]
+    (answer,) = engines.draw([request_for(prompt, LONG.seed, max_new_tokens=LONG.params.max_new_tokens)])
+    (follow_up,) = engines.draw([request_for([*prompt, *answer.tokens, 7], seed=2)])
     assert follow_up.num_cached_tokens == 256
 
 
 def test_retracted_requests_and_those_that_fill_the_context_are_exact(good):
-    longest = replace(MIXED[8], max_new_tokens=CONTEXT - len(MIXED[8].prompt_tokens))
-    completions = good.sample([longest, *MIXED[:7]], replace(SAMPLING, max_new_tokens=200))
+    longest = with_params(MIXED[8:9], max_new_tokens=CONTEXT - len(MIXED[8].prompt_tokens))
+    completions = good.draw(longest + with_params(MIXED[:7], max_new_tokens=200))
     assert any(completion.num_retractions for completion in completions)
 
 
-@pytest.mark.parametrize("narrowing", [{"temperature": 0.0}, {"top_k": 3}, {"top_p": 0.6}])
-def test_greedy_and_narrowed_draws_are_the_same_too(good, narrowing):
-    assert outputs(good.sample(MIXED, replace(SAMPLING, **narrowing))) != outputs(good.sample(MIXED))
+def test_greedy_and_narrowed_draws_are_the_same_too(good):
+    unnarrowed = bits_of(good.draw(MIXED))
+    for narrowing in ({"temperature": 0.0}, {"top_k": 3}, {"top_p": 0.6}):
+        assert bits_of(good.draw(with_params(MIXED, **narrowing))) != unnarrowed
+
+
+def test_requests_with_different_settings_draw_together_what_each_draws_alone(good):
+    requests = [with_params(LESSONS[:1], **params)[0] for params in VARIED_PARAMS]
+    together = good.draw(requests)
+    alone = [good.speculating.draw([request])[0] for request in requests]
+    assert bits_of(together) == bits_of(alone)
+    assert accept_length(together[:1]) > 1.15  # some drafts are accepted
 
 
 def test_one_sync_carries_both_adapters_or_neither(good):
-    before = good.sample(LESSONS)
-    other = random_adapter(good.spec, seed=1)
-    without_one = FlatTensors.of(
-        {name: t for name, t in other.items() if name != "mtp.fc.lora_B.weight"}, torch.bfloat16
-    )
+    before = good.draw(LESSONS)
+    other = random_adapter(good.speculating.spec, seed=1)
+    all_but_one = {name: tensor for name, tensor in other.items() if name != "mtp.fc.lora_B.weight"}
     with pytest.raises(SyncError, match=r"mtp\.fc\.lora_B\.weight is missing"):
-        good.sampler.load_adapter(AdapterUpdate.of(1, without_one))
-    again = good.sample(LESSONS)
-    assert (outputs(again), accept_length(again)) == (outputs(before), accept_length(before))
+        good.speculating.load_into_sampler(AdapterUpdate.of(1, FlatTensors.of(all_but_one, torch.bfloat16)))
+    again = good.draw(LESSONS)
+    assert bits_of(again) == bits_of(before)
+    assert accept_length(again) == accept_length(before)
 
-    good.sampler.advance({0: replace(MIXED[0], max_new_tokens=300)}, SAMPLING, 0.2)  # the sync drops it
-    good.publish(other, version=1)
-    after = good.sample(LESSONS)
-    assert outputs(after) != outputs(before) and accept_length(after) < 1.15
+    assert good.speculating.draw_and_cancel([MIXED[1], *with_params(MIXED[:1], max_new_tokens=300)]) == 1
+    good.restart(other, version=1)
+    after = good.draw(LESSONS)
+    assert bits_of(after) != bits_of(before)
+    assert accept_length(after) < 1.15

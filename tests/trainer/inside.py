@@ -3,11 +3,14 @@
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lockstep.rl.algorithms.losses import PolicyLoss
 from lockstep.rl.flat_tensors import FlatTensors
+from lockstep.rl.protocols import PassOptions
 from lockstep.trainer.batching import MicroBatch
 
 
@@ -34,10 +37,10 @@ class _OpsByCaller(TorchDispatchMode):
         return out
 
 
-def float_ops(trainer, examples):
+def float_ops(trainer, data):
     """The floating-point ops of a forward pass, by whose code called them."""
     with _OpsByCaller() as mode:
-        trainer.logprobs(examples)
+        trainer.logprobs(data, 0.7)
     return mode.seen
 
 
@@ -45,24 +48,31 @@ def recompute_only(trainer, count):
     trainer.passes.layers_to_recompute = lambda sizes: [count] * len(sizes)
 
 
-def layer_calls(trainer, examples):
+def layer_calls(trainer, data):
+    """Count how often a forward and backward pass run each layer."""
     calls = []
     layers = trainer.model.module.decoder.layers
     hooks = [layer.mlp.register_forward_hook(lambda *_, i=i: calls.append(i)) for i, layer in enumerate(layers)]
-    trainer.train(examples, 0.0)
+    trainer.forward_backward(data, PolicyLoss(), PassOptions(range(len(data)), forward_only=(), temperature=0.7))
     for hook in hooks:
         hook.remove()
     return [calls.count(i) for i in range(len(layers))]
 
 
-def waits_for_the_card(trainer, examples):
-    """How often the two passes wait, with one micro-batch per example."""
-    batches = [MicroBatch.of(examples, [index], trainer.device) for index in range(len(examples))]
-    with warnings.catch_warnings(record=True) as caught:
+def waits_for_the_gpu(trainer, data):
+    """Count how often the two passes wait, with one micro-batch for each datum, which is on the GPU already."""
+    from lockstep.trainer.forward_backward import Pass
+
+    indices = range(len(data))
+    batches = [MicroBatch.of(data, [index], trainer.device, with_arrays=True) for index in indices]
+    with (
+        mock.patch.object(trainer.passes, "_micro_batches", return_value=batches),
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            trainer.passes.backpropagate(batches)
+            trainer.passes.run(data, indices, Pass(0.7, PolicyLoss()))
             batches[0].tokens.sum().item()  # so that a count of none shows that counting is broken
         finally:
             torch.cuda.set_sync_debug_mode("default")
@@ -73,16 +83,15 @@ def poison_gradient(trainer, index=0):
     list(trainer.state.masters.values())[index].register_hook(lambda gradient: gradient * torch.nan)
 
 
-def rows_backpropagated(trainer, examples):
-    rows = []
+def start_counting_rows(trainer):
+    """From here on, `trainer.backpropagated_rows` has the size of each micro-batch that gets a backward pass."""
+    trainer.backpropagated_rows = []
 
     def count(module, args, output):
         if output.requires_grad:
-            output.register_hook(lambda gradient: rows.append(len(gradient)))
+            output.register_hook(lambda gradient: trainer.backpropagated_rows.append(len(gradient)))
 
-    with trainer.model.module.embedding.register_forward_hook(count):
-        trainer.train(examples, 0.0)
-    return sum(rows)
+    trainer.model.module.embedding.register_forward_hook(count)
 
 
 def exchanges_by_group(_trainer):

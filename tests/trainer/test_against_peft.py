@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.peft_format import write_adapter
 from tests import peft_reference
-from tests.hosts import make_trainer, on_policy
 from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens
 from tests.rl.kernels.support import relative_error
 from tests.trainer.inside import gradients
@@ -33,24 +32,23 @@ def peft_results(model_folder, adapter_folder, dtype):
         *[("moe", "awq"), ("moe", None), ("moe-text", "compressed-tensors"), ("moe-text", "gptq")],
     ],
 )
-def test_logprobs_and_gradients_are_as_close_as_bf16_allows(trainer_host, device, models, tmp_path, config, quant):
+def test_logprobs_and_gradients_are_as_close_as_bf16_allows(build, models, tmp_path, config, quant):
     folder = models(config, quant)
     spec = model_spec(folder, EVERYTHING if "moe" in config else ("all-linear",), storage="packed")
     checkpoint = Checkpoint(folder)
     adapter = random_adapter(spec)
-    trainer = make_trainer(trainer_host, spec, device, adapter, tokens_per_batch=200, max_grad_norm=0.0)
-    examples = on_policy(trainer, PAIRS, ADVANTAGES)
-    trainer.train(examples, 0.0)
-    ours = torch.tensor([logprob for example in examples for logprob in example.logprobs])
-    by_serving_name = trainer.apply(gradients).renamed(checkpoint.names.to_serving).tensors()
+    policy = build(spec, tokens_per_batch=200, max_grad_norm=0.0)
+    data = policy.on_policy(PAIRS, ADVANTAGES)
+    policy.train(data, 0.0)
+    ours = torch.cat([torch.tensor(datum.sampled_logprobs) for datum in data])
+    by_serving_name = policy.trainer.apply(gradients).renamed(checkpoint.names.to_serving).tensors()
     write_adapter(tmp_path, by_serving_name, spec.adapter, str(folder), checkpoint.geometry.family)
     our_gradients = load_file(tmp_path / "adapter_model.safetensors")
 
     write_adapter(tmp_path, adapter, spec.adapter, str(folder), checkpoint.geometry.family)
     dense = peft_reference.dense_copy(folder, tmp_path / "dense")
-    (wanted, wanted_gradients), (bf16, bf16_gradients) = (
-        peft_results(dense, tmp_path, dtype) for dtype in (torch.float32, torch.bfloat16)
-    )
+    wanted, wanted_gradients = peft_results(dense, tmp_path, torch.float32)
+    bf16, bf16_gradients = peft_results(dense, tmp_path, torch.bfloat16)
     assert (ours - wanted).abs().mean() < 1.25 * (bf16 - wanted).abs().mean() < 0.1
     assert our_gradients.keys() == wanted_gradients.keys()
     errors, yardsticks = (

@@ -1,17 +1,17 @@
-from dataclasses import replace
+import asyncio
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lockstep.rl.errors import SyncError
-from lockstep.rl.flat_tensors import PIECE_BYTES, FlatTensors, in_buckets
+from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.sync.service import gather_adapter
+from lockstep.rl.sync.service import AdapterLoader, gather_adapter
+from tests.coroutines import in_event_loop, settle
 from tests.models import model_spec, random_adapter
+
+ADAPTERS = [AdapterUpdate.of(version) for version in range(3)]
 
 
 @pytest.mark.parametrize(
@@ -32,25 +32,94 @@ def test_nothing_is_sent_unless_the_trainers_adapter_is_whole(models, edit, mess
         gather_adapter(trainer, names, spec.adapter, 1)
 
 
-@given(sizes=st.lists(st.integers(1, 40), max_size=12), limit=st.integers(1, 100))
-def test_buckets_keep_the_order_and_the_limit(sizes, limit):
-    shapes = {str(index): (size,) for index, size in enumerate(sizes)}
-    buckets = in_buckets(shapes, 2, limit)
-    assert [name for bucket in buckets for name in bucket] == list(shapes)
-    assert all(len(bucket) == 1 or sum(2 * shapes[name][0] for name in bucket) <= limit for bucket in buckets)
+class Scene:
+    """A loader, a sampler that only records its loads, and callers that hold it until they are let go."""
+
+    def __init__(self):
+        self.loader = AdapterLoader(self)
+        self.events = []
+        self.can_load = asyncio.Event()
+        self.can_load.set()
+        self.refused_version = None
+        self.releases = {}
+
+    async def load_adapter(self, adapter):
+        self.events.append(f"load {adapter.version}")
+        await self.can_load.wait()
+        if adapter.version == self.refused_version:
+            raise SyncError("refused")
+
+    async def enter(self, name, version):
+        async def hold():
+            async with self.loader.serving(ADAPTERS[version]):
+                self.events.append(name)
+                await self.releases[name].wait()
+
+        self.releases[name] = asyncio.Event()
+        task = asyncio.create_task(hold())
+        await settle()
+        return task
+
+    async def leave(self, name):
+        self.releases[name].set()
+        await settle()
 
 
-def test_a_bundle_of_several_pieces_is_copied_and_checksummed_to_its_last_byte():
-    bundle = FlatTensors.of({"a": torch.arange(PIECE_BYTES // 2 + 3)}, torch.float32)
-    copy = replace(bundle, data=np.zeros_like(bundle.data))
-    bundle.copy_to(copy.data)
-    assert np.array_equal(copy.data, bundle.data) and copy.checksum() == bundle.checksum()
-    copy.data[-1] ^= 1
-    assert copy.checksum() != bundle.checksum()
+@in_event_loop
+async def test_callers_of_one_adapter_run_together_and_another_waits_for_the_last():
+    scene = Scene()
+    await scene.enter("first", version=0)
+    await scene.enter("second", version=0)
+    await scene.enter("other", version=1)
+    await scene.leave("first")
+    assert scene.events == ["load 0", "first", "second"]
+    await scene.leave("second")
+    assert scene.events[3:] == ["load 1", "other"]
 
 
-def test_the_checksum_covers_every_bit_and_the_names():
-    bundle = FlatTensors.of({"a": torch.ones(3), "b": torch.ones(3)}, torch.bfloat16)
-    checksums = {bundle.checksum(), bundle.renamed({"a": "b", "b": "a"}.get).checksum()}
-    bundle.data[-2] ^= 1
-    assert len(checksums | {bundle.checksum()}) == 3
+@in_event_loop
+async def test_a_caller_of_the_loaded_adapter_does_not_overtake_one_that_waits():
+    scene = Scene()
+    await scene.enter("first", version=0)
+    await scene.enter("other", version=1)
+    await scene.enter("late", version=0)
+    await scene.leave("first")
+    await scene.leave("other")
+    assert scene.events == ["load 0", "first", "load 1", "other", "load 0", "late"]
+
+
+@in_event_loop
+async def test_a_caller_that_is_cancelled_while_it_waits_or_runs_holds_nobody_up():
+    scene = Scene()
+    running = await scene.enter("running", version=0)
+    waiting = await scene.enter("waiting", version=1)
+    await scene.enter("last", version=2)
+    for task in (waiting, running):
+        assert scene.events == ["load 0", "running"]
+        task.cancel()
+        await settle()
+    assert scene.events[2:] == ["load 2", "last"]
+
+
+@in_event_loop
+async def test_after_a_cancelled_load_the_earlier_adapter_is_loaded_again():
+    scene = Scene()
+    await scene.loader.load(ADAPTERS[0])
+    scene.can_load.clear()
+    loading = await scene.enter("cancelled", version=1)
+    loading.cancel()
+    scene.can_load.set()
+    await scene.enter("next", version=0)
+    assert scene.events == ["load 0", "load 1", "load 0", "next"]
+
+
+@in_event_loop
+async def test_nobody_runs_under_an_adapter_that_was_refused():
+    scene = Scene()
+    scene.refused_version = 1
+    for name in ("first", "second"):
+        caller = await scene.enter(name, version=1)
+        with pytest.raises(SyncError, match="refused"):
+            await caller
+    await scene.enter("other", version=0)
+    assert scene.events == ["load 1", "load 1", "load 0", "other"]

@@ -2,13 +2,15 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 
 from lockstep.launch.cli import main
+from lockstep.rl.datum import Datum
 from lockstep.rl.model.geometry import layer_types
 from lockstep.rollout.actor import ENVIRONMENT
-from tests.hosts import Host, make_trainer, on_policy
+from tests.hosts import Host, make_trainer
 from tests.models import CONFIGS, VISION, make_model, model_spec, random_adapter, random_tokens
 from tests.rl.formats.export.support import saved_run
 
@@ -68,13 +70,11 @@ def test_its_logprobs_are_near_ours_and_far_from_the_bases(trainer_host, device,
         host.close()
 
     theirs = torch.tensor([step[0] for steps in served for step in steps])
-    pairs = [(prompt, tuple(step[1] for step in steps)) for prompt, steps in zip(PROMPTS, served, strict=True)]
+    data = [Datum(prompt, [step[1] for step in steps]) for prompt, steps in zip(PROMPTS, served, strict=True)]
 
     def gap(tensors):
-        examples = on_policy(
-            make_trainer(trainer_host, spec, device, tensors, temperature=1.0), pairs, [0.0] * len(pairs)
-        )
-        return float((torch.tensor([logprob for e in examples for logprob in e.logprobs]) - theirs).abs().mean())
+        ours = make_trainer(trainer_host, spec, device, tensors).logprobs(data, temperature=1.0)
+        return float((torch.from_numpy(np.concatenate(ours)) - theirs).abs().mean())
 
     near = gap(adapter)
     far = gap(spec.adapter.fresh(0))
