@@ -20,7 +20,7 @@ from lockstep.rl.run.report.history import (
 )
 from lockstep.rl.run.status import Status
 
-MISMATCH = re.compile("The trainer and the sampler disagree|A logprob is not finite")  # as in `check_exact`
+MISMATCH = re.compile("The trainer and the sampler disagree|A logprob is not finite")  # as in `compare_logprobs`
 DIFFERENCE_TITLE = "Trainer-sampler logprob difference"
 
 

@@ -3,15 +3,15 @@
 import math
 import re
 from datetime import UTC, datetime
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lockstep.rl.datum import Datum
 from lockstep.rl.errors import ExactnessError
-from lockstep.rl.exactness import check_exact
+from lockstep.rl.exactness import compare_logprobs
 from lockstep.rl.run.changes import Change, write_changes
 from lockstep.rl.run.status import locked, recording_status
 from tests.rl.report.folders import DIFFERENCE, content, make_run, metrics, sample, scores, tile
@@ -21,9 +21,9 @@ ROWS = [metrics(1), metrics(2)]
 
 @pytest.mark.parametrize("logprob", [-0.25, math.nan])
 def test_a_run_that_a_mismatch_stopped_shows_the_error_and_no_zero(tmp_path, logprob):
-    example = SimpleNamespace(is_checked=True, sampled=[0], logprobs=[-0.5], response_tokens=[7])
+    datum = Datum([1], [7], sampled_logprobs=[-0.5])
     with pytest.raises(ExactnessError) as raised, recording_status(make_run(tmp_path, ROWS)):
-        check_exact([example], {0: torch.tensor([logprob])})
+        compare_logprobs([datum], {0: np.float32([logprob])}).raise_if_failed()
     data = content(tmp_path)
     assert data["banner"]["title"] == "Failed"
     assert data["banner"]["detail"] == "An error stopped the run after step 2."

@@ -22,7 +22,8 @@ def curves(data):
 def test_a_report_needs_no_torch_and_leaves_one_file(tmp_path):
     before = set(ordinary_run(tmp_path).iterdir())
     script = (
-        "import sys, pathlib, rl.report as r; r.write_report(pathlib.Path(sys.argv[1])); exit('torch' in sys.modules)"
+        "import sys, pathlib; from lockstep.rl.run.report import write_report\n"
+        "write_report(pathlib.Path(sys.argv[1])); exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60, cwd=ROOT)
     assert set(tmp_path.iterdir()) - before == {tmp_path / "report.html"}

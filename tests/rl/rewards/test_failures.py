@@ -1,42 +1,50 @@
 """What becomes of a sample whose reward or environment fails, from the rollout to the advantages and the score."""
 
+import asyncio
 import os
-import threading
 import time
-from concurrent.futures import CancelledError
+from contextlib import nullcontext
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.rl.algorithms.table import to_examples
+from lockstep.rl.algorithms.batch import make_batch
 from lockstep.rl.config import Config
 from lockstep.rl.errors import UserError
 from lockstep.rl.pool import Pool
+from lockstep.rl.protocols import Completion, SamplingParams
 from lockstep.rl.rewards.failures import penalize_failures, report_failures
 from lockstep.rl.rewards.scoring import Scorer, score_with
 from lockstep.rl.run.metrics import eval_metrics
-from lockstep.rl.samples import Completion, Prompt, Row, Sampling, Scored
-from lockstep.rl.sampling.episodes import Rollout
+from lockstep.rl.samples import Prompt, Row, Scored
+from lockstep.rl.sampling.rollout import RolloutPlan, roll_out
 from lockstep.rl.task.environment import Environment
-from tests.rl.rewards.common import sample
+from tests.rl.rewards.common import WAIT, sample
 
 STOP = 0
 
 
-class ScriptedSampler:
+class ScriptedPolicy:
     """Episode N always says `responses[N]`."""
 
     def __init__(self, responses):
         self.responses = responses
+        self.by_seed = {}
 
-    def advance(self, new, sampling, wait):
-        tokens = {key: (*self.responses[key].encode(), STOP) for key in new}
-        return {key: Completion(drawn, (-1.0,) * len(drawn), 0, 0, 0) for key, drawn in tokens.items()}
+    def serving(self, weight_version):
+        return nullcontext(self)
+
+    async def sample(self, request):
+        if request.seed not in self.by_seed:
+            self.by_seed[request.seed] = self.responses[len(self.by_seed)]
+        tokens = np.array([*self.by_seed[request.seed].encode(), STOP])
+        return Completion(tokens, np.full(len(tokens), -1.0, np.float32), weight_version=0)
 
 
-def roll_out(pool, responses, group_size, reward=None, environment=None, stop=None, **settings):
+def scored_groups(pool, responses, group_size, reward=None, environment=None, seconds=WAIT, **settings):
     scorer = reward and Scorer(reward, pool, {})
     task = SimpleNamespace(
         config=Config(**settings),
@@ -46,9 +54,8 @@ def roll_out(pool, responses, group_size, reward=None, environment=None, stop=No
         score=lambda one, state: scorer.submit(one) if scorer else score_with(state.reward, one, pool),
     )
     prompts = [Prompt(Row("Q", "42", {}, "f, line 3"), "Q", (1,))] * (len(responses) // group_size)
-    rollout = Rollout(task, prompts, group_size, Sampling(99, 1.0, (STOP,)), (0,), 0)
-    rollout.sample(ScriptedSampler(responses), stop)
-    return rollout
+    plan = RolloutPlan(prompts, group_size, SamplingParams(99, 1.0, (STOP,)), weight_version=0, seed_stream=(0,))
+    return asyncio.run(asyncio.wait_for(roll_out(ScriptedPolicy(responses), task, plan), seconds)).groups
 
 
 def outcomes(group):
@@ -56,7 +63,7 @@ def outcomes(group):
 
 
 def test_samples_whose_reward_raises_count_in_an_evaluations_score(pool):
-    groups = roll_out(pool, ["1"] * 75 + ["word"] * 25, 1, lambda s: float(s.response)).groups()
+    groups = scored_groups(pool, ["1"] * 75 + ["word"] * 25, 1, lambda s: float(s.response))
     assert eval_metrics(0, "test", groups, 1.0)["eval/test"] == 0.75
 
 
@@ -64,11 +71,11 @@ def test_every_way_to_break_the_reward_is_pushed_down_and_only_none_leaves_a_sam
     responses = ["2", "-3", "None", "1 / 0", "float('nan')", "os._exit(1)", "time.sleep(99)", "'text'"]
     modules = {"os": os, "time": time}
     with Pool(1, 0.5) as pool:
-        (group,) = roll_out(pool, responses, 8, lambda s: eval(s.response, dict(modules))).groups()
+        (group,) = scored_groups(pool, responses, 8, lambda s: eval(s.response, dict(modules)))
     assert outcomes(group) == [(2, False), (-3, False), (None, False), *[(-3, True)] * 5]
-    examples = to_examples([group], Config())
-    assert [example.weight > 0 for example in examples] == [True, True, False, *[True] * 5]
-    assert all(example.advantage < 0 for example in examples[3:])
+    batch = make_batch([group], Config(), max_new_tokens=99)
+    assert [datum.weights[0] > 0 for datum in batch.data] == [True, True, False, *[True] * 5]
+    assert all(advantage < 0 for advantage in batch.advantages[3:])
 
 
 def test_an_environments_failing_step_or_reward_is_penalized_and_its_none_is_left_out(pool):
@@ -79,7 +86,7 @@ def test_an_environments_failing_step_or_reward_is_penalized_and_its_none_is_lef
         def reward(self, sample):
             return {"win": 1, "skip": None}[sample.response]
 
-    (group,) = roll_out(pool, ["win", "skip", "bad step", "bad reward"], 4, environment=Game()).groups()
+    (group,) = scored_groups(pool, ["win", "skip", "bad step", "bad reward"], 4, environment=Game())
     assert outcomes(group) == [(1, False), (None, False), (0, True), (0, True)]
 
 
@@ -88,7 +95,7 @@ def test_a_built_in_reward_scores_an_episode_that_ran_out_of_turns_0(pool):
         def step(self, sample):
             return "Sure?" if sample.response == "42 " else None
 
-    (group,) = roll_out(pool, ["42", "42 "], 2, "exact", Nagging(), max_turns=2).groups()
+    (group,) = scored_groups(pool, ["42", "42 "], 2, "exact", Nagging(), max_turns=2)
     assert outcomes(group) == [(1, False), (0, False)]
 
 
@@ -113,16 +120,14 @@ def test_the_run_stops_without_waiting_once_the_time_outs_are_too_many():
 
     for arguments in ({"reward": lambda s: time.sleep(99)}, {"reward": "exact", "environment": Stuck()}):
         with Pool(1, 0.1) as pool, pytest.raises(UserError, match=r"(?s)of 64 .*--reward-timeout.*failures 0.01"):
-            roll_out(pool, ["a"] * 64, 8, reward_max_failures=0.01, **arguments).groups()
+            scored_groups(pool, ["a"] * 64, 8, reward_max_failures=0.01, **arguments)
 
 
 def test_a_run_that_is_ending_does_not_wait_for_its_rewards():
-    stop = threading.Event()
-    with Pool(1, 20.0) as pool:
-        rollout = roll_out(pool, ["a"], 1, lambda s: time.sleep(99), stop=stop)
-        stop.set()
-        with pytest.raises(CancelledError):
-            rollout.groups()
+    start = time.monotonic()
+    with Pool(1, 99.0) as pool, pytest.raises(TimeoutError):
+        scored_groups(pool, ["a"], 1, lambda s: time.sleep(99), seconds=0.2)
+    assert time.monotonic() - start < 20
 
 
 def test_penalties_and_nones_are_no_rewards_to_go_on_with():

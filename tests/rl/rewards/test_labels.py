@@ -171,5 +171,5 @@ def test_every_real_label_is_accepted(real):
 
 
 def test_checking_labels_imports_no_algebra():
-    code = "import sys, rl.rewards.labels; sys.exit('sympy' in sys.modules)"
+    code = "import sys, lockstep.rl.rewards.labels; sys.exit('sympy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[3], timeout=60)

@@ -215,26 +215,21 @@ def test_the_server_gets_each_step_once_across_a_resume_and_no_key(online, serve
     assert server.exit_code == 0 and warnings == []
 
 
-@pytest.mark.parametrize("fault", ["hang", pytest.param("gone", marks=pytest.mark.slow)])
-def test_without_a_server_at_a_resume_the_run_goes_on_offline(online, server, warnings, monkeypatch, fault):
-    monkeypatch.setattr(tracking, "PATIENCE", 0.1)
-    monkeypatch.setattr(tracking, "CONNECT_TIMEOUT", 1.0)
+@pytest.mark.parametrize("fault", ["hang", pytest.param(404, marks=pytest.mark.slow)])
+def test_without_a_server_at_a_resume_the_run_goes_on_offline_and_the_advised_command_uploads_it(
+    online, server, warnings, monkeypatch, fault
+):
+    monkeypatch.setattr(tracking, "PATIENCE", 0.0)
+    monkeypatch.setattr(tracking, "CONNECT_TIMEOUT", 0.5)
     server.fault = fault
-    if fault == "gone":
-        server.__exit__()
     with wandb_record(online, RUN_ID, [take_step(online, step) for step in range(3)]) as log:
-        assert ["has not answered yet" in warning for warning in warnings] == [True]
-        log_steps(log, online, [3, 4])
+        assert "has not answered yet" in warnings[0]
+        log_steps(log, online, range(3, 13))
     assert f"`wandb sync {online.out}/wandb/latest-run`" in warnings[1] and len(warnings) == 2
     assert wandb_history(latest_record(online)) == history(online)
 
-
-def test_the_advised_command_uploads_what_was_recorded_offline(online, server, warnings):
-    server.fault = 404
-    with wandb_record(online, RUN_ID, []) as log:
-        log_steps(log, online, range(13))
     server.fault = None
-    command = [sys.executable, "-m", *shlex.split(warnings[0].split("`")[1])]
+    command = [sys.executable, "-m", *shlex.split(warnings[1].split("`")[-2])]
     own_files = dict.fromkeys(["HOME", "TMPDIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"], online.out)
     subprocess.run(
         command, check=True, timeout=60, stdin=subprocess.DEVNULL, cwd=online.out, env=os.environ | own_files
@@ -342,6 +337,16 @@ def test_an_interrupt_does_not_wait_for_an_upload_and_leaves_no_socket(online, s
     assert len(warnings) == 1 and "did not finish in time" in warnings[0]
     assert not any(socket.parent.exists() for socket in sockets)
     wait_until(lambda: not is_running(service), timeout=15)
+
+
+@pytest.mark.slow
+def test_a_server_that_refuses_connections_is_one_that_does_not_answer(online, server, warnings, monkeypatch):
+    monkeypatch.setattr(tracking, "CONNECT_TIMEOUT", 0.5)
+    server.__exit__()
+    with wandb_record(online, RUN_ID, []) as log:
+        log_steps(log, online, range(3))
+    assert "wandb sync" in warnings[-1]
+    assert wandb_history(latest_record(online)) == history(online)
 
 
 def test_the_stop_button_interrupts_the_run(online, server, monkeypatch):
