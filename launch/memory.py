@@ -13,6 +13,7 @@ from lockstep.rollout.server_args import WORKING_BYTES, size_caches
 from lockstep.trainer.recompute import activation_bytes, layer_bytes, layers_to_recompute, mtp_bytes
 
 GIB = 1 << 30
+BF16_BYTES = 2
 PROCESS_BYTES = 3 * GIB // 2  # beside its tensors: CUDA's context and kernels, or on a CPU the imports
 TRAINER_PARAMETER_BYTES = 18  # an fp32 master, its gradient, Adam's two moments and the bf16 value
 PREFILL_LAYERS = 2  # what a prefill leaves in torch's cache, counted in layers' activations
@@ -31,43 +32,73 @@ class Estimate:
     recomputed_layers: int
 
 
-def estimate(config: Config, task: Task, memory: int, placement: Placement) -> Estimate:
-    sampler, max_batch = _sampler_bytes(config, task, memory, placement)
-    t = config.trainer
-    num_parameters = task.adapter.num_parameters
-    g = replace(rank_geometry(task.model.geometry, t.tp, t.ep), num_layers=task.model.geometry.num_layers // t.pp)
-    routed = AdapterSpec(
-        {name: lora for name, lora in task.adapter.modules.items() if len(lora.weight) == 3}
-    ).num_parameters
-    table = 2 * g.vocab_size * g.hidden_size  # of which a pipeline's first and last stages hold one each
-    weights = weight_bytes(task.model, config.weights, memory, t.tp, t.ep, with_mtp=config.mtp.train)
-    weights = weights if t.pp == 1 else table + (weights - table * (2 - g.tied)) // t.pp
-    own_parameters = (num_parameters - routed + routed // t.ep) // t.pp
-    fixed = weights + (TRAINER_PARAMETER_BYTES + 2 * bool(config.max_staleness)) * own_parameters
-    beside = PROCESS_BYTES + (sampler + PROCESS_BYTES if placement.is_shared else 0)
-    num_tokens = min(max(t.tokens_per_batch, task.context), max(_step_tokens(config, task) // t.dp, task.context))
+def estimate(config: Config, task: Task, device_bytes: int, placement: Placement) -> Estimate:
+    layout = config.trainer
+    whole = task.model.geometry
+    stage = replace(rank_geometry(whole, layout.tp, layout.ep), num_layers=whole.num_layers // layout.pp)
+    micro_batch = min(layout.tokens_per_batch, _step_tokens(config, task) // layout.dp)
+    micro_batch = max(micro_batch, task.context)  # in tokens; a longer sample gets one of its own
+
+    sampler_bytes, max_batch = _sampler_bytes(config, task, device_bytes, placement)
+    sampler_process = sampler_bytes + PROCESS_BYTES
+    beside_trainer = PROCESS_BYTES + (sampler_process if placement.is_shared else 0)
+    fixed_bytes = _trainer_parameter_bytes(config, task, device_bytes)
     if config.mtp.train:
-        fixed += int(mtp_bytes(g, num_tokens, config.mtp.depth or config.rollout.speculate or 1))
-    recomputed = fewest = 0 if t.recompute is False else g.num_layers
-    if t.recompute is None and placement.device == "cuda":
-        recomputed = layers_to_recompute(g, num_tokens, (1 - SPARE_FRACTION) * memory - beside - fixed, t.pp)
-    trainer, smallest = (fixed + activation_bytes(g, num_tokens, count, t.pp) for count in (recomputed, fewest))
-    peak, least = (max(own + beside, sampler + PROCESS_BYTES) for own in (trainer, smallest))
-    gib = [round(size / GIB, 1) for size in (trainer, sampler, peak, least, memory)]
-    return Estimate(gib[0], gib[1], gib[2], gib[3], gib[4], max_batch, recomputed)
+        fixed_bytes += int(mtp_bytes(stage, micro_batch, config.mtp.depth or config.rollout.speculate or 1))
+
+    most_recomputed = 0 if layout.recompute is False else stage.num_layers
+    num_recomputed = most_recomputed
+    if layout.recompute is None and placement.device == "cuda":
+        free_bytes = (1 - SPARE_FRACTION) * device_bytes - beside_trainer - fixed_bytes
+        num_recomputed = layers_to_recompute(stage, micro_batch, free_bytes, layout.pp)
+    trainer_bytes = fixed_bytes + activation_bytes(stage, micro_batch, num_recomputed, layout.pp)
+    least_trainer_bytes = fixed_bytes + activation_bytes(stage, micro_batch, most_recomputed, layout.pp)
+    return Estimate(
+        trainer=_gib(trainer_bytes),
+        sampler=_gib(sampler_bytes),
+        peak=_gib(max(trainer_bytes + beside_trainer, sampler_process)),
+        least=_gib(max(least_trainer_bytes + beside_trainer, sampler_process)),
+        available=_gib(device_bytes),
+        max_batch=max_batch,
+        recomputed_layers=num_recomputed,
+    )
 
 
-def _sampler_bytes(config: Config, task: Task, memory: int, placement: Placement) -> tuple[int, int]:
-    """Of one rank, and the requests that it then decodes together."""
-    r = config.rollout
-    g = rank_geometry(task.model.geometry, r.tp, 1)
-    speculates = r.speculate > 0
-    weights = weight_bytes(task.model, config.weights, memory, r.tp, r.tp, with_mtp=speculates)
-    caches = size_caches(g, r, task.context, int((r.memory_fraction or placement.sampler_memory) * memory), weights)
-    working = PREFILL_LAYERS * min(r.prefill_chunk, _step_tokens(config, task)) * layer_bytes(g)
-    working += WORKING_BYTES if placement.device == "cuda" else 0
-    return weights + 2 * task.adapter.served(speculates).num_parameters + caches.num_bytes + working, caches.max_batch
+def _trainer_parameter_bytes(config: Config, task: Task, device_bytes: int) -> int:
+    """Return what the base weights, the adapter and its optimizer take on the trainer's fullest rank."""
+    layout = config.trainer
+    geometry = task.model.geometry
+    base_bytes = weight_bytes(task.model, config.weights, device_bytes, layout.tp, layout.ep, with_mtp=config.mtp.train)
+    if layout.pp > 1:  # the first stage has the embedding, and the last one the head
+        embedding_bytes = BF16_BYTES * geometry.vocab_size * geometry.hidden_size
+        layers_bytes = base_bytes - embedding_bytes * (1 if geometry.tied else 2)
+        base_bytes = embedding_bytes + layers_bytes // layout.pp
+
+    routed_experts = AdapterSpec({name: lora for name, lora in task.adapter.modules.items() if len(lora.weight) == 3})
+    num_dense = task.adapter.num_parameters - routed_experts.num_parameters
+    num_parameters = (num_dense + routed_experts.num_parameters // layout.ep) // layout.pp
+    earlier_adapter_bytes = BF16_BYTES if config.max_staleness else 0  # for the check of stale samples
+    return base_bytes + (TRAINER_PARAMETER_BYTES + earlier_adapter_bytes) * num_parameters
+
+
+def _sampler_bytes(config: Config, task: Task, device_bytes: int, placement: Placement) -> tuple[int, int]:
+    """Return the bytes of one rank, and how many requests it then decodes together."""
+    rollout = config.rollout
+    geometry = rank_geometry(task.model.geometry, rollout.tp, 1)
+    speculates = rollout.speculate > 0
+    base_bytes = weight_bytes(task.model, config.weights, device_bytes, rollout.tp, rollout.tp, with_mtp=speculates)
+    adapter_bytes = BF16_BYTES * task.adapter.served(speculates).num_parameters
+    budget = int((rollout.memory_fraction or placement.sampler_memory) * device_bytes)
+    caches = size_caches(geometry, rollout, task.context, budget, base_bytes)
+    working_bytes = PREFILL_LAYERS * min(rollout.prefill_chunk, _step_tokens(config, task)) * layer_bytes(geometry)
+    if placement.device == "cuda":
+        working_bytes += WORKING_BYTES
+    return base_bytes + adapter_bytes + caches.num_bytes + working_bytes, caches.max_batch
 
 
 def _step_tokens(config: Config, task: Task) -> int:
     return config.prompts_per_step * config.samples_per_prompt * task.context
+
+
+def _gib(num_bytes: float) -> float:
+    return round(num_bytes / GIB, 1)

@@ -63,7 +63,7 @@ def run_job(config: Config, code: UserCode | None = None) -> RunFolder:
 
 
 def _digests(task: Task) -> dict[str, str]:
-    """The demo's reward is in a file of Lockstep's, which any release may change."""
+    """Hash the run's inputs, but for the demo's reward: that is in a file of Lockstep's, which a release may change."""
     digests = task.digests()
     if task.config.reward == DEMO.reward:
         del digests["reward's file"]
@@ -72,7 +72,7 @@ def _digests(task: Task) -> dict[str, str]:
 
 @contextmanager
 def _reporting(folder: RunFolder) -> Iterator[None]:
-    """However the run ends, its status and its report say so."""
+    """Record how the run ends, in its status and its report."""
 
     def report_interruption() -> None:
         write_status(folder.path, Status("interrupted"))

@@ -13,7 +13,10 @@ class ProgressLine:
         self.console = console or Console(highlight=False, markup=False, soft_wrap=True)
         self.last_step = last_step
         self.bar = Progress(
-            *(TextColumn("step"), MofNCompleteColumn(), BarColumn(12), TimeRemainingColumn()),
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(12),
+            TimeRemainingColumn(),
             TextColumn("{task.fields[summary]}  [dim]{task.description}"),
             console=self.console,
             disable=not self.console.is_terminal,
@@ -45,5 +48,8 @@ class ProgressLine:
             self.bar.update(self.task, completed=metrics["step"], summary=summary)
             if not self.console.is_terminal:
                 self.console.print(f"{step}  {summary}")
-        if scores := [f"{k} {v:.3f}" for k, v in metrics.items() if k.startswith("eval/") and k != "eval/step"]:
+        scores = [
+            f"{key} {value:.3f}" for key, value in metrics.items() if key.startswith("eval/") and key != "eval/step"
+        ]
+        if scores:
             self.console.print("  ".join([step, *scores]))
