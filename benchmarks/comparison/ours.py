@@ -46,9 +46,8 @@ def samples_folder(model: Model) -> Path:
 
 def generate(sampler: Any, requests: Sequence[Request]) -> list[Completion]:
     """Draw all requests together, on a sampler in this process."""
-    return sampler.loop.run_until_complete(
-        asyncio.gather(*(sampler.loop.create_task(sampler.sample(r)) for r in requests))
-    )
+    tasks = [sampler.loop.create_task(sampler.sample(request)) for request in requests]
+    return sampler.loop.run_until_complete(asyncio.gather(*tasks))
 
 
 class Sampler:

@@ -28,19 +28,37 @@ TARGETS = (*MIXER_TARGETS, "gate_proj", "up_proj", "down_proj")
 type Figures = dict[str, float]  # of one run: its `seconds`, and whatever else the side knows
 
 SHARED_SIZES: dict[str, Any] = dict(
-    **dict(vocab_size=248320, eos_token_id=248044, max_position_embeddings=262144, rms_norm_eps=1e-6),
-    **dict(num_attention_heads=16, head_dim=256, attn_output_gate=True, full_attention_interval=4),
-    **dict(linear_num_key_heads=16, linear_num_value_heads=32, linear_key_head_dim=128, linear_value_head_dim=128),
-    **dict(linear_conv_kernel_dim=4, dtype="bfloat16", mamba_ssm_dtype="float32"),
+    vocab_size=248320,
+    eos_token_id=248044,
+    max_position_embeddings=262144,
+    rms_norm_eps=1e-6,
+    num_attention_heads=16,
+    head_dim=256,
+    attn_output_gate=True,
+    full_attention_interval=4,
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    linear_conv_kernel_dim=4,
+    dtype="bfloat16",
+    mamba_ssm_dtype="float32",
     rope_parameters=dict(
-        **dict(rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25),
-        **dict(mrope_section=[11, 11, 10], mrope_interleaved=True),
+        rope_type="default",
+        rope_theta=1e7,
+        partial_rotary_factor=0.25,
+        mrope_section=[11, 11, 10],
+        mrope_interleaved=True,
     ),
 )
 DENSE_SIZES = dict(hidden_size=2560, num_key_value_heads=4, intermediate_size=9216)  # Qwen3.5-4B
 MOE_SIZES = dict(  # Qwen3.5-35B-A3B
-    **dict(hidden_size=2048, num_key_value_heads=2, num_experts=256, num_experts_per_tok=8),
-    **dict(moe_intermediate_size=512, shared_expert_intermediate_size=512),
+    hidden_size=2048,
+    num_key_value_heads=2,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
 )
 # Stock SGLang serves LoRA on the vision-language class alone. No side runs the tower, so it is a token one.
 TOWER: dict[str, Any] = dict(depth=1, hidden_size=128, intermediate_size=128, num_heads=2, deepstack_visual_indexes=[])
