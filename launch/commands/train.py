@@ -55,7 +55,7 @@ def run_job(config: Config, code: UserCode | None = None) -> RunFolder:
                 with wandb_record(folder.config, folder.identity.wandb_id, folder.rewind()):
                     pass  # a kill just after the last save may have left the adapter and the record behind
             else:
-                _train_on_ray(task, folder, expects_english=not is_demo)
+                _train_on_ray(task, folder, expects_english=not demo.is_demo_model(task.model.folder))
         _summarize(folder, task)
     if is_demo:
         log.info(demo.NEXT_STEP)

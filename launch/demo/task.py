@@ -51,6 +51,11 @@ def prepare(config: Config) -> Config:
     return replace(config, model=str(folder / "model"), data=str(folder / "train.jsonl"), eval_data=eval_data)
 
 
+def is_demo_model(folder: Path) -> bool:
+    """Whether `prepare` built this model, which knows only digits."""
+    return folder.parts[-2:] == ("demo", "model") and folder.with_name("heldout.jsonl").exists()
+
+
 def _build(folder: Path, with_mtp: bool) -> None:
     generator = random.Random(0)
     numbers = ["".join(digits) for digits in product("0123456789", repeat=NUM_DIGITS)]

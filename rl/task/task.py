@@ -74,9 +74,6 @@ class Task:
         assert self.training is not None
         return self.training
 
-    def first_adapter(self) -> dict[str, Tensor]:
-        return self.policy_model.first_adapter(self.config.seed)
-
     def score(self, sample: Sample, environment: Any) -> Future[Scored]:
         """Start to score a sample, with the run's reward or else with that of its episode's environment."""
         if self.scorer:

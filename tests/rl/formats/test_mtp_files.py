@@ -84,7 +84,7 @@ def test_peft_loads_the_policys_pairs_and_a_new_run_takes_up_the_heads_too(confi
     peft_reference.load(spec.folder, folder, torch.float32)
     with open_task(replace(config, adapter=str(folder), **TRAINS)) as task:
         assert task.adapter == spec.adapter
-        torch.testing.assert_close(task.first_adapter(), tensors, rtol=0, atol=0)
+        torch.testing.assert_close(task.policy_model.first_adapter(task.config.seed), tensors, rtol=0, atol=0)
     with open_task(replace(config, adapter=str(folder))) as task:
         assert task.adapter == spec.adapter.policy
     with open_task(replace(config, adapter=str(folder), data=None, eval_data=(config.data,), **SPECULATES)) as task:
@@ -96,7 +96,7 @@ def test_an_adapter_without_pairs_for_the_head_gets_fresh_ones(config, spec, tmp
     folder = saved_run(tmp_path / "earlier", policy, random_adapter(policy)) / "adapter"
     with open_task(replace(config, adapter=str(folder), **TRAINS)) as task:
         wanted = spec.adapter.mtp.fresh(config.seed) | random_adapter(policy)
-        torch.testing.assert_close(task.first_adapter(), wanted, rtol=0, atol=0)
+        torch.testing.assert_close(task.policy_model.first_adapter(task.config.seed), wanted, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("had_head", [True, False])
