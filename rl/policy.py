@@ -144,6 +144,7 @@ class Policy:
 
         Either way the gradients are used up.
         """
+        self._require_open()
         if not 0 <= lr < math.inf:
             raise UserError(f"lr must be at least 0, not {lr}.")
         has_gradients = self._status.has_gradients

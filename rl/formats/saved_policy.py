@@ -18,6 +18,7 @@ from lockstep.rl.formats.run_checkpoint import (
     Saved,
     checkpoint_paths,
     read_checkpoint,
+    read_state,
     write_checkpoint,
 )
 from lockstep.rl.model.adapter import AdapterSpec
@@ -67,10 +68,19 @@ def read_policy(folder: Path, base: Checkpoint, spec: AdapterSpec) -> Saved:
 def _check_destination(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Choose a folder to save the policy in.")
-    is_ours = is_checkpoint(folder / CHECKPOINT) or is_checkpoint(folder / NEXT_CHECKPOINT)
+    is_ours = _has_our_state(folder / CHECKPOINT) or _has_our_state(folder / NEXT_CHECKPOINT)
     for name in (RUN_ADAPTER, CHECKPOINT, "run.json"):
         if (folder / name).exists() and not is_ours:
             raise UserError(f"{folder} has a {name} that `Policy.save` did not write. Choose another folder.")
+
+
+def _has_our_state(path: Path) -> bool:
+    """Whether Lockstep wrote this checkpoint. Other programs also name a file state.json."""
+    try:
+        read_state(path)
+    except (DamagedCheckpoint, NotADirectoryError):
+        return False
+    return True
 
 
 def _promote_next_checkpoint(folder: Path) -> None:
