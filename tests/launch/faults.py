@@ -30,9 +30,7 @@ def survive(arguments, folder, faults, draw, early_share=0.0, **variables):
             while faults and command.process.poll() is None:
                 strike(command, faults.pop(0), draw, early_share)
             status = command.process.wait(600)
-            deadline = time.monotonic() + 20
-            while command.alive() and time.monotonic() < deadline:
-                time.sleep(0.2)
+            command.wait_for_orphans()
             output += command.log.read_text()
             assert command.alive() == [] and status in (0, -signal.SIGKILL, 130, 143), output
         if status == 0:

@@ -32,12 +32,18 @@ def can_isolate():
     return False
 
 
+def require_isolation():
+    """Skip the test on a machine that cannot run it. In CI fail it, so that a green run has tested Ray."""
+    if not can_isolate():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("needs `unshare --net`, to keep Ray off the network")
+
+
 class Isolated:
     """As a context manager it ends, by id, whatever the command started."""
 
     def __init__(self, command, folder, **variables):
-        if not can_isolate():
-            pytest.skip("needs `unshare --net`, to keep Ray off the network")
+        require_isolation()
         self.mark = uuid.uuid4().hex
         self.log = folder / f"output-{time.time_ns()}.log"
         self.temporary = tempfile.TemporaryDirectory(dir="/tmp")  # a short path, as Ray's sockets need
@@ -57,7 +63,11 @@ class Isolated:
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*UNSHARE, sys.executable, "-S", "-c", ENTER, *map(str, command)],
-                **dict(cwd=folder, env=environment | variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log),
+                cwd=folder,
+                env=environment | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
             )
 
     def __enter__(self):
@@ -83,6 +93,12 @@ class Isolated:
         while not condition():
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
             time.sleep(every)
+
+    def wait_for_orphans(self, timeout=20):
+        """Give the processes of a killed command time to notice, and to end."""
+        deadline = time.monotonic() + timeout
+        while self.alive() and time.monotonic() < deadline:
+            time.sleep(0.2)
 
     def finish(self, timeout=500):
         assert self.process.wait(timeout) == 0, self.log.read_text()

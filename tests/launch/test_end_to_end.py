@@ -1,4 +1,7 @@
-"""The commands as users type them, with Ray, on the CPU."""
+"""The commands and programs as users type them, with Ray, on the CPU.
+
+Most of the time goes into starting the engines, so each start serves several checks.
+"""
 
 import json
 import random
@@ -6,9 +9,11 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import suppress
+from importlib.metadata import version
 from itertools import batched
+from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 
 import psutil
@@ -36,17 +41,9 @@ def held_out(out):
     return [row["eval/heldout"] for row in read_jsonl(out / "metrics.jsonl") if "eval/heldout" in row]
 
 
-def history(out, last_step=DEMO.steps):
-    """A run's samples, checkpoints and metrics up to a step."""
-    files = contents(out)
-    metrics = [row for row in files.pop("metrics") if row["step"] <= last_step]
-    steps = {name: re.search(r"step-(\d+)", name) for name in files}
-    return metrics, {name: files[name] for name, step in steps.items() if step and int(step[1]) <= last_step}
-
-
 def copy_of_checkout(destination):
-    for name in ("launch", "lockstep", "rl", "rollout", "trainer"):
-        shutil.copytree(ROOT / name, destination / name)
+    for name in (".editable", "launch", "lockstep", "rl", "rollout", "trainer"):
+        shutil.copytree(ROOT / name, destination / name, symlinks=True)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, destination)
     return destination
@@ -89,71 +86,175 @@ def test_its_cluster_stays_on_loopback_and_leaves_nothing(demo):
 
 
 @torch.no_grad()
-def test_peft_reproduces_the_runs_logprobs_from_its_adapter(demo, tmp_path):
-    samples = read_jsonl(demo.out / f"eval/step-{DEMO.steps:06}-heldout.jsonl")[:100]
-    dense = peft_reference.dense_copy(demo.out / "demo/model", tmp_path / "dense")
-    fp32, bf16 = (peft_reference.load(dense, demo.out / "adapter", dtype) for dtype in (torch.float32, torch.bfloat16))
+def peft_errors(samples, model, adapter, scratch):
+    """The mean distance from PEFT's fp32 logprobs: of the samples' own, of PEFT's in bf16, and of the bare model's."""
+    dense = peft_reference.dense_copy(model, scratch / "dense")
+    fp32 = peft_reference.load(dense, adapter, torch.float32)
+    bf16 = peft_reference.load(dense, adapter, torch.bfloat16)
 
-    def score(model):
+    def score(peft):
         return torch.cat(
-            [peft_reference.logprobs(model, s["prompt_tokens"], s["response_tokens"], 1.0) for s in samples]
+            [peft_reference.logprobs(peft, one["prompt_tokens"], one["response_tokens"], 1.0) for one in samples]
         )
 
     ours = torch.tensor([logprob for sample in samples for logprob in sample["logprobs"]])
     wanted = score(fp32)
-    error = (ours - wanted).abs().mean()
-    assert error < 1.5 * (score(bf16) - wanted).abs().mean()
     with fp32.disable_adapter():
-        assert (ours - score(fp32)).abs().mean() > 50 * error
+        bare = score(fp32)
+    return SimpleNamespace(
+        ours=(ours - wanted).abs().mean(),
+        bf16=(score(bf16) - wanted).abs().mean(),
+        bare_model=(bare - wanted).abs().mean(),
+    )
 
 
-@pytest.mark.timeout(900)
-def test_lost_workers_and_a_kill_during_a_save_end_in_the_same_files_and_wandb_run(demo, tmp_path):
-    out = with_model_of(demo.out, tmp_path / "run")
-    train = [*LOCKSTEP, "train", "--out", out, "--steps", "40"]
-    with Isolated(train, tmp_path) as command:
-        for fault in ("scheduler", "trainer"):
-            strike(command, fault, random.Random(0))
-        command.wait_until(lambda: "step 39/" in command.log.read_text())
-        command.wait_until(lambda: any(out.glob("checkpoints/*step-000040*")), every=0.002)
-        command.process.kill()
-        assert command.log.read_text().count("Replacing it") == 2
-        deadline = time.monotonic() + 20
-        while command.alive() and time.monotonic() < deadline:
-            time.sleep(0.5)
-        assert command.alive() + command.litter() == []
-    assert read_status(out) == Status("killed")
-    with Isolated(train, tmp_path) as command:
-        assert "Resuming after step" in command.finish()
-    assert history(out) == history(demo.out, last_step=40)
-
-    records = sorted(out.glob("wandb/offline-run-*/*.wandb"))
-    assert len(records) == 2 and records[0].name == records[1].name
-    assert wandb_history(records[1]) == read_jsonl(out / "metrics.jsonl")
-    axes = {r.metric.glob_name: r.metric.step_metric for r in wandb_records(records[1]) if r.HasField("metric")}
-    assert (axes["train/*"], axes["rollout/*"], axes["eval/*"]) == ("train/step", "rollout/step", "eval/step")
+def test_peft_reproduces_the_runs_logprobs_from_its_adapter(demo, tmp_path):
+    samples = read_jsonl(demo.out / f"eval/step-{DEMO.steps:06}-heldout.jsonl")[:100]
+    errors = peft_errors(samples, demo.out / "demo/model", demo.out / "adapter", tmp_path)
+    assert errors.ours < 1.5 * errors.bf16
+    assert errors.bare_model > 50 * errors.ours
 
 
-def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_to_every_process_saves(demo, tmp_path):
-    source = copy_of_checkout(tmp_path / "source")
-    site = tmp_path / "site"
+@pytest.fixture(scope="module")
+def program(demo, tmp_path_factory):
+    """What `policy_program.py` saw, and its folder."""
+    folder = tmp_path_factory.mktemp("program")
+    script = shutil.copy(Path(__file__).with_name("policy_program.py"), folder)
+    arguments = [demo.out / "demo/model", ROOT / "examples/grpo_loop.py"]
+    with Isolated([sys.executable, script, *arguments], folder) as command:
+        output = command.finish()
+        left = command.alive()
+    seen = json.loads((folder / "seen.json").read_text())
+    return SimpleNamespace(folder=folder, output=output, left=left, **seen)
+
+
+def test_a_loop_of_ones_own_is_exact_and_makes_the_rewarded_responses_likelier(program):
+    step = program.first_step
+    assert step["trainer_logprobs"] == step["sampled_logprobs"]
+    assert step["num_checked"] == sum(map(len, step["sampled_logprobs"]))
+    assert step["loss_afterwards"] < step["loss_before"] == pytest.approx(step["reported_loss"])
+    assert step["weight_versions"] == [0, 1]
+    assert "Traceback" not in program.output
+    assert program.left == []
+
+
+def test_optim_step_refuses_after_a_wrong_logprob_and_training_goes_on(program):
+    refusal = program.refusal
+    assert "disagree at sample 2, response token 1" in refusal["message"]
+    assert refusal["state_before"] == refusal["state_refused"] != refusal["state_trained"]
+
+
+def test_a_loaded_policy_takes_the_same_next_step(program):
+    resumption = program.resumption
+    assert resumption["state_saved"] == resumption["state_loaded"] != resumption["state_stepped"]
+    assert resumption["state_stepped"] == resumption["state_stepped_again"]
+
+
+def test_the_examples_loop_runs_and_peft_reproduces_the_saved_policy(program, demo, tmp_path):
+    assert re.findall(r"step (\d+)  reward 0\.\d+", program.output) == ["1", "2", "3"]
+    errors = peft_errors(program.last_samples, demo.out / "demo/model", program.folder / "last/adapter", tmp_path)
+    assert errors.ours < 1.5 * errors.bf16
+    assert errors.bare_model > 10 * errors.ours
+
+
+@pytest.mark.slow
+def test_the_example_loop_learns_the_demos_task(demo, tmp_path):
+    with Isolated([sys.executable, ROOT / "examples/grpo_loop.py", demo.out / "demo/model"], tmp_path) as command:
+        output = command.finish()
+    rewards = [float(reward) for reward in re.findall(r"step \d+  reward (\S+)", output)]
+    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.4
+    assert (tmp_path / "runs/grpo-loop/adapter/adapter_model.safetensors").exists()
+
+
+USERS_FILES = {  # named like the four folders of the checkout
+    "rl/__init__.py": "def same(first, second): return first == second",
+    "trainer.py": "def label(sample): return sample.label",
+    "rollout.py": "def response(sample): return sample.response",
+    "launch.py": "score = float",
+    "grading.py": "import launch, rl, rollout, trainer\n"
+    "def reward(sample): return launch.score(rl.same(rollout.response(sample), trainer.label(sample)))",
+}
+# With -c the user's folder comes first on the path, as it does for a script of theirs.
+INSTALLED_LOCKSTEP = """import os, sys
+from lockstep.launch import cli
+assert cli.__file__.startswith(os.environ["PYTHONPATH"]), cli.__file__
+sys.exit(cli.main())
+"""
+
+
+def train_among_the_users_files(site, folder, flags):
+    """Start the demo from the Lockstep in `site`, with a reward that imports USERS_FILES and scores as the demo's."""
+    (folder / "rl").mkdir()
+    for name, source in USERS_FILES.items():
+        (folder / name).write_text(source)
+    arguments = ["train", "--out", "run", "--reward", "grading.py:reward", *flags.split()]
+    return Isolated([sys.executable, "-c", INSTALLED_LOCKSTEP, *arguments], folder, PYTHONPATH=str(site))
+
+
+def assert_holds_only_lockstep(site):
+    names = sorted(path.name for path in site.iterdir())
+    assert names == ["lockstep", f"lockstep_rl-{version('lockstep-rl')}.dist-info"]
+    for name in ("launch", "rl", "rollout", "trainer"):
+        installed = site / "lockstep" / name
+        assert not installed.is_symlink()
+        assert files_below(installed) == files_below(ROOT / name)
+
+
+def files_below(folder):
+    paths = [path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    return {path.relative_to(folder) for path in paths}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """The folder that the wheel unpacks to."""
+    source = copy_of_checkout(tmp_path_factory.mktemp("source"))
+    site = tmp_path_factory.mktemp("site")
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=source, check=True, timeout=120)
-    shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
+    (archive,) = source.glob("dist/*.whl")
+    shutil.unpack_archive(archive, site, "zip")
+    return site
+
+
+def test_the_wheel_holds_only_lockstep(wheel):
+    assert_holds_only_lockstep(wheel)
+
+
+def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_to_every_process_saves(demo, wheel, tmp_path):
     out = with_model_of(demo.out, tmp_path / "run")
-    script = f"import sys, lockstep.launch.cli as cli; "
-    script += f"assert cli.__file__.startswith('{site}'); sys.exit(cli.main())"
-    flags = ["train", "--out", out, "--lr", "0", "--eval-every", "3", "--save-every", "0"]
-    with Isolated([sys.executable, "-c", script, *flags], tmp_path, PYTHONPATH=str(site)) as command:
-        command.wait_until(lambda: "step 4/" in command.log.read_text())
+    with train_among_the_users_files(wheel, tmp_path, "--lr 0 --eval-every 2 --save-every 0") as command:
+        command.wait_until(lambda: "step 3/" in command.log.read_text())
         for process in command.alive():  # as `scancel` does
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
         assert command.process.wait(15) == 143, command.log.read_text()
         assert command.alive() + command.litter() == []
-    last = read_checkpoint(checkpoint_paths(out)[0]).position.step
-    assert read_jsonl(out / "metrics.jsonl")[-1]["step"] <= last < DEMO.steps and last >= 4
+    saved_step = read_checkpoint(checkpoint_paths(out)[0]).position.step
+    assert 3 <= read_jsonl(out / "metrics.jsonl")[-1]["step"] <= saved_step < DEMO.steps
     assert page_data(out)["banner"]["title"] == "Interrupted"
-    assert len(held_out(out)) >= 2 and set(held_out(out)) == {held_out(demo.out)[0]}
+    assert read_jsonl(out / "samples/step-000001.jsonl") == read_jsonl(demo.out / "samples/step-000001.jsonl")
+    assert len(held_out(out)) >= 2
+    assert set(held_out(out)) == {held_out(demo.out)[0]}
+
+
+@pytest.mark.slow
+def test_from_a_git_url_a_run_trains_among_the_users_files(demo, tmp_path):
+    source = copy_of_checkout(tmp_path / "source")
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--quiet", "--message", "Lockstep"]):
+        subprocess.run([*git, *arguments], cwd=source, check=True, timeout=60)
+    site = tmp_path / "site"
+    uv = shutil.which("uv") or ROOT / ".tools/bin/uv"  # as the Makefile finds it
+    options = ["--no-deps", "--no-build-isolation", "--no-cache", "--python", sys.executable, "--target", site]
+    subprocess.run([uv, "pip", "install", *options, f"git+{source.as_uri()}"], check=True, timeout=300)
+    shutil.rmtree(site / "bin")  # the command, and uv's lock, are not part of the package
+    (site / ".lock").unlink(missing_ok=True)
+    assert_holds_only_lockstep(site)
+
+    out = with_model_of(demo.out, tmp_path / "run")
+    with train_among_the_users_files(site, tmp_path, "--steps 2") as command:
+        command.finish()
+    assert read_jsonl(out / "samples/step-000002.jsonl") == read_jsonl(demo.out / "samples/step-000002.jsonl")
 
 
 START_HEAD = """set -e
@@ -165,22 +266,45 @@ for second in $(seq 120); do ray job list > /dev/null 2>&1 && break; sleep 1; do
 
 
 def submit(arguments, folder):
+    """Run a job on a head of its own, and return the job's output."""
     (folder / ".gitignore").write_text("/runs/\n/home/\n*.log\n")
     offline = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     script = f"{START_HEAD}ray job submit {arguments}"
     with Isolated(["bash", "-c", script], folder, RAY_API_SERVER_ADDRESS="http://127.0.0.1:8265", **offline) as command:
-        assert command.finish(800).count("succeeded") == 1
+        output = command.finish(800)
+    assert output.count("succeeded") == 1, output
+    return output
 
 
-@pytest.mark.timeout(900)
-def test_ray_job_submit_as_written(demo, tmp_path):
+@pytest.mark.timeout(1200)
+def test_after_lost_workers_and_a_kill_during_a_save_ray_job_submit_ends_in_the_same_files(demo, tmp_path):
     folder = copy_of_checkout(tmp_path / "checkout")
     out = shutil.copytree(demo.out, folder / "runs/demo")
-    shutil.rmtree(checkpoint_paths(out)[0])  # so that the job has the last twenty steps to take
+    shutil.rmtree(checkpoint_paths(out)[0])  # which leaves the last twenty steps to take
     shutil.rmtree(out / "adapter")
     (out / "run.json").unlink()
-    submit("launch/qwen35_lora_rl.py", folder)
+
+    with Isolated([*LOCKSTEP, "train", "--save-every", "75"], folder) as command:
+        for fault in ("scheduler", "trainer"):
+            strike(command, fault, random.Random(0))
+        command.wait_until(lambda: "step 74/" in command.log.read_text())
+        command.wait_until(lambda: any(out.glob("checkpoints/*step-000075*")), every=0.002)
+        command.process.kill()
+        assert command.log.read_text().count("Replacing it") == 2
+        command.wait_for_orphans()
+        assert command.alive() + command.litter() == []
+    assert read_status(out) == Status("killed")
+
+    assert "Resuming after step" in submit("launch/qwen35_lora_rl.py", folder)
+    shutil.rmtree(out / "checkpoints/step-000075", ignore_errors=True)  # if the kill came after it was whole
     assert contents(out) == contents(demo.out)
+
+    records = sorted(out.glob("wandb/offline-run-*/*.wandb"))
+    assert [record.name for record in records] == [records[0].name] * 3
+    assert wandb_history(records[-1]) == read_jsonl(out / "metrics.jsonl")
+    metrics = [record.metric for record in wandb_records(records[-1]) if record.HasField("metric")]
+    axes = {metric.glob_name: metric.step_metric for metric in metrics}
+    assert (axes["train/*"], axes["rollout/*"], axes["eval/*"]) == ("train/step", "rollout/step", "eval/step")
 
 
 @pytest.mark.slow
@@ -242,7 +366,7 @@ def test_python_trains_as_the_command_does_and_then_evaluates(demo, tmp_path):
 
     scored = read_jsonl(tmp_path / "scores/eval/step-000000-heldout.jsonl")
     in_training = read_jsonl(demo.out / f"eval/step-{DEMO.steps:06}-heldout.jsonl")[:50]
-    assert [s["logprobs"] for s in scored[::4]] == [s["logprobs"] for s in in_training]
+    assert [one["logprobs"] for one in scored[::4]] == [one["logprobs"] for one in in_training]
     passed = sum(any(sample["reward"] for sample in group) for group in batched(scored, 4))
     assert result["scores"]["eval/heldout/pass@4"] == passed / 50 > result["scores"]["eval/heldout/pass@1"]
     assert (tmp_path / "scores/report.html").exists() and (out / "report.html").exists()

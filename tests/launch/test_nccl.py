@@ -1,4 +1,4 @@
-"""Sharded trainers and samplers over NCCL, with all their ranks on one card. The runs go on side by side."""
+"""Sharded trainers and samplers over NCCL, with all their ranks on one GPU. The runs go on side by side."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from tests.launch.isolated import ROOT, Isolated
 from tests.runs import read_jsonl, write_jsonl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1200)]
-CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 FLAGS = (
     "--data train.jsonl --reward reward.py:reward --steps 3 --prompts-per-step 4 --samples-per-prompt 3 --lr 1e-2 "
     "--max-prompt-tokens 128 --max-new-tokens 12 --temperature 0.7 --lora.rank 4 --lora.targets all-linear experts "
@@ -37,7 +37,7 @@ def runs(models, tmp_path_factory):
         commands = {}
         for layout, out in outs.items():
             arguments = [*train, *FLAGS.split(), *layout.split(), "--out", out]
-            command = Isolated(arguments, folder, CUDA_VISIBLE_DEVICES=CARD, PYTHONPATH=path)
+            command = Isolated(arguments, folder, CUDA_VISIBLE_DEVICES=GPU, PYTHONPATH=path)
             commands[layout] = stack.enter_context(command)
         return {layout: (outs[layout], c.process.wait(900), c.log.read_text()) for layout, c in commands.items()}
 

@@ -1,4 +1,4 @@
-"""The demo with Ray on a GPU, unbroken and through twenty faults. Its runs share the card."""
+"""The demo with Ray on a GPU, unbroken and through twenty faults. Its runs share it."""
 
 import os
 import random
@@ -19,7 +19,7 @@ from tests.runs import outcome, read_jsonl
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]
 FLAGS = "--device cuda --steps 40 --save-every 3 --max-restarts 6 --rollout.stall-timeout 20"
 FAULTS = list(batched(random.Random(4).sample([*VICTIMS, *EARLY * 4], 20), 2))  # of each broken run
-CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
 def holders_of_gpu_memory():
@@ -40,7 +40,7 @@ def runs(tmp_path_factory):
     holders = set()
     with ThreadPoolExecutor(len(plans)) as pool:
         calls = [
-            pool.submit(survive, train(out, FLAGS), folder, own, random.Random(seed), 0.2, CUDA_VISIBLE_DEVICES=CARD)
+            pool.submit(survive, train(out, FLAGS), folder, own, random.Random(seed), 0.2, CUDA_VISIBLE_DEVICES=GPU)
             for seed, (out, own) in enumerate(plans.items())
         ]
         while wait(calls, 1).not_done:

@@ -36,12 +36,12 @@ def test_no_side_uses_a_gpu_twice_and_tensor_parallel_ranks_share_a_machine(dp, 
     assume(free >= max(dp * tp, replicas * rollout_tp))
     placement = Placement.choose(layout(dp, tp, replicas, rollout_tp), free, free)
     trainer, sampler = (
-        {(s.bundle, gpu) for s in side for gpu in s.gpus} for side in (placement.trainer, placement.replicas)
+        {(slot.bundle, gpu) for slot in side for gpu in slot.gpus} for side in (placement.trainer, placement.replicas)
     )
     held = {(index, gpu) for index, bundle in enumerate(placement.bundles) for gpu in range(bundle["GPU"])}
     assert (len(trainer), len(sampler)) == (dp * tp, replicas * rollout_tp) and trainer | sampler == held
     assert bool(trainer & sampler) == placement.is_shared == (free < len(trainer) + len(sampler))
-    assert all(seat.bundle == placement.trainer[rank // tp * tp].bundle for rank, seat in enumerate(placement.trainer))
+    assert all(slot.bundle == placement.trainer[rank // tp * tp].bundle for rank, slot in enumerate(placement.trainer))
 
 
 def test_a_model_is_copied_once_to_a_machine_that_lacks_it(models, tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ It was made by `lockstep train FLAGS --steps 2` in /data/odd, on the default tar
 import json
 import shutil
 import sys
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,10 +18,13 @@ from lockstep.launch.cli import main
 from lockstep.launch.settings.resolve import parse_settings
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.run_checkpoint import read_checkpoint
+from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.run.changes import Change, read_changes
 from lockstep.rl.run.folder import RunFolder
 from lockstep.rl.run.resume import with_stored_settings
 from lockstep.rl.task.task import open_task
+from tests.fakes import as_workers
+from tests.hosts import Host, as_sampler, make_server, make_trainer
 from tests.launch.isolated import Isolated
 from tests.rl.report.folders import batches, page_data
 from tests.runs import contents, read_jsonl, write_jsonl
@@ -40,21 +45,21 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "odd"
 
 
-SCRIPT = f"""import json, sys, lockstep
-from lockstep.launch.cli import main
-sys.argv[1:] = {[*TRAIN, "--steps", "3"]}
-assert main() == 0
-odd = lambda sample: sum(token % 2 for token in sample.response_tokens)
-moved = dict(model="model", eval_data="test.jsonl", reward=odd)
-scores = lockstep.evaluate("{RUN}/checkpoints/step-000002", **moved, eval_samples_per_prompt=2, out="scores")
-json.dump(scores, open("scores.json", "w"))
-"""
+@contextmanager
+def hosted_workers(config, model, context):
+    """Stands in for `running_workers`, with real engines on the CPU and without Ray."""
+    spec = ModelSpec(model.checkpoint.folder, model.adapter)
+    cpu = torch.device("cpu")
+    with closing(Host()) as trainer_host, closing(Host()) as sampler_host:
+        trainer = make_trainer(trainer_host, spec, cpu, model.first_adapter(config.seed))
+        server = make_server(sampler_host, spec, cpu, replace(config.rollout, memory_fraction=0.4), context)
+        yield as_workers(trainer, as_sampler(server))
 
 
-def test_it_resumes_on_its_own_targets_and_its_checkpoint_is_scored_as_it_was(folder):
-    with Isolated([sys.executable, "-c", SCRIPT], folder) as command:
-        assert "Resuming after step 2" in command.finish()
-        assert command.alive() + command.litter() == []
+def test_it_resumes_on_its_own_targets(monkeypatch, capsys):
+    monkeypatch.setattr("lockstep.launch.commands.train.running_workers", hosted_workers)
+    assert main([*TRAIN, "--steps", "3"]) == 0
+    assert "Resuming after step 2" in capsys.readouterr().out
     rows = read_jsonl(RUN / "metrics.jsonl")
     assert rows[:3] == read_jsonl(STORED / RUN / "metrics.jsonl")
     assert (rows[3]["step"], rows[3]["train/train_rollout_logprob_max_diff"]) == (3, 0)
@@ -65,11 +70,24 @@ def test_it_resumes_on_its_own_targets_and_its_checkpoint_is_scored_as_it_was(fo
     assert (new.identity.wandb_id, new.trainer.num_updates) == (old.identity.wandb_id, 3)
     assert read_changes(RUN) == [Change(2, "Lockstep's rules for scoring changed")]
 
+
+SCRIPT = f"""import json, lockstep
+odd = lambda sample: sum(token % 2 for token in sample.response_tokens)
+moved = dict(model="model", eval_data="test.jsonl", reward=odd)
+scores = lockstep.evaluate("{RUN}/checkpoints/step-000002", **moved, eval_samples_per_prompt=2, out="scores")
+json.dump(scores, open("scores.json", "w"))
+"""
+
+
+def test_its_checkpoint_is_scored_as_it_was(folder):
+    with Isolated([sys.executable, "-c", SCRIPT], folder) as command:
+        command.finish()
+        assert command.alive() + command.litter() == []
     scored = read_jsonl(folder / "scores/eval/step-000000-test.jsonl")
     for now, then in zip(scored[::2], read_jsonl(STORED / RUN / "eval/step-000002-test.jsonl"), strict=True):
         assert now["response_tokens"] == then["response_tokens"]
         assert now["logprobs"] == pytest.approx(then["logprobs"], abs=0.02)  # releases may round differently
-    assert json.loads(Path("scores.json").read_text())["eval/test"] == sum(s["reward"] for s in scored) / 6
+    assert json.loads(Path("scores.json").read_text())["eval/test"] == sum(one["reward"] for one in scored) / 6
 
 
 def test_the_same_command_finds_it_finished_and_another_is_refused(capsys):
