@@ -40,7 +40,8 @@ def test_a_hook_that_does_not_apply_stops_the_start(host):
 def children_after_a_refused_start(spec):
     with pytest.raises(UserError, match="cache-tokens") as _holds_the_frames:
         start_sampler(spec, RolloutConfig(cache_tokens=1, memory_fraction=0.4), 100, 60.0, "cpu")
-    for child in (children := multiprocessing.active_children()):
+    children = multiprocessing.active_children()
+    for child in children:
         child.join(5)
     return [child for child in children if child.is_alive()]
 

@@ -213,6 +213,8 @@ def matmul(
     tile = tile or product_tile_for(num_rows, num_outputs, isinstance(weight, Int4), x.device)
     uses_tma = _can_use_tma(x, weight, tile)
     num_tiles = math.ceil(num_rows / tile.rows) * math.ceil(num_outputs / tile.outputs)
+    rank = 0 if h is None else h.shape[1]
+    # This is the most frequent launch, so its sizes go by position: keywords would cost the host 2 us more.
     _matmul[(num_tiles,)](
         _descriptor(x, tile.rows, tile.inputs) if uses_tma else x,
         _descriptor(stored.w, tile.outputs, tile.inputs) if uses_tma else stored.w,
@@ -225,13 +227,13 @@ def matmul(
         num_rows,
         num_outputs,
         out.stride(0),
-        K=num_inputs,
-        RANK=0 if h is None else h.shape[1],
-        GROUP=stored.group_size,
-        SPAN=stored.span,
-        BLOCK_M=tile.rows,
-        BLOCK_N=tile.outputs,
-        BLOCK_K=tile.inputs,
+        num_inputs,
+        rank,
+        stored.group_size,
+        stored.span,
+        tile.rows,
+        tile.outputs,
+        tile.inputs,
         X_IS_READY=x_is_ready,
         TMA=uses_tma,
         num_warps=tile.warps,

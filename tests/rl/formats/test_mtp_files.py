@@ -25,7 +25,8 @@ SPECULATES = {"rollout": RolloutConfig(speculate=2)}
 
 @pytest.fixture
 def config(models, tmp_path):
-    (data := tmp_path / "d.jsonl").write_text(json.dumps({"prompt": "a", "label": "1"}))
+    data = tmp_path / "d.jsonl"
+    data.write_text(json.dumps({"prompt": "a", "label": "1"}))
     model = str(models("vision"))
     lora = LoraConfig(rank=4, alpha=8.0, targets=("all-linear",))
     return Config(model=model, data=str(data), reward="exact", max_new_tokens=8, lora=lora, out=str(tmp_path / "run"))
@@ -105,7 +106,8 @@ def test_a_run_keeps_to_its_mtp_train_but_may_start_or_stop_speculating(config, 
     saved_run(tmp_path / "run", spec, random_adapter(spec))
 
     def resume(**changes):
-        with open_task(settings := replace(config, **changes)) as task:
+        settings = replace(config, **changes)
+        with open_task(settings) as task:
             return RunFolder(settings, task.model, task.adapter, {})
 
     assert resume(mtp=MtpConfig(train=had_head), **SPECULATES).position.step == 3

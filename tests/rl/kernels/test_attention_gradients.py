@@ -54,7 +54,8 @@ def test_scores_that_overflow_an_exponential_and_a_batch_of_one_row(device):
 def test_long_sequences_match_fp64_and_repeat(as_other_card, dim, monkeypatch):
     if as_other_card:
         monkeypatch.setattr(import_module("lockstep.rl.kernels.gpu.attention_gradients"), "is_hopper", lambda _: False)
-    given = operands(device := torch.device("cuda"), [*LENGTHS, 4000], 2, 8, dim)
+    device = torch.device("cuda")
+    given = operands(device, [*LENGTHS, 4000], 2, 8, dim)
     torch.use_deterministic_algorithms(True)
     try:
         assert_close_to_fp64(given, 0.006)

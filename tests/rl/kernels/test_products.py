@@ -94,7 +94,8 @@ def test_the_copy_engine_changes_no_bit_at_a_tiles_edges_and_leaves_unaligned_ro
     x = noise("cuda", rows, 2560)
     w = noise("cuda", outputs, 2560, seed=1)
     low_rank = noise("cuda", rows, 16, seed=2), noise("cuda", outputs, 16, seed=3)
-    if not (tile := product_tile_for(rows, outputs, False, x.device)).tma:
+    tile = product_tile_for(rows, outputs, False, x.device)
+    if not tile.tma:
         pytest.skip("needs a card with large shared memory")
     wanted = product(x, w, low_rank, tile=tile._replace(tma=False))
     shifted = x.new_empty(x.numel() + 4)[4:].view_as(x)

@@ -26,7 +26,8 @@ def served_rows(key, tp, rank):
     first = 0
     tensors = adapter.fresh(0)
     for module, (count, _) in whole.parts.items():
-        rows = torch.arange(first, first := first + count)
+        rows = torch.arange(first, first + count)
+        first += count
         tensors[factor_name(module, "lora_B")] = torch.stack([rows // 128, rows % 128], 1).float()  # exact in bf16
     weight = torch.empty(sum(shape[0] for shape in own.parts.values()), GEOMETRY.hidden_size, device="meta")
     projection = Projection(own, [weight], adapter, shards_of(whole, own, rank, tp), torch.device("cpu"))

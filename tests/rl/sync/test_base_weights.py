@@ -29,9 +29,15 @@ def tables(draw):
     groups = draw(st.integers(1, 3))
     small = st.integers(1, 3)
     sizes = dict(
-        **dict(hidden_size=8, vocab_size=8, intermediate_size=4, moe_intermediate_size=draw(small)),
-        **dict(num_key_value_heads=groups, num_attention_heads=groups * draw(small), head_dim=8 * draw(small)),
-        **dict(num_experts=draw(small), mtp_num_hidden_layers=draw(st.integers(0, 1))),
+        hidden_size=8,
+        vocab_size=8,
+        intermediate_size=4,
+        moe_intermediate_size=draw(small),
+        num_key_value_heads=groups,
+        num_attention_heads=groups * draw(small),
+        head_dim=8 * draw(small),
+        num_experts=draw(small),
+        mtp_num_hidden_layers=draw(st.integers(0, 1)),
     )
     config = config | ({"text_config": config["text_config"] | sizes} if "text_config" in config else sizes)
     return NameTable(parse_geometry(config | {"tie_word_embeddings": draw(st.booleans())}))

@@ -8,9 +8,8 @@ import pytest
 import torch
 import transformers
 
-from lockstep.launch.commands.verify import run_verification
+import lockstep
 from lockstep.rl.chat.format import ChatFormat
-from lockstep.rl.config import Config
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats import checkpoint
 from lockstep.rl.formats.checkpoint import Checkpoint
@@ -222,7 +221,8 @@ def test_one_layer_is_held_at_a_time(models, monkeypatch):
 
     def counted(build):
         def build_and_count(*arguments):
-            alive.add(module := build(*arguments))
+            module = build(*arguments)
+            alive.add(module)
             counts.append(len(alive))
             return module
 
@@ -256,4 +256,4 @@ def test_random_weights_are_recognized_for_any_seed_and_not_with_a_structured_em
 
 def test_a_model_is_needed():
     with pytest.raises(UserError, match="needs --model"):
-        run_verification(Config())
+        lockstep.verify()

@@ -28,7 +28,8 @@ def export(run, destination, *flags):
 
 def test_the_peft_export_is_the_runs_adapter_and_records_its_base(models, tmp_path):
     spec = model_spec(models("moe", "awq"), EVERYTHING)
-    run = saved_run(tmp_path / "run", spec, adapter := random_adapter(spec))
+    adapter = random_adapter(spec)
+    run = saved_run(tmp_path / "run", spec, adapter)
     assert export(run, tmp_path / "out") == 0
     found = read_adapter(tmp_path / "out", Checkpoint(spec.folder))
     assert found.spec == spec.adapter and all(torch.equal(found.tensors[name], t) for name, t in adapter.items())
@@ -74,7 +75,8 @@ def test_transformers_loads_the_merged_model_as_the_adapted_one(models, tmp_path
 def test_the_sglang_export_keeps_each_product_and_completes_fused_projections(models, tmp_path):
     spec = model_spec(models("vision"), ("in_proj_qkv", "v_proj"))
     layers = "model.language_model.layers."
-    assert export(saved_run(tmp_path / "run", spec, adapter := random_adapter(spec)), tmp_path / "out", "--sglang") == 0
+    adapter = random_adapter(spec)
+    assert export(saved_run(tmp_path / "run", spec, adapter), tmp_path / "out", "--sglang") == 0
     tensors = load_file(tmp_path / "out/adapter_model.safetensors")
     config = json.loads((tmp_path / "out/adapter_config.json").read_text())
 

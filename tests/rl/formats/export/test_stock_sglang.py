@@ -18,10 +18,23 @@ PROMPTS = [random_tokens(length) for length in (20, 70, 130)]
 TARGETS = "q_proj k_proj v_proj o_proj in_proj_qkv in_proj_z out_proj gate_proj up_proj down_proj".split()
 # SGLang's kernels are written for the real head sizes.
 SIZES = dict(
-    **dict(hidden_size=1024, vocab_size=1024, num_attention_heads=8, head_dim=256, dtype="bfloat16"),
-    **dict(linear_num_key_heads=16, linear_num_value_heads=16, linear_key_head_dim=128, linear_value_head_dim=128),
-    **dict(num_hidden_layers=4, layer_types=layer_types(4, 4), full_attention_interval=4, attn_output_gate=True),
-    **dict(intermediate_size=512, num_experts=8, num_experts_per_tok=2, eos_token_id=None),
+    hidden_size=1024,
+    vocab_size=1024,
+    num_attention_heads=8,
+    head_dim=256,
+    dtype="bfloat16",
+    linear_num_key_heads=16,
+    linear_num_value_heads=16,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    num_hidden_layers=4,
+    layer_types=layer_types(4, 4),
+    full_attention_interval=4,
+    attn_output_gate=True,
+    intermediate_size=512,
+    num_experts=8,
+    num_experts_per_tok=2,
+    eos_token_id=None,
     rope_parameters=dict(
         rope_type="default",
         rope_theta=1e7,
@@ -38,11 +51,25 @@ def serve(model, adapter, store):
     import sglang
 
     engine = sglang.Engine(
-        **dict(model_path=str(model), enable_lora=True, lora_paths={"ours": str(adapter)}, max_loras_per_batch=2),
-        **dict(host="127.0.0.1", skip_tokenizer_init=True, enable_multimodal=False, grammar_backend="none"),
-        **dict(attention_backend="triton", mm_attention_backend="sdpa", sampling_backend="pytorch"),
-        **dict(disable_cuda_graph=True, disable_radix_cache=True, max_running_requests=4, max_total_tokens=2048),
-        **dict(context_length=512, mem_fraction_static=0.95, dtype="bfloat16", log_level="warning"),
+        model_path=str(model),
+        enable_lora=True,
+        lora_paths={"ours": str(adapter)},
+        max_loras_per_batch=2,
+        host="127.0.0.1",
+        skip_tokenizer_init=True,
+        enable_multimodal=False,
+        grammar_backend="none",
+        attention_backend="triton",
+        mm_attention_backend="sdpa",
+        sampling_backend="pytorch",
+        disable_cuda_graph=True,
+        disable_radix_cache=True,
+        max_running_requests=4,
+        max_total_tokens=2048,
+        context_length=512,
+        mem_fraction_static=0.95,
+        dtype="bfloat16",
+        log_level="warning",
     )
     outputs = engine.generate(
         input_ids=list(map(list, PROMPTS)),
@@ -62,7 +89,8 @@ def test_its_logprobs_are_near_ours_and_far_from_the_bases(trainer_host, device,
     config = CONFIGS[family] | {"text_config": CONFIGS[family]["text_config"] | sizes, "vision_config": TOWER}
     spec = model_spec(make_model(tmp_path / "model", config), TARGETS, rank=12)
     host = Host()
-    run = saved_run(tmp_path / "run", spec, adapter := random_adapter(spec))
+    adapter = random_adapter(spec)
+    run = saved_run(tmp_path / "run", spec, adapter)
     assert main(["export", str(run), str(tmp_path / "export"), "--sglang"]) == 0
     try:
         served = host.run(serve, spec.folder, tmp_path / "export", tmp_path / "store")
