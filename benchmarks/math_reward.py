@@ -3,6 +3,8 @@
     python benchmarks/math_reward.py train.jsonl test.jsonl math500_test.json math500_gpt_answers.json
 
 A file is JSONL or a JSON array: GSM8K's rows, MATH-500's, or `{answer, prediction}`, whose zeros are listed.
+Of the MATH-500 answers in reasoning-from-scratch, 481 by GPT and 299 by Qwen3 score 1, none wrongly. 19 right answers
+by GPT score 0, because their LaTeX lost its braces. Right and wrong are model-labelled.
 """
 
 import json

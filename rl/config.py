@@ -151,7 +151,7 @@ class DataConfig:
     prompt_template: str | None = None
     """The prompt over a row's columns, such as '{context} {question}'. One column alone leaves the others out."""
     label_key: str | None = None
-    """The label's column, dotted if nested. By default the first of label, reward_model.ground_truth and answer."""
+    """The label's column, dotted if nested. By default label, reward_model.ground_truth, answer or ground_truth."""
 
 
 @dataclass(frozen=True, kw_only=True)

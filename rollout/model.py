@@ -1,4 +1,4 @@
-"""The policy as SGLang calls it."""
+"""The policy as SGLang calls it. Between blocks every rank has all rows, whereas the trainer's ranks shard them."""
 
 import math
 from typing import Any

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -12,12 +11,12 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_line(line: bytes) -> dict[str, Any] | None:
-    """Parses a JSON object, or returns None for a damaged line. orjson is faster, but refuses NaN and surrogates."""
-    for loads in (orjson.loads, json.loads):
-        with suppress(ValueError, RecursionError):
-            row = loads(line)
-            return row if isinstance(row, dict) else None
-    return None
+    """Parses a JSON object, or returns None for a damaged line."""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None
 
 
 def finite(value: object) -> float | None:

@@ -19,7 +19,7 @@ from lockstep.rl.kernels.records import Int4, Sequences
 from lockstep.rl.model.decoder import Decoder
 from lockstep.rl.model.geometry import parse_geometry
 from lockstep.rl.model.layers import Norm
-from lockstep.rl.sync.base_weights import to_megatron, to_serving
+from tests.megatron_state_dict import to_megatron, to_serving
 from tests.models import CONFIGS, edited_copy, make_model, model_spec, random_tokens
 
 CPU = torch.device("cpu")

@@ -1,6 +1,9 @@
 """Every kernel that a run launches fits every supported card. The launches come from the real layers on a dry card.
 
-The whole sweep prints its size and each card's worst case: `pytest -m slow -s tests/rl/kernels/test_limits.py`.
+That shows that a kernel fits a GPU, not that it is exact there.
+
+The whole sweep takes about 45 minutes, and prints its size and each card's worst case:
+`pytest -m slow -s tests/rl/kernels/test_limits.py`.
 """
 
 import pkgutil

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from lockstep.rl.errors import SyncError
 from lockstep.rl.model.geometry import parse_geometry
 from lockstep.rl.model.names import FACTORS, NameTable, factor_name
-from lockstep.rl.sync.base_weights import to_megatron, to_serving
+from tests.megatron_state_dict import to_megatron, to_serving
 from tests.models import CONFIGS
 from tests.trainer import stock
 
