@@ -102,7 +102,9 @@ def _loss_arrays(data: Sequence[Datum], device: torch.device) -> list[dict[str, 
 
     tensors: list[dict[str, Tensor]] = [{} for _ in data]
     for same_dtype in by_dtype.values():
-        pieces = _joined(list(same_dtype.values()), device).split([len(array) for array in same_dtype.values()])
+        sizes = [len(array) for array in same_dtype.values()]
+        # With `split`, autograd would take a loss's in-place change of one piece for a change of them all.
+        pieces = _joined(list(same_dtype.values()), device).unsafe_split_with_sizes(sizes)
         for (index, name), piece in zip(same_dtype, pieces, strict=True):
             tensors[index][name] = piece
     return tensors

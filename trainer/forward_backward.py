@@ -140,7 +140,7 @@ def _loss_step(pass_: Pass, batch: MicroBatch, scores: Tensor) -> tuple[Tensor, 
     arrays = batch.arrays
     if pass_.with_entropies:
         entropies = scores[1].split(batch.lengths)
-        arrays = [own | {"entropies": values} for own, values in zip(arrays, entropies, strict=True)]
+        arrays = [own | {"entropies": values.clone()} for own, values in zip(arrays, entropies, strict=True)]
     losses = []
     metrics: dict[str, list[Tensor]] = defaultdict(list)
     for own_logprobs, own_arrays in zip(logprobs.split(batch.lengths), arrays, strict=True):

@@ -50,9 +50,9 @@ def gradient_bits(policy):
     return policy.trainer.apply(inside.gradients).checksum()
 
 
-def gradients_of(policy, data, loss):
+def gradients_of(policy, data, loss, **options):
     """Return the unclipped gradients of one call, and use them up."""
-    policy.forward_backward(data, loss)
+    policy.forward_backward(data, loss, **options)
     found = gradients(policy)
     policy.optim_step(0.0)
     return found
@@ -255,12 +255,14 @@ def test_a_constant_loss_has_no_gradient(policy, constant):
 def test_a_loss_may_work_in_place(policy, data):
     def in_place(logprobs, datum):
         logprobs -= datum.sampled_logprobs
-        return (logprobs * datum.advantages.clamp_(-0.5, 0.5)).sum()
+        return (logprobs * datum.advantages.clamp_(-0.5, 0.5) + datum.entropies.neg_()).sum()
 
     def on_copies(logprobs, datum):
-        return ((logprobs - datum.sampled_logprobs) * datum.advantages.clamp(-0.5, 0.5)).sum()
+        log_ratios = logprobs - datum.sampled_logprobs
+        return (log_ratios * datum.advantages.clamp(-0.5, 0.5) - datum.entropies).sum()
 
-    assert torch.equal(gradients_of(policy, data, in_place), gradients_of(policy, data, on_copies))
+    wanted = gradients_of(policy, data, on_copies, entropies=True)
+    assert torch.equal(gradients_of(policy, data, in_place, entropies=True), wanted)
 
 
 def test_masked_tokens_are_context_that_neither_the_loss_nor_the_check_sees(policy):
