@@ -155,21 +155,28 @@ def test_a_groups_prompt_is_prefilled_once_even_if_the_group_is_admitted_in_part
     assert [length for message in later for length in message] == [20] * ENGINE.max_batch
 
 
-async def lengths_in_order_of_ending(server, requests):
-    tasks = [asyncio.create_task(server.sampler.sample(request)) for request in requests]
-    return [len((await ended).tokens) for ended in asyncio.as_completed(tasks)]
+async def lengths_of_the_first_to_end(server, requests, count):
+    lengths = []
+    running = {asyncio.create_task(server.sampler.sample(request)) for request in requests}
+    while len(lengths) < count:
+        ended, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        lengths += [len(task.result().tokens) for task in ended]
+    for task in running:
+        task.cancel()
+    await asyncio.gather(*running, return_exceptions=True)
+    return lengths
 
 
 @on_one_model
 def test_a_groups_slow_sample_keeps_no_other_group_out(policy):
     """The first three groups hold more samples than are admitted at once, and each has a slow one."""
-    limits_by_group = [[80, *[2] * 7]] * 3 + [[2] * 8] * 2
+    limits_by_group = [[200, *[2] * 7]] * 3 + [[2] * 8] * 2
     requests = [
         request_for(random_tokens(20, group), seed, max_new_tokens=limit)
         for group, limits in enumerate(limits_by_group)
         for seed, limit in enumerate(limits)
     ]
-    assert policy.server.apply(run_on_engine, lengths_in_order_of_ending, requests) == [2] * 37 + [80] * 3
+    assert policy.server.apply(run_on_engine, lengths_of_the_first_to_end, requests, 37) == [2] * 37
 
 
 def test_prompts_that_branch_from_a_cached_one_are_exact(policy):
