@@ -16,12 +16,10 @@ from ray import cloudpickle
 
 from lockstep.launch.cluster.cleanup import end_with_descendants
 from lockstep.launch.cluster.sampler_pool import SamplerPool
-from lockstep.rl.config import MtpConfig, SamplingConfig, TrainerConfig
+from lockstep.rl.config import MtpConfig, TrainerConfig
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.policy import Policy
 from lockstep.rl.protocols import TrainerState
-from lockstep.rl.task.model import PolicyModel
 from lockstep.rollout import server as server_module
 from lockstep.rollout.actor import start_server
 from lockstep.trainer.actor import start_trainer
@@ -165,11 +163,3 @@ class HostedActor:
 def as_sampler(server):
     """Return a hosted server as an `rl.protocols.Sampler`, for use on one event loop."""
     return SamplerPool([HostedActor(server)], TIMEOUT, ThreadPoolExecutor(1))
-
-
-def make_policy(spec, trainer, server, adapter=None, speculates=False, max_staleness=0, **sampling):
-    """Return a `Policy` at version 0 of the adapter, or of a fresh one. Closing it leaves the engines running."""
-    model = PolicyModel(Checkpoint(spec.folder), spec.adapter, adapter or {})
-    policy = Policy(model, trainer, as_sampler(server), SamplingConfig(**sampling), speculates, max_staleness)
-    policy.reset()
-    return policy
