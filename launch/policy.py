@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Coroutine, Sequence
+import operator
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import count
@@ -23,7 +24,8 @@ from lockstep.rl.config import TINY, to_table
 from lockstep.rl.datum import token_array
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.saved_policy import read_policy, write_policy
-from lockstep.rl.protocols import Completion, Request, SamplingParams
+from lockstep.rl.interrupts import uninterrupted
+from lockstep.rl.protocols import Completion, OptimStats, Request, SamplingParams
 from lockstep.rl.samples import Messages
 from lockstep.rl.seeds import derive_seed
 from lockstep.rl.task.model import longest_prompt, open_policy_model
@@ -47,6 +49,18 @@ class SampleOptions(TypedDict, total=False):
     top_k: int
     stop_tokens: Sequence[int]  # by default those that end the model's turn
     seed: int  # by default each call has its own, derived from the policy's
+
+
+# For each option: what converts its value, which values are allowed, and those in words.
+OPTION_RULES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], bool], str]] = {
+    "n": (operator.index, lambda n: n >= 1, "a whole number of at least 1"),
+    "max_new_tokens": (operator.index, lambda n: n >= 1, "a whole number of at least 1"),
+    "temperature": (float, lambda t: t == 0 or TINY <= t < math.inf, f"0 or at least {TINY}"),
+    "top_p": (float, lambda p: 0 < p <= 1, "above 0 and at most 1"),
+    "top_k": (operator.index, lambda k: k >= 0, "a whole number of at least 0"),
+    "stop_tokens": (lambda ids: tuple(map(operator.index, ids)), lambda ids: True, "a list of token ids"),
+    "seed": (operator.index, lambda seed: True, "a whole number"),
+}
 
 
 class Policy(policy.Policy):
@@ -101,6 +115,10 @@ class Policy(policy.Policy):
         """Do what `sample` does, in any event loop. Calls that are awaited together are decoded together."""
         return await asyncio.wrap_future(self.background.submit(self._prepare_sampling(prompt, options)))
 
+    def optim_step(self, lr: float, *, sync: bool = True) -> OptimStats:
+        with uninterrupted():  # Ctrl-C between the step and the sync would leave the engines on different adapters
+            return super().optim_step(lr, sync=sync)
+
     def sync(self) -> None:
         super().sync()
         self._num_unseeded_calls = 0
@@ -118,20 +136,21 @@ class Policy(policy.Policy):
         saved = read_policy(Path(folder).expanduser(), self.model.checkpoint, self.model.adapter)
         assert self._workers.trainer is not None
         self._workers.trainer.replace_if_lost()
-        self.load_state(saved.trainer, saved.position.step)
+        with uninterrupted():
+            self.load_state(saved.trainer, saved.position.step)
         self._num_unseeded_calls = 0
 
     def _prepare_sampling(self, prompt: ArrayLike, options: SampleOptions) -> Coroutine[Any, Any, list[Response]]:
         """Check the options and fix the seeds and the adapter, on the caller's thread."""
         self._require_open()
-        _check_options(options)
+        chosen = _read_options(options)
         tokens = token_array("A prompt", prompt)
         params = SamplingParams(
-            max_new_tokens=int(options.get("max_new_tokens", self._config.max_new_tokens)),
-            temperature=float(options.get("temperature", self._config.temperature)),
-            stop_tokens=tuple(map(int, options.get("stop_tokens", self._chat.stop_tokens))),
-            top_p=float(options.get("top_p", 1.0)),
-            top_k=int(options.get("top_k", 0)),
+            max_new_tokens=chosen.get("max_new_tokens", self._config.max_new_tokens),
+            temperature=chosen.get("temperature", self._config.temperature),
+            stop_tokens=chosen.get("stop_tokens", self._chat.stop_tokens),
+            top_p=chosen.get("top_p", 1.0),
+            top_k=chosen.get("top_k", 0),
         )
         vocab_size = self.model.checkpoint.geometry.vocab_size
         if tokens.max() >= vocab_size:
@@ -142,12 +161,12 @@ class Policy(policy.Policy):
                 f"{self._context}. Open the Policy with a larger max_prompt_tokens or max_new_tokens."
             )
 
-        seed = options.get("seed")
+        seed = chosen.get("seed")
         if seed is None:
             seed = derive_seed(self._config.seed, "sample", self.weight_version, self._num_unseeded_calls)
             self._num_unseeded_calls += 1
         group = next(self._groups)
-        requests = [Request(tokens, params, derive_seed(seed, index), group) for index in range(options.get("n", 1))]
+        requests = [Request(tokens, params, derive_seed(seed, index), group) for index in range(chosen.get("n", 1))]
         return self._sample_all(self.serving(), requests)
 
     async def _sample_all(self, serving: policy.Serving, requests: Sequence[Request]) -> list[Response]:
@@ -168,16 +187,19 @@ def _is_conversation(messages: Any) -> bool:
     return all(isinstance(message, dict) and {"role", "content"} <= message.keys() for message in messages)
 
 
-def _check_options(options: SampleOptions) -> None:
-    known = SampleOptions.__annotations__
-    for name in options.keys() - known.keys():
-        raise UserError(f"sample has no option {name}. It has {', '.join(known)}.")
-    for name, least in (("n", 1), ("max_new_tokens", 1), ("top_k", 0)):
-        value: Any = options.get(name, least)
-        if not hasattr(value, "__index__") or value < least:
-            raise UserError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    temperature = options.get("temperature", 0)
-    if temperature != 0 and not TINY <= temperature < math.inf:
-        raise UserError(f"temperature must be 0 or at least {TINY}, not {temperature}.")
-    if not 0 < options.get("top_p", 1) <= 1:
-        raise UserError(f"top_p must be above 0 and at most 1, not {options['top_p']}.")
+def _read_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the options of `sample`, and turn their values into Python's own numbers. None stands for the default."""
+    chosen = {}
+    for name, value in options.items():
+        if name not in OPTION_RULES:
+            raise UserError(f"sample has no option {name}. It has {', '.join(OPTION_RULES)}.")
+        if value is None:
+            continue
+        convert, is_allowed, wanted = OPTION_RULES[name]
+        try:
+            chosen[name] = convert(value)
+        except (TypeError, ValueError):
+            raise UserError(f"{name} must be {wanted}, not {value!r}.") from None
+        if not is_allowed(chosen[name]):
+            raise UserError(f"{name} must be {wanted}, not {value!r}.")
+    return chosen

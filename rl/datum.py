@@ -20,6 +20,11 @@ class Datum:
     against the trainer's, bit for bit. `mask` is false for tokens that are only context, such as a tool's output.
     """
 
+    prompt_tokens: np.ndarray
+    response_tokens: np.ndarray
+    mask: np.ndarray
+    arrays: Mapping[str, np.ndarray]
+
     def __init__(
         self,
         prompt_tokens: ArrayLike,
@@ -28,16 +33,23 @@ class Datum:
         mask: ArrayLike | None = None,
         **arrays: ArrayLike,
     ) -> None:
-        self.prompt_tokens = token_array("A datum's prompt", prompt_tokens)
-        self.response_tokens = token_array("A datum's response", response_tokens)
-        length = len(self.response_tokens)
-        self.mask = np.ones(length, bool) if mask is None else _per_token("mask", mask, length) != 0
-        if not self.mask.any():
+        prompt_tokens = token_array("A datum's prompt", prompt_tokens)
+        response_tokens = token_array("A datum's response", response_tokens)
+        length = len(response_tokens)
+        mask = np.ones(length, bool) if mask is None else _per_token("mask", mask, length) != 0
+        if not mask.any():
             raise UserError("A datum's mask leaves no token to train on.")
-        self.arrays = {name: _per_token(name, values, length) for name, values in arrays.items()}
+        named = {name: _per_token(name, values, length) for name, values in arrays.items()}
+        vars(self).update(prompt_tokens=prompt_tokens, response_tokens=response_tokens, mask=mask, arrays=named)
 
     def __getattr__(self, name: str) -> np.ndarray:
         return _look_up(vars(self).get("arrays", {}), name)
+
+    def __setattr__(self, name: str, values: ArrayLike) -> None:
+        """Add or replace a named array."""
+        if name in vars(self):
+            raise UserError(f"A datum's {name} cannot be replaced. Make another Datum.")
+        vars(self)["arrays"] = {**self.arrays, name: _per_token(name, values, len(self.response_tokens))}
 
     @property
     def input_tokens(self) -> np.ndarray:
@@ -54,7 +66,7 @@ class Datum:
 
     def with_arrays(self, **arrays: ArrayLike) -> "Datum":
         """Return a copy with these arrays added or replaced."""
-        return Datum(self.prompt_tokens, self.response_tokens, mask=self.mask, **(self.arrays | arrays))
+        return Datum(self.prompt_tokens, self.response_tokens, mask=self.mask, **{**self.arrays, **arrays})
 
 
 class DatumTensors:

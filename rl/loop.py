@@ -20,6 +20,7 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
     """Train from the run's position to its last step.
 
     Step N samples under weight version N - 1, or with --max-staleness under an earlier one, and makes version N.
+    Each function is typed to read only its own sections of `config`, so some are given it more than once.
     """
     loss = algorithm_of(config).loss
 
@@ -28,7 +29,9 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
             return {}
         return evaluate(policy, task, config, sampling=config, out=run.path, announce=run.announce)
 
-    with Prefetcher(policy, task, config, sampling=config, start=run.position, last_step=config.steps) as prefetcher:
+    with Prefetcher(
+        policy, task, config, sampling=config, start=run.position, last_step=config.steps, announce=run.announce
+    ) as prefetcher:
         if run.has_unlogged_step:
             run.log_step(evaluate_if_due())
 
@@ -36,7 +39,6 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
             metrics = StepMetrics(step, run.announce)
 
             # Sample a group of responses to each prompt, and score them.
-            run.announce("sampling")
             rollout, position = prefetcher.take(step)
 
             # Compare the rewards within each group.
@@ -63,7 +65,7 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
                     )
                     stats = policy.optim_step(lr, sync=False)
                     metrics.add_update(result, stats, lr)
-                    is_on_policy = False
+                    is_on_policy = False  # the adapter has moved, and the first pass has checked all the data
                 run.advance(position, metrics.training_row())
 
             # Send the new adapter to the sampler.

@@ -1,6 +1,7 @@
 """A model and its adapter on both engines. Training and evaluation are programs over this object."""
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -105,8 +106,13 @@ class Policy:
         compared with the trainer's, and a difference makes `optim_step` refuse. `entropies` gives the loss
         `datum.entropies`.
         """
+        accumulate = self._status.has_gradients
+        self._status.has_gradients = False  # they are incomplete until the call returns
+        if not accumulate:
+            self._status.failed_check = None
+
         self._check_data(data)
-        backward = list(range(len(data)) if only is None else only)
+        backward = list(range(len(data)) if only is None else map(operator.index, only))
         if len(set(backward)) < len(backward) or not set(backward) <= set(range(len(data))):
             raise UserError(f"`only` must hold distinct indices below {len(data)}, not {only!r:.100}.")
         checked = [index for index, datum in enumerate(data) if check and "sampled_logprobs" in datum.arrays]
@@ -116,14 +122,11 @@ class Policy:
             backward=backward,
             forward_only=sorted(set(scored) - set(backward)),
             temperature=self._temperature(temperature),
-            accumulate=self._status.has_gradients,
+            accumulate=accumulate,
             with_entropies=entropies,
             trains_mtp=trains_mtp,
         )
 
-        if not self._status.has_gradients:
-            self._status.failed_check = None
-        self._status.has_gradients = False  # they are incomplete until the call returns
         output = self._trainer.forward_backward(data, loss, options)
         comparison = compare_logprobs(data, {index: output.logprobs[index] for index in checked}) if checked else None
         if comparison and comparison.failure:
@@ -246,8 +249,8 @@ class Policy:
 
     def _publish(self, adapter: AdapterUpdate) -> None:
         self._versions[adapter.version] = adapter
-        self._versions.pop(adapter.version - self._max_staleness - 1, None)
         self.weight_version = adapter.version
+        self._versions.pop(adapter.version - self._max_staleness - 1, None)
         self._status.num_unsynced_steps = 0
         if not self._max_staleness:  # else the sampler is busy with an earlier version, and loads this one in its turn
             self.background.run(self._loader.load(adapter))

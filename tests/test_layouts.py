@@ -9,7 +9,7 @@ import torch
 
 from lockstep.rl.algorithms.losses import PolicyLoss, sequence_ratio
 from lockstep.rl.config import MtpConfig, RolloutConfig
-from lockstep.rl.errors import ExactnessError
+from lockstep.rl.errors import ExactnessError, UserError
 from lockstep.rl.model.names import is_mtp
 from lockstep.rl.sync.service import gather_adapter
 from tests.hosts import Host, Hosts, make_server, make_trainer
@@ -168,6 +168,14 @@ def test_ranks_sum_the_gradients_of_two_calls_only_once(policies, sampled, kind,
     found_norm, found = gradients_of(data[:3], data[3:])
     assert found_norm == pytest.approx(wanted_norm, rel=0.01)
     assert max(relative_error(found[name], gradient) for name, gradient in wanted.items()) < 0.05
+
+
+def test_a_loss_that_fails_on_one_rank_stops_all_and_training_goes_on(policies, sampled):
+    policy = policies("moe", "dp=2 ep=2")
+    data = data_of(sampled("moe", 1))
+    with pytest.raises(UserError, match="no array named bonus"):
+        policy.forward_backward([data[0].with_arrays(bonus=1.0), data[1]], lambda x, datum: (x * datum.bonus).sum())
+    assert policy.train(data, 1e-3).grad_norm > 0
 
 
 @pytest.mark.parametrize(

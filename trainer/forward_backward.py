@@ -1,6 +1,8 @@
 """Forward and backward passes over micro-batches, by Megatron's schedule for the layout."""
 
 import math
+import numbers
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from lockstep.rl.config import TrainerConfig
 from lockstep.rl.datum import Datum, DatumTensors, Loss
+from lockstep.rl.errors import UserError
 from lockstep.rl.model.geometry import Geometry
 from lockstep.rl.protocols import PassOutput
 from lockstep.trainer.batching import MicroBatch, pack_for_ranks
@@ -41,6 +44,7 @@ class MicroBatchOutput:
     logprobs: Tensor
     losses: Tensor | None = None  # one for each datum
     metrics: Mapping[str, Tensor] = field(default_factory=dict)  # one value for each datum that reports the name
+    failure: str | None = None  # the traceback of the loss function
 
 
 class PassRunner:
@@ -107,7 +111,10 @@ class PassRunner:
 
 
 def gather_outputs(outputs: Sequence[MicroBatchOutput]) -> PassOutput:
-    """Collect the logprobs of all ranks, and sum their losses and metrics."""
+    """Collect the logprobs of all ranks, and sum their losses and metrics. If the loss failed on any, all raise."""
+    for failure in from_every_rank(next((output.failure for output in outputs if output.failure), None)):
+        if failure:
+            raise UserError(f"The loss function failed:\n{failure}")
     if parallel_state.get_tensor_model_parallel_rank() > 0:  # the first has the same
         outputs = []
     logprobs: dict[int, np.ndarray] = {}
@@ -134,32 +141,41 @@ def _loss_step(pass_: Pass, batch: MicroBatch, scores: Tensor) -> tuple[Tensor, 
     """Return what Megatron wants of a loss function: the loss, a count of tokens that goes unused, and an output."""
     logprobs = scores[0]
     count = scores.new_ones((), dtype=torch.int)  # not `torch.tensor`, whose copy would wait for the GPU
-    if pass_.loss is None or not batch.indices:
-        return logprobs.sum() * 0, count, MicroBatchOutput(batch, logprobs.detach())
+    output = MicroBatchOutput(batch, logprobs.detach())
+    losses = None
+    if pass_.loss is not None and batch.indices:
+        try:
+            losses, metrics = _apply_loss(pass_.loss, batch, scores)
+            output = replace(output, losses=losses.detach(), metrics=metrics)
+        except Exception as error:  # the pass goes on, or the other ranks would wait for this one in an exchange
+            output = replace(output, failure="".join(traceback.format_exception(error)))
+    total = losses.sum() if losses is not None and losses.requires_grad else logprobs.sum() * 0
+    return total, count, output
 
-    arrays = batch.arrays
-    if pass_.with_entropies:
-        entropies = scores[1].split(batch.lengths)
-        arrays = [own | {"entropies": values.clone()} for own, values in zip(arrays, entropies, strict=True)]
+
+def _apply_loss(loss: Loss, batch: MicroBatch, scores: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """Call the loss on each datum, with copies, so that one that works in place cannot change what is checked."""
+    logprobs = scores[0].split(batch.lengths)
+    entropies = scores[1].split(batch.lengths) if len(scores) > 1 else None
     losses = []
     metrics: dict[str, list[Tensor]] = defaultdict(list)
-    for own_logprobs, own_arrays in zip(logprobs.split(batch.lengths), arrays, strict=True):
-        # A copy, so that a loss that works in place cannot change what is checked.
-        result = pass_.loss(own_logprobs.clone(), DatumTensors(own_arrays))
-        loss, named = result if isinstance(result, tuple) else (result, {})
-        losses.append(_scalar("loss", loss, logprobs))
-        for name, value in named.items():
-            metrics[name].append(_scalar(name, value, logprobs).detach())
-
-    stacked = torch.stack(losses)
-    total = stacked.sum() if stacked.requires_grad else logprobs.sum() * 0
-    stacked_metrics = {name: torch.stack(values) for name, values in metrics.items()}
-    return total, count, MicroBatchOutput(batch, logprobs.detach(), stacked.detach(), stacked_metrics)
+    for index, arrays in enumerate(batch.arrays):
+        if entropies:
+            arrays = arrays | {"entropies": entropies[index].clone()}
+        result = loss(logprobs[index].clone(), DatumTensors(arrays))
+        value, named = result if isinstance(result, tuple) else (result, {})
+        value = _scalar("loss", value, scores)
+        if not value.requires_grad and value != 0:
+            raise TypeError("The loss has no gradient. Compute it from the logprobs, without `item` or `detach`.")
+        losses.append(value)
+        for name, number in named.items():
+            metrics[name].append(_scalar(name, number, scores).detach())
+    return torch.stack(losses), {name: torch.stack(values) for name, values in metrics.items()}
 
 
 def _scalar(name: str, value: Any, like: Tensor) -> Tensor:
-    if isinstance(value, int | float):
-        return like.new_full((), value)
+    if isinstance(value, numbers.Real):
+        return like.new_full((), float(value))
     if not isinstance(value, Tensor) or value.ndim:
         found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise TypeError(f"A loss function must return one number as its {name}, such as a sum, not {found:.100}.")

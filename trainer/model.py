@@ -29,7 +29,6 @@ from lockstep.rl.model.projection import projections
 from lockstep.trainer.batching import MicroBatch
 from lockstep.trainer.collectives import MegatronRanks
 
-EMBEDDING = EMBEDDING_KEY
 type Observer = Callable[[MicroBatch, Tensor], None]  # is shown each micro-batch with its last hidden states
 
 # The subclasses below adapt our blocks to Megatron, whose activations are [rows, 1, hidden] and whose blocks return a

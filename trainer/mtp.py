@@ -25,11 +25,11 @@ from lockstep.rl.config import MtpConfig, TrainerConfig
 from lockstep.rl.datum import Datum
 from lockstep.rl.formats.weights import Weights
 from lockstep.rl.model import layers
-from lockstep.rl.model.names import MTP_KEY
+from lockstep.rl.model.names import EMBEDDING_KEY, MTP_KEY
 from lockstep.rl.model.projection import projections
 from lockstep.trainer.batching import MicroBatch
 from lockstep.trainer.hooks import without_inference_linears
-from lockstep.trainer.model import EMBEDDING, Embedding, Norm, Observer, layer_spec, packed_seq_params, slot
+from lockstep.trainer.model import Embedding, Norm, Observer, layer_spec, packed_seq_params, slot
 
 
 class _Layer(MultiTokenPredictionLayer):
@@ -71,7 +71,7 @@ class MtpLearner:
             self.embedding = model.embedding
         else:
             is_tied = weights.geometry.tied
-            self.embedding = Embedding(self.head.weight if is_tied else weights.tensor(EMBEDDING, torch.bfloat16))
+            self.embedding = Embedding(self.head.weight if is_tied else weights.tensor(EMBEDDING_KEY, torch.bfloat16))
         self.projections = projections(self.layer)
         for projection in self.projections:
             projection.add_masters()

@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,16 +37,28 @@ PRIVATE = {
 }
 
 
+_connection = ExitStack()
+_num_users = 0
+
+
 @contextmanager
 def ray_cluster() -> Iterator[None]:
-    """Joins the cluster that RAY_ADDRESS names, as in a submitted job, or else starts one on loopback for the block."""
+    """Joins the cluster that RAY_ADDRESS names, as in a submitted job, or else starts one on loopback.
+
+    Blocks that overlap, such as those of two policies, share the cluster, and it ends with the last of them.
+    """
+    global _num_users
     os.environ.update(ALWAYS)
-    if _is_connected():
+    if not _is_connected():
+        address = _address()
+        _connection.enter_context(_joined(address) if address else _private())
+    _num_users += 1
+    try:
         yield
-        return
-    address = _address()
-    with _joined(address) if address else _private():
-        yield
+    finally:
+        _num_users -= 1
+        if not _num_users:
+            _connection.close()
 
 
 def check_own_gpus(config: ClusterConfig) -> None:

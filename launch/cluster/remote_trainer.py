@@ -17,13 +17,13 @@ class RemoteTrainer:
 
     def __init__(self, ranks: ActorGroup[Trainer]) -> None:
         self._ranks = ranks
-        self._loss: WorkerLost | None = None  # why the ranks cannot go on
+        self._lost_because: WorkerLost | None = None
 
     def replace_if_lost(self) -> None:
         """Start new ranks if the old ones cannot go on. They need a `load_state` next."""
-        if self._loss:
-            self._ranks.replace(self._loss)
-            self._loss = None
+        if self._lost_because:
+            self._ranks.replace(self._lost_because)
+            self._lost_because = None
 
     def logprobs(
         self, data: Sequence[Datum], temperature: float, adapter: FlatTensors | None = None
@@ -61,14 +61,14 @@ class RemoteTrainer:
         return self._call(Trainer.peak_memory)
 
     def _call[**P, R](self, method: Callable[Concatenate[Trainer, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._loss:
-            raise RunError(f"The trainer cannot go on until it has loaded a saved state. {self._loss}")
+        if self._lost_because:
+            raise RunError(f"The trainer cannot go on until it has loaded a saved state. {self._lost_because}")
         try:
             return self._ranks.result(self._ranks.submit(method, *args, **kwargs), method.__name__)
         except WorkerLost as error:
-            self._loss = error
+            self._lost_because = error
             raise
         except WorkerFailed:
             if len(self._ranks.slots) > 1:
-                self._loss = WorkerLost("The trainer's other ranks are waiting for the one that failed.")
+                self._lost_because = WorkerLost("The trainer's other ranks are waiting for the one that failed.")
             raise

@@ -67,6 +67,9 @@ class _Replica:
                 self._notify()
 
     async def load_adapter(self, adapter: AdapterUpdate) -> None:
+        await asyncio.shield(self._load(adapter))  # a restart cannot be cancelled, so it must keep the lock
+
+    async def _load(self, adapter: AdapterUpdate) -> None:
         async with self._one_call_at_a_time:
             self._adapter = adapter
             try:

@@ -80,6 +80,8 @@ def _layered(command: Command, defaults: Config, recipe: str | None, override: O
 
 def _with_recipe(command: Command, defaults: Config, recipe: str) -> Config:
     """Apply a recipe, a run or a checkpoint. A command that only reads a run takes its adapter and not its folder."""
+    if Path(recipe, "checkpoint", "state.json").is_file():  # as `Policy.save` writes it
+        recipe = str(Path(recipe, "checkpoint"))
     if Path(recipe, "state.json").is_file():
         if command in RUN_COMMANDS:
             raise UserError(f"{recipe} is a checkpoint. Name its run to resume that, or start from it with --adapter.")

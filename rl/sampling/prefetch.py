@@ -4,8 +4,10 @@ A step's number alone decides which adapter it is sampled under, so timing chang
 """
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
+from functools import partial
 from typing import Self
 
 from lockstep.rl.algorithms.batch import groups_to_train
@@ -28,6 +30,7 @@ class Prefetcher:
         sampling: SamplingConfig,
         start: Position,
         last_step: int,
+        announce: Callable[[str], None],
     ) -> None:
         self._policy = policy
         self._task = task
@@ -35,6 +38,7 @@ class Prefetcher:
         self._seed = sampling.seed
         self._params = SamplingParams(sampling.max_new_tokens, sampling.temperature, task.chat.stop_tokens)
         self._last_step = last_step
+        self._announce = announce
         self._data_position = start.data
         self._taking_prompts = asyncio.Lock()
         self._started: dict[int, Future[tuple[Rollout, Position]]] = {}  # by step
@@ -49,6 +53,7 @@ class Prefetcher:
     def take(self, step: int) -> tuple[Rollout, Position]:
         """Wait for a step's rollout, and return it with the run's position after it. Later steps start meanwhile."""
         assert step == self._policy.weight_version + 1
+        self._announce("sampling")
         staleness = self._algorithm.max_staleness
         for ahead in range(step, min(step + staleness, self._last_step) + 1):
             if ahead not in self._started:
@@ -62,6 +67,8 @@ class Prefetcher:
         """Sample one round of prompts or, with dynamic sampling, rounds until enough groups' rewards differ."""
         config = self._algorithm
         is_dynamic = algorithm_of(config).dynamic_sampling
+        # Ahead of training, a step's phase is not the one that the run is waiting for.
+        on_sampled = None if config.max_staleness else partial(self._announce, "reward")
         rollout = Rollout()
         # Steps take prompts in their order. A single round has taken them before it first waits.
         async with self._taking_prompts if is_dynamic else nullcontext():
@@ -76,7 +83,7 @@ class Prefetcher:
                     seed_stream=(self._seed, step),
                     first_group=len(rollout.groups),
                 )
-                rollout += await roll_out(self._policy, self._task, plan)
+                rollout += await roll_out(self._policy, self._task, plan, on_sampled)
                 if len(groups_to_train(rollout.groups, config)) == config.prompts_per_step:
                     break
         return rollout, Position(step, position)

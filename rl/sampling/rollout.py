@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import batched
 
@@ -27,7 +27,9 @@ class RolloutPlan:
     first_group: int = 0
 
 
-async def roll_out(policy: Policy, task: Task, plan: RolloutPlan) -> Rollout:
+async def roll_out(
+    policy: Policy, task: Task, plan: RolloutPlan, on_sampled: Callable[[], None] | None = None
+) -> Rollout:
     """Play and score a group of episodes for each prompt. The first error cancels all the others."""
     episodes = _new_episodes(task, plan)
     timed_out: list[Scored] = []
@@ -47,6 +49,8 @@ async def roll_out(policy: Policy, task: Task, plan: RolloutPlan) -> Rollout:
                 scoring = [tasks.create_task(score_when_played(one)) for one in playing]
                 await asyncio.wait(playing)
             sampled_at = time.perf_counter()  # the sampler is free while the last rewards are worked out
+            if on_sampled:
+                on_sampled()
     except BaseExceptionGroup as errors:
         raise errors.exceptions[0] from None
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import signal
 import string
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -366,3 +367,40 @@ def test_what_cannot_be_loaded_is_refused_and_the_policy_stays_as_it_was(open_po
         with pytest.raises(UserError, match=message):
             policy.load(tmp_path / name)
     assert state_of(policy) == before
+
+
+def test_ctrl_c_during_a_step_leaves_both_engines_on_the_new_adapter(policy, running, monkeypatch):
+    trainer = running[0].trainer
+
+    def step_and_interrupt(lr, step=trainer.optim_step):
+        stats = step(lr)
+        signal.raise_signal(signal.SIGINT)
+        return stats
+
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(trainer, "optim_step", step_and_interrupt)
+        take_step(policy)
+    take_step(policy)
+    assert policy.weight_version == 2
+
+
+def test_refused_data_discard_the_gradients_too(policy):
+    policy.forward_backward([lockstep.Datum(PROMPT, [4])], lambda logprobs, datum: logprobs.sum())
+    with pytest.raises(UserError, match="at least one"):
+        policy.forward_backward([], lambda logprobs, datum: logprobs.sum())
+    with pytest.raises(UserError, match="no gradients"):
+        policy.optim_step(lr=1e-2)
+
+
+def test_options_may_be_tensors_or_none(policy):
+    plain = policy.sample(PROMPT, n=2, seed=3)
+    assert policy.sample(torch.tensor(PROMPT), n=np.int64(2), seed=torch.tensor(3), temperature=None) == plain
+    with pytest.raises(UserError, match="stop_tokens must be a list of token ids"):
+        policy.sample(PROMPT, stop_tokens=["\n"])
+
+
+def test_a_saved_folder_opens_as_a_policy_with_its_adapter(policy, tmp_path):
+    take_step(policy)
+    policy.save(tmp_path)
+    with lockstep.Policy(tmp_path) as reopened:
+        assert reopened.sample(PROMPT, seed=0)[0].logprobs == policy.sample(PROMPT, seed=0)[0].logprobs

@@ -83,3 +83,18 @@ def test_with_arrays_keeps_the_mask_and_the_other_arrays_and_leaves_the_original
 def test_a_misspelt_array_is_answered_with_those_that_exist():
     with pytest.raises(AttributeError, match=r"no array named advantage\. It has: advantages"):
         _ = Datum([1], [2], advantages=1).advantage
+
+
+def test_an_assigned_array_is_the_one_that_is_trained_on():
+    datum = Datum([1], [2, 3], advantages=0.0)
+    datum.advantages = 1.0
+    datum.sampled_logprobs = [-1.0, -2.0]
+    arrays = pickle.loads(pickle.dumps(datum)).arrays
+    assert {name: array.tolist() for name, array in arrays.items()} == {
+        "advantages": [1, 1],
+        "sampled_logprobs": [-1, -2],
+    }
+    with pytest.raises(UserError, match="one for each of the response's 2 tokens"):
+        datum.advantages = [1.0]
+    with pytest.raises(UserError, match="cannot be replaced"):
+        datum.response_tokens = [4]

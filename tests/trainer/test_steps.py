@@ -1,5 +1,6 @@
 """Passes and optimizer steps of the real trainer, on its own logprobs in place of a sampler's."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -233,22 +234,25 @@ def test_a_failed_check_outlasts_later_calls_until_the_step_has_refused(policy, 
         (lambda logprobs, datum: -logprobs, r"one number as its loss, such as a sum, not a tensor of shape \[3\]"),
         (lambda logprobs, datum: None, "one number as its loss, such as a sum, not None"),
         (lambda logprobs, datum: (logprobs.sum(), {"ratios": logprobs}), "one number as its ratios"),
+        (lambda logprobs, datum: logprobs.sum().item(), "The loss has no gradient"),
+        (lambda logprobs, datum: logprobs.sum().detach(), "The loss has no gradient"),
+        (lambda logprobs, datum: datum.advantage, "no array named advantage. It has: .*advantages"),
     ],
-    ids=["a vector", "nothing", "a vector as a metric"],
+    ids=["a vector", "nothing", "a vector as a metric", "a float", "detached", "a typo"],
 )
-def test_a_loss_that_is_not_one_number_is_refused_and_discards_the_gradients(policy, data, loss, message):
+def test_a_loss_that_fails_is_refused_and_discards_the_gradients(policy, data, loss, message):
     wanted = gradients_of(policy, data[:1], LOSS)
     policy.forward_backward(data, LOSS)
-    with pytest.raises(TypeError, match=message):
+    with pytest.raises(UserError, match=message):
         policy.forward_backward(data, loss)
     with pytest.raises(UserError, match="no gradients to apply"):
         policy.optim_step(0.0)
     assert torch.equal(gradients_of(policy, data[:1], LOSS), wanted)
 
 
-@pytest.mark.parametrize("constant", [2, 2.0, torch.tensor(2.0)], ids=repr)
-def test_a_constant_loss_has_no_gradient(policy, constant):
-    assert policy.forward_backward(UNSCORED, lambda logprobs, datum: constant).loss == 2 * len(UNSCORED)
+@pytest.mark.parametrize("constant", [0, np.float32(0), torch.tensor(0.0)], ids=repr)
+def test_a_loss_of_zero_skips_a_datum(policy, constant):
+    assert policy.forward_backward(UNSCORED, lambda logprobs, datum: constant).loss == 0
     assert policy.optim_step(1e-3).grad_norm == 0
 
 
@@ -293,7 +297,7 @@ def test_the_data_of_one_call_may_have_different_arrays(policy, data):
     result = policy.forward_backward(mixed, report)
     assert result.metrics == {"rank": 3.5, "is_good": 1}
     assert result.check.num_tokens == data[0].num_scored_tokens
-    with pytest.raises(AttributeError, match=r"no array named advantages\. It has: prompt_tokens, response_tokens"):
+    with pytest.raises(UserError, match=r"no array named advantages\. It has: prompt_tokens, response_tokens"):
         policy.forward_backward(mixed[2:3], lambda logprobs, datum: datum.advantages.sum())
 
 

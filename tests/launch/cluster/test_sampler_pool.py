@@ -1,6 +1,7 @@
 """The pool and the real `SamplerServer` in one event loop, without Ray and with a scripted engine."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -246,3 +247,28 @@ async def test_an_engines_error_reaches_all_who_wait_and_the_next_load_starts_af
     await actor.engine.finish(3)
     assert drawn(after) == (3, 8)
     assert actor.num_restarts == 0
+
+
+@in_event_loop
+async def test_a_cancelled_load_holds_requests_back_until_its_restart_has_ended():
+    actor = FakeActor()
+    pool = await pool_of(actor)
+    is_restarting = threading.Event()
+    may_finish = threading.Event()
+
+    def replace_slowly(error, replace=actor.replace):
+        is_restarting.set()
+        assert may_finish.wait(30)
+        replace(error)
+
+    actor.replace = replace_slowly
+    actor.is_lost = True
+    loading = asyncio.create_task(pool.load_adapter(AdapterUpdate.of(8)))
+    await until(is_restarting.is_set)
+    loading.cancel()
+    (task,) = await start(pool, 1)
+    assert actor.batches == []
+    may_finish.set()
+    await until(lambda: 1 in actor.engine.running)
+    await actor.engine.finish(1)
+    assert drawn(task) == (1, 8)
