@@ -1,4 +1,4 @@
-"""A user's program over `lockstep.Policy`: python policy_program.py MODEL EXAMPLE
+"""A user's program over `lockstep.Policy`: python policy_program.py DEMO_RUN EXAMPLE
 
 It writes what it sees to seen.json, which test_end_to_end.py judges.
 """
@@ -91,7 +91,7 @@ def resumption(policy):
 
 
 def last_samples(policy):
-    data = [datum for digits in ("9071", "5528", "4863") for datum in draw_data(policy, digits)]
+    data = [datum for number in range(1234, 9999, 751) for datum in draw_data(policy, str(number))]
     return [
         {
             "prompt_tokens": datum.prompt_tokens.tolist(),
@@ -102,13 +102,15 @@ def last_samples(policy):
     ]
 
 
-def main(model, example):
+def main(demo_run, example):
+    model = Path(demo_run, "demo/model")
     train = runpy.run_path(example)["train"]
     seen = {}
     with lockstep.Policy(model=model, lora={"rank": 8, "alpha": 8}, max_new_tokens=6) as policy:
         seen["first_step"] = first_step(policy)
         seen["refusal"] = refusal(policy)
         seen["resumption"] = resumption(policy)
+        policy.load(demo_run)
         asyncio.run(train(policy, num_steps=3))
         seen["last_samples"] = last_samples(policy)
         policy.save("last")

@@ -120,8 +120,7 @@ def program(demo, tmp_path_factory):
     """What `policy_program.py` saw, and its folder."""
     folder = tmp_path_factory.mktemp("program")
     script = shutil.copy(Path(__file__).with_name("policy_program.py"), folder)
-    arguments = [demo.out / "demo/model", ROOT / "examples/grpo_loop.py"]
-    with Isolated([sys.executable, script, *arguments], folder) as command:
+    with Isolated([sys.executable, script, demo.out, ROOT / "examples/grpo_loop.py"], folder) as command:
         output = command.finish()
         left = command.alive()
     seen = json.loads((folder / "seen.json").read_text())
@@ -150,8 +149,14 @@ def test_a_loaded_policy_takes_the_same_next_step(program):
     assert resumption["state_stepped"] == resumption["state_stepped_again"]
 
 
-def test_the_examples_loop_runs_and_peft_reproduces_the_saved_policy(program, demo, tmp_path):
-    assert re.findall(r"step (\d+)  reward 0\.\d+", program.output) == ["1", "2", "3"]
+def printed_rewards(output):
+    return [float(reward) for reward in re.findall(r"step \d+  reward (\S+)", output)]
+
+
+def test_the_examples_loop_goes_on_from_a_run_and_peft_reproduces_the_saved_policy(program, demo, tmp_path):
+    rewards = printed_rewards(program.output)
+    assert len(rewards) == 3
+    assert min(rewards) > held_out(demo.out)[0] + 0.3
     errors = peft_errors(program.last_samples, demo.out / "demo/model", program.folder / "last/adapter", tmp_path)
     assert errors.ours < 1.5 * errors.bf16
     assert errors.bare_model > 10 * errors.ours
@@ -161,7 +166,7 @@ def test_the_examples_loop_runs_and_peft_reproduces_the_saved_policy(program, de
 def test_the_example_loop_learns_the_demos_task(demo, tmp_path):
     with Isolated([sys.executable, ROOT / "examples/grpo_loop.py", demo.out / "demo/model"], tmp_path) as command:
         output = command.finish()
-    rewards = [float(reward) for reward in re.findall(r"step \d+  reward (\S+)", output)]
+    rewards = printed_rewards(output)
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.4
     assert (tmp_path / "runs/grpo-loop/adapter/adapter_model.safetensors").exists()
 
@@ -312,7 +317,10 @@ def test_after_lost_workers_and_a_kill_during_a_save_ray_job_submit_ends_in_the_
 def test_ray_job_submit_with_a_working_directory(demo, tmp_path):
     folder = copy_of_checkout(tmp_path / "checkout")
     out = with_model_of(demo.out, folder / "home/lockstep/runs/uploaded")
-    submit("--working-dir . -- python launch/qwen35_lora_rl.py --steps 2 --out runs/uploaded", folder)
+    with (folder / "trainer/trainer.py").open("a") as source:  # which only the trainer's worker imports
+        source.write('print("The trainer is", __file__, flush=True)\n')
+    output = submit("--working-dir . -- python launch/qwen35_lora_rl.py --steps 2 --out runs/uploaded", folder)
+    assert re.search(r"The trainer is \S+/working_dir_files/", output), output
     assert read_jsonl(out / "samples/step-000002.jsonl") == read_jsonl(demo.out / "samples/step-000002.jsonl")
 
 

@@ -80,7 +80,8 @@ json.dump(scores, open("scores.json", "w"))
 
 
 def test_its_checkpoint_is_scored_as_it_was(folder):
-    with Isolated([sys.executable, "-c", SCRIPT], folder) as command:
+    torchs_cache = str(folder / "torch")  # torch makes it on import, by default among the temporary files
+    with Isolated([sys.executable, "-c", SCRIPT], folder, TORCHINDUCTOR_CACHE_DIR=torchs_cache) as command:
         command.finish()
         assert command.alive() + command.litter() == []
     scored = read_jsonl(folder / "scores/eval/step-000000-test.jsonl")
