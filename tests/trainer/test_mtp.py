@@ -9,7 +9,7 @@ import torch
 
 from lockstep.rl.algorithms.losses import PolicyLoss
 from lockstep.rl.config import MtpConfig
-from lockstep.rl.errors import RunError
+from lockstep.rl.errors import RunError, UserError
 from lockstep.rl.formats.weights import Weights
 from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.records import Sequences
@@ -120,7 +120,7 @@ def test_samples_that_are_neither_checked_nor_backpropagated_still_teach_the_hea
 def test_a_transaction_that_fails_takes_back_the_heads_step_too(policy):
     data = policy.on_policy(PAIRS, ADVANTAGES)
     before = fingerprint(policy.export_state())
-    with pytest.raises(ZeroDivisionError), policy.transaction(num_steps=2):
+    with pytest.raises(UserError, match="ZeroDivisionError"), policy.transaction(num_steps=2):
         policy.forward_backward(data, PolicyLoss())
         assert policy.optim_step(1e-2, sync=False).mtp_loss > 0
         policy.forward_backward(data, lambda logprobs, datum: 1 / 0, check=False)
