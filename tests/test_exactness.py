@@ -48,7 +48,7 @@ VARIED = [request_for(random_tokens(9), seed=1, **params) for params in VARIED_P
 # Prompts of 130 tokens need two chunks, and eight long responses do not fit in the cache together.
 ENGINE = RolloutConfig(max_batch=8, prefill_chunk=96, cache_tokens=900, memory_fraction=0.4)
 CONTEXT = 400
-MODELS = ["vision_awq", "moe_awq", "llama_bf16"]
+MODELS = ["vision_awq", "llama_bf16", "moe_awq"]
 
 on_one_model = pytest.mark.parametrize("engines", MODELS[:1], indirect=True)  # for what no layer has a part in
 
@@ -192,6 +192,7 @@ def test_state_that_was_cached_while_decoding_is_exact(policy):
     assert follow_up.num_cached_tokens >= 256
 
 
+@pytest.mark.parametrize("engines", MODELS[:2], indirect=True)  # one of each kind of cache; experts keep no state
 def test_retracted_requests_are_exact_and_draw_the_same_tokens(policy):
     requests = with_params(MIXED[:8], max_new_tokens=260)
     crowded = policy.draw_checked(requests)
