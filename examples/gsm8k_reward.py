@@ -2,8 +2,8 @@
 
 import re
 
+from lockstep import Sample
 from lockstep.rl.rewards import math
-from lockstep.rl.samples import Sample
 
 ENDING = re.compile(r"\S\s+The answer is:? \$?-?\d+(?:,\d{3})*(?:\.\d+)?\.?\s*$")
 
