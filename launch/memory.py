@@ -44,7 +44,7 @@ def estimate(config: Config, task: Task, device_bytes: int, placement: Placement
     beside_trainer = PROCESS_BYTES + (sampler_process if placement.is_shared else 0)
     fixed_bytes = _trainer_parameter_bytes(config, task, device_bytes)
     if config.mtp.train:
-        fixed_bytes += int(mtp_bytes(stage, micro_batch, config.mtp.depth or config.rollout.speculate or 1))
+        fixed_bytes += int(mtp_bytes(stage, micro_batch, config.mtp.depth_for(config.rollout.speculate)))
 
     most_recomputed = 0 if layout.recompute is False else stage.num_layers
     num_recomputed = most_recomputed

@@ -55,6 +55,10 @@ class MtpConfig:
     lr: NonNegative | None = None
     """A constant learning rate for the head. By default the policy's, with its schedule."""
 
+    def depth_for(self, speculate: int) -> int:
+        """The depth that is trained when the sampler drafts this many tokens."""
+        return self.depth or speculate or 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerConfig:

@@ -91,7 +91,7 @@ def _trainer_factories(
         host = machines[0] if len(machines) > 1 else None
         rendezvous = ranks.run_on(0, open_rendezvous, host, config.timeout)
         log.info("The trainer has %d ranks on %s.", len(specs), ", ".join(machines))
-    mtp = replace(mtp, depth=mtp.depth or config.rollout.speculate or 1)
+    mtp = replace(mtp, depth=mtp.depth_for(config.rollout.speculate))
     return [
         partial(start_trainer, spec, config.trainer, mtp, device, rank, rendezvous) for rank, spec in enumerate(specs)
     ]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import secrets
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,7 +20,9 @@ from torch import Tensor
 from lockstep.rl.errors import UserError
 from lockstep.rl.files import PARTIAL, new_folder, write_file
 from lockstep.rl.flat_tensors import FlatTensors, in_buckets
+from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.stored_settings import from_stored, names_moved_reward, to_stored
+from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.protocols import TrainerState
 
 FORMAT = 2
@@ -38,6 +41,15 @@ class Identity:
     model_fingerprint: str
     adapter: Mapping[str, Mapping[str, int | float]]  # each module's rank and alpha
     model_digest: str | None = None  # of all its weights; format 1 has none
+
+    @classmethod
+    def new(cls, model: Checkpoint, adapter: AdapterSpec) -> "Identity":
+        """Describes a model and an adapter's shape, under a new id."""
+        shape = {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in adapter.modules.items()}
+        return cls(secrets.token_hex(4), model.fingerprint(), shape, model.digest())
+
+    def has_model_of(self, new: "Identity") -> bool:
+        return self.model_fingerprint == new.model_fingerprint and self.model_digest in (None, new.model_digest)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def describe_mismatch(old: Identity, new: Identity, run: Path, model: str | None
             f"The run in {run} was started {'with' if had_mtp else 'without'} --mtp.train, and must go on so. "
             f"Or start another from it, with --adapter {run / 'adapter'} and another --out."
         )
-    if old.model_fingerprint != new.model_fingerprint or old.model_digest not in (None, new.model_digest):
+    if not old.has_model_of(new):
         return f"The run in {run} was trained on another model than {model}. {advice}"
     for module in [*old.adapter, *new.adapter]:
         if old.adapter.get(module) != new.adapter.get(module):

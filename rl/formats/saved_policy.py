@@ -1,6 +1,5 @@
 """The folder of `Policy.save`: the adapter in PEFT's format, beside a checkpoint to go on from."""
 
-import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +20,7 @@ from lockstep.rl.formats.run_checkpoint import (
     read_state,
     write_checkpoint,
 )
+from lockstep.rl.formats.run_file import RUN
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.protocols import TrainerState
 
@@ -33,7 +33,7 @@ def write_policy(
 ) -> None:
     """Write the folder, or replace what an earlier call wrote there. A kill leaves one of the two checkpoints whole."""
     _check_destination(folder)
-    identity = Identity(secrets.token_hex(4), base.fingerprint(), _ranks_and_alphas(spec), base.digest())
+    identity = Identity.new(base, spec)
     _promote_next_checkpoint(folder)
     write_checkpoint(folder / NEXT_CHECKPOINT, Saved(identity, Position(version), settings, {}, state))
     _promote_next_checkpoint(folder)
@@ -54,10 +54,10 @@ def read_policy(folder: Path, base: Checkpoint, spec: AdapterSpec) -> Saved:
         saved = read_checkpoint(path)
     except DamagedCheckpoint as reason:
         raise UserError(f"{path} is damaged: {reason}.") from None
-    identity = saved.identity
-    if identity.model_fingerprint != base.fingerprint() or identity.model_digest not in (None, base.digest()):
+    own = Identity.new(base, spec)
+    if not saved.identity.has_model_of(own):
         raise UserError(f"{path} was trained on another model, {saved.settings['model']}.")
-    if identity.adapter != _ranks_and_alphas(spec):
+    if saved.identity.adapter != own.adapter:
         raise UserError(
             f"The adapter in {path} has other modules, ranks or scales than this policy's. "
             f"Open it with its own settings: Policy({str(path)!r})."
@@ -69,7 +69,7 @@ def _check_destination(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Choose a folder to save the policy in.")
     is_ours = _has_our_state(folder / CHECKPOINT) or _has_our_state(folder / NEXT_CHECKPOINT)
-    for name in (RUN_ADAPTER, CHECKPOINT, "run.json"):
+    for name in (RUN_ADAPTER, CHECKPOINT, RUN):
         if (folder / name).exists() and not is_ours:
             raise UserError(f"{folder} has a {name} that `Policy.save` did not write. Choose another folder.")
 
@@ -87,7 +87,3 @@ def _promote_next_checkpoint(folder: Path) -> None:
     if is_checkpoint(folder / NEXT_CHECKPOINT):
         shutil.rmtree(folder / CHECKPOINT, ignore_errors=True)
         (folder / NEXT_CHECKPOINT).rename(folder / CHECKPOINT)
-
-
-def _ranks_and_alphas(spec: AdapterSpec) -> dict[str, dict[str, int | float]]:
-    return {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in spec.modules.items()}

@@ -202,8 +202,7 @@ class RunFolder:
 
     def _agree_on_identity(self, run_file: RunFile | None) -> Identity:
         """Returns the run's identity. Refuses a folder that holds another run, or files of something else."""
-        shape = {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in self.adapter.modules.items()}
-        new = Identity(secrets.token_hex(4), self.model.fingerprint(), shape, self.model.digest())
+        new = Identity.new(self.model, self.adapter)
         if self.saved:
             old = self.saved.identity
         elif run_file:
