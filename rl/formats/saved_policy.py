@@ -21,6 +21,7 @@ from lockstep.rl.formats.run_checkpoint import (
     write_checkpoint,
 )
 from lockstep.rl.formats.run_file import RUN
+from lockstep.rl.formats.tokenizer_files import TOKENIZER_FILES
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.protocols import TrainerState
 
@@ -37,7 +38,7 @@ def write_policy(
     _promote_next_checkpoint(folder)
     write_checkpoint(folder / NEXT_CHECKPOINT, Saved(identity, Position(version), settings, {}, state))
     _promote_next_checkpoint(folder)
-    shutil.rmtree(folder / RUN_ADAPTER / MTP_FOLDER, ignore_errors=True)  # the earlier adapter's, if this one has none
+    _remove_optional_files(folder / RUN_ADAPTER)
     origin = Origin.of(base, settings["model"], identity.wandb_id, version)
     write_adapter_folder(folder / RUN_ADAPTER, Adapter(spec, state.masters.tensors()), base, origin)
 
@@ -81,6 +82,13 @@ def _has_our_state(path: Path) -> bool:
     except (DamagedCheckpoint, NotADirectoryError):
         return False
     return True
+
+
+def _remove_optional_files(adapter_folder: Path) -> None:
+    """Remove what an earlier adapter may have and the next one lack, which would otherwise pass for its own."""
+    shutil.rmtree(adapter_folder / MTP_FOLDER, ignore_errors=True)
+    for name in TOKENIZER_FILES:
+        (adapter_folder / name).unlink(missing_ok=True)
 
 
 def _promote_next_checkpoint(folder: Path) -> None:

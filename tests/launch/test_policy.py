@@ -260,6 +260,14 @@ def test_a_saved_policy_is_an_adapter_and_a_recipe_for_a_new_one(open_policy, mo
         assert from_adapter.sample(PROMPT, seed=0)[0].logprobs == wanted
 
 
+def test_saving_over_another_models_policy_leaves_none_of_its_tokenizer(open_policy, models, tmp_path):
+    other = shutil.copytree(models("text"), tmp_path / "other")
+    (other / "chat_template.jinja").write_text("Other: " + ChatFormat(other).tokenizer.chat_template)
+    open_policy(model=other).save(tmp_path / "saved")
+    open_policy().save(tmp_path / "saved")
+    assert ChatFormat(tmp_path / "saved/adapter").render("Hi") == ChatFormat(models("text")).render("Hi")
+
+
 def test_saving_again_replaces_the_policy_and_keeps_the_users_files(open_policy, tmp_path):
     policy = open_policy()
     (tmp_path / "notes.txt").write_text("mine")
