@@ -1,6 +1,5 @@
 """Who holds how much of the cards' memory, read from the driver. Starting nvidia-smi for it would disturb a run."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,25 +21,19 @@ def holders_of(card: Any) -> dict[int, int]:
 
 
 class PeakWatch:
-    """The most that some processes have held of one card."""
+    """The most that any card has held beyond what it held at first. The driver gives shared memory to no process."""
 
     def __init__(self) -> None:
         self.cards = find_cards()
-        self.used = dict[int, int]()
-        self.own = 0
-        self.whole = 0
+        self.at_first = self._used()
+        self.gib = 0.0
 
-    def read(self, pids: Collection[int]) -> None:
-        """A card's holders are listed only when its use has changed, to leave the driver alone during timed steps."""
-        for index, card in enumerate(self.cards):
-            if (used := pynvml.nvmlDeviceGetMemoryInfo(card).used) != self.used.get(index):
-                self.used[index], self.whole = used, max(self.whole, used)
-                self.own = max(self.own, sum(held for pid, held in holders_of(card).items() if pid in pids))
+    def read(self) -> None:
+        for used, at_first in zip(self._used(), self.at_first, strict=True):
+            self.gib = max(self.gib, (used - at_first) / 2**30)
 
-    @property
-    def gib(self) -> float:
-        """In a container the driver may name processes by the host's ids. Then all that was in use counts."""
-        return (self.own or self.whole) / 2**30
+    def _used(self) -> list[int]:
+        return [pynvml.nvmlDeviceGetMemoryInfo(card).used for card in self.cards]
 
 
 def cached_kernels() -> set[Path]:

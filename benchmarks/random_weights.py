@@ -17,7 +17,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -31,13 +33,15 @@ from lockstep.launch.cli import main as lockstep
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.run.metrics import Metrics
 
+POLL_SECONDS = 0.05
 
-def write_prompts(path: Path, chat: ChatFormat) -> None:
+
+def write_prompts(path: Path, chat: ChatFormat, lengths: Sequence[int] = (PROMPT_TOKENS,) * 64) -> None:
     generator = random.Random(0)
     rows = []
-    for _ in range(64):
+    for length in lengths:
         text = ""
-        while (missing := PROMPT_TOKENS - len(chat.encode(chat.render(text)))) > 0:
+        while (missing := length - len(chat.encode(chat.render(text)))) > 0:
             text += "".join(generator.choices(string.ascii_lowercase + " ", k=missing))
         rows.append(json.dumps({"prompt": text}) + "\n")
     path.write_text("".join(rows))
@@ -45,9 +49,9 @@ def write_prompts(path: Path, chat: ChatFormat) -> None:
 
 @dataclass(frozen=True)
 class Memory:
-    gpu_gib: float  # that a run's processes held on one card, at most
+    gpu_gib: float  # that the run held on one card, at most
     host_gib: float  # the largest resident size of any one process
-    estimate: dict[str, float]  # by `lockstep check`
+    estimate: dict[str, Any]  # by `lockstep check`
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Run:
 
 
 def train(model: Path, work: Path, flags: Sequence[str], with_memory: bool = True) -> Run:
-    """Watching the memory asks the driver twice a second, which may slow the steps."""
+    """Watching the memory asks the driver every POLL_SECONDS, which may slow the steps."""
     data = work / "prompts.jsonl"
     out = Path(flags[flags.index("--out") + 1]) if "--out" in flags else work / "run"
     if out.exists():
@@ -75,17 +79,18 @@ def train(model: Path, work: Path, flags: Sequence[str], with_memory: bool = Tru
     started = time.monotonic()
     command = [sys.executable, "-m", "lockstep.launch.cli"]
     arguments = [*files, *settings.split(), *flags]
-    process = psutil.Popen([*command, "train", *arguments])
     gpu = PeakWatch()
+    process = psutil.Popen([*command, "train", *arguments])
     host = 0.0
     first_row = math.inf
-    while process.poll() is None:
+    for poll in takewhile(lambda _: process.poll() is None, count()):
         if with_memory:
+            gpu.read()
+        if with_memory and poll % 20 == 0:
             with suppress(psutil.NoSuchProcess):
                 family = process, *process.children(recursive=True)
-                gpu.read({p.pid for p in family})
                 host = max(host, *(p.memory_info().rss / 2**30 for p in family))
-        time.sleep(0.5)
+        time.sleep(POLL_SECONDS)
         if metrics.exists() and metrics.stat().st_size:
             first_row = min(first_row, time.monotonic() - started)
     steps = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []

@@ -35,6 +35,7 @@ from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.model.adapter import ALL_LINEAR, AdapterSpec
 from lockstep.rl.protocols import Request, SamplingParams
 from lockstep.rollout.actor import start_sampler
+from lockstep.rollout.sizing import SamplerSizing
 
 SHORT = 4
 TEMPERATURE = 0.01
@@ -47,12 +48,11 @@ class Sampler:
         self.new_tokens = new_tokens
         adapter = AdapterSpec.for_targets(model.names, [ALL_LINEAR], RANK, RANK)
         adapter = (adapter | AdapterSpec.for_mtp(model.names, RANK, RANK)).served(num_drafts > 0)
-        config = RolloutConfig(max_batch=max(counts), speculate=num_drafts, memory_fraction=0.85)
+        config = RolloutConfig(max_batch=max(counts), speculate=num_drafts)
         device = "cuda" if torch.cuda.is_available() else "cpu"
         context = PROMPT_TOKENS + new_tokens
-        self.sampler = cast(Any, start_sampler(ModelSpec(folder, adapter), config, context, TIMEOUT, device))
-        if self.sampler.max_batch < max(counts):
-            raise RuntimeError(f"The memory holds {self.sampler.max_batch} requests, not {max(counts)}.")
+        plan = SamplerSizing(model.geometry, config, context, group_size=8, is_multi_turn=False).largest()
+        self.sampler = cast(Any, start_sampler(ModelSpec(folder, adapter), config, plan, TIMEOUT, device))
         self.adapter = AdapterUpdate.of(0, FlatTensors.of(non_zero_adapter(adapter), torch.bfloat16))
         self.prompts = random_tokens(max(counts), PROMPT_TOKENS, model.geometry.vocab_size)
         for count in counts:

@@ -20,7 +20,7 @@ from lockstep.rl.interrupts import Terminated, force_exit_after_sigterm, interru
 USAGE = """usage: lockstep COMMAND [--help]
 
   verify [RECIPE] [flags]       does this checkpoint load as the model that it is?
-  check [RECIPE] [flags]        what a run would do, in seconds; also takes --json and --gpu-memory GIB
+  check [RECIPE] [flags]        what a run would do, in seconds; also takes --json
   train [RECIPE] [flags]        train a LoRA adapter by RL; with nothing given, the demo
   eval [RECIPE|RUN] [flags]     score --model, with or without --adapter, on --eval-data
   report RUN                    write the run's report.html as of now
@@ -45,7 +45,7 @@ def check(arguments: Sequence[str]) -> None:
     config = parse_settings(rest, "check")
     from lockstep.launch.commands.check import print_findings
 
-    print_findings(config, options.gpu_memory, as_json=options.json)
+    print_findings(config, as_json=options.json)
 
 
 def evaluate(arguments: Sequence[str]) -> None:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from lockstep.launch.cluster.connect import check_own_gpus
 from lockstep.launch.console import log_to_stdout
+from lockstep.launch.memory.planner import Workload
 from lockstep.launch.settings.resolve import settings_from
 from lockstep.launch.start import running_workers
 from lockstep.rl import policy
@@ -84,9 +85,10 @@ class Policy(policy.Policy):
         self._num_unseeded_calls = 0  # under the present version
 
         with ExitStack() as resources:
-            self._workers = resources.enter_context(running_workers(config, model, self._context))
+            self._workers = resources.enter_context(running_workers(config, model, Workload(self._context)))
             speculates = config.rollout.speculate > 0
-            super().__init__(model, self._workers.trainer, self._workers.sampler, config, speculates)
+            workers = self._workers
+            super().__init__(model, workers.trainer, workers.sampler, config, speculates, 0, workers.takes_turns)
             resources.callback(super().close)
             self.reset()
             self._resources = resources.pop_all()
@@ -135,7 +137,8 @@ class Policy(policy.Policy):
         self._require_open()
         saved = read_policy(Path(folder).expanduser(), self.model.checkpoint, self.model.adapter)
         assert self._workers.trainer is not None
-        self._workers.trainer.replace_if_lost()
+        with self.trainers_turn():
+            self._workers.trainer.replace_if_lost()
         with uninterrupted():
             self.load_state(saved.trainer, saved.position.step)
         self._num_unseeded_calls = 0

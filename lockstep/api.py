@@ -43,12 +43,12 @@ def evaluate(recipe: str | Path | None = None, /, **settings: Any) -> dict[str, 
     return run_evaluation(config, code)
 
 
-def check(recipe: str | Path | None = None, /, *, gpu_memory: float | None = None, **settings: Any) -> "Findings":
+def check(recipe: str | Path | None = None, /, **settings: Any) -> "Findings":
     """What `train` would do. Print the result, and look at its `problems`."""
     from lockstep.launch.commands.check import run_check
 
     config, code = _prepare("check", recipe, settings)
-    return run_check(config, code, gpu_memory)
+    return run_check(config, code)
 
 
 def verify(recipe: str | Path | None = None, /, **settings: Any) -> "Verdict":

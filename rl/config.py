@@ -73,9 +73,9 @@ class TrainerConfig:
     resource: str | None = None
     """A Ray resource that its machines must have, such as accelerator_type:H100."""
     tokens_per_batch: Count = 10240
-    """The token budget of one packed micro-batch. A longer sample gets a micro-batch of its own."""
+    """The most tokens in a packed micro-batch, lowered if memory is short. A longer sample gets one of its own."""
     recompute: bool | None = None
-    """Compute layers again in the backward pass: by default as few as a GPU's free memory allows, and all on a CPU."""
+    """Compute layers again in the backward pass: by default as few as a GPU's memory allows, and all on a CPU."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm; 0 does not clip."""
     weight_decay: NonNegative = 0.0
@@ -99,15 +99,15 @@ class RolloutConfig:
     stall_timeout: Positive = 600.0
     """The seconds that a replica with work may go without drawing anything before it is replaced."""
     max_batch: Count = 64
-    """The most requests that a replica decodes together. Lowered if their recurrent states do not fit in memory."""
+    """The most requests that a replica decodes together. Lowered if memory is short."""
     speculate: Annotated[StrictInt, Interval(ge=0, le=MAX_DRAFTS)] = 0
     """The tokens that the MTP head drafts for each pass of the model. It changes the time and no sample."""
     prefill_chunk: Count = 8192
-    """The most prompt tokens in one forward pass."""
+    """The most prompt tokens in one forward pass. Lowered if memory is short."""
     cache_tokens: Count | None = None
     """The size of the key-value cache. By default a full batch at full length, as far as memory allows."""
     memory_fraction: Fraction | None = None
-    """The fraction of the device's memory for the sampler: by default 0.55 of a shared GPU and 0.85 of its own."""
+    """The largest fraction of the run's memory on a device that the sampler may take, its weights included."""
     attention_backend: Literal["auto", "triton", "flashinfer"] = "auto"
     """Attention is always Lockstep's own; a request for flashinfer is switched, with the reason in the log."""
 
@@ -284,6 +284,8 @@ class ClusterConfig:
     """auto is cuda if the Ray cluster has a GPU."""
     placement: Literal["auto", "shared", "separate"] = "auto"
     """Whether the trainer and the sampler use the same GPUs. auto separates them if enough are free."""
+    gpu_memory: Positive | None = None
+    """The most GiB that the run may take of each GPU, or with --device cpu of the host. By default what is free."""
     split: Count | None = None
     """The parts in each tensor-parallel sum. They decide the bits; by default the run's, or the fewest possible."""
     max_restarts: Whole = 3
@@ -333,6 +335,7 @@ OPERATIONAL = (
     "reward_workers",
     "reward_max_failures",
     "device",
+    "gpu_memory",
     "weights",
     "split",
     "placement",

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ from lockstep.rl.errors import RunError, UserError, WorkerLost
 from lockstep.rl.event_loop import BackgroundLoop
 from lockstep.rl.exactness import Check, compare_logprobs
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
-from lockstep.rl.protocols import OptimStats, PassOptions, Sampler, Trainer, TrainerState
+from lockstep.rl.protocols import OptimStats, PassOptions, Sampler, SamplerUsage, Trainer, TrainerState
 from lockstep.rl.sync.service import AdapterLoader, gather_adapter
 from lockstep.rl.task.model import PolicyModel
 
@@ -45,6 +46,7 @@ class Policy:
     """The verbs of training, over engines that are running. It knows of no data set and no reward.
 
     `weight_version` counts the syncs. The sampler can still draw under the `max_staleness` versions before it.
+    If the engines take turns with their memory, a pass waits for the requests that are running, and new ones for it.
     A policy without a trainer can only sample. Call `reset` or `load_state` first.
     """
 
@@ -56,6 +58,7 @@ class Policy:
         config: SamplingConfig,
         speculates: bool = False,
         max_staleness: int = 0,
+        takes_turns: bool = False,
     ) -> None:
         self.model = model
         self.weight_version = 0
@@ -67,6 +70,7 @@ class Policy:
         self._names = model.checkpoint.names
         self._served = model.adapter.served(speculates)
         self._max_staleness = max_staleness
+        self._takes_turns = takes_turns
         self._is_open = True
         self._versions: dict[int, AdapterUpdate] = {}
         self._status = _TrainerStatus()
@@ -83,11 +87,13 @@ class Policy:
         With `reference` they are those of the policy as it started, before any step.
         """
         self._check_data(data)
-        if reference:
-            self._load_reference()
-            scored = self._trainer.reference_logprobs(data, self._temperature(temperature))
-        else:
-            scored = self._trainer.logprobs(data, self._temperature(temperature))
+        temperature = self._temperature(temperature)
+        with self.trainers_turn():
+            if reference:
+                self._load_reference()
+                scored = self._trainer.reference_logprobs(data, temperature)
+            else:
+                scored = self._trainer.logprobs(data, temperature)
         return [_unmasked(datum, values) for datum, values in zip(data, scored, strict=True)]
 
     def forward_backward(
@@ -127,7 +133,8 @@ class Policy:
             trains_mtp=trains_mtp,
         )
 
-        output = self._trainer.forward_backward(data, loss, options)
+        with self.trainers_turn():
+            output = self._trainer.forward_backward(data, loss, options)
         comparison = compare_logprobs(data, {index: output.logprobs[index] for index in checked}) if checked else None
         if comparison and comparison.failure:
             self._status.failed_check = comparison
@@ -137,7 +144,8 @@ class Policy:
     def check_stale(self, data: Sequence[Datum], weight_version: int, only: Sequence[int]) -> Check:
         """Check the `sampled_logprobs` of some data under the earlier adapter that drew them. A difference raises."""
         adapter = FlatTensors.joined(self._versions[weight_version].buckets).renamed(self._names.to_megatron)
-        scored = self._trainer.logprobs([data[index] for index in only], self._config.temperature, adapter)
+        with self.trainers_turn():
+            scored = self._trainer.logprobs([data[index] for index in only], self._config.temperature, adapter)
         comparison = compare_logprobs(data, dict(zip(only, scored, strict=True)))
         comparison.raise_if_failed()
         return comparison
@@ -194,6 +202,22 @@ class Policy:
             self._trainer.end_transaction(roll_back=False)
         self._status.is_consistent = True
 
+    @contextmanager
+    def trainers_turn(self) -> Iterator[None]:
+        """Lend the trainer the memory of the sampler's caches, if they take turns. Only passes and starts need it."""
+        self._require_open()
+        if not self._takes_turns:
+            yield
+            return
+        has_released = Future[None]()
+        standing_by = self.background.submit(self._loader.stand_by(has_released))
+        try:
+            ended, _ = wait([has_released, standing_by], return_when=FIRST_COMPLETED)
+            ended.pop().result()
+            yield
+        finally:
+            standing_by.cancel()
+
     def export_state(self) -> TrainerState:
         """Return all that a resume needs, by serving names."""
         if not self._status.is_consistent:
@@ -228,9 +252,9 @@ class Policy:
         """The earliest version that the sampler can still draw under."""
         return min(self._versions)
 
-    def peak_memory(self) -> tuple[int, int]:
-        """Return the most bytes that the trainer and the sampler have each held on a device."""
-        return self._trainer.peak_memory(), self._sampler.peak_memory()
+    def usage(self) -> tuple[int, SamplerUsage]:
+        """Return the most bytes that the trainer has held on a device, and what the sampler has used."""
+        return self._trainer.peak_memory(), self._sampler.usage()
 
     def close(self) -> None:
         """Cancel all sampling."""

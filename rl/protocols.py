@@ -39,6 +39,12 @@ class Completion:
     num_verifications: int = 0  # the passes that checked drafts. A prefill, also after a retraction, draws one token.
 
 
+@dataclass(frozen=True)
+class SamplerUsage:
+    peak_bytes: int = 0  # the most that it has held on a device
+    peak_batch: int = 0  # the most requests that a replica decoded together under the adapter before
+
+
 class Sampler(Protocol):
     """The engine that draws tokens. Its tensors go by serving names."""
 
@@ -48,8 +54,11 @@ class Sampler(Protocol):
     async def load_adapter(self, adapter: AdapterUpdate) -> None:
         """Drop the cached prefixes, copy the adapter in and read it back: all or nothing. No request may be running."""
 
-    def peak_memory(self) -> int:
-        """Return the most bytes that it held on a device, up to the last `load_adapter`."""
+    async def release_memory(self) -> None:
+        """Drop the caches and give their memory back, until the next request. No request may be running."""
+
+    def usage(self) -> SamplerUsage:
+        """Return what it had used by the last `load_adapter`."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ import torch
 from lockstep.rl.config import RolloutConfig
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.memory import freeze_garbage_collector
+from lockstep.rl.memory.plans import SamplerPlan
+from lockstep.rl.memory.units import BF16_BYTES
+from lockstep.rl.memory.usage import freeze_garbage_collector
 from lockstep.rollout.patches.scheduler_processes import SpareProcesses
 from lockstep.rollout.server import SamplerServer
 
@@ -31,6 +33,7 @@ ENVIRONMENT = {
     "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the trainer may be on only some of a replica's GPUs
     # SGLang reports at multiples of this length. It is prime, so speculative steps cannot always skip it.
     "SGLANG_FORCE_STREAM_INTERVAL": "47",
+    "SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP": "0",  # no state may be evicted between a match and its pass
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
     "SGLANG_USE_CPU_ENGINE": "0",  # 1 asks for a build with Intel's kernels
     "TQDM_DISABLE": "1",
@@ -39,12 +42,16 @@ ENVIRONMENT = {
 }
 
 
-def start_server(spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: str) -> SamplerServer:
+def start_server(
+    spec: ModelSpec, config: RolloutConfig, plan: SamplerPlan, timeout: float, device: str
+) -> SamplerServer:
     _end_on_sigquit()
-    return SamplerServer(start_sampler(spec, config, context, timeout, device))
+    return SamplerServer(start_sampler(spec, config, plan, timeout, device))
 
 
-def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout: float, device: str) -> "SglangSampler":
+def start_sampler(
+    spec: ModelSpec, config: RolloutConfig, plan: SamplerPlan, timeout: float, device: str
+) -> "SglangSampler":
     os.environ.update(ENVIRONMENT)
     if device == "cpu":
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin on the cores that ours need
@@ -52,11 +59,11 @@ def start_sampler(spec: ModelSpec, config: RolloutConfig, context: int, timeout:
     warnings.filterwarnings("ignore", category=UserWarning)
     for name in ("sglang", "fla", "torch.utils.cpp_extension", "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    schedulers = SpareProcesses(config.tp, 2 * spec.adapter.num_parameters)
+    schedulers = SpareProcesses(config.tp, BF16_BYTES * spec.adapter.num_parameters)
     try:
         from lockstep.rollout.engine import SglangSampler
 
-        sampler = SglangSampler(spec, config, context, timeout, torch.device(device), schedulers)
+        sampler = SglangSampler(spec, config, plan, timeout, torch.device(device), schedulers)
     except BaseException as error:
         was_killed = schedulers.any_was_killed()
         schedulers.kill()  # or this process would wait for them at exit

@@ -8,13 +8,20 @@ from torch import Tensor
 from lockstep.rl.kernels.backend import for_device
 
 FIXED_POINT = 2.0**40
+ROWS_PER_SORT = 16  # sorting a row takes over ten times the memory of its logits
 
 
 def narrow(logits: Tensor, temperatures: Tensor, top_ks: Tensor, top_ps: Tensor) -> Tensor:
-    """Return the logits with all but each row's top-k, and then top-p, set to -inf. Ties go to the lower id.
+    """Return the logits with all but each row's top-k, and then top-p, set to -inf. Ties go to the lower id."""
+    narrowed = torch.empty_like(logits)
+    for start in range(0, len(logits), ROWS_PER_SORT):
+        rows = slice(start, start + ROWS_PER_SORT)
+        narrowed[rows] = _narrow_rows(logits[rows], temperatures[rows], top_ks[rows], top_ps[rows])
+    return narrowed
 
-    The running sum is over integers, so that its order cannot matter.
-    """
+
+def _narrow_rows(logits: Tensor, temperatures: Tensor, top_ks: Tensor, top_ps: Tensor) -> Tensor:
+    """The running sum is over integers, so that its order cannot matter."""
     ranked, order = logits.sort(dim=1, descending=True, stable=True)
     kept = torch.arange(logits.shape[1], device=logits.device) < top_ks[:, None]
     relative_probabilities = ((ranked - ranked[:, :1]) / temperatures[:, None]).exp()

@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import time
+import uuid
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,23 +13,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput, ResumeMemoryOccupationReqInput
 
 from lockstep.rl.config import RolloutConfig
 from lockstep.rl.errors import RunError, SyncError, WorkerLost
 from lockstep.rl.flat_tensors import AdapterUpdate
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.weights import ModelSpec, weight_bytes
-from lockstep.rl.memory import total_memory
+from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.memory.plans import OutOfMemory, SamplerPlan
 from lockstep.rl.model.sharding import rank_geometry
-from lockstep.rl.protocols import Completion, Request
+from lockstep.rl.protocols import Completion, Request, SamplerUsage
 from lockstep.rollout import server_args
 from lockstep.rollout.patches.hooks import HookedEngine
+from lockstep.rollout.patches.prefix_cache import SHARED_PROMPT
 from lockstep.rollout.patches.scheduler_processes import SpareProcesses
+from lockstep.rollout.sizing import ADMITTED_BATCHES, SamplerSizing
 
 SYNC_TIMEOUT = 120.0
 MIN_SHARED_PROMPT = 16  # tokens; below this, one more request costs more than it saves
-# SGLang is given a full batch and another to follow it. A prompt prefilled long before its turn would be evicted.
-ADMITTED_BATCHES = 2
+POLL_SECONDS = 0.5
 
 
 @dataclass
@@ -47,49 +50,49 @@ class SglangSampler:
         self,
         spec: ModelSpec,
         config: RolloutConfig,
-        context: int,
+        plan: SamplerPlan,
         timeout: float,
         device: torch.device,
         schedulers: SpareProcesses,
     ) -> None:
-        """`context` is the length of the longest prompt and response together."""
         checkpoint = Checkpoint(spec.folder)
         geometry = checkpoint.geometry
         speculates = config.speculate > 0
         if speculates:
             checkpoint.require_mtp("--rollout.speculate")
-        assert config.memory_fraction is not None
         assert speculates or not spec.adapter.mtp.modules
-        device_bytes = total_memory(device)
-        budget = int(config.memory_fraction * device_bytes)
-        weights = weight_bytes(checkpoint, spec.storage, device_bytes, config.tp, config.tp, with_mtp=speculates)
-        sizes = server_args.size_caches(rank_geometry(geometry, config.tp, 1), config, context, budget, weights)
+        self.plan = plan
+        self._sizing = SamplerSizing(rank_geometry(geometry, config.tp, 1), config, plan.context)
+        self._mailbox = schedulers.mailbox
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
         self.scratch = tempfile.TemporaryDirectory(prefix="lockstep-")
-        Path(self.scratch.name, "config.json").write_text(json.dumps(server_args.cache_config(geometry, context)))
+        cache_config = server_args.cache_config(geometry, plan.context)
+        Path(self.scratch.name, "config.json").write_text(json.dumps(cache_config))
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self.scratch.name}/store"  # TCP would listen
-        arguments = server_args.engine_arguments(geometry, config, sizes, capability, timeout)
-        self.engine = HookedEngine(spec, schedulers, model_path=self.scratch.name, **arguments)
-        cached_tokens = self.engine.report["max_total_num_tokens"]
-        if cached_tokens < server_args.slots_of_a_request(config, context):
-            raise RunError(f"The free memory holds only {cached_tokens} cached tokens; one sample may need {context}.")
+        arguments = server_args.engine_arguments(geometry, config, plan, capability, timeout)
+        try:
+            self.engine = HookedEngine(spec, plan, schedulers, model_path=self.scratch.name, **arguments)
+        except Exception:
+            self._check_memory()
+            raise
+        assert self.engine.report["max_total_num_tokens"] == plan.num_tokens
 
         self.loop: asyncio.AbstractEventLoop = self.engine.loop
-        self.max_batch = sizes.max_batch
         self.adapter = spec.adapter
-        self.context = context
         self.stall_timeout = config.stall_timeout
         self.weight_version = -1
-        self._peak_bytes = 0
+        self._usage = SamplerUsage()
+        self._has_caches = not plan.takes_turns
+        self._acquiring: asyncio.Task[None] | None = None
         self._busy_since = 0.0
-        self._admission = asyncio.Semaphore(ADMITTED_BATCHES * sizes.max_batch)
+        self._admission = asyncio.Semaphore(ADMITTED_BATCHES * plan.max_batch)
         self._prompts: dict[bytes, _SharedPrompt] = {}  # of the requests that have not ended
 
     async def sample(self, request: Request) -> Completion:
         """Draw one completion. It is admitted as soon as any other request ends, whatever their groups."""
         assert self.weight_version >= 0, "no adapter has been loaded"
-        assert 0 < len(request.prompt_tokens) <= self.context - request.params.max_new_tokens
+        assert 0 < len(request.prompt_tokens) <= self.plan.context - request.params.max_new_tokens
         if not self._prompts:
             self._busy_since = time.time()
         key = request.prompt_tokens.tobytes()
@@ -97,6 +100,7 @@ class SglangSampler:
         shared.num_requests += 1
         try:
             await asyncio.sleep(0)  # the requests that arrived with this one count themselves too
+            await self._acquire_caches()
             async with self._admission:
                 await self._prefill_once(request.prompt_tokens, shared)
                 return await self._generate(request)
@@ -113,24 +117,34 @@ class SglangSampler:
         refusal = f"The sampler refused adapter version {adapter.version} and kept the old one"
         if problem := self.adapter.mismatch(adapter.shapes):
             raise SyncError(f"{refusal}: {problem}.")
-        flushed = await _in_time(manager.flush_cache(SYNC_TIMEOUT / 2), "dropping cached prefixes")
-        if not flushed.success:
-            raise SyncError(f"The sampler could not drop its cached prefixes: {flushed.message}")
+        await self._drop_prefixes()
         request = self.engine.post_adapter(adapter)
-        is_loaded, message = await _in_time(manager.update_weights_from_tensor(request), "loading the adapter")
+        is_loaded, message = await self._in_time(manager.update_weights_from_tensor(request), "loading the adapter")
         if not is_loaded:
             raise SyncError(f"{refusal}: {message}.")
         self.weight_version = adapter.version
-        self._peak_bytes = int(message)
+        self._usage = SamplerUsage(int(message), self._mailbox.peak_batch.value)
+        self._mailbox.peak_batch.value = 0
+
+    async def release_memory(self) -> None:
+        assert not self._prompts, "a request is running"
+        if self._acquiring:
+            await asyncio.shield(self._acquiring)
+        if self._has_caches:
+            await self._drop_prefixes()
+            releasing = self.engine.tokenizer_manager.release_memory_occupation(ReleaseMemoryOccupationReqInput())
+            await self._in_time(releasing, "releasing its caches")
+            self._has_caches = False
 
     def check_progress(self) -> None:
         """Raise if the engine has stalled. A working one reports every few dozen tokens of each response."""
+        self._check_memory()
         last_sign_of_life = max(self._busy_since, self.engine.tokenizer_manager.last_receive_tstamp)
         if self._prompts and time.time() - last_sign_of_life > self.stall_timeout:
             raise WorkerLost(f"SGLang has drawn nothing for {self.stall_timeout:g} s, the --rollout.stall-timeout.")
 
-    def peak_memory(self) -> int:
-        return self._peak_bytes
+    def usage(self) -> SamplerUsage:
+        return self._usage
 
     def features(self) -> dict[str, bool]:
         """Return which of SGLang's optimizations are running."""
@@ -140,11 +154,59 @@ class SglangSampler:
         self.engine.shutdown()
         self.scratch.cleanup()
 
+    async def _acquire_caches(self) -> None:
+        """Take the caches' memory back. All requests wait for one task, which outlasts any that are cancelled."""
+
+        async def acquire() -> None:
+            acquiring = self.engine.tokenizer_manager.resume_memory_occupation(ResumeMemoryOccupationReqInput())
+            await self._in_time(acquiring, "taking its caches back")
+            self._has_caches = True
+            self._acquiring = None
+
+        if not self._has_caches:
+            self._acquiring = self._acquiring or asyncio.create_task(acquire())
+            await asyncio.shield(self._acquiring)
+
+    async def _drop_prefixes(self) -> None:
+        """This also waits for the scheduler to drop the requests that were cancelled."""
+        flushing = self.engine.tokenizer_manager.flush_cache(SYNC_TIMEOUT / 2)
+        flushed = await self._in_time(flushing, "dropping cached prefixes")
+        if not flushed.success:
+            raise SyncError(f"The sampler could not drop its cached prefixes: {flushed.message}")
+
+    async def _in_time[T](self, pending: Awaitable[T], activity: str) -> T:
+        task = asyncio.ensure_future(pending)
+        deadline = time.monotonic() + SYNC_TIMEOUT
+        try:
+            while not task.done():
+                self._check_memory()
+                if time.monotonic() > deadline:
+                    raise WorkerLost(f"SGLang did not finish {activity} in {SYNC_TIMEOUT:g} s.")
+                await asyncio.wait([task], timeout=POLL_SECONDS)
+            return task.result()
+        finally:
+            task.cancel()
+
+    def _check_memory(self) -> None:
+        """Raise if a scheduler has run out of memory."""
+        if not self._mailbox.out_of_memory.value:
+            return
+        smaller = self._sizing.shrunk(self.plan)
+        if smaller is None:
+            raise RunError(
+                "The sampler ran out of memory with one request at a time. "
+                "See whether another program has taken some of the GPU, or lower --max-new-tokens."
+            )
+        message = f"The sampler ran out of memory with {self.plan.max_batch} requests, and goes on with smaller caches."
+        raise OutOfMemory(message, smaller)
+
     async def _prefill_once(self, prompt: np.ndarray, shared: _SharedPrompt) -> None:
         """Put a prompt that several requests have in the prefix cache. Arriving together, each would prefill it."""
         if shared.prefill is None and shared.num_requests > 1 and len(prompt) >= MIN_SHARED_PROMPT:
             prefix = prompt[:-1].tolist()  # each request needs the last token for its logits
-            generating = self.engine.async_generate(input_ids=prefix, sampling_params={"max_new_tokens": 1})
+            generating = self.engine.async_generate(
+                input_ids=prefix, sampling_params={"max_new_tokens": 1}, rid=SHARED_PROMPT + uuid.uuid4().hex
+            )
             shared.prefill = asyncio.create_task(generating)
         if shared.prefill:
             await asyncio.shield(shared.prefill)
@@ -176,10 +238,3 @@ class SglangSampler:
             num_retractions=info["num_retractions"],
             num_verifications=info.get("spec_verify_ct", 0),
         )
-
-
-async def _in_time[T](pending: Awaitable[T], activity: str) -> T:
-    try:
-        return await asyncio.wait_for(pending, SYNC_TIMEOUT)
-    except TimeoutError:
-        raise WorkerLost(f"SGLang did not finish {activity} in {SYNC_TIMEOUT:g} s.") from None

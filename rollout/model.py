@@ -14,13 +14,15 @@ from lockstep.rl.kernels import ops
 from lockstep.rl.model.decoder import Decoder, MtpHead
 from lockstep.rl.model.projection import projections
 from lockstep.rollout.adapter import ServedAdapter
+from lockstep.rollout.caches import CacheMemory
 from lockstep.rollout.collectives import SglangRanks
 from lockstep.rollout.speculation.step import Speculator
 
 
 class ServedModel(torch.nn.Module):
-    def __init__(self, spec: ModelSpec, device: torch.device, speculates: bool) -> None:
+    def __init__(self, spec: ModelSpec, device: torch.device, speculates: bool, caches: CacheMemory) -> None:
         super().__init__()
+        self.caches = caches
         self.ranks = SglangRanks.current()
         weights = Weights(spec, device, self.ranks)
         self.geometry = weights.local_geometry
@@ -31,7 +33,7 @@ class ServedModel(torch.nn.Module):
         if self.ranks.tp_size > 1:
             self.decoder.head = _vocabulary_shard(self.decoder.head, self.ranks)
         self.adapter = ServedAdapter(projections(self), device)
-        torch.cuda.empty_cache()  # frees what unpacking needed, which the trainer may want
+        self.shared_bytes = weights.shared_bytes
 
     @torch.no_grad()
     def forward(self, input_ids: Tensor, positions: Tensor, batch: ForwardBatch, **_: Any) -> LogitsProcessorOutput:
@@ -54,9 +56,9 @@ class ServedModel(torch.nn.Module):
 
 
 def _vocabulary_shard(head: Tensor, ranks: SglangRanks) -> Tensor:
-    """Copy this rank's rows of the head, padded with zeros so that all ranks have as many."""
+    """Take this rank's rows of the head, padded with zeros so that all ranks have as many."""
     vocab_size, hidden_size = head.shape
     num_rows = math.ceil(vocab_size / ranks.tp_size)
     first_row = ranks.tp_rank * num_rows
     rows = head[first_row : first_row + num_rows]
-    return torch.cat([rows, head.new_zeros(num_rows - len(rows), hidden_size)])
+    return rows if len(rows) == num_rows else torch.cat([rows, head.new_zeros(num_rows - len(rows), hidden_size)])

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from lockstep.rl.flat_tensors import AdapterUpdate
-from lockstep.rl.protocols import Completion, Request
+from lockstep.rl.protocols import Completion, Request, SamplerUsage
 
 if TYPE_CHECKING:
     from lockstep.rollout.engine import SglangSampler
@@ -42,11 +42,16 @@ class SamplerServer:
         """Make `exchange` return, because the caller has more to send."""
         self._has_news.set()
 
-    async def load_adapter(self, adapter: AdapterUpdate) -> int:
-        """Drop all requests and load the adapter. Return the peak memory so far, in bytes."""
+    async def load_adapter(self, adapter: AdapterUpdate) -> SamplerUsage:
+        """Drop all requests and load the adapter."""
         await self._cancel(list(self._running))
         await self.sampler.load_adapter(adapter)
-        return self.sampler.peak_memory()
+        return self.sampler.usage()
+
+    async def release_memory(self) -> None:
+        """Drop all requests and give the caches' memory back."""
+        await self._cancel(list(self._running))
+        await self.sampler.release_memory()
 
     async def features(self) -> dict[str, bool]:
         return self.sampler.features()

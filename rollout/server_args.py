@@ -1,26 +1,18 @@
 """What SGLang is told: the model's cache geometry, the sizes of the caches, and which of its features are on."""
 
 import logging
-from dataclasses import dataclass
 from typing import Any
 
 from lockstep.rl.config import RolloutConfig
-from lockstep.rl.errors import UserError
+from lockstep.rl.memory.plans import SamplerPlan
 from lockstep.rl.model.geometry import Geometry
+from lockstep.rollout.sizing import CONTEXT_MARGIN
 
 log = logging.getLogger(__name__)
 
-STATES_PER_REQUEST = 5  # SGLang's rule: its own, two snapshots in turn, and two held by the prefix cache
-CONTEXT_MARGIN = 8  # SGLang shortens requests that come within a few tokens of its limits
-WORKING_BYTES = 2 << 30  # activations, logits and CUDA graphs
-# Where the prefix cache may keep a recurrent state. Our kernels can stop anywhere, not just every 64 tokens, but SGLang
-# marks a branching point by adding 1 to its length, which only a coarser grid than 1 rounds away again.
-SNAPSHOT_GRID = 2
 SPECULATION = "LOCKSTEP_MTP"
+PREFIX_CACHE = "lockstep"
 BLACKWELL = 10  # the major compute capability
-BF16_BYTES = 2
-FP32_BYTES = 4
-GIB = 1 << 30
 
 
 def cache_config(geometry: Geometry, context: int) -> dict[str, Any]:
@@ -48,7 +40,6 @@ def cache_config(geometry: Geometry, context: int) -> dict[str, Any]:
     return config | {
         "model_type": "qwen3_next",
         "architectures": ["Qwen3NextForCausalLM"],
-        "mamba_chunk_size": SNAPSHOT_GRID,
         "full_attention_interval": geometry.attention_interval,
         "linear_num_key_heads": geometry.delta.num_key_heads,
         "linear_num_value_heads": geometry.delta.num_value_heads,
@@ -58,77 +49,10 @@ def cache_config(geometry: Geometry, context: int) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True)
-class CacheSizes:
-    """How many requests and tokens one rank's caches hold, and the bytes that they take."""
-
-    max_batch: int
-    num_tokens: int
-    num_bytes: int
-
-
-def slots_of_a_request(config: RolloutConfig, context: int) -> int:
-    """The most key-value slots that one request can need."""
-    # For a speculative step SGLang reserves two steps' slots, since the last may not have finished.
-    draft_slots = 2 * (config.speculate + 1) if config.speculate else 0
-    return context + CONTEXT_MARGIN + draft_slots
-
-
 def graph_sizes(max_batch: int) -> list[int]:
     """The batch sizes for which a CUDA graph is recorded."""
     sizes = [1, 2, 4, 8, *range(16, max_batch, 16)]
     return [size for size in sizes if size < max_batch] + [max_batch]
-
-
-def size_caches(geometry: Geometry, config: RolloutConfig, context: int, budget: int, weight_bytes: int) -> CacheSizes:
-    """Fit one rank's caches in `budget` bytes. SGLang would go by what is free while the trainer is still loading."""
-    token_bytes = _bytes_per_token(geometry, config.speculate)
-    request_bytes = _bytes_per_request(geometry, config.speculate)
-    max_slots = slots_of_a_request(config, context)
-    if config.cache_tokens is not None and config.cache_tokens < max_slots:
-        raise UserError(
-            f"--rollout.cache-tokens must be at least {max_slots}, to hold the longest prompt and response."
-        )
-
-    fixed_bytes = weight_bytes + min(WORKING_BYTES, budget // 8)
-    min_tokens = config.cache_tokens or max_slots
-    min_bytes = fixed_bytes + request_bytes + min_tokens * token_bytes  # with one request
-    if budget < min_bytes:
-        raise UserError(
-            f"The sampler needs at least {min_bytes / GIB:.1f} GiB and may use {budget / GIB:.1f}. Raise "
-            "--rollout.memory-fraction, lower --max-new-tokens or --max-prompt-tokens, or use an int4 checkpoint."
-        )
-
-    # Few requests reach full length, and SGLang retracts some if too many do, so plan for a quarter of it.
-    typical_request_bytes = request_bytes + max_slots * token_bytes // 4
-    max_batch = min(config.max_batch, 1 + (budget - min_bytes) // typical_request_bytes)
-    if max_batch < config.max_batch:
-        log.warning("The sampler's memory holds %d requests at a time, not %d.", max_batch, config.max_batch)
-    num_tokens_that_fit = (budget - fixed_bytes - max_batch * request_bytes) // token_bytes
-    num_tokens = config.cache_tokens or min(max_batch * max_slots, num_tokens_that_fit)
-    return CacheSizes(max_batch, num_tokens, num_bytes=max_batch * request_bytes + num_tokens * token_bytes)
-
-
-def _bytes_per_token(geometry: Geometry, num_drafts: int) -> int:
-    key_value_bytes = 2 * geometry.heads.num_groups * geometry.heads.dim * BF16_BYTES
-    total = geometry.num_attention_layers * key_value_bytes
-    if num_drafts:  # the MTP head's key and value, and the hidden state that it starts from
-        total += key_value_bytes + geometry.hidden_size * BF16_BYTES
-    return total
-
-
-def _bytes_per_request(geometry: Geometry, num_drafts: int) -> int:
-    """The bytes that a running request takes whatever its length."""
-    draft_logits_bytes = num_drafts * 6 * geometry.vocab_size
-    delta = geometry.delta
-    if delta is None:
-        return draft_logits_bytes
-    recurrent_bytes = delta.value_width * delta.key_dim * FP32_BYTES
-    convolution_bytes = delta.conv_channels * (delta.conv_width - 1) * BF16_BYTES
-    replay_bytes = num_drafts * 4 * delta.conv_channels  # what advances the states once the drafts are verified
-    layer_bytes = STATES_PER_REQUEST * (recurrent_bytes + convolution_bytes) + replay_bytes
-    num_delta_layers = geometry.num_layers - geometry.num_attention_layers
-    return draft_logits_bytes + num_delta_layers * layer_bytes
 
 
 def attention_backend(requested: str, capability: tuple[int, int] | None, hybrid: bool) -> str:
@@ -146,7 +70,7 @@ def attention_backend(requested: str, capability: tuple[int, int] | None, hybrid
 
 
 def engine_arguments(
-    geometry: Geometry, config: RolloutConfig, sizes: CacheSizes, capability: tuple[int, int] | None, timeout: float
+    geometry: Geometry, config: RolloutConfig, plan: SamplerPlan, capability: tuple[int, int] | None, timeout: float
 ) -> dict[str, Any]:
     """The keyword arguments of SGLang's `Engine`, other than the model's path."""
     arguments = {
@@ -160,11 +84,11 @@ def engine_arguments(
         "attention_backend": attention_backend(config.attention_backend, capability, geometry.family.hybrid),
         "enable_deterministic_inference": True,  # without it, requests' seeds are silently dropped
         "page_size": 1,
-        "max_running_requests": sizes.max_batch,
-        "max_total_tokens": sizes.num_tokens,
+        "max_running_requests": plan.max_batch,
+        "max_total_tokens": plan.num_tokens,
         "mem_fraction_static": 0.99,
-        "chunked_prefill_size": config.prefill_chunk,
-        "cuda_graph_bs_decode": graph_sizes(sizes.max_batch),
+        "chunked_prefill_size": plan.prefill_chunk,
+        "cuda_graph_bs_decode": graph_sizes(plan.max_batch),
         "disable_prefill_cuda_graph": True,
         "disable_flashinfer_autotune": True,
         "sleep_on_idle": True,
@@ -182,7 +106,8 @@ def engine_arguments(
     if geometry.delta is None:
         return arguments
     return arguments | {
-        "max_mamba_cache_size": STATES_PER_REQUEST * sizes.max_batch,
-        "mamba_radix_cache_strategy": "extra_buffer",
+        "max_mamba_cache_size": plan.max_batch,
+        "mamba_radix_cache_strategy": "no_buffer",
+        "radix_cache_backend": PREFIX_CACHE,
         "mamba_ssm_dtype": "float32",
     }

@@ -14,7 +14,7 @@ import torch
 from lockstep.rl.datum import DatumTensors
 from lockstep.rl.errors import RunError
 from lockstep.rl.flat_tensors import FlatTensors, split_flat
-from lockstep.rl.protocols import Completion, OptimStats, PassOutput, TrainerState
+from lockstep.rl.protocols import Completion, OptimStats, PassOutput, SamplerUsage, TrainerState
 
 NUM_CONTEXTS = 7  # the model sees the sum of the tokens so far, modulo this
 BETAS = (0.9, 0.98)
@@ -57,8 +57,11 @@ class FakeSampler:
         self.adapter = end_to_end(FlatTensors.joined(adapter.buckets), self.names)
         self.weight_version = adapter.version
 
-    def peak_memory(self):
-        return 0
+    async def release_memory(self):
+        assert not self.num_running
+
+    def usage(self):
+        return SamplerUsage()
 
     def _draw(self, request):
         params = request.params
@@ -165,12 +168,14 @@ class FakeTrainer:
         return scored
 
 
-def as_workers(trainer, sampler):
+def as_workers(trainer, sampler, takes_turns=False):
     """Return what `launch.start.running_workers` yields."""
-    return SimpleNamespace(trainer=trainer, sampler=sampler, reservation=SimpleNamespace(num_lost=0))
+    return SimpleNamespace(
+        trainer=trainer, sampler=sampler, takes_turns=takes_turns, reservation=SimpleNamespace(num_lost=0)
+    )
 
 
 @contextmanager
-def fake_workers(config, model, context):
+def fake_workers(config, model, workload):
     """Stands in for `launch.start.running_workers`."""
     yield as_workers(FakeTrainer(model), FakeSampler(model))

@@ -7,6 +7,7 @@ import asyncio
 import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -19,9 +20,11 @@ from lockstep.launch.cluster.sampler_pool import SamplerPool
 from lockstep.rl.config import MtpConfig, TrainerConfig
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.memory.plans import TrainerPlan
 from lockstep.rl.protocols import TrainerState
 from lockstep.rollout import server as server_module
 from lockstep.rollout.actor import start_server
+from lockstep.rollout.sizing import SamplerSizing
 from lockstep.trainer.actor import start_trainer
 from lockstep.trainer.rendezvous import open_rendezvous
 
@@ -113,8 +116,10 @@ class Hosts:
         return calls[0].result()
 
 
-def make_trainer(host, spec, device, adapter, mtp=None, **config):
-    trainer = host.create(start_trainer, spec, TrainerConfig(**config), mtp or MtpConfig(), device.type)
+def make_trainer(host, spec, device, adapter, mtp=None, takes_turns=False, **config):
+    config = TrainerConfig(**config)
+    plan = TrainerPlan(config.tokens_per_batch, takes_turns=takes_turns)
+    trainer = host.create(start_trainer, spec, config, mtp or MtpConfig(), plan, device.type)
     set_adapter(trainer, spec, adapter)
     return trainer
 
@@ -125,14 +130,15 @@ def set_adapter(trainer, spec, adapter):
     )
 
 
-def make_server(host, spec, device, config, context):
+def make_server(host, spec, device, config, context, **changes):
     """Start a `SamplerServer`. It outlives the samplers and policies that use it, one after another."""
-    return host.create(_start_server, spec, config, context, device.type)
+    plan = SamplerSizing(Checkpoint(spec.folder).geometry, config, context, group_size=2).largest()
+    return host.create(_start_server, spec, config, replace(plan, **changes), device.type)
 
 
-def _start_server(spec, config, context, device):
+def _start_server(spec, config, plan, device):
     server_module.HEARTBEAT_SECONDS = 0.02  # a host takes one call at a time, so `wake` cannot end an exchange
-    return start_server(spec, config, context, TIMEOUT / 2, device)
+    return start_server(spec, config, plan, TIMEOUT / 2, device)
 
 
 def run_on_engine(server, function, *args):

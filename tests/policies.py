@@ -43,14 +43,14 @@ class IdleSampler:
 class HostedPolicy(Policy):
     """Its reference is the bare model. It starts with the adapter that the trainer has; `restart` gives it another."""
 
-    def __init__(self, spec, trainer, server=None, speculates=False, max_staleness=0):
+    def __init__(self, spec, trainer, server=None, speculates=False, max_staleness=0, takes_turns=False):
         self.spec = spec
         self.trainer = trainer
         self.server = server
         self.sampler = as_sampler(server) if server else IdleSampler()
         model = PolicyModel(Checkpoint(spec.folder), spec.adapter, given={})
         config = SamplingConfig(temperature=TEMPERATURE)
-        super().__init__(model, trainer, self.sampler, config, speculates, max_staleness)
+        super().__init__(model, trainer, self.sampler, config, speculates, max_staleness, takes_turns)
 
     def restart(self, adapter, version=0):
         self.load_state(TrainerState(FlatTensors.of(adapter, torch.float32)), version)

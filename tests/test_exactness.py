@@ -46,7 +46,7 @@ VARIED_PARAMS = [
 ]
 VARIED = [request_for(random_tokens(9), seed=1, **params) for params in VARIED_PARAMS]
 # Prompts of 130 tokens need two chunks, and eight long responses do not fit in the cache together.
-ENGINE = RolloutConfig(max_batch=8, prefill_chunk=96, cache_tokens=900, memory_fraction=0.4)
+ENGINE = RolloutConfig(max_batch=8, prefill_chunk=96, cache_tokens=900)
 CONTEXT = 400
 MODELS = ["vision_awq", "llama_bf16", "moe_awq"]
 
@@ -122,7 +122,8 @@ def test_cached_prefixes_are_exact(policy):
     cold = policy.draw_checked(MIXED[::2])
     cached = policy.draw_checked(MIXED)[::2]
     assert not any(completion.num_cached_tokens for completion in cold)
-    assert all(completion.num_cached_tokens >= length - 2 for length, completion in zip(LENGTHS, cached, strict=True))
+    for length, completion in zip(LENGTHS, cached, strict=True):
+        assert completion.num_cached_tokens == length - 1 or length < 16
     assert bits_of(cached) == bits_of(cold)
 
 
@@ -189,7 +190,7 @@ def test_state_that_was_cached_while_decoding_is_exact(policy):
     prompt = random_tokens(200)
     (answer,) = policy.draw_checked([request_for(prompt, seed=1, max_new_tokens=80)])
     (follow_up,) = policy.draw_checked([request_for([*prompt, *answer.tokens, 7, 8], seed=2)])
-    assert follow_up.num_cached_tokens >= 256
+    assert follow_up.num_cached_tokens >= 200 + 79
 
 
 @pytest.mark.parametrize("engines", MODELS[:2], indirect=True)  # one of each kind of cache; experts keep no state
@@ -221,7 +222,7 @@ def test_top_k_and_top_p_narrow_the_draw_but_not_the_logprob(policy):
 
 def test_a_sync_drops_the_prefixes_of_the_old_adapter(policy):
     requests = [request_for(random_tokens(256), seed=1)]
-    policy.draw_checked(requests)
+    policy.draw_checked(requests * 2)
     (warm,) = policy.draw_checked(requests)
     policy.restart(random_adapter(policy.spec, seed=1), version=1)
     (after,) = policy.draw_checked(requests)

@@ -66,7 +66,7 @@ def sampled(specs):
     def sample(kind, tp):
         """Draw cold, and again from the prefix cache. Two ranks also speculate."""
         speculates = tp == 2
-        config = RolloutConfig(tp=tp, max_batch=8, prefill_chunk=96, memory_fraction=0.1, speculate=2 * speculates)
+        config = RolloutConfig(tp=tp, max_batch=8, prefill_chunk=96, speculate=2 * speculates)
         spec = replace(specs(kind), adapter=specs(kind).adapter.served(speculates))
         with closing(Host()) as host:
             server = make_server(host, spec, CPU, config, 150)

@@ -21,7 +21,7 @@ from tests.policies import HostedPolicy, as_data, bits_of, request_for, with_par
 from tests.test_exactness import CONTEXT, ENGINE, MIXED, VARIED_PARAMS
 
 LONG_PROMPT = random_tokens(246)
-LONG = request_for(LONG_PROMPT, seed=1, max_new_tokens=20)  # it passes 256 tokens, where the cache keeps a state
+LONG = request_for(LONG_PROMPT, seed=1, max_new_tokens=20)
 LESSONS = [*MIXED[::2], LONG]
 
 
@@ -70,7 +70,7 @@ def start(trainer_host, device, models, tmp_path_factory):
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
 
         def start_server(host, spec, **changes):
-            config = replace(ENGINE, memory_fraction=0.2, **changes)
+            config = replace(ENGINE, **changes)
             return pool.submit(make_server, host, spec, device, config, CONTEXT)
 
         @cache
@@ -158,14 +158,10 @@ def test_a_stop_token_or_the_length_limit_may_fall_anywhere_in_a_draft(good):
         assert stopped[-1].tokens.tolist() == tokens[: tokens.index(stop_token) + 1]
 
 
-@pytest.mark.parametrize("num_skipped", range(4))
-def test_state_that_was_cached_inside_a_draft_is_exact(engines, num_skipped):
-    """Starting later moves the 256th token through the positions of a draft."""
-    (whole,) = engines.plain.draw([LONG])
-    prompt = [*LONG_PROMPT, *whole.tokens[:num_skipped]]
-    (answer,) = engines.draw([request_for(prompt, LONG.seed, max_new_tokens=LONG.params.max_new_tokens)])
-    (follow_up,) = engines.draw([request_for([*prompt, *answer.tokens, 7], seed=2)])
-    assert follow_up.num_cached_tokens == 256
+def test_a_next_turn_starts_from_the_state_after_the_last_prompt(engines):
+    (answer,) = engines.draw([LONG])
+    (follow_up,) = engines.draw([request_for([*LONG_PROMPT, *answer.tokens, 7], seed=2)])
+    assert follow_up.num_cached_tokens == len(LONG_PROMPT)
 
 
 def test_retracted_requests_and_those_that_fill_the_context_are_exact(good):

@@ -9,7 +9,8 @@ import torch
 
 from lockstep.rl.config import MtpConfig, TrainerConfig
 from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.memory import freeze_garbage_collector
+from lockstep.rl.memory.plans import TrainerPlan
+from lockstep.rl.memory.usage import freeze_garbage_collector, limit_allocator
 from lockstep.trainer.rendezvous import Rendezvous
 
 
@@ -17,6 +18,7 @@ def start_trainer(
     spec: ModelSpec,
     config: TrainerConfig,
     mtp: MtpConfig,
+    plan: TrainerPlan,
     device: str,
     rank: int = 0,
     rendezvous: Rendezvous | None = None,
@@ -35,6 +37,7 @@ def start_trainer(
     from lockstep.trainer.trainer import MegatronTrainer
 
     initialize(torch.device(device), config, rank, rendezvous)
-    trainer = MegatronTrainer(spec, config, mtp, torch.device(device))
+    limit_allocator(torch.device(device), plan.limit)
+    trainer = MegatronTrainer(spec, config, mtp, plan, torch.device(device))
     freeze_garbage_collector()
     return trainer

@@ -1,13 +1,14 @@
 """Sets a process up as a Megatron rank."""
 
 from datetime import timedelta
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from lockstep.rl.config import TrainerConfig
-from lockstep.rl.memory import reuse_freed_memory
+from lockstep.rl.memory.usage import reuse_freed_memory
 from lockstep.trainer.hooks import fuse_gradient_norm, run_on_cpu
 from lockstep.trainer.rendezvous import Rendezvous
 
@@ -25,7 +26,7 @@ def initialize(
     if not dist.is_initialized():
         _configure_process(device)
         dist.init_process_group(
-            backend="gloo" if device.type == "cpu" else "nccl",
+            backend=_backend(device, config.num_ranks),
             store=rendezvous.store(rank) if rendezvous else dist.HashStore(),
             rank=rank,
             world_size=config.num_ranks,
@@ -46,6 +47,14 @@ def initialize(
         create_gloo_process_groups=False,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def _backend(device: torch.device, num_ranks: int) -> str:
+    """A single rank has nothing to exchange, and NCCL would take almost a GiB for each of Megatron's groups."""
+    if num_ranks == 1:
+        import_module("torch.testing._internal.distributed.fake_pg")  # registers it; it leaves every tensor as it is
+        return "fake"
+    return "gloo" if device.type == "cpu" else "nccl"
 
 
 def _configure_process(device: torch.device) -> None:

@@ -5,6 +5,7 @@ import numbers
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,12 +19,13 @@ from torch import Tensor
 from lockstep.rl.config import TrainerConfig
 from lockstep.rl.datum import Datum, DatumTensors, Loss
 from lockstep.rl.errors import UserError
-from lockstep.rl.model.geometry import Geometry
+from lockstep.rl.memory.plans import TrainerPlan
+from lockstep.rl.memory.usage import is_out_of_memory
 from lockstep.rl.protocols import PassOutput
 from lockstep.trainer.batching import MicroBatch, pack_for_ranks
 from lockstep.trainer.distributed import from_every_rank
 from lockstep.trainer.model import Observer, score_responses
-from lockstep.trainer.recompute import MemoryBudget, layers_to_recompute, mtp_bytes
+from lockstep.trainer.sizing import Savings, TrainerSizing
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,13 @@ class MicroBatchOutput:
 
 class PassRunner:
     def __init__(
-        self, model: Any, config: TrainerConfig, geometry: Geometry, device: torch.device, mtp_depth: int
+        self, model: Any, config: TrainerConfig, sizing: TrainerSizing, plan: TrainerPlan, device: torch.device
     ) -> None:
-        """`geometry` is that of this rank's shard of a layer. `mtp_depth` is 0 unless this stage has the MTP head."""
         self.model = model
         self.config = config
-        self.geometry = geometry
+        self.sizing = sizing
+        self.plan = plan
         self.device = device
-        self.mtp_depth = mtp_depth
-        self.memory = MemoryBudget(device)
 
     def run(self, data: Sequence[Datum], indices: Sequence[int], pass_: Pass) -> list[MicroBatchOutput]:
         """Run this data-parallel rank's part of the chosen data. Gradients add up, and are not reduced over ranks."""
@@ -65,38 +65,32 @@ class PassRunner:
         batches = self._micro_batches(data, indices, with_arrays=not forward_only)
         if not batches:
             return []
-        num_recomputed = [0] * len(batches)
+        savings = [Savings(0)] * len(batches)
         if not forward_only:
-            num_recomputed = self.layers_to_recompute([len(batch.tokens) for batch in batches])
+            savings = [self.sizing.savings(len(batch.tokens), self.plan.room) for batch in batches]
             if self.config.num_ranks > 1:  # a recomputed layer repeats its exchanges, so all ranks must agree
-                num_recomputed = [max(from_every_rank(max(num_recomputed)))] * len(batches)
+                savings = [max(from_every_rank(max(savings)))] * len(batches)
         with torch.set_grad_enabled(not forward_only):
             return get_forward_backward_func()(
                 forward_step_func=partial(self._forward, pass_),
-                data_iterator=zip(batches, num_recomputed, strict=True),
+                data_iterator=zip(batches, savings, strict=True),
                 model=[self.model],
                 num_microbatches=len(batches),
-                seq_length=self.config.tokens_per_batch,
+                seq_length=self.plan.tokens_per_batch,
                 micro_batch_size=1,
                 forward_only=forward_only,
             )
 
-    def layers_to_recompute(self, batch_sizes: Sequence[int]) -> list[int]:
-        """Return how many of this stage's layers to recompute for each micro-batch."""
-        stage = replace(self.geometry, num_layers=self.geometry.num_layers // self.config.pp)
-        if self.config.recompute is not None:
-            return [stage.num_layers if self.config.recompute else 0] * len(batch_sizes)
-        # A stage holds the activations of as many micro-batches as there are stages from it on.
-        num_in_flight = self.config.pp - parallel_state.get_pipeline_model_parallel_rank()
-        free_bytes = self.memory.measure()
-        return [
-            layers_to_recompute(stage, size, free_bytes - mtp_bytes(stage, size, self.mtp_depth), num_in_flight)
-            for size in batch_sizes
-        ]
+    def smaller_plan(self, data: Sequence[Datum]) -> TrainerPlan | None:
+        """The plan to try after memory ran out on these data, if any is smaller."""
+        lengths = [datum.num_input_tokens for datum in data]
+        ranks = pack_for_ranks(lengths, self.plan.tokens_per_batch, self.config.dp)
+        largest = max(sum(lengths[index] for index in members) for bins in ranks for members in bins)
+        return self.sizing.shrunk(self.plan, largest, longest=max(lengths))
 
     def _micro_batches(self, data: Sequence[Datum], indices: Sequence[int], with_arrays: bool) -> list[MicroBatch]:
         lengths = [data[index].num_input_tokens for index in indices]
-        bins_by_rank = pack_for_ranks(lengths, self.config.tokens_per_batch, self.config.dp)
+        bins_by_rank = pack_for_ranks(lengths, self.plan.tokens_per_batch, self.config.dp)
         return [
             MicroBatch.of(data, [indices[i] for i in members], self.device, self.config.tp, with_arrays)
             for members in bins_by_rank[parallel_state.get_data_parallel_rank()]
@@ -104,17 +98,17 @@ class PassRunner:
 
     def _forward(self, pass_: Pass, batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:
         """Megatron's `forward_step_func`."""
-        batch, num_recomputed = next(batches)
-        self.model.config.recompute_num_layers = num_recomputed
-        scores = score_responses(model, batch, pass_.temperature, pass_.with_entropies, pass_.observe)
+        batch, savings = next(batches)
+        self.model.config.recompute_num_layers = savings.num_recomputed
+        on_host = torch.autograd.graph.save_on_cpu(pin_memory=self.device.type == "cuda")
+        with on_host if savings.offloads else nullcontext():
+            scores = score_responses(model, batch, pass_.temperature, pass_.with_entropies, pass_.observe)
         return scores, partial(_loss_step, pass_, batch)
 
 
 def gather_outputs(outputs: Sequence[MicroBatchOutput]) -> PassOutput:
     """Collect the logprobs of all ranks, and sum their losses and metrics. If the loss failed on any, all raise."""
-    for failure in from_every_rank(next((output.failure for output in outputs if output.failure), None)):
-        if failure:
-            raise UserError(f"The loss function failed:\n{failure}")
+    failures = [output.failure for output in outputs if output.failure]
     if parallel_state.get_tensor_model_parallel_rank() > 0:  # the first has the same
         outputs = []
     logprobs: dict[int, np.ndarray] = {}
@@ -129,7 +123,11 @@ def gather_outputs(outputs: Sequence[MicroBatchOutput]) -> PassOutput:
     all_logprobs: dict[int, np.ndarray] = {}
     all_losses: list[float] = []
     all_metrics: dict[str, list[float]] = defaultdict(list)
-    for rank_logprobs, rank_losses, rank_metrics in from_every_rank((logprobs, losses, metrics)):
+    for rank_failures, rank_logprobs, rank_losses, rank_metrics in from_every_rank(
+        (failures, logprobs, losses, metrics)
+    ):
+        if rank_failures:
+            raise UserError(f"The loss function failed:\n{rank_failures[0]}")
         all_logprobs |= rank_logprobs
         all_losses += rank_losses
         for name, values in rank_metrics:
@@ -148,6 +146,8 @@ def _loss_step(pass_: Pass, batch: MicroBatch, scores: Tensor) -> tuple[Tensor, 
             losses, metrics = _apply_loss(pass_.loss, batch, scores)
             output = replace(output, losses=losses.detach(), metrics=metrics)
         except Exception as error:  # the pass goes on, or the other ranks would wait for this one in an exchange
+            if is_out_of_memory(error):
+                raise
             output = replace(output, failure="".join(traceback.format_exception(error)))
     total = losses.sum() if losses is not None and losses.requires_grad else logprobs.sum() * 0
     return total, count, output

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -176,11 +175,10 @@ def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:
         position_embedding_type="none",
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     )
-    load_once = cache(lambda key: weights.tensor(key, torch.bfloat16))
     if model.pre_process:
-        model.embedding = Embedding(load_once(EMBEDDING_KEY))
+        model.embedding = Embedding(weights.tensor(EMBEDDING_KEY))
     if model.post_process:
-        model.output_layer = _Head(load_once(EMBEDDING_KEY if geometry.tied else HEAD_KEY))
+        model.output_layer = _Head(weights.tensor(EMBEDDING_KEY if geometry.tied else HEAD_KEY))
     assert not list(model.parameters())
     for projection in projections(model):
         projection.add_masters()

@@ -67,11 +67,7 @@ class MtpLearner:
         self.max_grad_norm = config.max_grad_norm
         self.layer = _build_layer(weights, model.config)
         self.head = model.output_layer
-        if model.pre_process:
-            self.embedding = model.embedding
-        else:
-            is_tied = weights.geometry.tied
-            self.embedding = Embedding(self.head.weight if is_tied else weights.tensor(EMBEDDING_KEY, torch.bfloat16))
+        self.embedding = Embedding(weights.tensor(EMBEDDING_KEY))
         self.projections = projections(self.layer)
         for projection in self.projections:
             projection.add_masters()
@@ -83,12 +79,12 @@ class MtpLearner:
             master.grad = gradient.view_as(master)
         self.adam = torch.optim.AdamW(self.masters, 0.0, config.adam_betas, weight_decay=config.weight_decay)
         self.loss = self.gradients.new_zeros(())
-        self.num_passes = 0  # since the gradients were zeroed
+        self.num_passes = self.gradients.new_zeros(())  # since the gradients were zeroed
 
     def zero_gradients(self) -> None:
         self.gradients.zero_()
         self.loss.zero_()
-        self.num_passes = 0
+        self.num_passes.zero_()
 
     def begin(self, data: Sequence[Datum], temperature: float) -> Observer:
         """Return an observer that adds the gradient of a mean over these data. It must be shown each of them once."""
@@ -109,7 +105,7 @@ class MtpLearner:
         if dist.get_world_size() > 1:
             dist.all_reduce(self.gradients, group=parallel_state.get_tensor_and_data_parallel_group())
             dist.all_reduce(self.loss, group=parallel_state.get_data_parallel_group())
-        return float(self.loss) / self.num_passes, float(self.gradients.norm())
+        return float(self.loss) / float(self.num_passes), float(self.gradients.norm())
 
     def step(self, policy_lr: float, grad_norm: float) -> None:
         if 0 < self.max_grad_norm < grad_norm:

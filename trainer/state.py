@@ -16,6 +16,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from lockstep.rl.flat_tensors import FlatTensors, in_buckets
+from lockstep.rl.memory.units import FP32_BYTES
 from lockstep.rl.model.experts import ExpertStack
 from lockstep.rl.model.names import NameTable, Shape, is_mtp
 from lockstep.rl.model.projection import LoraModule
@@ -23,7 +24,6 @@ from lockstep.rl.model.sharding import Shard, take_shard
 from lockstep.rl.protocols import TrainerState
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-FP32_BYTES = 4
 
 
 @dataclass(frozen=True)

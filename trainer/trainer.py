@@ -1,10 +1,14 @@
 """The trainer's verbs, through Megatron's DDP, schedule and optimizer. Every rank is given the same calls."""
 
+import gc
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
@@ -14,7 +18,8 @@ from lockstep.rl.datum import Datum, Loss
 from lockstep.rl.errors import RunError
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.formats.weights import ModelSpec, Weights
-from lockstep.rl.memory import leave_spare_memory, peak_memory
+from lockstep.rl.memory.plans import OutOfMemory, TrainerPlan
+from lockstep.rl.memory.usage import is_out_of_memory, peak_memory
 from lockstep.rl.model.projection import projections
 from lockstep.rl.protocols import OptimStats, PassOptions, PassOutput, TrainerState
 from lockstep.trainer.batching import FILLER
@@ -23,7 +28,10 @@ from lockstep.trainer.distributed import from_every_rank
 from lockstep.trainer.forward_backward import Pass, PassRunner, gather_outputs
 from lockstep.trainer.model import build_model
 from lockstep.trainer.mtp import MtpLearner
+from lockstep.trainer.sizing import TrainerSizing
 from lockstep.trainer.state import AdapterState, Snapshot
+
+log = logging.getLogger(__name__)
 
 
 class MegatronTrainer:
@@ -33,7 +41,9 @@ class MegatronTrainer:
     fills first: from the masters, or with another adapter.
     """
 
-    def __init__(self, spec: ModelSpec, config: TrainerConfig, mtp: MtpConfig, device: torch.device) -> None:
+    def __init__(
+        self, spec: ModelSpec, config: TrainerConfig, mtp: MtpConfig, plan: TrainerPlan, device: torch.device
+    ) -> None:
         self.device = device
         self.max_grad_norm = config.max_grad_norm
         weights = Weights(spec, device, MegatronRanks.current())
@@ -43,13 +53,15 @@ class MegatronTrainer:
         self.mtp = None  # only the last pipeline stage has the head
         if spec.adapter.mtp.modules and model.post_process:
             self.mtp = MtpLearner(weights, model, config, mtp)
-        torch.cuda.empty_cache()  # what unpacking needed, which the sampler may want
+        self.shared_bytes = weights.shared_bytes
 
         mtp_projections = self.mtp.projections if self.mtp else []
         self.state = AdapterState(self.projections + mtp_projections, self.names, spec.adapter.shapes())
         ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
         self.model = DistributedDataParallel(model.config, ddp_config, model)
-        self.passes = PassRunner(self.model, config, weights.local_geometry, device, self.mtp.depth if self.mtp else 0)
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+        sizing = TrainerSizing.of(weights.local_geometry, config, device.type, stage, self.mtp.depth if self.mtp else 0)
+        self.passes = PassRunner(self.model, config, sizing, plan, device)
         optimizer_config = OptimizerConfig(
             lr=0.0,
             weight_decay=config.weight_decay,
@@ -86,17 +98,10 @@ class MegatronTrainer:
         return self._score(data, temperature)
 
     def forward_backward(self, data: Sequence[Datum], loss: Loss, options: PassOptions) -> PassOutput:
+        take_back = self._copy_gradients() if options.accumulate else self._zero_gradients
         if not options.accumulate:
             self._zero_gradients()
-        self._use_masters()
-        observe = None
-        if options.trains_mtp:
-            self.has_mtp_gradients = True
-            observe = self.mtp.begin(data, options.temperature) if self.mtp else None
-        backward_pass = Pass(options.temperature, loss, options.with_entropies, observe)
-        outputs = self.passes.run(data, options.backward, backward_pass)
-        outputs += self.passes.run(data, options.forward_only, Pass(options.temperature, observe=observe))
-        return gather_outputs(outputs)
+        return self._within_memory(partial(self._forward_backward, data, loss, options), data, take_back)
 
     def optim_step(self, lr: float) -> OptimStats:
         mtp_loss, mtp_grad_norm = self._reduce_mtp_gradients() if self.has_mtp_gradients else (None, 0.0)
@@ -117,7 +122,6 @@ class MegatronTrainer:
                 self.mtp.step(lr, mtp_grad_norm)
             self.state.num_mtp_updates += 1
         self.is_stepping = False
-        leave_spare_memory(self.device)
         return OptimStats(grad_norm, mtp_loss)
 
     def begin_transaction(self) -> None:
@@ -147,11 +151,62 @@ class MegatronTrainer:
         self.reference = [buffer.clone() for buffer in self._buffers()]
 
     def peak_memory(self) -> int:
-        return max(from_every_rank(peak_memory(self.device)))
+        return max(from_every_rank(peak_memory(self.device, self.shared_bytes)))
+
+    def _forward_backward(self, data: Sequence[Datum], loss: Loss, options: PassOptions) -> PassOutput:
+        self._use_masters()
+        observe = None
+        if options.trains_mtp:
+            self.has_mtp_gradients = True
+            observe = self.mtp.begin(data, options.temperature) if self.mtp else None
+        backward_pass = Pass(options.temperature, loss, options.with_entropies, observe)
+        outputs = self.passes.run(data, options.backward, backward_pass)
+        outputs += self.passes.run(data, options.forward_only, Pass(options.temperature, observe=observe))
+        return gather_outputs(outputs)
+
+    def _within_memory[T](
+        self, attempt: Callable[[], T], data: Sequence[Datum], take_back: Callable[[], None] = lambda: None
+    ) -> T:
+        """Run passes over the data, and again under a smaller plan whenever memory runs out."""
+        try:
+            while True:
+                try:
+                    return attempt()
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    self._shrink(data, error)
+                gc.collect()  # the failed pass's activations
+                take_back()
+        finally:
+            if self.passes.plan.takes_turns:
+                torch.cuda.empty_cache()
+
+    def _shrink(self, data: Sequence[Datum], error: RuntimeError) -> None:
+        plan = self.passes.smaller_plan(data)
+        if plan is None:
+            longest = max(datum.num_input_tokens + 1 for datum in data)
+            raise RunError(
+                f"The trainer ran out of memory on one sample of {longest} tokens. See whether another program has "
+                f"taken some of the GPU, or lower --max-new-tokens.\n{error}"
+            ) from None
+        message = "The trainer ran out of memory, and does the same work again with less."
+        if self.passes.config.num_ranks > 1:  # the others are waiting for this one in an exchange
+            raise OutOfMemory(message, plan) from None
+        log.warning(message)
+        self.passes.plan = plan
+
+    def _copy_gradients(self) -> Callable[[], None]:
+        """Return a function that puts the gradients back as they are now."""
+        gradients = [buffer.grad_data for buffer in self.model.buffers + self.model.expert_parallel_buffers]
+        if self.mtp:
+            gradients += [self.mtp.gradients, self.mtp.loss, self.mtp.num_passes]
+        return partial(torch._foreach_copy_, gradients, [gradient.clone() for gradient in gradients])
 
     def _score(self, data: Sequence[Datum], temperature: float) -> list[np.ndarray]:
         indices = range(len(data))
-        logprobs = gather_outputs(self.passes.run(data, indices, Pass(temperature))).logprobs
+        outputs = self._within_memory(partial(self.passes.run, data, indices, Pass(temperature)), data)
+        logprobs = gather_outputs(outputs).logprobs
         return [logprobs[index] for index in indices]
 
     def _buffers(self) -> list[Tensor]:

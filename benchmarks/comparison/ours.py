@@ -5,6 +5,7 @@ import pickle
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,17 @@ from lockstep.rl.datum import Datum
 from lockstep.rl.exactness import compare_logprobs
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.weights import ModelSpec, Storage
+from lockstep.rl.formats.weight_layout import Storage
+from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.memory.plans import TrainerPlan
+from lockstep.rl.memory.units import GIB
 from lockstep.rl.protocols import Completion, PassOptions, Request, SamplingParams, TrainerState
 from lockstep.rollout.actor import start_sampler
+from lockstep.rollout.sizing import SamplerSizing
 from lockstep.trainer.actor import start_trainer
 
 DEVICE = "cuda"
 TIMEOUT = 900.0
-GIB = 2**30
 KERNEL_KINDS = {
     "attention_seconds": ("_attention", "flash"),
     "delta_rule_seconds": ("delta_rule", "chunk_", "recompute_w_u", "wy_"),
@@ -57,10 +61,12 @@ class Sampler:
         self.storage = storage
         adapter, tensors = model.adapter()
         cached = max(max_batch * (PROMPT_TOKENS + NEW_TOKENS + 8), FEW_REQUESTS * (PROMPT_TOKENS + longest + 8))
-        config = RolloutConfig(max_batch=max_batch, cache_tokens=cached, memory_fraction=0.85)
+        config = RolloutConfig(max_batch=max_batch, cache_tokens=cached)
         spec = ModelSpec(model.folder, adapter, storage)
         self.adapter = AdapterUpdate.of(0, FlatTensors.of(tensors, torch.bfloat16))
-        self.sampler: Any = start_sampler(spec, config, PROMPT_TOKENS + longest, TIMEOUT, DEVICE)
+        geometry = Checkpoint(model.folder).geometry
+        plan = SamplerSizing(geometry, config, PROMPT_TOKENS + longest, group_size=8, is_multi_turn=False).largest()
+        self.sampler: Any = start_sampler(spec, config, plan, TIMEOUT, DEVICE)
         self._empty_prefix_cache()
         for count in (FEW_REQUESTS, max_batch):
             self.rollout(count, 8)
@@ -75,7 +81,9 @@ class Sampler:
         assert all(len(c.tokens) == new_tokens and not c.num_cached_tokens for c in completions)
         if new_tokens >= NEW_TOKENS:  # not the warm-up
             pairs = zip(requests, completions, strict=True)
-            path = samples_folder(self.model) / f"{self.storage}-{self.sampler.max_batch}-{count}-{new_tokens}.pickle"
+            path = (
+                samples_folder(self.model) / f"{self.storage}-{self.sampler.plan.max_batch}-{count}-{new_tokens}.pickle"
+            )
             path.parent.mkdir(parents=True, exist_ok=True)
             data = [
                 Datum(request.prompt_tokens, drawn.tokens, sampled_logprobs=drawn.logprobs) for request, drawn in pairs
@@ -84,8 +92,8 @@ class Sampler:
         self._empty_prefix_cache()
         return {
             "seconds": seconds,
-            "peak_gib": self.sampler.peak_memory() / GIB,
-            "batch": min(count, self.sampler.max_batch),
+            "peak_gib": self.sampler.usage().peak_bytes / GIB,
+            "batch": min(count, self.sampler.plan.max_batch),
         }
 
     def _empty_prefix_cache(self) -> None:
@@ -96,7 +104,9 @@ class Trainer:
     def __init__(self, model: Model) -> None:
         self.model = model
         adapter, tensors = model.adapter()
-        self.trainer: Any = start_trainer(ModelSpec(model.folder, adapter), TrainerConfig(), MtpConfig(), DEVICE)
+        config = TrainerConfig()
+        plan = TrainerPlan(config.tokens_per_batch)
+        self.trainer: Any = start_trainer(ModelSpec(model.folder, adapter), config, MtpConfig(), plan, DEVICE)
         masters = FlatTensors.of(tensors, torch.float32).renamed(Checkpoint(model.folder).names.to_megatron)
         self.trainer.load_state(TrainerState(masters))
         self._step(self._data(2, PROMPT_TOKENS + NEW_TOKENS))
@@ -107,7 +117,7 @@ class Trainer:
     ) -> Figures:
         """A whole call of the trainer: packing, both passes, the exactness check and Adam at a learning rate of 0."""
         data = self._data(count, length)
-        self.trainer.passes.config = TrainerConfig(recompute=recompute)
+        self.trainer.passes.sizing = replace(self.trainer.passes.sizing, recompute=recompute)
         self._step(data[: 1 + self.trainer.passes.config.tokens_per_batch // length])  # takes its memory back
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.synchronize()
@@ -121,7 +131,7 @@ class Trainer:
     def profile(self, length: int) -> Figures:
         """How long the card works while one sequence is trained on, and on what."""
         data = self._data(1, length)
-        self.trainer.passes.config = TrainerConfig(recompute=True)
+        self.trainer.passes.sizing = replace(self.trainer.passes.sizing, recompute=True)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self._step(data)
             torch.cuda.synchronize()

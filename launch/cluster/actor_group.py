@@ -10,11 +10,12 @@ import ray
 
 from lockstep.launch.cluster.actors import new_actor, timed_out, translate_error, wait_for
 from lockstep.launch.cluster.model_copies import model_on
-from lockstep.launch.cluster.placement import Slot
-from lockstep.launch.cluster.requirements import require_usable_gpus
+from lockstep.launch.cluster.requirements import inspect_devices
 from lockstep.launch.cluster.reservation import SCHEDULING_TIMEOUT, Reservation
+from lockstep.launch.placement import Slot
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.memory.plans import OutOfMemory
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,24 @@ type Factories[T] = Callable[[ActorGroup[T], Sequence[ModelSpec]], Sequence[Call
 class ActorGroup[T]:
     """Each actor hosts a `T`. A call names one of the methods of `T`, so that its arguments are type-checked."""
 
+    spec: ModelSpec  # both are set once the memory has been measured
+    plan: Any  # the side's memory plan
+
     def __init__(
         self,
         reservation: Reservation,
         role: str,
         slots: Sequence[Slot],
-        spec: ModelSpec,
         factories: Factories[T],
         is_async: bool = False,
     ) -> None:
         self.reservation = reservation
         self.role = role
         self.slots = slots
-        self._spec = spec
         self._factories = factories
         self._is_async = is_async
         self._actors: list[Any] = []
+        self._inspecting = Call[int]([])
         self._loading = Call[None]([])
 
     def create_actors(self) -> None:
@@ -61,15 +64,16 @@ class ActorGroup[T]:
         if not self.reservation.is_open:  # the run has ended while another thread was replacing this group
             self.stop()
             raise WorkerLost(f"The {self.role} was stopped.")
+        self._inspecting = Call([actor.run.remote(inspect_devices, placement.device) for actor in self._actors])
+
+    def available_memory(self) -> int:
+        """Wait for the new actors, and return the bytes that their fullest device has for the run."""
+        return min(wait_for(self._inspecting.references, self.role, "being scheduled", SCHEDULING_TIMEOUT))
 
     def begin_loading(self) -> None:
         """Have the actors load the model, and return meanwhile, so that groups start side by side."""
-        ready = [actor.__ray_ready__.remote() for actor in self._actors]
-        wait_for(ready, self.role, "being scheduled", SCHEDULING_TIMEOUT)
-        if self.reservation.placement.device == "cuda":
-            self.result(Call([actor.run.remote(require_usable_gpus) for actor in self._actors]), "start-up")
-        folders = [model_on(partial(self.run_on, rank), self._spec.folder) for rank in range(len(self._actors))]
-        factories = self._factories(self, [replace(self._spec, folder=folder) for folder in folders])
+        folders = [model_on(partial(self.run_on, rank), self.spec.folder) for rank in range(len(self._actors))]
+        factories = self._factories(self, [replace(self.spec, folder=folder) for folder in folders])
         self._loading = Call([actor.start.remote(one) for actor, one in zip(self._actors, factories, strict=True)])
 
     def finish_loading(self) -> None:
@@ -79,8 +83,11 @@ class ActorGroup[T]:
         """Start the group anew, as often as the run may lose workers."""
         while True:
             self.reservation.count_loss(error)
+            if isinstance(error, OutOfMemory):
+                self.plan = error.plan
             try:
                 self.create_actors()
+                self.available_memory()
                 self.begin_loading()
                 self.finish_loading()
                 return
@@ -116,9 +123,25 @@ class ActorGroup[T]:
             raise timed_out(self.role, activity, timeout, advice) from None
 
 
-def start_side_by_side(groups: Sequence[ActorGroup[Any]]) -> None:
+def measure_side_by_side(groups: Sequence[ActorGroup[Any]]) -> int:
+    """Create the groups' actors, and return the bytes that their fullest device has for the run."""
+    for group in groups:
+        group.create_actors()
+    amounts = []
+    for group in groups:
+        while True:
+            try:
+                amounts.append(group.available_memory())
+                break
+            except WorkerLost as error:
+                group.reservation.count_loss(error)
+                group.create_actors()
+    return min(amounts)
+
+
+def load_side_by_side(groups: Sequence[ActorGroup[Any]]) -> None:
     lost: dict[ActorGroup[Any], WorkerLost] = {}
-    for stage in (ActorGroup.create_actors, ActorGroup.begin_loading, ActorGroup.finish_loading):
+    for stage in (ActorGroup.begin_loading, ActorGroup.finish_loading):
         for group in groups:
             if group in lost:
                 continue

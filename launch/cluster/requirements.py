@@ -10,6 +10,7 @@ import pynvml
 import torch
 
 from lockstep.rl.errors import UserError
+from lockstep.rl.memory.usage import available_memory
 
 MIN_DRIVER = 580  # torch 2.11 is built for CUDA 13
 MIN_CAPABILITY = (8, 0)  # bf16 on tensor cores
@@ -27,6 +28,13 @@ def gpu_problems() -> list[str]:
 def require_usable_gpus() -> None:
     if problems := gpu_problems():
         raise UserError("\n".join([*problems, "--device cpu runs without a GPU, which suits only a tiny model."]))
+
+
+def inspect_devices(device: str) -> int:
+    """Refuse GPUs that cannot be used, and return the bytes that a run could take of each device of this process."""
+    if device == "cuda":
+        require_usable_gpus()
+    return available_memory(device)
 
 
 def _driver_problem() -> str:

@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from lockstep.launch.cluster.actors import wait_for
-from lockstep.launch.cluster.placement import Placement, Slot
+from lockstep.launch.placement import Placement, Slot
 from lockstep.rl.config import ClusterConfig
 from lockstep.rl.errors import RunError, UserError, WorkerLost
 

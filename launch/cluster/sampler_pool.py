@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from lockstep.launch.cluster.actor_group import ActorGroup
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.flat_tensors import AdapterUpdate
-from lockstep.rl.protocols import Completion, Request
+from lockstep.rl.protocols import Completion, Request, SamplerUsage
 from lockstep.rollout.server import SamplerServer
 
 ANSWER_MARGIN = 10.0  # beyond the stall timeout, so that a replica that can still answer says what is wrong
@@ -28,8 +28,12 @@ class SamplerPool:
     async def load_adapter(self, adapter: AdapterUpdate) -> None:
         await asyncio.gather(*(replica.load_adapter(adapter) for replica in self._replicas))
 
-    def peak_memory(self) -> int:
-        return max(replica.peak_bytes for replica in self._replicas)
+    async def release_memory(self) -> None:
+        await asyncio.gather(*(replica.release_memory() for replica in self._replicas))
+
+    def usage(self) -> SamplerUsage:
+        usages = [replica.usage for replica in self._replicas]
+        return SamplerUsage(max(usage.peak_bytes for usage in usages), max(usage.peak_batch for usage in usages))
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class _Replica:
     """The driver's end of one `SamplerServer`."""
 
     def __init__(self, actor: ActorGroup[SamplerServer], timeout: float, restarts: Executor) -> None:
-        self.peak_bytes = 0
+        self.usage = SamplerUsage()
         self._actor = actor
         self._timeout = timeout
         self._restarts = restarts
@@ -68,6 +72,18 @@ class _Replica:
 
     async def load_adapter(self, adapter: AdapterUpdate) -> None:
         await asyncio.shield(self._load(adapter))  # a restart cannot be cancelled, so it must keep the lock
+
+    async def release_memory(self) -> None:
+        await asyncio.shield(self._release())
+
+    async def _release(self) -> None:
+        async with self._one_call_at_a_time:
+            self._sent.clear()
+            call = self._actor.submit(SamplerServer.release_memory)
+            try:
+                await self._actor.result_async(call, "releasing its caches", self._timeout, STALL_ADVICE)
+            except WorkerLost as error:
+                await self._replace(error)  # a sampler that takes turns starts without its caches
 
     async def _load(self, adapter: AdapterUpdate) -> None:
         async with self._one_call_at_a_time:
@@ -130,14 +146,15 @@ class _Replica:
         assert self._adapter is not None
         self._sent.clear()  # a load drops every request, and a new server has none
         call = self._actor.submit(SamplerServer.load_adapter, self._adapter)
-        peak_bytes = await self._actor.result_async(call, "loading the adapter", self._timeout, STALL_ADVICE)
-        self.peak_bytes = max(self.peak_bytes, peak_bytes)
+        usage = await self._actor.result_async(call, "loading the adapter", self._timeout, STALL_ADVICE)
+        self.usage = replace(usage, peak_bytes=max(self.usage.peak_bytes, usage.peak_bytes))
 
     async def _replace(self, error: WorkerLost) -> None:
         while True:
             await asyncio.wrap_future(self._restarts.submit(self._actor.replace, error))
             try:
-                await self._send_adapter()
+                if self._adapter:
+                    await self._send_adapter()
                 return
             except WorkerLost as next_error:
                 error = next_error

@@ -1,6 +1,7 @@
 """Starts a policy's trainer and sampler on the cluster."""
 
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +13,19 @@ from typing import Any
 import psutil
 import ray
 
-from lockstep.launch.cluster.actor_group import ActorGroup, start_side_by_side
+from lockstep.launch.cluster.actor_group import ActorGroup, load_side_by_side, measure_side_by_side
 from lockstep.launch.cluster.actors import wait_for
 from lockstep.launch.cluster.remote_trainer import RemoteTrainer
 from lockstep.launch.cluster.reservation import Reservation, reserve
 from lockstep.launch.cluster.sampler_pool import SamplerPool
-from lockstep.rl.config import ClusterConfig, MtpConfig
+from lockstep.launch.memory.plan import plan_memory
+from lockstep.launch.memory.planner import Workload
+from lockstep.rl.config import MtpConfig, PolicyConfig
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
+from lockstep.rl.layouts import split_of
 from lockstep.rl.protocols import Trainer
+from lockstep.rl.task.model import PolicyModel
 from lockstep.rollout.actor import start_server
 from lockstep.rollout.server import SamplerServer
 from lockstep.trainer.actor import start_trainer
@@ -36,24 +41,35 @@ class Workers:
     reservation: Reservation
     trainer: RemoteTrainer | None
     sampler: SamplerPool
+    takes_turns: bool  # with their memory
 
 
 @contextmanager
 def start_workers(
-    config: ClusterConfig, spec: ModelSpec, mtp: MtpConfig, context: int, with_trainer: bool = True
+    config: PolicyConfig, model: PolicyModel, workload: Workload, with_trainer: bool
 ) -> Iterator[Workers]:
-    """Start the engines, and stop them after the block. `context` is the longest prompt and response together."""
+    """Start the engines, and stop them after the block."""
     with reserve(config, with_trainer) as reservation, ThreadPoolExecutor(config.rollout.replicas) as restarts:
         placement = reservation.placement
-        replicas = _sampler_replicas(reservation, spec, context)
-        ranks = ActorGroup(reservation, "trainer", placement.trainer, spec, partial(_trainer_factories, mtp))
+        replicas = _sampler_replicas(reservation)
+        ranks = ActorGroup(reservation, "trainer", placement.trainer, partial(_trainer_factories, config.mtp))
         groups: list[ActorGroup[Any]] = [ranks, *replicas] if with_trainer else [*replicas]
         log.info("Starting %sthe SGLang sampler on %s.", "the Megatron trainer and " * with_trainer, placement)
         try:
-            start_side_by_side(groups)
+            plan = plan_memory(config, model, workload, placement, available=measure_side_by_side(groups))
+            log.info("Memory: %s", str(plan.estimate).replace("\n", "\n  "))
+            split = split_of(config, with_trainer=with_trainer)
+            ranks.spec = ModelSpec(model.checkpoint.folder, model.adapter, plan.storage, split, secrets.token_hex())
+            ranks.plan = plan.trainer
+            for replica in replicas:
+                replica.spec = replace(ranks.spec, adapter=model.adapter.served(config.rollout.speculate > 0))
+                replica.plan = plan.sampler
+            load_side_by_side(groups)
             _log_readiness(replicas[0])
             sampler = SamplerPool(replicas, config.rollout.stall_timeout, restarts)
-            yield Workers(reservation, RemoteTrainer(ranks) if with_trainer else None, sampler)
+            yield Workers(
+                reservation, RemoteTrainer(ranks) if with_trainer else None, sampler, plan.sampler.takes_turns
+            )
             with suppress(WorkerLost):
                 closing = [call for replica in replicas for call in replica.submit(SamplerServer.close).references]
                 wait_for(closing, "sampler", "closing", ANSWER_TIMEOUT)
@@ -63,20 +79,20 @@ def start_workers(
                 group.stop()
 
 
-def _sampler_replicas(reservation: Reservation, spec: ModelSpec, context: int) -> list[ActorGroup[SamplerServer]]:
-    config = reservation.config
-    placement = reservation.placement
-    rollout = replace(config.rollout, memory_fraction=config.rollout.memory_fraction or placement.sampler_memory)
-    served = replace(spec, adapter=spec.adapter.served(rollout.speculate > 0))
-
-    def factories(_: object, specs: Sequence[ModelSpec]) -> list[Callable[[], SamplerServer]]:
-        return [partial(start_server, specs[0], rollout, context, config.timeout, placement.device)]
-
+def _sampler_replicas(reservation: Reservation) -> list[ActorGroup[SamplerServer]]:
     replicas = []
-    for index, slot in enumerate(placement.replicas):
-        role = f"sampler {index}" if rollout.replicas > 1 else "sampler"
-        replicas.append(ActorGroup(reservation, role, [slot], served, factories, is_async=True))
+    for index, slot in enumerate(reservation.placement.replicas):
+        role = f"sampler {index}" if reservation.config.rollout.replicas > 1 else "sampler"
+        replicas.append(ActorGroup(reservation, role, [slot], _sampler_factories, is_async=True))
     return replicas
+
+
+def _sampler_factories(
+    replica: ActorGroup[SamplerServer], specs: Sequence[ModelSpec]
+) -> list[Callable[[], SamplerServer]]:
+    config = replica.reservation.config
+    device = replica.reservation.placement.device
+    return [partial(start_server, spec, config.rollout, replica.plan, config.timeout, device) for spec in specs]
 
 
 def _trainer_factories(
@@ -93,7 +109,8 @@ def _trainer_factories(
         log.info("The trainer has %d ranks on %s.", len(specs), ", ".join(machines))
     mtp = replace(mtp, depth=mtp.depth_for(config.rollout.speculate))
     return [
-        partial(start_trainer, spec, config.trainer, mtp, device, rank, rendezvous) for rank, spec in enumerate(specs)
+        partial(start_trainer, spec, config.trainer, mtp, ranks.plan, device, rank, rendezvous)
+        for rank, spec in enumerate(specs)
     ]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -11,15 +12,16 @@ from typing import Any
 
 import torch
 
-from lockstep.launch.cluster.placement import Placement
 from lockstep.launch.cluster.requirements import gpu_problems
 from lockstep.launch.console import printable
-from lockstep.launch.memory import GIB, Estimate, estimate
+from lockstep.launch.memory.plan import plan_memory
+from lockstep.launch.memory.planner import Estimate, Workload
+from lockstep.launch.placement import Placement
 from lockstep.rl.config import ClusterConfig, Config
 from lockstep.rl.data.prompts import Survey
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.export.run import export_obstacles
-from lockstep.rl.memory import total_memory
+from lockstep.rl.memory.usage import available_memory
 from lockstep.rl.model.names import is_mtp, leaf
 from lockstep.rl.run.resume import with_stored_settings
 from lockstep.rl.samples import Prompt, Sample
@@ -91,28 +93,22 @@ class Findings:
             "Quantized": _counts(self.quantized),
             "Exports": "\n".join(f"{EXPORTS[form]}: {why_not or 'works'}" for form, why_not in self.exports.items()),
         }
-        if memory := self.memory_gib:
-            rows["Memory"] = (
-                f"{memory.peak} GiB of {memory.available} on {self.device}, and {memory.least} at least\n"
-                f"trainer {memory.trainer}, recomputing {memory.recomputed_layers} layers; "
-                f"sampler {memory.sampler}, for {memory.max_batch} requests at a time"
-            )
+        if self.memory_gib:
+            rows["Memory"] = f"on {self.device}: {self.memory_gib}"
         return "\n".join(f"{name:13}" + text.replace("\n", "\n" + " " * 13) for name, text in rows.items())
 
 
-def print_findings(config: Config, gpu_gib: float | None, as_json: bool) -> None:
+def print_findings(config: Config, as_json: bool) -> None:
     """Print what a run would do, and fail if something would stop it."""
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        findings = run_check(config, gpu_gib=gpu_gib)
+        findings = run_check(config)
     print(json.dumps(findings.as_json(), indent=1) if as_json else printable(str(findings)))
     if findings.problems:
         raise UserError("\n".join(findings.problems))
 
 
-def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | None = None) -> Findings:
-    """Find what a run would do. With `gpu_gib`, plan for the fewest GPUs of that size instead of this machine's."""
-    if gpu_gib is not None and not 0 < gpu_gib < 1e6:
-        raise UserError(f"--gpu-memory is a GPU's size in GiB, such as 80, not {gpu_gib:g}.")
+def run_check(config: Config, code: UserCode | None = None) -> Findings:
+    """Find what a run would do. With --gpu-memory, plan for the fewest GPUs of that size instead of this machine's."""
     config = with_stored_settings(config)
     with open_task(config, code, with_weights=False) as task:
         (prompt,) = task.prompts.take(0, 1, config.seed)[0]
@@ -124,9 +120,9 @@ def run_check(config: Config, code: UserCode | None = None, gpu_gib: float | Non
         problems += _try_step(task, prompt)
         if len(trials) > 1 and not problems and all(trial.reward == trials[-1].reward for trial in trials):
             log.warning("The reward scores the label as it does a wrong answer. Is that meant?")
-        if config.device != "cpu" and gpu_gib is None:
+        if config.device != "cpu" and config.gpu_memory is None:
             problems += gpu_problems()
-        device, memory = _plan_memory(config, task, gpu_gib, problems)
+        device, memory = _plan_memory(config, task, problems)
         uses_mtp = config.mtp.train or config.rollout.speculate > 0
         modules = [name for name in task.model.modules if ".visual." not in name and (uses_mtp or not is_mtp(name))]
         return Findings(
@@ -178,24 +174,22 @@ def _sample(task: Task, prompt: Prompt, response: str) -> Sample:
     return replace(sample, turns=turns, loss_mask=(1,) * len(tokens)) if task.environment else sample
 
 
-def _plan_memory(config: Config, task: Task, gpu_gib: float | None, problems: list[str]) -> tuple[str, Estimate | None]:
+def _plan_memory(config: Config, task: Task, problems: list[str]) -> tuple[str, Estimate | None]:
     """Return the devices, in words, and the run's memory on each. Adds to `problems` if it does not fit."""
-    num_gpus = _fewest_gpus(config) if gpu_gib else torch.cuda.device_count()
+    is_imagined = config.gpu_memory is not None and config.device != "cpu"
+    num_gpus = _fewest_gpus(config) if is_imagined else torch.cuda.device_count()
     if config.device == "cuda" and not num_gpus:
         raise UserError("--device cuda, but this machine has no GPU. Plan for one with --gpu-memory GIB.")
-    placement = Placement.choose(replace(config, device="cuda") if gpu_gib else config, num_gpus, num_gpus)
-    if placement.device == "cuda" and not gpu_gib and not torch.cuda.is_available():
+    placement = Placement.choose(config, num_gpus, num_gpus)
+    if placement.device == "cuda" and not is_imagined and not torch.cuda.is_available():
         return str(placement), None
-    memory = int(gpu_gib * GIB) if gpu_gib else total_memory(torch.device(placement.device))
+    available = math.inf if is_imagined else available_memory(placement.device)
     try:
-        found = estimate(config, task, memory, placement)
+        plan = plan_memory(config, task.policy_model, Workload.of(config, task.context), placement, available)
     except UserError as error:
         problems.append(str(error))
         return str(placement), None
-    if found.least > found.available:
-        advice = "Lower --rollout.memory-fraction or --trainer.tokens-per-batch, or use an int4 checkpoint."
-        problems.append(f"The run needs {found.least} GiB on {placement}, which has {found.available}. {advice}")
-    return str(placement), found
+    return str(placement), plan.estimate
 
 
 def _fewest_gpus(config: ClusterConfig) -> int:

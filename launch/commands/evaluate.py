@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from lockstep.launch.cluster.connect import check_own_gpus
+from lockstep.launch.memory.planner import Workload
 from lockstep.launch.start import running_workers
 from lockstep.rl.config import Config, to_toml
 from lockstep.rl.errors import UserError
@@ -35,7 +36,9 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
     with open_task(config, code) as task, locked(out):
         log.info("Scoring %s with %s.", config.model, _describe_adapter(config.adapter))
         with (
-            running_workers(config, task.policy_model, task.context, with_trainer=False) as workers,
+            running_workers(
+                config, task.policy_model, Workload.of(config, task.context), with_trainer=False
+            ) as workers,
             closing(Policy(task.policy_model, None, workers.sampler, config, config.rollout.speculate > 0)) as policy,
         ):
             policy.reset()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lockstep.launch.cluster.connect import check_own_gpus
 from lockstep.launch.demo import task as demo
+from lockstep.launch.memory.planner import Workload
 from lockstep.launch.settings.resolve import DEMO
 from lockstep.launch.start import running_workers
 from lockstep.rl.chat.format import ChatFormat
@@ -103,9 +104,17 @@ def _train_on_ray(task: Task, folder: RunFolder, expects_english: bool) -> None:
     speculates = config.rollout.speculate > 0
     with (
         wandb_record(config, folder.identity.wandb_id, history) as record,
-        running_workers(config, task.policy_model, task.context) as workers,
+        running_workers(config, task.policy_model, Workload.of(config, task.context)) as workers,
         closing(
-            Policy(task.policy_model, workers.trainer, workers.sampler, config, speculates, config.max_staleness)
+            Policy(
+                task.policy_model,
+                workers.trainer,
+                workers.sampler,
+                config,
+                speculates,
+                config.max_staleness,
+                workers.takes_turns,
+            )
         ) as policy,
         ProgressLine(folder.position.step, config.steps) as progress,
     ):
@@ -129,7 +138,8 @@ def _train_on_ray(task: Task, folder: RunFolder, expects_english: bool) -> None:
                     train(policy, task, run, config)
                 return
             except WorkerLost:
-                workers.trainer.replace_if_lost()
+                with policy.trainers_turn():
+                    workers.trainer.replace_if_lost()
                 folder.rewind()
                 log.info("Going on after step %d, the last checkpoint.", folder.position.step)
 

@@ -7,7 +7,7 @@ below, which has only the settings that the command acts on.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Literal
 
 import tyro
 from tyro.conf import Suppress
@@ -41,8 +41,6 @@ class TrainHelp(Config):
 class CheckOptions:
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print the findings as JSON."""
-    gpu_memory: Annotated[float | None, tyro.conf.arg(metavar="GIB")] = None
-    """Plan for GPUs of this size instead of this machine's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,7 +61,7 @@ MILES_FLAGS = {
     "--max-weight-staleness": "`--max-staleness`",
     "--enable-mtp-training": "`--mtp.train`",
     "--sglang-speculative-num-steps": "`--rollout.speculate`",
-    "--sglang-mem-fraction-static": "`--rollout.memory-fraction`",
+    "--sglang-mem-fraction-static": "nothing, as memory is planned; `--gpu-memory` caps it",
     "--use-wandb": "`--wandb.project`",
     "--wandb-project": "`--wandb.project`",
 }

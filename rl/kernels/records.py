@@ -23,7 +23,7 @@ class Sequences:
     pages: Tensor  # [sequences, context] int32: the key-value slot of each position
     written: Tensor  # [rows] int64: the key-value slot that each row fills
     states: Tensor  # [sequences] int32: the slot of the recurrent state; -1 starts from zero and keeps nothing
-    snapshots: Tensor  # [sequences] int32: a second state slot, for the prefix cache
+    snapshots: Tensor  # [sequences] int32: a slot for the state after some of the rows
     snapshot_rows: Tensor  # [sequences] int32: after how many new rows that slot is written; 0 for never
     host_starts: Tensor | None = None  # the trainer's copy of `starts`, to read without waiting for the device
     keeps_state: bool = True  # if not, `states` are only read, and a snapshot may go to a sequence's own slot
@@ -134,15 +134,6 @@ class Int4:
         planes = codes.to(torch.int16).unflatten(1, (-1, 4, PLANE)).unbind(2)
         words = planes[0] | planes[1] << 4 | planes[2] << 8 | planes[3] << 12
         return cls(words.flatten(1).contiguous(), scales.contiguous(), zeros.to(torch.int16).contiguous())
-
-    @classmethod
-    def cat(cls, weights: Sequence["Int4"]) -> "Int4":
-        """Concatenate weights along their outputs."""
-        return cls(
-            words=torch.cat([weight.words for weight in weights]),
-            scales=torch.cat([weight.scales for weight in weights]),
-            zeros=torch.cat([weight.zeros for weight in weights]),
-        )
 
     def __getitem__(self, outputs: slice) -> "Int4":
         return Int4(self.words[outputs], self.scales[outputs], self.zeros[outputs])

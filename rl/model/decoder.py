@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from lockstep.rl.kernels.records import Sequences
@@ -34,13 +33,13 @@ class Decoder(nn.Module):
     def __init__(self, weights: WeightSource) -> None:
         super().__init__()
         geometry = weights.geometry
-        self.embedding = weights.tensor(EMBEDDING_KEY, torch.bfloat16)
+        self.embedding = weights.tensor(EMBEDDING_KEY)
         self.layers = nn.ModuleList(
             Layer(weights, f"decoder.layers.{index}", geometry.is_attention(index))
             for index in range(geometry.num_layers)
         )
         self.final_layernorm = Norm(weights, FINAL_NORM_KEY)
-        self.head = self.embedding if geometry.tied else weights.tensor(HEAD_KEY, torch.bfloat16)
+        self.head = self.embedding if geometry.tied else weights.tensor(HEAD_KEY)
 
     def forward(self, tokens: Tensor, sequences: Sequences, pools: Sequence[Pools] | None = None) -> Tensor:
         """Compute the normed hidden states that `head` turns into logits."""

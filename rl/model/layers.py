@@ -80,7 +80,7 @@ class MixtureOfExperts(nn.Module):
         assert weights.geometry.experts is not None
         self.top_k = weights.geometry.experts.top_k
         self.ranks = weights.ranks
-        self.router = weights.tensor(f"{key}.router.weight", torch.bfloat16)
+        self.router = weights.tensor(f"{key}.router.weight")
         self.shared_experts = SharedExpert(weights, f"{key}.shared_experts")
         self.experts = RoutedExperts(weights, f"{key}.experts")
 

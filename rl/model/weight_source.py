@@ -19,7 +19,8 @@ class WeightSource(Protocol):
     ranks: Ranks
     device: torch.device
 
-    def tensor(self, key: str, dtype: torch.dtype = torch.float32) -> Tensor: ...
+    def tensor(self, key: str) -> Tensor:
+        """Return a tensor that has no adapter: a matrix in bf16, and anything else in fp32."""
 
     def projection(self, key: str) -> Projection: ...
 

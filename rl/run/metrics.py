@@ -10,6 +10,7 @@ from statistics import fmean
 
 from lockstep.rl.algorithms.batch import Batch, has_variance
 from lockstep.rl.exactness import Check
+from lockstep.rl.memory.units import GIB
 from lockstep.rl.policy import ForwardBackwardResult, Policy
 from lockstep.rl.protocols import OptimStats
 from lockstep.rl.samples import Group, Rollout, Scored
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 
 type Metrics = dict[str, float]
 
-GIB = 1 << 30
 NO_VARIANCE = (
     "In step %d no group's rewards differ, so it has no gradient. The mean reward is %.3g and %.0f%% of the responses "
     "were cut off. `lockstep check` tries the reward on a label."
@@ -87,13 +87,14 @@ class StepMetrics:
 
     def performance_row(self, policy: Policy, num_gpus: int) -> Metrics:
         """Return the timings and the memory. `num_gpus` are the sampler's."""
-        trainer_bytes, sampler_bytes = policy.peak_memory()
+        trainer_bytes, sampler = policy.usage()
         tokens_per_second = self._row["train/sampled_tokens"] / self._times["perf/rollout_time"]
         return self._times | {
             "perf/step_time": time.perf_counter() - self._started_at,
             "perf/tokens_per_gpu_per_sec": tokens_per_second / num_gpus,
             "perf/trainer_peak_memory_gib": trainer_bytes / GIB,
-            "perf/rollout_peak_memory_gib": sampler_bytes / GIB,
+            "perf/rollout_peak_memory_gib": sampler.peak_bytes / GIB,
+            "perf/rollout_peak_batch": sampler.peak_batch,
         }
 
 

@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 
 from lockstep.rl.errors import SyncError
 from lockstep.rl.flat_tensors import BUCKET_BYTES, AdapterUpdate, in_buckets
+from lockstep.rl.memory.units import BF16_BYTES
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.names import NameTable
 from lockstep.rl.protocols import Sampler, Trainer
-
-BF16_BYTES = 2
 
 
 def gather_adapter(
@@ -60,3 +60,11 @@ class AdapterLoader:
                 self._loaded = None  # until the sampler has confirmed one
                 await self._sampler.load_adapter(adapter)
                 self._loaded = adapter
+
+    async def stand_by(self, has_released: Future[None]) -> None:
+        """Have the sampler give its memory back once it is unused, and keep all callers waiting until cancelled."""
+        async with self._queue:
+            await self._unused.wait()
+            await self._sampler.release_memory()
+            has_released.set_result(None)
+            await asyncio.Event().wait()

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from lockstep.rl.formats.peft_format import Adapter
@@ -32,7 +31,7 @@ class LocalModel:
         self.adapter = adapter
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.weights.tensor(EMBEDDING_KEY, torch.bfloat16)[tokens]
+        return self.weights.tensor(EMBEDDING_KEY)[tokens]
 
     def run_layer(self, index: int, hidden: Tensor) -> tuple[Tensor, list[BlockRun]]:
         """Load a layer and return its output, with the runs of its four blocks."""
@@ -58,7 +57,7 @@ class LocalModel:
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The logprob of each position's target, from hidden states after the final norm."""
-        head = self.weights.tensor(EMBEDDING_KEY if self.weights.geometry.tied else HEAD_KEY, torch.bfloat16)
+        head = self.weights.tensor(EMBEDDING_KEY if self.weights.geometry.tied else HEAD_KEY)
         return ops.token_logprobs(hidden, head, targets, temperature=1.0)
 
 

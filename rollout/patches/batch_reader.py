@@ -1,6 +1,5 @@
 """Describes SGLang's batches to our kernels. It takes the place of an attention backend, and computes nothing."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,8 @@ from torch import Tensor
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.model.geometry import Geometry
 from lockstep.rl.model.layers import Pools
+
+SNAPSHOT_SLOT = 0  # it belongs to no request, and only a decode step pads its batch with it
 
 
 class SlotTables(NamedTuple):
@@ -29,9 +30,10 @@ class BatchReader(AttentionBackend):
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.is_hybrid = geometry.delta is not None
         self.device = self.req_to_token_pool.req_to_token.device
-        self.snapshot_grid = runner.server_args.mamba_cache_chunk_size
         self.pools = [self._layer_pools(geometry, layer) for layer in range(geometry.num_layers)]
+        assert all(runner.model.caches.holds(pool) for pools in self.pools for pool in pools)
         self.graph_tables: SlotTables | None = None  # the buffers that CUDA graphs read
+        self.snapshot: tuple[int, int] | None = None  # a request of the next prefill, and a number of its rows
         self.tables: SlotTables  # of the present batch
 
     def init_forward_metadata(self, batch: ForwardBatch) -> None:
@@ -66,8 +68,11 @@ class BatchReader(AttentionBackend):
             owners = owners.repeat_interleave(batch.extend_seq_lens, output_size=len(batch.positions))
             starts = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0)).int()
             max_rows = max(batch.extend_seq_lens_cpu)
-        zeros = torch.zeros_like(states)
-        sequences = Sequences(
+        snapshot_rows = torch.zeros_like(states)
+        if self.snapshot and not is_decode:
+            request, num_rows = self.snapshot
+            snapshot_rows[request] = num_rows
+        return Sequences(
             starts=starts,
             owners=owners,
             positions=batch.positions.long(),
@@ -75,18 +80,9 @@ class BatchReader(AttentionBackend):
             pages=pages,
             written=batch.out_cache_loc.long(),
             states=states,
-            snapshots=zeros,
-            snapshot_rows=zeros,
+            snapshots=torch.full_like(states, SNAPSHOT_SLOT),
+            snapshot_rows=snapshot_rows,
         )
-        if batch.mamba_track_mask is None:
-            return sequences
-
-        # The prefix cache trusts the model to leave these states behind. If it does not, later hits are silently wrong.
-        snapshot_rows = batch.mamba_track_mask.int()
-        if not is_decode:
-            tracked_rows = batch.mamba_track_seqlens - batch.extend_prefix_lens
-            snapshot_rows = snapshot_rows * (tracked_rows // self.snapshot_grid * self.snapshot_grid)
-        return replace(sequences, snapshots=batch.mamba_track_indices.int(), snapshot_rows=snapshot_rows.int())
 
     def _layer_pools(self, geometry: Geometry, layer: int) -> Pools:
         """Find SGLang's cache for one layer, and check that it has the layout that the kernels assume."""

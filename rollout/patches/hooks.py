@@ -11,7 +11,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from sglang.srt import server_args
 from sglang.srt.entrypoints import engine
@@ -25,23 +24,26 @@ from torch import Tensor
 from lockstep.rl.errors import RunError
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.memory import freeze_garbage_collector, leave_spare_memory, peak_memory, reuse_freed_memory
+from lockstep.rl.memory.plans import SamplerPlan
+from lockstep.rl.memory.usage import limit_allocator, peak_memory, reuse_freed_memory
+from lockstep.rollout.caches import CacheMemory
 from lockstep.rollout.draw import ExactSampler
 from lockstep.rollout.model import ServedModel
 from lockstep.rollout.patches.batch_reader import BatchReader
+from lockstep.rollout.patches.memory_hooks import Hooks, memory_hooks
 from lockstep.rollout.patches.outbox import Outbox
-from lockstep.rollout.patches.scheduler_processes import SpareProcesses
+from lockstep.rollout.patches.scheduler_processes import Mailbox, SpareProcesses
 from lockstep.rollout.speculation import worker as spec_worker
 
-type Hooks = dict[str, Callable[..., Any]]
 LIVE_CLASSES = [ServedModel.__name__, BatchReader.__name__, ExactSampler.__name__]
 
 
-def scheduler_hooks(spec: ModelSpec, mailbox: np.ndarray, speculates: bool) -> Hooks:
+def scheduler_hooks(spec: ModelSpec, caches: CacheMemory, mailbox: Mailbox, speculates: bool) -> Hooks:
     """The replacements of SGLang's functions that every scheduler needs, by their path under `sglang.srt`."""
 
-    def load_model(*, device_config: Any, **_: Any) -> ServedModel:
-        return ServedModel(spec, torch.device(device_config.device_type), speculates).eval()
+    def load_model(**_: Any) -> ServedModel:
+        limit_allocator(caches.device, caches.limit)  # SGLang has chosen this rank's GPU by now
+        return ServedModel(spec, caches.device, speculates, caches).eval()
 
     return {
         # Our model reads the checkpoint itself. This also spares importing SGLang's two hundred model files.
@@ -104,12 +106,12 @@ def _hook_cpu_scheduler() -> None:
     apply({"mem_cache.allocation.assign_req_to_token_pool_func": _reserve_slots})
 
 
-def _hook_cpu_arguments() -> None:
-    """Let a CPU run what a GPU does: seeds, the overlap scheduler and the prefix cache for recurrent state."""
-    server_args.add_deterministic_attention_backend_choices(["torch_native"])
-    server_args.add_radix_supported_deterministic_attention_backend_choices(["torch_native"])
-    # This check assumes that SGLang's own GPU kernels write the snapshots.
-    apply({"server_args.ServerArgs._validate_mamba_extra_buffer": lambda *_: None})
+def _hook_arguments(device: str) -> None:
+    # Our prefix cache needs none of SGLang's extra states to work with the overlap scheduler.
+    apply({"server_args.ServerArgs._validate_mamba_no_buffer": lambda *_: None})
+    if device == "cpu":  # let it have seeds and the prefix cache together, as a GPU does
+        server_args.add_deterministic_attention_backend_choices(["torch_native"])
+        server_args.add_radix_supported_deterministic_attention_backend_choices(["torch_native"])
 
 
 def _ignore_pinning() -> None:
@@ -127,7 +129,7 @@ def _reserve_slots(requests: Tensor, table: Tensor, starts: Tensor, ends: Tensor
         table[request, start:end] = request_slots
 
 
-def _load_adapter(mailbox: np.ndarray, worker: Any, request: Any) -> tuple[bool, str]:
+def _load_adapter(mailbox: Mailbox, worker: Any, request: Any) -> tuple[bool, str]:
     """Load the adapter that `post_adapter` left in the mailbox. Return success, and the peak memory or the problem.
 
     Every rank reads the same mailbox, so all refuse the adapter or none does.
@@ -138,14 +140,18 @@ def _load_adapter(mailbox: np.ndarray, worker: Any, request: Any) -> tuple[bool,
     start = 0
     for listed_shapes, num_bytes, checksum in json.loads(header):
         bucket_shapes = {name: tuple(shape) for name, shape in listed_shapes.items()}
-        bucket = FlatTensors(bucket_shapes, torch.bfloat16, mailbox[start : start + num_bytes])
+        bucket = FlatTensors(bucket_shapes, torch.bfloat16, mailbox.adapter[start : start + num_bytes])
         if bucket.checksum() != checksum:
             return False, "it was damaged on the way"
         shapes |= bucket_shapes
         start += num_bytes
-    model.adapter.load(FlatTensors(shapes, torch.bfloat16, mailbox))
-    leave_spare_memory(model.device)
-    return True, str(peak_memory(model.device))
+    model.adapter.load(FlatTensors(shapes, torch.bfloat16, mailbox.adapter))
+    return True, str(peak_memory(model.device, model.shared_bytes + model.caches.num_bytes))
+
+
+def _count_batch(mailbox: Mailbox, _scheduler: Any, batch: Any, *_: Any) -> None:
+    if batch.forward_mode.is_decode() and len(batch.reqs) > mailbox.peak_batch.value:
+        mailbox.peak_batch.value = len(batch.reqs)
 
 
 def _report(info: dict[str, Any], scheduler: Any) -> dict[str, Any]:
@@ -169,28 +175,30 @@ def _flush_prefixes_only(flush_cache: Callable[..., Any], scheduler: Any, **_: A
     return flush_cache(scheduler, empty_cache=False)
 
 
-def _run_scheduler(spec: ModelSpec, mailbox: np.ndarray, arguments: Any, *other_args: Any) -> None:
+def _run_scheduler(spec: ModelSpec, plan: SamplerPlan, mailbox: Mailbox, arguments: Any, *other_args: Any) -> None:
     """Apply the hooks and run SGLang's scheduler. This is the main function of a scheduler's process."""
     speculates = arguments.speculative_algorithm is not None
     if arguments.device == "cpu":
         _hook_cpu_scheduler()
     if speculates:
         _hook_speculation()
-    apply(scheduler_hooks(spec, mailbox, speculates))
+    caches = CacheMemory(torch.device(arguments.device), plan.limit)
+    apply(scheduler_hooks(spec, caches, mailbox, speculates))
+    for kind, hooks in memory_hooks(plan, caches, mailbox, speculates).items():
+        apply(hooks, kind)
     apply({"managers.scheduler.Scheduler.flush_cache": _flush_prefixes_only}, HookType.AROUND)
     apply({"managers.scheduler.Scheduler.get_init_info": _report}, HookType.AFTER)
-    apply({"managers.scheduler.Scheduler.run_event_loop": lambda _: freeze_garbage_collector()}, HookType.BEFORE)
+    apply({"managers.scheduler.Scheduler.run_batch": partial(_count_batch, mailbox)}, HookType.BEFORE)
     run_scheduler_process(arguments, *other_args)
 
 
 class HookedEngine(Engine):
     """SGLang's engine, with schedulers that run Lockstep's model and sampler."""
 
-    def __init__(self, spec: ModelSpec, schedulers: SpareProcesses, **arguments: Any) -> None:
-        if arguments["device"] == "cpu":
-            _hook_cpu_arguments()
+    def __init__(self, spec: ModelSpec, plan: SamplerPlan, schedulers: SpareProcesses, **arguments: Any) -> None:
+        _hook_arguments(arguments["device"])
         spec_worker.register()
-        self.run_scheduler_process_func = partial(_run_scheduler, spec)
+        self.run_scheduler_process_func = partial(_run_scheduler, spec, plan)
         self.mailbox = schedulers.mailbox
         with mock.patch.object(engine, "mp", schedulers):
             super().__init__(**arguments)
@@ -210,7 +218,7 @@ class HookedEngine(Engine):
         start = 0
         for bucket, checksum in zip(adapter.buckets, adapter.checksums, strict=True):
             num_bytes = len(bucket.data)
-            bucket.copy_to(self.mailbox[start : start + num_bytes])
+            bucket.copy_to(self.mailbox.adapter[start : start + num_bytes])
             buckets.append((bucket.shapes, num_bytes, checksum))
             start += num_bytes
         header = json.dumps(buckets).encode()

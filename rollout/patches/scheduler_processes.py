@@ -1,14 +1,29 @@
 """The schedulers' processes, started before SGLang asks for them. All then import SGLang at once, not in turn."""
 
+import ctypes
 import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing.connection import Connection
+from multiprocessing.sharedctypes import RawArray, RawValue
 from typing import Any
 
 import numpy as np
+
+
+class Mailbox:
+    """Memory that an engine shares with its schedulers. SGLang's sockets would copy an adapter several times."""
+
+    def __init__(self, adapter_bytes: int) -> None:
+        self._adapter = RawArray("B", adapter_bytes)
+        self.out_of_memory = RawValue(ctypes.c_bool)  # a scheduler sets it
+        self.peak_batch = RawValue(ctypes.c_int)  # the most requests that were decoded together
+
+    @property
+    def adapter(self) -> np.ndarray:
+        return np.frombuffer(self._adapter, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -21,7 +36,7 @@ class _Spare:
     ready_writer: Connection
 
 
-def _wait_for_command(command_reader: Connection, ready_writer: Connection, mailbox: Any) -> None:
+def _wait_for_command(command_reader: Connection, ready_writer: Connection, mailbox: Mailbox) -> None:
     """Import SGLang, and then run the function that the parent sends. This is the main function of a spare process."""
     import_module("lockstep.rollout.patches.hooks")
     try:
@@ -29,7 +44,7 @@ def _wait_for_command(command_reader: Connection, ready_writer: Connection, mail
     except EOFError:  # the parent, which holds the other end, has died
         return
     os.environ.update(environment)
-    target(np.frombuffer(mailbox, np.uint8), *args, ready_writer)
+    target(mailbox, *args, ready_writer)
 
 
 class SpareProcesses:
@@ -40,16 +55,15 @@ class SpareProcesses:
 
     set_start_method = staticmethod(multiprocessing.set_start_method)
 
-    def __init__(self, count: int, mailbox_bytes: int) -> None:
+    def __init__(self, count: int, adapter_bytes: int) -> None:
         context = multiprocessing.get_context("spawn")
-        shared = context.RawArray("B", mailbox_bytes)
-        self.mailbox = np.frombuffer(shared, np.uint8)  # SGLang's sockets would copy an adapter several times
+        self.mailbox = Mailbox(adapter_bytes)
         self._spares: list[_Spare] = []
         self._num_used = 0
         for _ in range(count):
             command_reader, command_writer = context.Pipe(duplex=False)
             ready_reader, ready_writer = context.Pipe(duplex=False)
-            process = context.Process(target=_wait_for_command, args=(command_reader, ready_writer, shared))
+            process = context.Process(target=_wait_for_command, args=(command_reader, ready_writer, self.mailbox))
             process.start()
             self._spares.append(_Spare(process, command_writer, ready_reader, ready_writer))
 

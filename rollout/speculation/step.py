@@ -28,7 +28,6 @@ class Requests(NamedTuple):
     lengths: Tensor  # the number of tokens that the caches hold
     pages: Tensor  # the key-value slot of each position, those of the drafts included
     states: Tensor  # the slot of the recurrent state
-    snapshots: Tensor  # the slot of the prefix cache's copy of that state
     temperatures: Tensor
     seeds: Tensor
     top_ks: Tensor
@@ -65,18 +64,17 @@ class Speculator:
         pools: Sequence[Pools],
         attention_pools: Pools,
         num_drafts: int,
-        snapshot_interval: int,
+        zeros: Callable[[Sequence[int], torch.dtype], Tensor],
     ) -> None:
-        """`attention_pools` are those of any attention layer. The head's pools get their shape."""
+        """`attention_pools` are those of any attention layer. The head's have their shape, and come from `zeros`."""
         self.decoder = decoder
         self.head = head
         self.logits = logits
         self.pools = pools
         self.num_drafts = num_drafts
-        self.snapshot_interval = snapshot_interval
         keys, values = attention_pools
-        self.head_pools = (torch.zeros_like(keys), torch.zeros_like(values))
-        self.hidden_pool = decoder.embedding.new_zeros(len(keys), decoder.embedding.shape[1])
+        self.head_pools = (zeros(keys.shape, keys.dtype), zeros(values.shape, values.dtype))
+        self.hidden_pool = zeros((len(keys), decoder.embedding.shape[1]), keys.dtype)
 
     def fill_cache(self, tokens: Tensor, hidden: Tensor, sequences: Sequences) -> None:
         """Fill the head's cache for rows that the model has computed."""
@@ -90,12 +88,9 @@ class Speculator:
         chain_length = self.num_drafts + 1
         chain = self.draft(requests, is_narrowed)
 
-        # The prefix cache's snapshot may be of a wrong draft: SGLang keeps it only once the request has passed there.
-        rows_to_snapshot = self.snapshot_interval - requests.lengths % self.snapshot_interval
         sequences = _new_rows(requests, offset=0, num_rows=chain_length)
-        snapshot_rows = rows_to_snapshot.where(rows_to_snapshot <= chain_length, 0).int()
         replays: list[Callable[[Sequences], Tensor]] = []
-        trial = replace(sequences, snapshot_rows=snapshot_rows, replays=replays)
+        trial = replace(sequences, replays=replays)
         hidden = self.decoder(chain.flatten(), trial, self.pools)
 
         logits = self.logits(hidden)
@@ -106,7 +101,7 @@ class Speculator:
         num_accepted = count_accepted(chain[:, 1:], tokens)
 
         # The trial only read the recurrent states, so there is nothing to undo. They advance by the accepted rows.
-        accepted = replace(sequences, snapshots=requests.states, snapshot_rows=num_accepted.int())
+        accepted = replace(sequences, snapshot_rows=num_accepted.int())
         for replay in replays:
             replay(accepted)
         self.fill_cache(chain.flatten(), hidden, sequences)
@@ -147,7 +142,7 @@ def _new_rows(requests: Requests, offset: int, num_rows: int) -> Sequences:
         pages=requests.pages,
         written=requests.pages[owners, positions].long(),
         states=requests.states,
-        snapshots=requests.snapshots,
+        snapshots=requests.states,
         snapshot_rows=torch.zeros_like(requests.states),
         keeps_state=False,
     )
@@ -164,11 +159,6 @@ def _draw(logits: Tensor, requests: Requests, sequences: Sequences, is_narrowed:
     owners = sequences.owners
     temperatures = requests.temperatures[owners]
     top_ks = requests.top_ks[owners]
-    allowed = logits
-    if is_narrowed:
-        top_ps = requests.top_ps[owners]
-        chunk_size = len(requests.tokens)  # as many rows as a plain step sorts at a time
-        chunks = [slice(start, start + chunk_size) for start in range(0, len(logits), chunk_size)]
-        allowed = torch.cat([narrow(logits[rows], temperatures[rows], top_ks[rows], top_ps[rows]) for rows in chunks])
+    allowed = narrow(logits, temperatures, top_ks, requests.top_ps[owners]) if is_narrowed else logits
     drawn = for_device(logits.device).draw(allowed, temperatures, requests.seeds[owners], sequences.positions)
     return drawn.where(top_ks > 1, logits.argmax(1))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.managers.schedule_batch import ScheduleBatch, set_mamba_track_indices_from_reqs
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.spec_info import SpecInput, SpecInputType, SpeculativeAlgorithm
@@ -65,7 +65,6 @@ class SpecWorker(BaseSpecWorker):
         self._draft_worker = None
         self.model_runner = target_worker.model_runner
         self.chain_length = server_args.speculative_num_draft_tokens
-        self.snapshot_interval = server_args.mamba_track_interval
 
     @torch.no_grad()
     def init_cuda_graphs(self) -> None:
@@ -79,7 +78,7 @@ class SpecWorker(BaseSpecWorker):
             pools=pools,
             attention_pools=pools[first_attention_layer],
             num_drafts=self.chain_length - 1,
-            snapshot_interval=self.snapshot_interval,
+            zeros=model.caches.zeros,
         )
         model.speculator = self.speculator
         sizes = graph_sizes(self.model_runner.max_running_requests)
@@ -116,13 +115,11 @@ class SpecWorker(BaseSpecWorker):
     def _requests(self, batch: ScheduleBatch) -> Requests:
         info = batch.sampling_info
         pool = self.req_to_token_pool
-        set_mamba_track_indices_from_reqs(batch)
         return Requests(
             tokens=batch.spec_info.bonus_tokens,
             lengths=batch.seq_lens,
             pages=pool.req_to_token[batch.req_pool_indices],
             states=pool.get_mamba_indices(batch.req_pool_indices).int(),
-            snapshots=batch.mamba_track_indices.int(),
             temperatures=info.temperatures[:, 0],
             seeds=info.sampling_seed,
             top_ks=info.top_ks,
@@ -139,7 +136,6 @@ class SpecWorker(BaseSpecWorker):
             lengths=one.long(),
             pages=torch.zeros_like(page_table[:1]),
             states=zero,
-            snapshots=zero,
             temperatures=one.float(),
             seeds=zero.long(),
             top_ks=one,

@@ -49,6 +49,16 @@ def strike(command, fault, draw, early_share=0.0):
         found[:] = [process for process in command.alive() if title in " ".join(_title(process))]
         return found
 
+    if fault == "trainer and sampler":  # so that nobody has the weights
+        wanted = num_steps() + 2
+        command.wait_until(lambda: num_steps() >= wanted, 400)
+        before = num_replaced()
+        for process in command.alive():
+            if any(VICTIMS[side][0] in " ".join(_title(process)) for side in ("trainer", "sampler", "scheduler")):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        command.wait_until(lambda: num_replaced() >= before + 2, 400)
+        return
     title, number = VICTIMS[fault]
     found = []
     is_early = fault in EARLY and draw.random() < early_share

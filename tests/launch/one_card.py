@@ -26,12 +26,12 @@ def start_trainer(*args):
     return trainer_actor.start_trainer(*args)
 
 
-def run_scheduler(spec, mailbox, arguments, ports, _gpu, *other_args):
+def run_scheduler(spec, plan, mailbox, arguments, ports, _gpu, *other_args):
     """This runs in a scheduler's own process, where nothing is patched."""
     from lockstep.rollout.patches import hooks
 
     pose_as_a_host()
-    hooks._run_scheduler(spec, mailbox, arguments, ports, 0, *other_args)
+    hooks._run_scheduler(spec, plan, mailbox, arguments, ports, 0, *other_args)
 
 
 def start_server(*args):

@@ -63,8 +63,8 @@ def test_an_environment_that_fails_and_a_reward_that_tells_nothing_apart_are_sho
 
 def test_a_run_that_does_not_fit_is_refused_with_both_numbers(flags, capsys):
     assert main([*flags, "--reward", "exact", "--gpu-memory", "80"]) == 0
-    assert main([*flags, "--reward", "exact", "--gpu-memory", "2"]) == 2
-    assert "GiB on 1 shared GPU, which has 2.0" in capsys.readouterr().err
+    assert main([*flags, "--reward", "exact", "--gpu-memory", "1"]) == 2
+    assert "for weights, and --gpu-memory allows 1. Any one of these would fit: --gpu-memory" in capsys.readouterr().err
 
 
 def test_a_hub_model_is_checked_from_its_headers_alone(flags, hub, tmp_path):  # noqa: F811

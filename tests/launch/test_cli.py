@@ -140,7 +140,7 @@ def test_evaluating_a_run_takes_its_adapter_and_leaves_its_folder_alone():
         ("train --model MODEL --data d.jsonl --trainer.ep 2 --trainer.dp 2", "the model has none"),
         ("train --model MODEL --data d.jsonl --rollout.tp 2 --split 1", "Pass --split 2"),
         ("check", "lockstep check needs --model"),
-        ("check --model MODEL --data d.jsonl --gpu-memory 0", "such as 80"),
+        ("check --model MODEL --data d.jsonl --gpu-memory 0", "--gpu-memory"),
         ("eval --model MODEL", "needs --eval-data"),
         ("eval --model MODEL --eval-data d.jsonl --out .", "something other than an evaluation"),
         ("report .", "is not a run"),

@@ -22,7 +22,7 @@ with mock.patch("os.cpu_count", lambda: 96), mock.patch("multiprocessing.cpu_cou
 
     def start_group(reservation):
         slots = reservation.placement.trainer + reservation.placement.replicas
-        group = ActorGroup(reservation, "worker", slots, spec=None, factories=None)
+        group = ActorGroup(reservation, "worker", slots, factories=None)
         group.create_actors()
         return group
 

@@ -14,7 +14,7 @@ GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 FLAGS = (
     "--data train.jsonl --reward reward.py:reward --steps 3 --prompts-per-step 4 --samples-per-prompt 3 --lr 1e-2 "
     "--max-prompt-tokens 128 --max-new-tokens 12 --temperature 0.7 --lora.rank 4 --lora.targets all-linear experts "
-    "--split 2 --rollout.max-batch 8 --rollout.memory-fraction 0.05 --wandb.mode disabled --max-restarts 0"
+    "--split 2 --rollout.max-batch 8 --wandb.mode disabled --max-restarts 0"
 )
 LAYOUTS = [
     "--trainer.tp 2 --rollout.tp 2",

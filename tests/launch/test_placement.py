@@ -3,7 +3,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from lockstep.launch.cluster import model_copies
-from lockstep.launch.cluster.placement import Placement
+from lockstep.launch.placement import Placement
 from lockstep.rl.config import Config, RolloutConfig, TrainerConfig
 from lockstep.rl.errors import UserError
 

@@ -18,6 +18,10 @@ from tests.models import EVERYTHING, model_spec, with_mtp
 from tests.rl.kernels.dry_runs import empty_pools
 
 
+def dry_zeros(shape, dtype):
+    return torch.zeros(shape, dtype=dtype, device=DRY)
+
+
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("config", "num_drafts", "split"), [("vision", 3, 1), ("moe", 1, 2)])
 @torch.no_grad()
@@ -25,18 +29,15 @@ def test_a_step_never_waits_for_the_card_and_leaves_states_to_the_replay(models,
     spec = model_spec(models(config, "awq+mtp"), EVERYTHING if config == "moe" else ("all-linear",), storage="packed")
     whole = torch.empty(5, dtype=torch.int32, device=DRY)
     real = torch.empty(5, device=DRY)
-    requests = Requests(
-        whole.long(), whole.long(), whole.new_empty(5, 700), whole, whole, real, whole.long(), whole, real
-    )
+    requests = Requests(whole.long(), whole.long(), whole.new_empty(5, 700), whole, real, whole.long(), whole, real)
     with dry_card(compiles) as launches:
         weights = Weights(replace(with_mtp(spec), split=split), DRY)
         g = weights.geometry
         decoder = Decoder(weights)
         head = MtpHead(weights)
         pools = [empty_pools(g, layer) for layer in range(g.num_layers)]
-        speculator = Speculator(
-            decoder, head, partial(ops.logits, head=decoder.head), pools, pools[-1], num_drafts, 256
-        )
+        logits = partial(ops.logits, head=decoder.head)
+        speculator = Speculator(decoder, head, logits, pools, pools[-1], num_drafts, dry_zeros)
         tokens, logprobs, counts = speculator.step(requests)
     assert (tokens.shape, logprobs.shape, counts.shape) == ((5, num_drafts + 1), (5, num_drafts + 1), (5,))
     names = Counter(launch.name for launch in launches)

@@ -27,7 +27,7 @@ def start_with_stock_sampler():
         self._scheduler_init_result = SimpleNamespace(scheduler_infos=[report])
 
     with mock.patch.multiple(hooks.Engine, __init__=start, shutdown=lambda self: None):
-        hooks.HookedEngine(None, SimpleNamespace(mailbox=None), device="cuda")
+        hooks.HookedEngine(None, None, SimpleNamespace(mailbox=None), device="cuda")
 
 
 def test_a_hook_that_does_not_apply_stops_the_start(host):
@@ -38,8 +38,8 @@ def test_a_hook_that_does_not_apply_stops_the_start(host):
 
 
 def children_after_a_refused_start(spec):
-    with pytest.raises(UserError, match="cache-tokens") as _holds_the_frames:
-        start_sampler(spec, RolloutConfig(cache_tokens=1, memory_fraction=0.4), 100, 60.0, "cpu")
+    with pytest.raises(UserError, match="MTP head") as _holds_the_frames:
+        start_sampler(spec, RolloutConfig(speculate=1), None, 60.0, "cpu")
     children = multiprocessing.active_children()
     for child in children:
         child.join(5)
@@ -47,7 +47,7 @@ def children_after_a_refused_start(spec):
 
 
 def test_a_start_that_is_refused_leaves_no_scheduler_waiting(host, models):
-    assert host.run(children_after_a_refused_start, model_spec(models("text"))) == []
+    assert host.run(children_after_a_refused_start, model_spec(models("llama"))) == []
 
 
 def positions_where_sglangs_kernel_cannot_be_built():
@@ -60,7 +60,7 @@ def positions_where_sglangs_kernel_cannot_be_built():
         raise FileNotFoundError("nvcc")
 
     forward_batch_info.clamp_position = build_with_nvcc  # as on a GPU
-    hooks.apply(hooks.scheduler_hooks(None, None, False))
+    hooks.apply(hooks.scheduler_hooks(None, None, None, False))
     positions = forward_batch_info.clamp_position(torch.tensor([0, 1, 7], dtype=torch.int32))
     return positions.tolist(), positions.dtype == torch.int64
 

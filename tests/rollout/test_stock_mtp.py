@@ -88,7 +88,7 @@ def test_our_adapted_head_is_sglangs_on_the_merged_export(host, models, tmp_path
     weights = Weights(spec, CPU)
     hidden = noise(CPU, len(TOKENS), 128)
     head = MtpHead(weights)
-    embedding = weights.tensor("embedding.word_embeddings.weight", torch.bfloat16)
+    embedding = weights.tensor("embedding.word_embeddings.weight")
     theirs = host.run(run_stock, merged, embedding, hidden)
 
     def error(tensors):

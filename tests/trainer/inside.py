@@ -3,6 +3,7 @@
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -44,8 +45,8 @@ def float_ops(trainer, data):
     return mode.seen
 
 
-def recompute_only(trainer, count):
-    trainer.passes.layers_to_recompute = lambda sizes: [count] * len(sizes)
+def use_savings(trainer, savings):
+    trainer.passes.sizing = SimpleNamespace(savings=lambda num_tokens, room: savings)
 
 
 def layer_calls(trainer, data):

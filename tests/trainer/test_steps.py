@@ -7,6 +7,7 @@ import torch
 from lockstep.rl.algorithms.losses import PolicyLoss
 from lockstep.rl.datum import Datum
 from lockstep.rl.errors import ExactnessError, RunError, UserError
+from lockstep.trainer.sizing import Savings
 from tests.models import CONFIGS, EVERYTHING, make_model, model_spec, random_adapter, random_tokens
 from tests.policies import LOSS, fingerprint, with_flipped_bit, with_mask
 from tests.rl.kernels.support import relative_error
@@ -79,7 +80,7 @@ def test_recompute_changes_no_gradient_bit_and_reaches_every_tensor(build, model
 
 def test_recomputing_some_layers_changes_no_gradient_bit(build, spec, policy, data, device):
     partly = build(spec)
-    partly.trainer.apply(inside.recompute_only, 3)
+    partly.trainer.apply(inside.use_savings, Savings(3))
     assert partly.trainer.apply(inside.layer_calls, data) == [2, 2, 2, 1]
     assert policy.trainer.apply(inside.layer_calls, data) == [2 if device.type == "cpu" else 1] * 4
     assert gradient_bits(partly) == gradient_bits(policy)

@@ -10,7 +10,7 @@ import pytest
 from lockstep.launch.cluster.sampler_pool import SamplerPool
 from lockstep.rl.errors import RunError, SyncError, WorkerLost
 from lockstep.rl.flat_tensors import AdapterUpdate
-from lockstep.rl.protocols import Completion, Request, SamplingParams
+from lockstep.rl.protocols import Completion, Request, SamplerUsage, SamplingParams
 from lockstep.rollout import server
 from lockstep.rollout.server import SamplerServer
 from tests.coroutines import in_event_loop, settle
@@ -51,8 +51,8 @@ class ScriptedEngine:
     def check_progress(self):
         pass
 
-    def peak_memory(self):
-        return 100 - self.weight_version
+    def usage(self):
+        return SamplerUsage(peak_bytes=100 - self.weight_version)
 
 
 class FakeActor:
@@ -159,7 +159,7 @@ async def test_a_group_stays_on_one_replica_and_every_replica_gets_the_adapter()
         await start(pool, 10 * group, 10 * group + 1, group=group)
     assert [actor.engine.running.keys() for actor in actors] == [{0, 1, 20, 21}, {10, 11}]
     assert [actor.engine.weight_version for actor in actors] == [8, 8]
-    assert pool.peak_memory() == 100 - 7
+    assert pool.usage().peak_bytes == 100 - 7
 
 
 @in_event_loop

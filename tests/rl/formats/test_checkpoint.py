@@ -14,7 +14,8 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.formats import checkpoint, synth
 from lockstep.rl.formats import safetensors_files as shards
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.weights import Weights, keeps_packed
+from lockstep.rl.formats.weight_layout import keeps_packed
+from lockstep.rl.formats.weights import Weights
 from lockstep.rl.kernels.records import Int4, Sequences
 from lockstep.rl.model.decoder import Decoder
 from lockstep.rl.model.geometry import parse_geometry

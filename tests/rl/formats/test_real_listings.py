@@ -5,20 +5,13 @@ import re
 
 import pytest
 
-from lockstep.launch.settings.recipe_files import RECIPES
-from lockstep.launch.settings.resolve import parse_settings
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.export.run import export_obstacles
 from lockstep.rl.formats.quantization import find_format
 from lockstep.rl.formats.safetensors_files import StoredTensor
-from lockstep.rl.formats.weights import weight_bytes
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.geometry import read_geometry, read_json
 from lockstep.rl.model.names import NameTable
-from lockstep.rollout.server_args import size_caches
-
-GIB = 1 << 30
 
 
 def listed(real, name):
@@ -120,6 +113,19 @@ def quanttrio(real, size, folder):
     )
 
 
+def published(real, model, folder):
+    """The headers that a model on the hub has, going by its quoted quantization config."""
+    size, kind = re.search(r"Qwen3\.5-(.*?)(-AWQ|-GPTQ-Int4)?$", model).groups()
+    if kind == "-AWQ":
+        return quanttrio(real, size, folder)
+    if kind is None:
+        config = real / "configs" / ("Qwen3.5-2B-text-only" if size == "2B" else f"Qwen3.5-{size}")
+        return Checkpoint(config, imagined(config))
+    quoted = read_json(real / "rebuilt/quantization_configs.json")["Qwen/Qwen3.5-{35B-A3B,122B-A10B}-GPTQ-Int4"]
+    with_quantization(real, size, quoted["quantization_config"], folder)
+    return Checkpoint(folder, imagined(folder, lambda module: not re.search("attn|shared_expert|mtp", module)))
+
+
 def test_a_fused_projection_is_dense_if_its_parts_are(real, tmp_path):
     checkpoint = quanttrio(real, "27B", tmp_path)
     layer = "decoder.layers.3.self_attention"
@@ -134,19 +140,3 @@ def test_every_quoted_int4_config_is_accepted(real):
         if "quantization_config" in entry
     ]
     assert {type(find_format(entry)).__name__ for entry in quoted} == {"AutoAwq", "Gptq", "CompressedTensors"}
-
-
-@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
-def test_each_recipe_fits_the_card_that_it_names(real, tmp_path, recipe):
-    config = parse_settings([recipe.stem, "--data", "train.jsonl"])
-    size = re.search(r"Qwen3\.5-(.*?)(-AWQ)?$", config.model)[1]
-    memory = int(re.search(r"(\d+) GB", recipe.read_text())[1]) * GIB
-    folder = real / f"configs/Qwen3.5-{size}"
-    checkpoint = quanttrio(real, size, tmp_path) if "AWQ" in config.model else Checkpoint(folder, imagined(folder))
-    lora = config.lora
-    adapter = AdapterSpec.for_targets(checkpoint.names, lora.targets, lora.rank, lora.alpha, form=checkpoint.format)
-    assert adapter.modules and not any(export_obstacles(adapter, checkpoint).values())
-    held = weight_bytes(checkpoint, config.weights, memory)
-    context = config.max_prompt_tokens + config.max_new_tokens
-    sizes = size_caches(checkpoint.geometry, config.rollout, context, int(0.55 * memory), held)
-    assert sizes.max_batch == config.rollout.max_batch and held + 7 * GIB < 0.45 * memory

@@ -1,10 +1,12 @@
 """Runs the real layers at real sizes on a dry card, to learn which kernels a run launches and with what."""
 
 import sys
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -12,6 +14,7 @@ import torch
 from lockstep.rl.config import MAX_DRAFTS
 from lockstep.rl.formats import weights as weights_module
 from lockstep.rl.formats.quantization import Quantized
+from lockstep.rl.formats.safetensors_files import DTYPES
 from lockstep.rl.formats.weights import ModelSpec, Weights
 from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.backend import for_device
@@ -111,6 +114,14 @@ class DryCheckpoint:
         self.shapes = {}
         for entry in self.names.entries.values():
             self.shapes |= self.sources(entry)
+        scales = SimpleNamespace(dtype=next(name for name, dtype in DTYPES.items() if dtype == run.scale_dtype))
+        self.modules = defaultdict(lambda: {"scales": scales})
+
+    def format_of(self, module):
+        return SimpleNamespace(SCALES="scales")
+
+    def is_quantized(self, module):
+        return False
 
     def sources(self, entry):
         if not (entry.is_experts and self.run.group_size):
@@ -122,7 +133,7 @@ class DryCheckpoint:
         return 0 if stays_dense else self.run.group_size
 
     def tensor(self, name, device):
-        return torch.empty(self.shapes[name], dtype=torch.bfloat16, device=device)
+        return torch.empty(self.shapes[name], dtype=torch.bfloat16, device=DRY)
 
     def quantized(self, modules, device):
         num_outputs, num_inputs = self.shapes[f"{modules[0]}.weight"]

@@ -35,7 +35,7 @@ def new_trainer(config, trainer_host, device):
 @pytest.fixture(scope="module")
 def run(config, new_trainer, device):
     trainer = new_trainer()
-    rollout = RolloutConfig(max_batch=8, memory_fraction=0.4)
+    rollout = RolloutConfig(max_batch=8)
     with closing(Host()) as host:
         server = make_server(host, model_spec(Path(config.model)), device, rollout, CONTEXT)
         yield make_run(config, lambda *_: nullcontext(as_workers(trainer, as_sampler(server))))

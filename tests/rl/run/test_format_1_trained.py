@@ -7,7 +7,6 @@ import json
 import shutil
 import sys
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -46,13 +45,13 @@ def folder(tmp_path, monkeypatch):
 
 
 @contextmanager
-def hosted_workers(config, model, context):
+def hosted_workers(config, model, workload):
     """Stands in for `running_workers`, with real engines on the CPU and without Ray."""
     spec = ModelSpec(model.checkpoint.folder, model.adapter)
     cpu = torch.device("cpu")
     with closing(Host()) as trainer_host, closing(Host()) as sampler_host:
         trainer = make_trainer(trainer_host, spec, cpu, model.first_adapter(config.seed))
-        server = make_server(sampler_host, spec, cpu, replace(config.rollout, memory_fraction=0.4), context)
+        server = make_server(sampler_host, spec, cpu, config.rollout, workload.context)
         yield as_workers(trainer, as_sampler(server))
 
 

@@ -5,10 +5,12 @@ from hypothesis import strategies as st
 
 from lockstep.rl.formats.weights import Weights
 from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.memory.plans import TrainerPlan
+from lockstep.rl.model.activations import layer_bytes
 from lockstep.rl.model.decoder import Layer
 from lockstep.rl.model.geometry import read_geometry
 from lockstep.rl.model.projection import projections
-from lockstep.trainer.recompute import MemoryBudget, layer_bytes, layers_to_recompute
+from lockstep.trainer.sizing import Savings, TrainerSizing
 from tests.models import EVERYTHING, model_spec
 
 ROWS = 50
@@ -40,16 +42,20 @@ def test_the_estimate_is_what_autograd_keeps(models, config):
 
 @given(num_tokens=st.integers(1, 50000), room=st.integers(0, 2**31))
 def test_the_layers_that_are_kept_fit_and_more_room_keeps_no_fewer(models, num_tokens, room):
-    g = read_geometry(models("text"))
-    count = layers_to_recompute(g, num_tokens, room)
-    assert (g.num_layers - count) * num_tokens * layer_bytes(g) <= room
-    assert 0 == layers_to_recompute(g, num_tokens, 2**40) <= layers_to_recompute(g, num_tokens, 2 * room) <= count
+    geometry = read_geometry(models("text"))
+    sizing = TrainerSizing(geometry, recompute=None)
+    savings = sizing.savings(num_tokens, room)
+    assert (geometry.num_layers - savings.num_recomputed) * num_tokens * layer_bytes(geometry) <= room
+    assert Savings(0) == sizing.savings(num_tokens, 2**40) <= sizing.savings(num_tokens, 2 * room) <= savings
 
 
-def test_the_memory_of_a_lost_sampler_is_not_taken(monkeypatch):
-    room = MemoryBudget(torch.device("cuda"))
-    free = iter([500, 900, 400])
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (next(free), 1000))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 100)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 80)
-    assert [round(room.measure()) for _ in range(3)] == [450, 450, 350]
+@pytest.mark.parametrize("recompute", [None, True, False])
+def test_shrinking_changes_the_micro_batch_last_and_ends_at_the_longest_sample(models, recompute):
+    sizing = TrainerSizing(read_geometry(models("text")), recompute)
+    plan = TrainerPlan(tokens_per_batch=8000)
+    tried = []
+    while plan:
+        tried.append((plan.tokens_per_batch, sizing.savings(plan.tokens_per_batch, plan.room)))
+        plan = sizing.shrunk(plan, plan.tokens_per_batch, longest=2000)
+    assert len(set(tried)) == len(tried) and tried[0] == (8000, sizing.choices[0])
+    assert tried[-3:] == [(num_tokens, sizing.choices[-1]) for num_tokens in (8000, 4000, 2000)]

@@ -80,13 +80,6 @@ class Placement:
     def num_gpus(self) -> int:
         return int(sum(bundle.get("GPU", 0) for bundle in self.bundles))
 
-    @property
-    def sampler_memory(self) -> float:
-        """The fraction of its device that a sampler's rank takes by default."""
-        if self.device == "cpu":
-            return 0.45
-        return 0.55 if self.is_shared else 0.85
-
     def __str__(self) -> str:
         return "the CPU" if self.device == "cpu" else _gpus(self.num_gpus, "shared " if self.is_shared else "")
 

@@ -1,0 +1,116 @@
+"""Makes a run's memory plan, or refuses the run with the settings that would let it fit."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from lockstep.launch.memory.planner import MemoryPlan, Planner, Workload
+from lockstep.launch.placement import Placement
+from lockstep.rl.config import PolicyConfig
+from lockstep.rl.errors import UserError
+from lockstep.rl.layouts import check_layout
+from lockstep.rl.memory.units import GIB
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.task.model import PolicyModel
+
+SHORTEST_ADVISED = 16  # new tokens
+
+
+def plan_memory(
+    config: PolicyConfig, model: PolicyModel, workload: Workload, placement: Placement, available: float = math.inf
+) -> MemoryPlan:
+    """Plan within `available` bytes of each device, and within --gpu-memory."""
+    cap = math.inf if config.gpu_memory is None else config.gpu_memory * GIB
+    planner = Planner(config, model, workload, placement, int(min(available, cap)))
+    if not planner.fits:
+        planner = planner.with_packed_weights()
+    if planner.fits:
+        return planner.plan()
+
+    least = math.ceil(10 * planner.least_bytes / GIB) / 10
+    budget = f"{planner.budget / GIB:.1f}"
+    if planner.least_bytes <= planner.budget:
+        raise UserError(f"--rollout.memory-fraction leaves the sampler too little of {budget} GiB. Leave it out.")
+    limit = f"--gpu-memory allows {config.gpu_memory:g}" if cap <= available else f"{budget} are free"
+    remedies = list(_remedies(planner))
+    if planner.least_bytes <= available:
+        remedies.insert(0, f"--gpu-memory {least:g}")
+    advice = f" Any one of these would fit: {'; '.join(remedies)}." if remedies else ""
+    if planner.model.checkpoint.format is None:
+        advice += " An int4 checkpoint has about a third of the weights."
+    weights = planner.footprint.sampler.weights / GIB
+    raise UserError(
+        f"The run needs {least} GiB on {placement}, {weights:.1f} of them for weights, and {limit}.{advice}"
+    )
+
+
+def _remedies(planner: Planner) -> Iterator[str]:
+    """Find the changes of one setting with which the run would fit."""
+    config = planner.config
+    model = planner.model
+    workload = planner.workload
+
+    def fits(config: PolicyConfig = config, model: PolicyModel = model, **changes: Any) -> bool:
+        placement = _fewest_gpus(config, planner.placement)
+        other = Planner(config, model, replace(workload, **changes), placement, planner.budget)
+        return other.with_packed_weights().fits
+
+    if config.weights == "expanded" and fits(replace(config, weights="auto")):
+        yield "--weights auto"
+    if config.trainer.recompute is False and fits(replace(config, trainer=replace(config.trainer, recompute=True))):
+        yield "--trainer.recompute true"
+    if config.rollout.cache_tokens and fits(replace(config, rollout=replace(config.rollout, cache_tokens=None))):
+        yield "no --rollout.cache-tokens"
+    if workload.overlaps and fits(overlaps=False):
+        yield "--max-staleness 0"
+
+    longest_prompt = workload.context - config.max_new_tokens
+    step = max(SHORTEST_ADVISED, 2 ** int(math.log2(config.max_new_tokens)) // 16)
+    lengths = range(step, config.max_new_tokens, step)
+    if lengths and fits(context=longest_prompt + lengths[0]):
+        num_fitting = bisect_left(lengths, True, key=lambda length: not fits(context=longest_prompt + length))
+        yield f"--max-new-tokens {lengths[num_fitting - 1]}"
+
+    if not model.given:
+        ranks = (rank for rank in (64, 32, 16, 8, 4) if rank < config.lora.rank)
+        if rank := next((rank for rank in ranks if fits(model=_with_rank(model, rank))), None):
+            yield f"--lora.rank {rank}"
+
+    if planner.placement.device == "cuda":
+        for tp, sharded in _sharded_layouts(config, model, planner.with_trainer):
+            if fits(sharded):
+                ep = f" --trainer.ep {tp}" if model.checkpoint.geometry.experts else ""
+                trainer = f"--trainer.tp {tp}{ep} " if planner.with_trainer else ""
+                yield f"{trainer}--rollout.tp {tp}, on {tp} GPUs"
+                break
+
+
+def _with_rank(model: PolicyModel, rank: int) -> PolicyModel:
+    loras = {name: replace(lora, rank=min(lora.rank, rank)) for name, lora in model.adapter.modules.items()}
+    return replace(model, adapter=AdapterSpec(loras))
+
+
+def _sharded_layouts(
+    config: PolicyConfig, model: PolicyModel, with_trainer: bool
+) -> Iterator[tuple[int, PolicyConfig]]:
+    """Give both sides the same tensor-parallel size, if the run has one rank a side and the model divides by it."""
+    geometry = model.checkpoint.geometry
+    if config.trainer.num_ranks > 1 or config.rollout.replicas * config.rollout.tp > 1:
+        return
+    for tp in (2, 4, 8):
+        trainer = replace(config.trainer, tp=tp, ep=tp if geometry.experts else 1)
+        sharded = replace(config, trainer=trainer, rollout=replace(config.rollout, tp=tp), placement="shared")
+        try:
+            check_layout(sharded, geometry, model.adapter.policy, with_trainer)
+        except UserError:
+            continue
+        yield tp, sharded
+
+
+def _fewest_gpus(config: PolicyConfig, placement: Placement) -> Placement:
+    """Place a changed run as the refused one was, unless its layout needs more GPUs."""
+    if config.rollout.replicas * config.rollout.tp <= placement.num_gpus or placement.device == "cpu":
+        return placement
+    return Placement.choose(config, config.rollout.tp, config.rollout.tp, with_trainer=bool(placement.trainer))

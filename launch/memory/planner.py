@@ -1,0 +1,253 @@
+"""The memory plan, which `check` prints and the engines follow. It divides a device by their own rules of sizing.
+
+A device holds the base weights once, each side's fixed needs, and a room. The sampler's caches and the trainer's
+activations lie in the room side by side if both fit whole or must work at once, and otherwise take it in turns.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from lockstep.launch.memory.footprint import Footprint
+from lockstep.launch.placement import Placement
+from lockstep.rl.config import Config, PolicyConfig
+from lockstep.rl.formats.weight_layout import Storage, keeps_packed
+from lockstep.rl.memory.plans import SamplerPlan, TrainerPlan
+from lockstep.rl.memory.units import GIB
+from lockstep.rl.task.model import PolicyModel
+from lockstep.rollout.sizing import SamplerSizing
+from lockstep.trainer.sizing import Savings, TrainerSizing
+
+SAMPLER_SPARE_BYTES = GIB  # beside the trainer, if there is that much: only a restart makes a sampler's plan smaller
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the plan needs to know of the work. The defaults are for a `Policy`, which may be asked anything."""
+
+    context: int  # the longest prompt and response together
+    step_tokens: float = math.inf  # the most that the trainer gets in one call
+    group_size: int = 4
+    is_multi_turn: bool = True
+    overlaps: bool = False  # sampling runs ahead of training, beside it
+
+    @classmethod
+    def of(cls, config: Config, context: int) -> "Workload":
+        group_sizes = [size for size in (config.samples_per_prompt, config.eval_samples_per_prompt) if size > 1]
+        return cls(
+            context=context,
+            step_tokens=config.prompts_per_step * config.samples_per_prompt * context,
+            group_size=min(group_sizes),
+            is_multi_turn=config.environment is not None,
+            overlaps=config.max_staleness > 0,
+        )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In GiB on the fullest device, with every response at full length."""
+
+    peak: float
+    least: float  # with one request at a time, and the smallest pass
+    available: float
+    weights: float
+    fixed: float  # the processes, the adapter and its optimizer
+    caches: float  # with the sampler's passes
+    activations: float
+    trainer: float  # with its weights and its adapter, as in `perf/trainer_peak_memory_gib`
+    sampler: float
+    takes_turns: bool
+    max_batch: int
+    full_length_batch: int  # the requests that fit if all are at full length, and share no prompt
+    tokens_per_batch: int
+    recomputed_layers: int
+    offloads: bool
+    without_staleness: "Estimate | None" = None  # if --max-staleness costs requests or recompute
+
+    def __str__(self) -> str:
+        room = f"caches {self.caches}"
+        if self.tokens_per_batch:
+            room += f" {'in turns with' if self.takes_turns else 'and'} activations {self.activations}"
+        lines = [
+            f"{self.peak} GiB of {self.available}, and {self.least} at least",
+            f"weights {self.weights}; processes and adapter {self.fixed}; {room}",
+            self._work(),
+        ]
+        if self.without_staleness:
+            lines.append(f"--max-staleness keeps both in memory at once. Without it: {self.without_staleness._work()}")
+        return "\n".join(lines)
+
+    def _work(self) -> str:
+        text = f"{self.max_batch} requests at a time"
+        if self.full_length_batch < self.max_batch:
+            text += f" ({self.full_length_batch} at full length)"
+        if self.tokens_per_batch:
+            text += f"; micro-batches of {self.tokens_per_batch:,} tokens, recomputing {self.recomputed_layers} layers"
+        return text + (" from inputs on the host" if self.offloads else "")
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    storage: Storage
+    sampler: SamplerPlan
+    trainer: TrainerPlan
+    estimate: Estimate
+
+
+class Planner:
+    """Plans for devices of which the run may take `budget` bytes each."""
+
+    def __init__(
+        self, config: PolicyConfig, model: PolicyModel, workload: Workload, placement: Placement, budget: int
+    ) -> None:
+        self.config = config
+        self.model = model
+        self.workload = workload
+        self.placement = placement
+        self.budget = budget
+        # An engine given `auto` expands the projections if its whole device allows that, so whenever the budget does.
+        is_small = config.weights == "auto" and keeps_packed(model.checkpoint, "auto", budget)
+        self.storage: Storage = "packed" if is_small else config.weights
+        self.footprint = Footprint.of(config, model, placement, self.storage, budget)
+        self.with_trainer = bool(placement.trainer)
+        self.is_shared = placement.is_shared and self.with_trainer
+        self.sampler = SamplerSizing(
+            self.footprint.sampler.geometry,
+            config.rollout,
+            workload.context,
+            workload.group_size,
+            workload.is_multi_turn,
+        )
+        mtp_depth = config.mtp.depth_for(config.rollout.speculate) if model.adapter.mtp.modules else 0
+        self.trainer = TrainerSizing.of(self.footprint.trainer.geometry, config.trainer, placement.device, 0, mtp_depth)
+
+        # The bytes beside the room on a sampler's device and on a trainer's, which may be the same.
+        sampler = self.footprint.sampler
+        trainer = self.footprint.trainer
+        self.sampler_resident = sampler.adapter + self.sampler.resident_bytes()
+        self.beside_caches = sampler.weights + sampler.process + self.sampler_resident
+        self.beside_activations = trainer.weights + trainer.process + trainer.adapter
+        if self.is_shared:
+            once = self.footprint.shared_weights - sampler.weights - trainer.weights
+            self.beside_caches += self.beside_activations + once
+            self.beside_activations = self.beside_caches
+
+    @property
+    def least_bytes(self) -> int:
+        return self._peak(self._least_caches, self._least_activations, side_by_side=self.workload.overlaps)
+
+    @property
+    def fits(self) -> bool:
+        return self.least_bytes <= self.budget and self._least_caches <= self._most_caches
+
+    def plan(self) -> MemoryPlan:
+        """Make the plan. Expanded weights are faster, but never worth a request or a recomputed layer."""
+        assert self.fits
+        wanted_caches = min(self.sampler.num_bytes(self.sampler.largest()), self._most_caches)
+        wanted_activations = self._activation_bytes(self.config.trainer.tokens_per_batch, self.trainer.choices[0])
+        if self.storage == "auto" and self._peak(wanted_caches, wanted_activations, side_by_side=False) > self.budget:
+            return self.with_packed_weights().plan()
+
+        cache_room = min(self.budget - self.beside_caches, self._most_caches)
+        activation_room = self.budget - self.beside_activations
+        fits_whole = wanted_caches + wanted_activations <= activation_room
+        takes_turns = self.is_shared and not self.workload.overlaps and not fits_whole
+        if self.is_shared and not takes_turns:
+            share = self._caches_beside_the_trainer(activation_room, wanted_caches, wanted_activations)
+            cache_room = min(cache_room, share)
+            activation_room -= cache_room
+
+        sampler = self.sampler.fit(cache_room)
+        sampler = replace(sampler, limit=self.sampler_resident + cache_room, takes_turns=takes_turns)
+        most_tokens = self.config.trainer.tokens_per_batch
+        if self._activation_bytes(most_tokens, self.trainer.most_recomputed) > activation_room:
+            most_tokens = self.trainer.tokens_per_batch(most_tokens, self.workload.context, activation_room)
+        trainer = TrainerPlan(
+            most_tokens, activation_room, self.footprint.trainer.adapter + activation_room, takes_turns
+        )
+
+        # A side that is short of memory lets torch's cache grow to its limit.
+        caches = wanted_caches if sampler.num_tokens == self.sampler.largest().num_tokens else cache_room
+        estimate = self._estimate(sampler, trainer, min(caches, cache_room), min(wanted_activations, activation_room))
+        return MemoryPlan(self.storage, sampler, trainer, self._with_cost_of_staleness(estimate))
+
+    def with_packed_weights(self) -> "Planner":
+        if self.storage != "auto":
+            return self
+        return Planner(replace(self.config, weights="packed"), self.model, self.workload, self.placement, self.budget)
+
+    def _caches_beside_the_trainer(self, room: int, wanted_caches: int, wanted_activations: int) -> int:
+        """Divide a room. If it is short, the trainer recomputes every layer before the sampler gives up a request."""
+        spare = room - wanted_caches - wanted_activations
+        if spare >= 0:
+            return wanted_caches + min(spare // 2, SAMPLER_SPARE_BYTES)
+        recomputing = self._activation_bytes(self.config.trainer.tokens_per_batch, self.trainer.most_recomputed)
+        activations = max(self._least_activations, min(recomputing, room // 2))
+        return max(self._least_caches, min(wanted_caches, room - activations))
+
+    def _estimate(self, sampler: SamplerPlan, trainer: TrainerPlan, caches: int, activations: int) -> Estimate:
+        footprint = self.footprint
+        savings = self.trainer.savings(self._micro_batch(trainer.tokens_per_batch), trainer.room)
+        weights = footprint.sampler.weights
+        beside_room = self.beside_caches
+        if self.is_shared:
+            weights = footprint.shared_weights
+        elif self.with_trainer and self.beside_activations + activations > self.beside_caches + caches:
+            weights = footprint.trainer.weights
+            beside_room = self.beside_activations
+        return Estimate(
+            peak=min(_gib(self._peak(caches, activations, not sampler.takes_turns)), round(self.budget / GIB, 2)),
+            least=_gib(self.least_bytes),
+            available=round(self.budget / GIB, 2),
+            weights=_gib(weights),
+            fixed=_gib(beside_room - weights),
+            caches=_gib(caches),
+            activations=_gib(activations),
+            trainer=_gib(footprint.trainer.weights + footprint.trainer.adapter + activations) * self.with_trainer,
+            sampler=_gib(footprint.sampler.weights + self.sampler_resident + caches),
+            takes_turns=sampler.takes_turns,
+            max_batch=sampler.max_batch,
+            full_length_batch=min(sampler.max_batch, sampler.num_tokens // self.sampler.max_slots),
+            tokens_per_batch=trainer.tokens_per_batch * self.with_trainer,
+            recomputed_layers=savings.num_recomputed * self.with_trainer,
+            offloads=savings.offloads and self.with_trainer,
+        )
+
+    def _with_cost_of_staleness(self, estimate: Estimate) -> Estimate:
+        if not (self.workload.overlaps and self.is_shared):
+            return estimate
+        in_turns = Planner(self.config, self.model, replace(self.workload, overlaps=False), self.placement, self.budget)
+        other = in_turns.plan().estimate
+        return replace(estimate, without_staleness=other) if other.takes_turns else estimate
+
+    def _peak(self, caches: int, activations: int, side_by_side: bool) -> int:
+        if not self.with_trainer:
+            return self.beside_caches + caches
+        if self.is_shared and side_by_side:
+            return self.beside_caches + caches + activations
+        return max(self.beside_caches + caches, self.beside_activations + activations)
+
+    @property
+    def _least_caches(self) -> int:
+        return self.sampler.num_bytes(self.sampler.smallest())
+
+    @property
+    def _most_caches(self) -> int:
+        fraction = self.config.rollout.memory_fraction or 1
+        return int(fraction * self.budget) - self.footprint.sampler.weights - self.sampler_resident
+
+    @property
+    def _least_activations(self) -> int:
+        return self._activation_bytes(1, self.trainer.choices[-1])
+
+    def _activation_bytes(self, tokens_per_batch: int, savings: Savings) -> int:
+        return self.trainer.num_bytes(self._micro_batch(tokens_per_batch), savings) if self.with_trainer else 0
+
+    def _micro_batch(self, tokens_per_batch: int) -> int:
+        """The tokens in the largest micro-batch. A longer sample gets one of its own."""
+        own_tokens = self.workload.step_tokens / self.config.trainer.dp
+        return max(int(min(tokens_per_batch, own_tokens)), self.workload.context)
+
+
+def _gib(num_bytes: float) -> float:
+    """Round up to a tenth of a GiB."""
+    return math.ceil(10 * num_bytes / GIB) / 10

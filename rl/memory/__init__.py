@@ -1,0 +1,1 @@
+"""A device's memory: sharing it, lending it, and the plan that the engines follow. It imports nothing but `errors`."""

@@ -1,0 +1,37 @@
+"""What each engine is told about its memory. None of it changes a logprob."""
+
+import math
+from dataclasses import dataclass
+
+from lockstep.rl.errors import WorkerLost
+
+
+@dataclass(frozen=True)
+class SamplerPlan:
+    context: int  # the longest prompt and response together
+    max_batch: int  # each running request has one recurrent state
+    num_tokens: int  # in the key-value cache
+    prefill_chunk: int
+    num_prompt_states: int  # recurrent states for the prompts that requests share
+    num_turn_states: int  # and for episodes between two turns
+    limit: float = math.inf  # the most bytes that a rank may hold beside the base weights
+    takes_turns: bool = False  # it gives its caches back while the trainer works
+
+
+@dataclass(frozen=True)
+class TrainerPlan:
+    tokens_per_batch: int
+    room: float = math.inf  # the bytes for the activations of a pass
+    limit: float = math.inf  # the most bytes that a rank may hold beside the base weights
+    takes_turns: bool = False  # it gives the room back after each call
+
+
+class OutOfMemory(WorkerLost):
+    """A worker ran out of memory, and cannot go on. Its replacement should follow this smaller plan."""
+
+    def __init__(self, message: str, plan: SamplerPlan | TrainerPlan) -> None:
+        super().__init__(message, plan)
+        self.plan = plan
+
+    def __str__(self) -> str:
+        return str(self.args[0])

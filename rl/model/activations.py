@@ -1,0 +1,52 @@
+"""How many bytes the layers' activations take for one token, as measured on a GPU. `geometry` is that of one rank."""
+
+from lockstep.rl.memory.units import BF16_BYTES
+from lockstep.rl.model.geometry import Geometry
+
+
+def layer_bytes(geometry: Geometry) -> int:
+    """What the larger kind of layer keeps for the backward pass."""
+    return BF16_BYTES * (4 * geometry.hidden_size + _mixer_values(geometry) + _mlp_values(geometry))
+
+
+def backward_bytes(geometry: Geometry) -> int:
+    """What a layer's backward pass needs beyond that. The MLP's activations are freed before the mixer's turn."""
+    mlp_values = 2.0 * geometry.mlp_size
+    if geometry.experts:
+        mlp_values += 5.7 * geometry.experts.top_k * geometry.hidden_size  # the experts' sum is differentiated in fp32
+    mixer_values = 2.0 * geometry.heads.num_query_heads * geometry.heads.dim
+    if geometry.delta:
+        mixer_values = max(mixer_values, 11 * geometry.delta.value_width + 1.5 * geometry.delta.conv_channels)
+    return int(BF16_BYTES * (3 * geometry.hidden_size + max(mlp_values, mixer_values - _mlp_values(geometry))))
+
+
+def forward_bytes(geometry: Geometry) -> int:
+    """The most that a pass without gradients holds at a time."""
+    return BF16_BYTES * (4 * geometry.hidden_size + max(_mixer_values(geometry), _mlp_values(geometry)))
+
+
+def expansion_bytes(geometry: Geometry) -> int:
+    """The largest projection in bf16, for any number of tokens. A packed one is expanded for a large batch."""
+    heads = geometry.heads
+    num_rows = max(2 * geometry.mlp_size, heads.num_groups * sum(heads.sections) * heads.dim)
+    if geometry.delta:
+        num_rows = max(num_rows, geometry.delta.conv_channels + geometry.delta.value_width)
+    return BF16_BYTES * num_rows * geometry.hidden_size
+
+
+def _mixer_values(geometry: Geometry) -> int:
+    heads = geometry.heads
+    query_width = heads.num_query_heads * heads.dim
+    key_width = heads.num_groups * heads.dim
+    attention_values = (6 if heads.gated else 3) * query_width + 4 * key_width
+    if geometry.delta is None:
+        return attention_values
+    return max(attention_values, 2 * geometry.delta.conv_channels + 3 * geometry.delta.value_width)
+
+
+def _mlp_values(geometry: Geometry) -> int:
+    num_values = 3 * geometry.mlp_size
+    if geometry.experts:
+        values_per_expert = 3 * geometry.experts.size + geometry.hidden_size
+        num_values += geometry.hidden_size + geometry.experts.top_k * values_per_expert
+    return num_values

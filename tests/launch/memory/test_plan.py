@@ -1,0 +1,167 @@
+"""The memory plan for real geometries, from headers that are made up."""
+
+import json
+import re
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.comparison.workload import Model
+from lockstep.launch.memory.plan import plan_memory
+from lockstep.launch.memory.planner import Workload
+from lockstep.launch.placement import Placement
+from lockstep.launch.settings.recipe_files import RECIPES
+from lockstep.launch.settings.resolve import parse_settings
+from lockstep.rl.config import Config, RolloutConfig, TrainerConfig
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.export.run import export_obstacles
+from lockstep.rl.formats.quantization import FORMATS
+from lockstep.rl.formats.synth import KEPT_DENSE
+from lockstep.rl.memory.units import GIB
+from lockstep.rl.model.adapter import AdapterSpec
+from lockstep.rl.model.names import leaf
+from lockstep.rl.task.model import PolicyModel
+from tests.rl.formats.test_real_listings import imagined, published
+
+PROMPT_TOKENS = 256
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    """`checkpoints(has_experts)` is 35B-A3B or 4B, as `lockstep synth --quant awq` writes it."""
+
+    @cache
+    def build(has_experts):
+        folder = tmp_path_factory.mktemp("geometry")
+        config = Model(folder, has_experts, 40 if has_experts else 32, None).config
+        quantization = {"quantization_config": FORMATS["awq"].config(128, [])}
+        (folder / "config.json").write_text(json.dumps(config | quantization))
+        return Checkpoint(folder, imagined(folder, lambda module: leaf(module) not in KEPT_DENSE))
+
+    return build
+
+
+def planned(checkpoint, config, prompt_tokens=PROMPT_TOKENS, **options):
+    lora = config.lora
+    adapter = AdapterSpec.for_targets(checkpoint.names, lora.targets, lora.rank, lora.alpha, form=checkpoint.format)
+    if config.mtp.train:
+        adapter |= AdapterSpec.for_mtp(checkpoint.names, lora.rank, lora.alpha)
+    num_gpus = 8 if config.placement == "separate" else max(config.trainer.num_ranks, config.rollout.tp)
+    placement = Placement.choose(config, num_gpus, num_gpus)
+    workload = Workload.of(config, prompt_tokens + config.max_new_tokens)
+    return plan_memory(config, PolicyModel(checkpoint, adapter, {}), workload, placement, **options)
+
+
+@given(gib=st.floats(12, 80), tokens=st.integers(16, 8000), staleness=st.integers(0, 1), apart=st.booleans())
+def test_the_engines_limits_and_the_estimate_stay_within_the_cap(checkpoints, gib, tokens, staleness, apart):
+    placement = "separate" if apart else "shared"
+    config = Config(gpu_memory=gib, max_new_tokens=tokens, max_staleness=staleness, placement=placement)
+    plan = planned(checkpoints(False), config)
+    estimate = plan.estimate
+    assert estimate.least <= estimate.peak + 0.1 and estimate.peak <= gib + 0.01
+    assert plan.sampler.takes_turns == plan.trainer.takes_turns <= (not staleness and not apart)
+    limits = [plan.sampler.limit / GIB, plan.trainer.limit / GIB]
+    held = max(limits) if apart or plan.sampler.takes_turns else sum(limits)
+    assert estimate.weights - 0.1 + held + (0.85 if apart else 1.7) <= gib
+
+
+def test_a_large_gpu_needs_no_turns_no_recompute_and_no_packing(checkpoints):
+    plan = planned(checkpoints(False), Config(max_new_tokens=512), available=79 * GIB)
+    estimate = plan.estimate
+    assert (plan.storage, estimate.takes_turns, estimate.recomputed_layers) == ("auto", False, 0)
+    assert (estimate.full_length_batch, estimate.tokens_per_batch) == (64, 10240)
+
+
+def test_weights_stay_packed_if_expanding_them_would_cost_memory_that_the_work_needs(checkpoints):
+    assert planned(checkpoints(False), Config(max_new_tokens=32000), available=79 * GIB).storage == "packed"
+
+
+def test_the_plan_is_for_the_smaller_of_the_cap_and_the_free_memory(checkpoints):
+    model = checkpoints(False)
+    assert planned(model, Config(gpu_memory=15), available=80 * GIB) == planned(model, Config(), available=15 * GIB)
+    assert planned(model, Config(gpu_memory=80), available=15 * GIB) == planned(model, Config(gpu_memory=15))
+
+
+def test_a_long_sample_is_offloaded_only_if_recompute_is_not_enough(checkpoints):
+    roomy, tight = (planned(checkpoints(True), Config(gpu_memory=gib, max_new_tokens=32000)) for gib in (44, 34))
+    assert (roomy.estimate.offloads, tight.estimate.offloads) == (False, True)
+
+
+def test_the_plan_says_what_staleness_costs(checkpoints):
+    config = Config(gpu_memory=15, max_new_tokens=3744)
+    fresh = planned(checkpoints(False), config).estimate
+    stale = planned(checkpoints(False), replace(config, max_staleness=1)).estimate
+    assert stale.without_staleness == fresh and stale.max_batch < fresh.max_batch
+    assert f"Without it: {fresh.max_batch} requests" in str(stale)
+    assert "Without it" not in str(planned(checkpoints(False), Config(gpu_memory=80, max_staleness=1)).estimate)
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedies"),
+    [
+        ("--gpu-memory 9 --max-new-tokens 16000", ["--gpu-memory", "--max-new-tokens", "--trainer.tp"]),
+        ("--gpu-memory 8", ["--gpu-memory", "--max-new-tokens", "--lora.rank"]),
+        ("--gpu-memory 11 --weights expanded", ["--weights"]),
+        ("--gpu-memory 11 --trainer.recompute false", ["--trainer.recompute"]),
+        ("--gpu-memory 9 --max-staleness 1 --max-new-tokens 3000", ["--max-staleness"]),
+    ],
+)
+def test_a_run_that_does_not_fit_is_refused_with_values_that_do(checkpoints, flags, remedies):
+    def config_with(more=""):
+        return parse_settings(["--model", "lab/model", "--data", "lab/data", *flags.split(), *more.split()])
+
+    with pytest.raises(UserError, match=r"The run needs .* GiB on 1 shared GPU") as refusal:
+        planned(checkpoints(False), config_with())
+    advised = re.search(r"would fit: (.*)\.$", str(refusal.value))[1].split("; ")
+    assert set(remedies) <= {advice.split()[0] for advice in advised}
+    for advice in advised:
+        planned(checkpoints(False), config_with(advice.partition(", on")[0]))
+
+
+def test_a_memory_fraction_caps_the_sampler_alone(checkpoints):
+    config = Config(gpu_memory=80, max_new_tokens=8000, rollout=RolloutConfig(memory_fraction=0.2))
+    estimate = planned(checkpoints(False), config).estimate
+    assert estimate.sampler <= 16.1 < estimate.trainer
+    with pytest.raises(UserError, match=r"--rollout\.memory-fraction leaves"):
+        planned(checkpoints(False), replace(config, rollout=RolloutConfig(memory_fraction=0.01)))
+
+
+def test_ranks_hold_once_what_they_have_in_common(checkpoints):
+    def weights(rollout_tp, **trainer):
+        config = Config(gpu_memory=44, trainer=TrainerConfig(**trainer), rollout=RolloutConfig(tp=rollout_tp), split=2)
+        return planned(checkpoints(True), replace(config, weights="packed")).estimate.weights
+
+    whole = weights(1)
+    sharded = weights(2, tp=2, ep=2)
+    assert whole == weights(1, pp=2) == weights(1, dp=2) and sharded < 0.6 * whole
+    assert sharded < weights(2, dp=2, ep=2) < sharded + 1  # only the experts, the embedding and the head are the same
+    assert weights(2, dp=2) > 1.4 * whole
+
+
+def test_training_the_mtp_head_deeper_takes_more(real):
+    model = published(real, "Qwen/Qwen3.5-4B", None)
+    shallow, deep = (
+        planned(
+            model, parse_settings(f"--model a/b --data a/b --gpu-memory 80 --mtp.train --mtp.depth {depth}".split())
+        )
+        for depth in (1, 8)
+    )
+    assert deep.estimate.least > shallow.estimate.least + 1
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
+def test_each_recipe_fits_the_gpu_that_it_names(real, tmp_path, recipe):
+    config = parse_settings([recipe.stem, "--data", "train.jsonl"])
+    num_gpus, gigabytes = re.search(r"(one|four) GPUs? of (\d+) GB", recipe.read_text()).groups()
+    usable_gib = {8: 7.5, 12: 11, 16: 15, 24: 22, 32: 31, 48: 44, 80: 79}[int(gigabytes)]
+    model = published(real, config.model, tmp_path)
+    plan = planned(model, config, config.max_prompt_tokens, available=usable_gib * GIB)
+    assert plan.estimate.max_batch >= 16 and not plan.estimate.offloads
+    assert config.trainer.num_ranks == {"one": 1, "four": 4}[num_gpus]
+    lora = config.lora
+    adapter = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, form=model.format)
+    assert "-2B" in config.model or not any(export_obstacles(adapter, model).values())  # only a text-only 2B is here
