@@ -4,7 +4,7 @@
 
 MODEL comes from `lockstep synth`. This process holds all of the first GPU but GIB, and the peak is what the driver
 counts beyond that. Each of three steps has 16 prompts with 4 samples, and a random model nearly always runs to all 128
-new tokens. One prompt is so long that its samples have TOKENS tokens.
+new tokens. The prompts have 64 tokens, but for one that is so long that its samples have TOKENS tokens.
 """
 
 import json
@@ -17,12 +17,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 import xxhash
 
-from benchmarks.comparison.workload import PROMPT_TOKENS
 from benchmarks.random_weights import train, write_prompts
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.memory.units import GIB, MIB
 
 NUM_PROMPTS = 16
+PROMPT_TOKENS = 64
 NEW_TOKENS = 128
 SLACK_BYTES = 4 * MIB  # torch rounds the held memory up to whole pages
 

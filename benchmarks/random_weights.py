@@ -80,6 +80,8 @@ def train(model: Path, work: Path, flags: Sequence[str], with_memory: bool = Tru
     command = [sys.executable, "-m", "lockstep.launch.cli"]
     arguments = [*files, *settings.split(), *flags]
     gpu = PeakWatch()
+    if with_memory:  # it has measured the free memory long before the run takes any
+        checking = subprocess.Popen([*command, "check", "--json", *arguments], stdout=subprocess.PIPE)
     process = psutil.Popen([*command, "train", *arguments])
     host = 0.0
     first_row = math.inf
@@ -97,7 +99,7 @@ def train(model: Path, work: Path, flags: Sequence[str], with_memory: bool = Tru
     start = first_row - steps[0]["perf/step_time"] if steps else math.inf
     memory = None
     if with_memory:
-        checked = subprocess.run([*command, "check", "--json", *arguments], stdout=subprocess.PIPE, timeout=600).stdout
+        checked, _ = checking.communicate(timeout=600)
         memory = Memory(gpu.gib, host, json.loads(checked or "{}").get("memory_gib") or {})
     return Run(process.returncode, out, steps, start, len(cached_kernels() - cached), memory)
 

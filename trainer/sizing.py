@@ -32,6 +32,7 @@ class TrainerSizing:
     recompute: bool | None  # None is as few layers as possible
     num_in_flight: int = 1  # the micro-batches between their forward and their backward pass
     mtp_depth: int = 0
+    has_fla: bool = True  # it does not run on GPUs after Hopper
 
     @classmethod
     def of(cls, geometry: Geometry, config: TrainerConfig, device: str, stage: int, mtp_depth: int) -> "TrainerSizing":
@@ -67,7 +68,7 @@ class TrainerSizing:
             head += backward_bytes(stage)
         in_head = num_tokens * head + LOGIT_BYTES * min(num_tokens, LOGITS_CHUNK) * stage.vocab_size
         # A recomputed layer takes the place of a kept one, if there was any.
-        working = backward_bytes(stage) + (0 if num_kept else layer_bytes(stage))
+        working = backward_bytes(stage, self.has_fla) + (0 if num_kept else layer_bytes(stage))
         in_layers = num_tokens * working + expansion_bytes(stage)
         return int(FRAGMENTATION * (num_tokens * held + max(in_head, in_layers)))
 
@@ -86,11 +87,11 @@ class TrainerSizing:
             num_tokens = max(num_tokens // 2, longest)
         return num_tokens
 
-    def shrunk(self, plan: TrainerPlan, num_tokens: int, longest: int) -> TrainerPlan | None:
+    def shrunk(self, plan: TrainerPlan, num_tokens: int, longest: int, has_backward: bool) -> TrainerPlan | None:
         """The plan to try after memory ran out on `num_tokens`, or None if that was the smallest."""
-        used = self.savings(num_tokens, plan.room)
-        if used < self.choices[-1]:
-            return replace(plan, room=SHRINKAGE * self.num_bytes(num_tokens, used))
-        if num_tokens > longest:
-            return replace(plan, tokens_per_batch=num_tokens // 2, room=0)
-        return None
+        smallest = self.choices[-1]
+        used = self.savings(num_tokens, plan.room) if has_backward else smallest
+        plan = replace(plan, room=min(plan.room, SHRINKAGE * self.num_bytes(num_tokens, used)))
+        if used < smallest:
+            return plan
+        return replace(plan, tokens_per_batch=num_tokens // 2) if num_tokens > longest else None

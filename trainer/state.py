@@ -85,12 +85,15 @@ class AdapterState:
             for group in adam.param_groups:
                 group["step"] = state.num_updates  # where the fused Adam that Megatron prefers, if installed, counts
                 adam_of |= {id(master): adam for master in group["params"]}
-        for name, moment in zip(MOMENTS, state.moments or (), strict=False):
-            for key, shard in self._own_shards(moment).items():
+        # Adam would make its zeros in the first step, which cannot be done again if memory runs out.
+        zeros = {key: torch.zeros(()).expand(master.shape) for key, master in self.masters.items()}
+        moments = map(self._own_shards, state.moments) if state.moments else [zeros, zeros]
+        for name, moment in zip(MOMENTS, moments, strict=True):
+            for key, shard in moment.items():
                 master = self.masters[key]
                 # Each parameter needs its own step counter: Adam increments them all, in place.
                 step = torch.tensor(float(state.num_mtp_updates if is_mtp(key) else state.num_updates))
-                adam_of[id(master)].state[master] |= {name: shard.to(master.device, copy=True), "step": step}
+                adam_of[id(master)].state[master] |= {name: torch.empty_like(master).copy_(shard), "step": step}
 
     def snapshot(self, adams: Sequence[Any]) -> Snapshot:
         adam_states = [{master: _on_host(state) for master, state in adam.state.items()} for adam in adams]
@@ -102,8 +105,6 @@ class AdapterState:
         for key, master in self.masters.items():
             master.copy_(snapshot.masters[key])
         for adam, states in zip(adams, snapshot.adam_states, strict=True):
-            for master in adam.state.keys() - states.keys():
-                del adam.state[master]
             for parameter, state in states.items():
                 for name, value in state.items():
                     adam.state[parameter][name].copy_(value)

@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -33,6 +34,8 @@ from lockstep.trainer.state import AdapterState, Snapshot
 
 log = logging.getLogger(__name__)
 
+AFTER_HOPPER = (10, 0)  # a compute capability
+
 
 class MegatronTrainer:
     """One rank of an `rl.protocols.Trainer`.
@@ -61,6 +64,8 @@ class MegatronTrainer:
         self.model = DistributedDataParallel(model.config, ddp_config, model)
         stage = parallel_state.get_pipeline_model_parallel_rank()
         sizing = TrainerSizing.of(weights.local_geometry, config, device.type, stage, self.mtp.depth if self.mtp else 0)
+        if device.type == "cuda":
+            sizing = replace(sizing, has_fla=torch.cuda.get_device_capability(device) < AFTER_HOPPER)
         self.passes = PassRunner(self.model, config, sizing, plan, device)
         optimizer_config = OptimizerConfig(
             lr=0.0,
@@ -165,9 +170,12 @@ class MegatronTrainer:
         return gather_outputs(outputs)
 
     def _within_memory[T](
-        self, attempt: Callable[[], T], data: Sequence[Datum], take_back: Callable[[], None] = lambda: None
+        self, attempt: Callable[[], T], data: Sequence[Datum], take_back: Callable[[], None] | None = None
     ) -> T:
-        """Run passes over the data, and again under a smaller plan whenever memory runs out."""
+        """Run passes over the data, and again under a smaller plan whenever memory runs out.
+
+        `take_back` undoes what a failed attempt has added to the gradients. Only a backward pass has one.
+        """
         try:
             while True:
                 try:
@@ -175,15 +183,16 @@ class MegatronTrainer:
                 except RuntimeError as error:
                     if not is_out_of_memory(error):
                         raise
-                    self._shrink(data, error)
+                    self._shrink(data, error, has_backward=take_back is not None)
                 gc.collect()  # the failed pass's activations
-                take_back()
+                if take_back:
+                    take_back()
         finally:
             if self.passes.plan.takes_turns:
                 torch.cuda.empty_cache()
 
-    def _shrink(self, data: Sequence[Datum], error: RuntimeError) -> None:
-        plan = self.passes.smaller_plan(data)
+    def _shrink(self, data: Sequence[Datum], error: RuntimeError, has_backward: bool) -> None:
+        plan = self.passes.smaller_plan(data, has_backward)
         if plan is None:
             longest = max(datum.num_input_tokens + 1 for datum in data)
             raise RunError(

@@ -1,6 +1,7 @@
 """Actors that start, fail and are replaced together: the ranks of the trainer, or one replica of the sampler."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +17,8 @@ from lockstep.launch.placement import Slot
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.memory.plans import OutOfMemory
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,11 @@ class ActorGroup[T]:
     def replace(self, error: WorkerLost) -> None:
         """Start the group anew, as often as the run may lose workers."""
         while True:
-            self.reservation.count_loss(error)
-            if isinstance(error, OutOfMemory):
+            if isinstance(error, OutOfMemory):  # this is no loss to count, since plans cannot shrink for ever
+                log.warning("%s Replacing it.", error)
                 self.plan = error.plan
+            else:
+                self.reservation.count_loss(error)
             try:
                 self.create_actors()
                 self.available_memory()

@@ -3,20 +3,24 @@
 from lockstep.rl.memory.units import BF16_BYTES
 from lockstep.rl.model.geometry import Geometry
 
+# The values that the delta rule's backward pass holds for each value channel, in FLA and in plain torch.
+DELTA_BACKWARD_VALUES = {True: 11, False: 32}
+
 
 def layer_bytes(geometry: Geometry) -> int:
     """What the larger kind of layer keeps for the backward pass."""
     return BF16_BYTES * (4 * geometry.hidden_size + _mixer_values(geometry) + _mlp_values(geometry))
 
 
-def backward_bytes(geometry: Geometry) -> int:
+def backward_bytes(geometry: Geometry, has_fla: bool = True) -> int:
     """What a layer's backward pass needs beyond that. The MLP's activations are freed before the mixer's turn."""
     mlp_values = 2.0 * geometry.mlp_size
     if geometry.experts:
         mlp_values += 5.7 * geometry.experts.top_k * geometry.hidden_size  # the experts' sum is differentiated in fp32
     mixer_values = 2.0 * geometry.heads.num_query_heads * geometry.heads.dim
     if geometry.delta:
-        mixer_values = max(mixer_values, 11 * geometry.delta.value_width + 1.5 * geometry.delta.conv_channels)
+        delta_values = DELTA_BACKWARD_VALUES[has_fla] * geometry.delta.value_width + 1.5 * geometry.delta.conv_channels
+        mixer_values = max(mixer_values, delta_values)
     return int(BF16_BYTES * (3 * geometry.hidden_size + max(mlp_values, mixer_values - _mlp_values(geometry))))
 
 

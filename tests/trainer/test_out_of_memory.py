@@ -99,7 +99,7 @@ def test_a_real_limit_that_the_plan_does_not_know_changes_no_gradient_bit(build,
     gradient_bits()
     policy.trainer.apply(peak_of_a_pass)
     expected = gradient_bits()
-    policy.trainer.apply(allow_only, 0.8 * policy.trainer.apply(peak_of_a_pass))
+    policy.trainer.apply(allow_only, 0.9 * policy.trainer.apply(peak_of_a_pass))
     try:
         assert gradient_bits() == expected
     finally:

@@ -13,7 +13,7 @@ from tests.launch.isolated import LOCKSTEP, ROOT
 from tests.runs import outcome, read_jsonl, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
-SETTINGS = {"steps": 24, "save_every": 2, "max_prompt_tokens": 400, "max_new_tokens": 24, "lr": 1e-2, "max_restarts": 6}
+SETTINGS = {"save_every": 2, "max_prompt_tokens": 400, "max_new_tokens": 24, "lr": 1e-2, "max_restarts": 6}
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 ENVIRONMENT["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
 
@@ -25,7 +25,7 @@ def runs(models, device, tmp_path_factory):
     write_jsonl(folder / "train.jsonl", [{"prompt": "word " * count} for count in range(1, 60, 4)])
     (folder / "reward.py").write_text("def reward(sample): return sum(token % 2 for token in sample.response_tokens)")
     files = {"model": models("wide-moe", "awq"), "data": folder / "train.jsonl", "reward": f"{folder}/reward.py:reward"}
-    settings = SETTINGS | files | {"device": device.type}
+    settings = SETTINGS | files | {"device": device.type, "steps": 80 if device.type == "cuda" else 16}
     plentiful = lockstep.check(**settings, gpu_memory=12).memory_gib
     cap = round(plentiful.peak - plentiful.caches, 1) - 0.05
 
