@@ -138,7 +138,7 @@ def test_sglang_keeps_its_optimizations(started, device):
 @pytest.mark.parametrize("temperature", [0.7, 1.0])
 def test_speculation_changes_no_token_and_no_logprob(engines, draft, temperature):
     cold = engines.draw(with_params(LESSONS, temperature=temperature))
-    cached = engines.draw(with_params(LESSONS + MIXED[1::2], temperature=temperature))[: len(LESSONS)]
+    cached = engines.draw(with_params([*LESSONS, *MIXED[1::2], LONG], temperature=temperature))[: len(LESSONS)]
     if draft == "good":
         assert accept_length(cold) > 1 + 0.5 * engines.num_drafts
     else:
