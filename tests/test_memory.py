@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.cards import find_cards, holders_of
 from lockstep.rl.errors import RunError
 from lockstep.rl.formats.weights import Weights
 from lockstep.rl.memory.plans import OutOfMemory
@@ -89,8 +90,6 @@ def test_a_pass_waits_for_the_requests_that_are_running_and_later_ones_for_it(po
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True, scope="session")
 def test_each_side_gives_the_gpu_back_after_its_turn(policy):
-    from benchmarks.cards import find_cards, holders_of
-
     def held():
         return sum(holders_of(card).get(scheduler_of(policy).pid, 0) for card in find_cards())
 
@@ -100,9 +99,10 @@ def test_each_side_gives_the_gpu_back_after_its_turn(policy):
         pytest.skip("in a container the driver may name processes by the host's ids")
     policy.logprobs(data)
     assert sampling - held() > 90e6
-    before = policy.trainer.apply(lambda _: torch.cuda.memory_reserved())
+    policy.trainer.apply(lambda _: torch.cuda.reset_peak_memory_stats())
     policy.logprobs(data * 50)
-    assert policy.trainer.apply(lambda _: torch.cuda.memory_reserved()) <= before
+    peak, kept = policy.trainer.apply(lambda _: (torch.cuda.max_memory_reserved(), torch.cuda.memory_reserved()))
+    assert kept < peak
 
 
 def loaded_bytes(spec, ranks=None):

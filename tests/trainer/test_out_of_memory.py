@@ -1,13 +1,21 @@
 """The real trainer with too little memory: offloading, and doing a pass again with less."""
 
+import math
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep.rl.config import MtpConfig
 from lockstep.rl.datum import Datum
 from lockstep.rl.errors import RunError
+from lockstep.rl.formats.synth import RandomWeights, write_checkpoint
+from lockstep.rl.memory.usage import limit_allocator
+from lockstep.rl.model.geometry import layer_types
 from lockstep.trainer.sizing import Savings
-from tests.models import EVERYTHING, model_spec, random_tokens, with_mtp
+from tests.models import CONFIGS, EVERYTHING, model_spec, random_tokens, with_mtp
 from tests.policies import fingerprint
 from tests.trainer import inside
 
@@ -32,16 +40,31 @@ def two_calls_and_a_step(policy, between=lambda: None):
     return result.loss, stats, fingerprint(policy.export_state())
 
 
-def fail_in_backward(trainer, call, num_failures):
-    """Run out of memory in the first layer's backward pass, when all others have added their gradients."""
-    calls = []
+class FailingOp(TorchDispatchMode):
+    """Counts torch's ops, and runs out of memory in the one with the given index."""
 
-    def fail(gradient):
-        calls.append(None)
-        if call <= len(calls) < call + num_failures:
+    def __init__(self, index):
+        super().__init__()
+        self.index = index
+        self.num_ops = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.num_ops += 1
+        if self.num_ops == self.index:
             raise torch.OutOfMemoryError("made up")
+        return op(*args, **(kwargs or {}))
 
-    next(iter(trainer.state.masters.values())).register_hook(fail)
+
+def fail_once(trainer, index):
+    """Make the next passes fail at this op, under a plan that can shrink once without another micro-batch."""
+    trainer.failing = FailingOp(index)
+    trainer.passes.plan = replace(trainer.passes.plan, room=math.inf)
+
+    def attempt(*args):
+        with trainer.failing:
+            return type(trainer)._forward_backward(trainer, *args)
+
+    trainer._forward_backward = attempt
 
 
 def fail_above(trainer, most_rows):
@@ -52,12 +75,18 @@ def fail_above(trainer, most_rows):
     trainer.model.module.embedding.register_forward_hook(fail)
 
 
-def test_offloading_and_a_redone_pass_change_no_bit_even_of_earlier_gradients(build, spec):
+def test_a_pass_that_runs_out_of_memory_anywhere_is_redone_to_the_same_bits_on_earlier_gradients(build, spec):
+    policy = build(spec, MtpConfig(train=True), tokens_per_batch=80)
+    expected = two_calls_and_a_step(policy, lambda: policy.trainer.apply(fail_once, None))
+    num_ops = policy.trainer.apply(lambda trainer: trainer.failing.num_ops)
+    for index in range(1, num_ops, num_ops // 12):
+        assert two_calls_and_a_step(policy, partial(policy.trainer.apply, fail_once, index)) == expected
+        assert policy.trainer.apply(lambda trainer: trainer.passes.plan.room) < math.inf
+
+
+def test_offloading_changes_no_bit(build, spec):
     policy = build(spec, MtpConfig(train=True), tokens_per_batch=80)
     expected = two_calls_and_a_step(policy)
-    assert two_calls_and_a_step(policy, lambda: policy.trainer.apply(fail_in_backward, 2, 1)) == expected
-    assert policy.trainer.apply(lambda trainer: trainer.passes.plan.room) < 1e12
-
     policy.trainer.apply(inside.use_savings, Savings(2, offloads=True))
     assert two_calls_and_a_step(policy) == expected
 
@@ -73,8 +102,6 @@ def test_micro_batches_are_halved_until_they_fit_and_one_sample_that_does_not_is
 
 
 def allow_only(trainer, num_bytes):
-    from lockstep.rl.memory.usage import limit_allocator
-
     torch.cuda.empty_cache()
     limit_allocator(trainer.device, torch.cuda.memory_reserved() + num_bytes)
 
@@ -86,9 +113,11 @@ def peak_of_a_pass(trainer):
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True, scope="session")
-def test_a_real_limit_that_the_plan_does_not_know_changes_no_gradient_bit(build, models):
-    policy = build(model_spec(models("real-heads")), tokens_per_batch=100_000)
-    data = [Datum(random_tokens(500, seed), [1]) for seed in range(200)]
+def test_a_real_limit_that_the_plan_does_not_know_changes_no_gradient_bit(build, tmp_path):
+    deep = CONFIGS["real-heads"] | {"num_hidden_layers": 12, "layer_types": layer_types(12, 2)}
+    write_checkpoint(tmp_path, deep, RandomWeights(zero_centred=True, seed=0), quant=None)
+    policy = build(model_spec(tmp_path), tokens_per_batch=10_000)
+    data = [Datum(random_tokens(500, seed), [1]) for seed in range(20)]
 
     def gradient_bits():
         policy.forward_backward(data, log_likelihood)
@@ -99,9 +128,11 @@ def test_a_real_limit_that_the_plan_does_not_know_changes_no_gradient_bit(build,
     gradient_bits()
     policy.trainer.apply(peak_of_a_pass)
     expected = gradient_bits()
-    policy.trainer.apply(allow_only, 0.9 * policy.trainer.apply(peak_of_a_pass))
+    policy.trainer.apply(allow_only, 0.6 * policy.trainer.apply(peak_of_a_pass))
     try:
-        assert gradient_bits() == expected
+        found = gradient_bits()
     finally:
-        policy.trainer.apply(allow_only, 1e15)
-    assert policy.trainer.apply(lambda trainer: trainer.passes.plan.room) < 1e12
+        policy.trainer.apply(allow_only, math.inf)
+    plan = policy.trainer.apply(lambda trainer: trainer.passes.plan)
+    assert plan.room < math.inf and plan.tokens_per_batch == 10_000
+    assert found == expected

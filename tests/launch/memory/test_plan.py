@@ -69,6 +69,19 @@ def test_the_engines_limits_and_the_estimate_stay_within_the_cap(checkpoints, gi
     assert estimate.weights - 0.1 + held + (0.85 if apart else 1.7) <= gib
 
 
+@pytest.mark.parametrize(
+    ("has_experts", "tokens", "gib", "measured"),
+    [(False, 4000, 15, (14.21, 11.2, 11.1)), (True, 2000, 31, (30.05, 27.4, 27.7))],
+    ids=["4B", "35B-A3B"],
+)
+def test_the_estimate_is_up_to_a_tenth_above_what_an_h200_measured(checkpoints, has_experts, tokens, gib, measured):
+    config = Config(gpu_memory=gib, prompts_per_step=16, samples_per_prompt=4, max_new_tokens=tokens - PROMPT_TOKENS)
+    estimate = planned(checkpoints(has_experts), config).estimate
+    peak, trainer, sampler = measured
+    assert peak <= estimate.peak <= 1.1 * peak and estimate.full_length_batch >= 16
+    assert trainer <= estimate.trainer and sampler <= estimate.sampler
+
+
 def test_a_large_gpu_needs_no_turns_no_recompute_and_no_packing(checkpoints):
     plan = planned(checkpoints(False), Config(max_new_tokens=512), available=79 * GIB)
     estimate = plan.estimate
