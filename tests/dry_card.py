@@ -95,3 +95,7 @@ def dry_card(compiles=False, card=H200):
     ):
         assert backend.for_device(DRY) is gpu
         yield launches
+
+
+def dry_zeros(shape, dtype):
+    return torch.zeros(shape, dtype=dtype, device=DRY)

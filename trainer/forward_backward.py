@@ -81,13 +81,6 @@ class PassRunner:
                 forward_only=forward_only,
             )
 
-    def smaller_plan(self, data: Sequence[Datum], has_backward: bool) -> TrainerPlan | None:
-        """The plan to try after memory ran out on these data, if any is smaller."""
-        lengths = [datum.num_input_tokens for datum in data]
-        ranks = pack_for_ranks(lengths, self.plan.tokens_per_batch, self.config.dp)
-        largest = max(sum(lengths[index] for index in members) for bins in ranks for members in bins)
-        return self.sizing.shrunk(self.plan, largest, max(lengths), has_backward)
-
     def _micro_batches(self, data: Sequence[Datum], indices: Sequence[int], with_arrays: bool) -> list[MicroBatch]:
         lengths = [data[index].num_input_tokens for index in indices]
         bins_by_rank = pack_for_ranks(lengths, self.plan.tokens_per_batch, self.config.dp)

@@ -1,7 +1,5 @@
 """The trainer's verbs, through Megatron's DDP, schedule and optimizer. Every rank is given the same calls."""
 
-import gc
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,8 +17,8 @@ from lockstep.rl.datum import Datum, Loss
 from lockstep.rl.errors import RunError
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.formats.weights import ModelSpec, Weights
-from lockstep.rl.memory.plans import OutOfMemory, TrainerPlan
-from lockstep.rl.memory.usage import is_out_of_memory, peak_memory
+from lockstep.rl.memory.plans import TrainerPlan
+from lockstep.rl.memory.usage import peak_memory
 from lockstep.rl.model.projection import projections
 from lockstep.rl.protocols import OptimStats, PassOptions, PassOutput, TrainerState
 from lockstep.trainer.batching import FILLER
@@ -29,10 +27,9 @@ from lockstep.trainer.distributed import from_every_rank
 from lockstep.trainer.forward_backward import Pass, PassRunner, gather_outputs
 from lockstep.trainer.model import build_model
 from lockstep.trainer.mtp import MtpLearner
+from lockstep.trainer.out_of_memory import within_memory
 from lockstep.trainer.sizing import TrainerSizing
 from lockstep.trainer.state import AdapterState, Snapshot
-
-log = logging.getLogger(__name__)
 
 AFTER_HOPPER = (10, 0)  # a compute capability
 
@@ -106,7 +103,7 @@ class MegatronTrainer:
         take_back = self._copy_gradients() if options.accumulate else self._zero_gradients
         if not options.accumulate:
             self._zero_gradients()
-        return self._within_memory(partial(self._forward_backward, data, loss, options), data, take_back)
+        return within_memory(self.passes, partial(self._forward_backward, data, loss, options), data, take_back)
 
     def optim_step(self, lr: float) -> OptimStats:
         mtp_loss, mtp_grad_norm = self._reduce_mtp_gradients() if self.has_mtp_gradients else (None, 0.0)
@@ -169,42 +166,6 @@ class MegatronTrainer:
         outputs += self.passes.run(data, options.forward_only, Pass(options.temperature, observe=observe))
         return gather_outputs(outputs)
 
-    def _within_memory[T](
-        self, attempt: Callable[[], T], data: Sequence[Datum], take_back: Callable[[], None] | None = None
-    ) -> T:
-        """Run passes over the data, and again under a smaller plan whenever memory runs out.
-
-        `take_back` undoes what a failed attempt has added to the gradients. Only a backward pass has one.
-        """
-        try:
-            while True:
-                try:
-                    return attempt()
-                except RuntimeError as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    self._shrink(data, error, has_backward=take_back is not None)
-                gc.collect()  # the failed pass's activations
-                if take_back:
-                    take_back()
-        finally:
-            if self.passes.plan.takes_turns:
-                torch.cuda.empty_cache()
-
-    def _shrink(self, data: Sequence[Datum], error: RuntimeError, has_backward: bool) -> None:
-        plan = self.passes.smaller_plan(data, has_backward)
-        if plan is None:
-            longest = max(datum.num_input_tokens + 1 for datum in data)
-            raise RunError(
-                f"The trainer ran out of memory on one sample of {longest} tokens. See whether another program has "
-                f"taken some of the GPU, or lower --max-new-tokens.\n{error}"
-            ) from None
-        message = "The trainer ran out of memory, and does the same work again with less."
-        if self.passes.config.num_ranks > 1:  # the others are waiting for this one in an exchange
-            raise OutOfMemory(message, plan) from None
-        log.warning(message)
-        self.passes.plan = plan
-
     def _copy_gradients(self) -> Callable[[], None]:
         """Return a function that puts the gradients back as they are now."""
         gradients = [buffer.grad_data for buffer in self.model.buffers + self.model.expert_parallel_buffers]
@@ -214,7 +175,7 @@ class MegatronTrainer:
 
     def _score(self, data: Sequence[Datum], temperature: float) -> list[np.ndarray]:
         indices = range(len(data))
-        outputs = self._within_memory(partial(self.passes.run, data, indices, Pass(temperature)), data)
+        outputs = within_memory(self.passes, partial(self.passes.run, data, indices, Pass(temperature)), data)
         logprobs = gather_outputs(outputs).logprobs
         return [logprobs[index] for index in indices]
 

@@ -14,8 +14,9 @@ import torch
 
 from lockstep.launch.cluster.requirements import gpu_problems
 from lockstep.launch.console import printable
+from lockstep.launch.memory.estimate import Estimate
 from lockstep.launch.memory.plan import plan_memory
-from lockstep.launch.memory.planner import Estimate, Workload
+from lockstep.launch.memory.planner import Workload
 from lockstep.launch.placement import Placement
 from lockstep.rl.config import ClusterConfig, Config
 from lockstep.rl.data.prompts import Survey

@@ -7,6 +7,7 @@ activations lie in the room side by side if both fit whole or must work at once,
 import math
 from dataclasses import dataclass, replace
 
+from lockstep.launch.memory.estimate import Estimate
 from lockstep.launch.memory.footprint import Footprint
 from lockstep.launch.placement import Placement
 from lockstep.rl.config import Config, PolicyConfig
@@ -40,49 +41,6 @@ class Workload:
             is_multi_turn=config.environment is not None,
             overlaps=config.max_staleness > 0,
         )
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """In GiB on the fullest device, with every response at full length."""
-
-    peak: float
-    least: float  # with one request at a time, and the smallest pass
-    available: float
-    weights: float
-    fixed: float  # the processes, the adapter and its optimizer
-    caches: float  # with the sampler's passes
-    activations: float
-    trainer: float  # with its weights and its adapter, as in `perf/trainer_peak_memory_gib`
-    sampler: float
-    takes_turns: bool
-    max_batch: int
-    full_length_batch: int  # the requests that fit if all are at full length, and share no prompt
-    tokens_per_batch: int
-    recomputed_layers: int
-    offloads: bool
-    without_staleness: "Estimate | None" = None  # if --max-staleness costs requests or recompute
-
-    def __str__(self) -> str:
-        room = f"caches {self.caches}"
-        if self.tokens_per_batch:
-            room += f" {'in turns with' if self.takes_turns else 'and'} activations {self.activations}"
-        lines = [
-            f"{self.peak} GiB of {self.available}, and {self.least} at least",
-            f"weights {self.weights}; processes and adapter {self.fixed}; {room}",
-            self._work(),
-        ]
-        if self.without_staleness:
-            lines.append(f"--max-staleness keeps both in memory at once. Without it: {self.without_staleness._work()}")
-        return "\n".join(lines)
-
-    def _work(self) -> str:
-        text = f"{self.max_batch} requests at a time"
-        if self.full_length_batch < self.max_batch:
-            text += f" ({self.full_length_batch} at full length)"
-        if self.tokens_per_batch:
-            text += f"; micro-batches of {self.tokens_per_batch:,} tokens, recomputing {self.recomputed_layers} layers"
-        return text + (" from inputs on the host" if self.offloads else "")
 
 
 @dataclass(frozen=True)
@@ -127,8 +85,8 @@ class Planner:
         self.beside_caches = sampler.weights + sampler.process + self.sampler_resident
         self.beside_activations = trainer.weights + trainer.process + trainer.adapter
         if self.is_shared:
-            once = self.footprint.shared_weights - sampler.weights - trainer.weights
-            self.beside_caches += self.beside_activations + once
+            in_common = sampler.weights + trainer.weights - self.footprint.shared_weights
+            self.beside_caches += self.beside_activations - in_common
             self.beside_activations = self.beside_caches
 
     @property
@@ -161,13 +119,13 @@ class Planner:
         most_tokens = self.config.trainer.tokens_per_batch
         if self._activation_bytes(most_tokens, self.trainer.most_recomputed) > activation_room:
             most_tokens = self.trainer.tokens_per_batch(most_tokens, self.workload.context, activation_room)
-        trainer = TrainerPlan(
-            most_tokens, activation_room, self.footprint.trainer.adapter + activation_room, takes_turns
-        )
+        trainer_limit = self.footprint.trainer.adapter + activation_room
+        trainer = TrainerPlan(most_tokens, activation_room, trainer_limit, takes_turns)
 
         # A side that is short of memory lets torch's cache grow to its limit.
         caches = wanted_caches if sampler.num_tokens == self.sampler.largest().num_tokens else cache_room
-        estimate = self._estimate(sampler, trainer, min(caches, cache_room), min(wanted_activations, activation_room))
+        activations = min(wanted_activations, activation_room)
+        estimate = self._estimate(sampler, trainer, min(caches, cache_room), activations)
         return MemoryPlan(self.storage, sampler, trainer, self._with_cost_of_staleness(estimate))
 
     def with_packed_weights(self) -> "Planner":

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -31,7 +32,10 @@ class ModelSpec:
 
 
 class Weights:
-    """A `WeightSource`. It loads a segment when one of its weights is first asked for, unless it can share it."""
+    """A `WeightSource`. It loads a segment when one of its weights is asked for, unless it can share it.
+
+    It keeps only the last layer itself, so a caller that drops each layer in turn needs the memory of one.
+    """
 
     def __init__(self, spec: ModelSpec, device: torch.device, ranks: Ranks | None = None) -> None:
         self.checkpoint = Checkpoint(spec.folder)
@@ -46,12 +50,16 @@ class Weights:
         self.shared_bytes = 0  # which torch's allocator does not count
         self._shared_as = spec.shared_as
         self._reader = WeightReader(self.layout, self.ranks, device)
-        self._loaded: dict[str, list[Weight]] = {}
+        self._group = ""
+        self._loaded: dict[str, list[Weight]] = {}  # the weights of that group
+        self._in_use = WeakValueDictionary[str, Tensor]()  # a tied head and an MTP head ask for the embedding again
 
     def tensor(self, key: str) -> Tensor:
         """Load a tensor that has no adapter: a matrix in bf16, and anything else in fp32."""
-        (tensor,) = self._blocks(key)
-        assert isinstance(tensor, Tensor)
+        if (tensor := self._in_use.get(key)) is None:
+            (block,) = self._blocks(key)
+            assert isinstance(block, Tensor)
+            tensor = self._in_use.setdefault(key, block)
         return tensor
 
     def projection(self, key: str) -> Projection:
@@ -69,6 +77,9 @@ class Weights:
     def _blocks(self, key: str) -> list[Weight]:
         if key not in self._loaded:
             segment = Segment.of(self.layout.entries[key])
+            if segment.group != self._group:
+                self._group = segment.group
+                self._loaded = {}
             self._loaded |= self.layout.views(segment, self._load(segment))
         return self._loaded[key]
 

@@ -13,13 +13,9 @@ from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.gpu.tiles import attention_tile_for
 from lockstep.rl.model.decoder import Decoder, MtpHead
 from lockstep.rollout.speculation.step import Requests, Speculator
-from tests.dry_card import DRY, dry_card
+from tests.dry_card import DRY, dry_card, dry_zeros
 from tests.models import EVERYTHING, model_spec, with_mtp
 from tests.rl.kernels.dry_runs import empty_pools
-
-
-def dry_zeros(shape, dtype):
-    return torch.zeros(shape, dtype=dtype, device=DRY)
 
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
 from lockstep.rl.errors import UserError
@@ -20,6 +21,7 @@ from lockstep.rl.kernels.records import Int4, Sequences
 from lockstep.rl.model.decoder import Decoder
 from lockstep.rl.model.geometry import parse_geometry
 from lockstep.rl.model.layers import Norm
+from lockstep.rl.model.names import EMBEDDING_KEY
 from tests.megatron_state_dict import to_megatron, to_serving
 from tests.models import CONFIGS, edited_copy, make_model, model_spec, random_tokens
 
@@ -209,9 +211,19 @@ def test_experts_may_be_stacked_single_or_quantized_in_part(models, tmp_path):
 
 def test_loading_reads_a_piece_at_a_time(tmp_path, monkeypatch):
     folder = make_model(tmp_path / "m", CONFIGS["moe-text"] | {"num_experts": 256}, "awq")
+    monkeypatch.setattr("lockstep.rl.formats.weight_reader.VALUES_PER_READ", 1 << 20)
     largest = []
     read_stacked = checkpoint.read_stacked
     monkeypatch.setattr(checkpoint, "read_stacked", lambda *a: largest.append((t := read_stacked(*a)).nbytes) or t)
     loaded = Decoder(weights(folder))
     assert 0 < max(largest) < (folder / "model.safetensors").stat().st_size / 20
     assert loaded.layers and str(folder) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_layer_that_is_dropped_is_freed_and_a_tensor_in_use_is_loaded_once(models):
+    weights = Weights(model_spec(models("text")), CPU)
+    embedding = weights.tensor(EMBEDDING_KEY)
+    first_layer = StorageWeakRef(weights.tensor("decoder.layers.0.input_layernorm.weight").untyped_storage())
+    assert not first_layer.expired()
+    weights.projection("decoder.layers.1.mlp.linear_fc1")
+    assert first_layer.expired() and weights.tensor(EMBEDDING_KEY) is embedding

@@ -27,7 +27,7 @@ from lockstep.rl.model.geometry import parse_geometry
 from lockstep.rl.model.names import NameTable, leaf
 from lockstep.rl.model.projection import projections
 from lockstep.rollout.speculation.step import Requests, Speculator
-from tests.dry_card import DRY, dry_card, dry_driver
+from tests.dry_card import DRY, dry_card, dry_driver, dry_zeros
 
 CONTEXT = 8192
 
@@ -190,14 +190,13 @@ class DryModel:
     @torch.no_grad()
     def speculate(self, num_requests, num_drafts):
         logits = partial(ops.logits, head=self.decoder.head)
-        speculator = Speculator(self.decoder, self.mtp, logits, self.pools, self.pools[-1], num_drafts, 256)
+        speculator = Speculator(self.decoder, self.mtp, logits, self.pools, self.pools[-1], num_drafts, dry_zeros)
         integers = torch.empty(num_requests, dtype=torch.int32, device=DRY)
         requests = Requests(
             tokens=integers.long(),
             lengths=integers.long(),
             pages=integers.new_empty(num_requests, CONTEXT),
             states=integers,
-            snapshots=integers,
             temperatures=integers.float(),
             seeds=integers.long(),
             top_ks=integers,

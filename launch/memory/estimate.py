@@ -1,0 +1,46 @@
+"""A memory plan as the user reads it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In GiB on the fullest device, with every response at full length."""
+
+    peak: float
+    least: float  # with one request at a time, and the smallest pass
+    available: float
+    weights: float
+    fixed: float  # the processes, the adapter and its optimizer
+    caches: float  # with the sampler's passes
+    activations: float
+    trainer: float  # with its weights and its adapter, as in `perf/trainer_peak_memory_gib`
+    sampler: float
+    takes_turns: bool
+    max_batch: int
+    full_length_batch: int  # the requests that fit if all are at full length, and share no prompt
+    tokens_per_batch: int
+    recomputed_layers: int
+    offloads: bool
+    without_staleness: "Estimate | None" = None  # if --max-staleness costs requests or recompute
+
+    def __str__(self) -> str:
+        room = f"caches {self.caches}"
+        if self.tokens_per_batch:
+            room += f" {'in turns with' if self.takes_turns else 'and'} activations {self.activations}"
+        lines = [
+            f"{self.peak} GiB of {self.available}, and {self.least} at least",
+            f"weights {self.weights}; processes and adapter {self.fixed}; {room}",
+            self._work(),
+        ]
+        if self.without_staleness:
+            lines.append(f"--max-staleness keeps both in memory at once. Without it: {self.without_staleness._work()}")
+        return "\n".join(lines)
+
+    def _work(self) -> str:
+        text = f"{self.max_batch} requests at a time"
+        if self.full_length_batch < self.max_batch:
+            text += f" ({self.full_length_batch} at full length)"
+        if self.tokens_per_batch:
+            text += f"; micro-batches of {self.tokens_per_batch:,} tokens, recomputing {self.recomputed_layers} layers"
+        return text + (" from inputs on the host" if self.offloads else "")

@@ -1,0 +1,57 @@
+"""Does a pass again under a smaller plan when memory runs out."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+
+from lockstep.rl.datum import Datum
+from lockstep.rl.errors import RunError
+from lockstep.rl.memory.plans import OutOfMemory
+from lockstep.rl.memory.usage import is_out_of_memory
+from lockstep.trainer.batching import pack_for_ranks
+from lockstep.trainer.forward_backward import PassRunner
+
+log = logging.getLogger(__name__)
+
+SHRINKING = "The trainer ran out of memory, and does the same work again with less."
+
+
+def within_memory[T](
+    passes: PassRunner, attempt: Callable[[], T], data: Sequence[Datum], take_back: Callable[[], None] | None = None
+) -> T:
+    """Call `attempt`, which runs passes over the data, until it fits. A trainer that takes turns then frees its room.
+
+    `take_back` undoes what a failed attempt has added to the gradients. Only a backward pass has one.
+    """
+    try:
+        while True:
+            try:
+                return attempt()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                _shrink(passes, data, error, has_backward=take_back is not None)
+            gc.collect()  # the failed pass's activations
+            if take_back:
+                take_back()
+    finally:
+        if passes.plan.takes_turns:
+            torch.cuda.empty_cache()
+
+
+def _shrink(passes: PassRunner, data: Sequence[Datum], error: RuntimeError, has_backward: bool) -> None:
+    lengths = [datum.num_input_tokens for datum in data]
+    ranks = pack_for_ranks(lengths, passes.plan.tokens_per_batch, passes.config.dp)
+    largest = max(sum(lengths[index] for index in members) for bins in ranks for members in bins)
+    plan = passes.sizing.shrunk(passes.plan, largest, max(lengths), has_backward)
+    if plan is None:
+        raise RunError(
+            f"The trainer ran out of memory on one sample of {max(lengths) + 1} tokens. See whether another program "
+            f"has taken some of the GPU, or lower --max-new-tokens.\n{error}"
+        ) from None
+    if passes.config.num_ranks > 1:  # the others are waiting for this one in an exchange
+        raise OutOfMemory(SHRINKING, plan) from None
+    log.warning(SHRINKING)
+    passes.plan = plan
