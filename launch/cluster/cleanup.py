@@ -18,6 +18,7 @@ import psutil
 
 POLL_SECONDS = 0.25
 EXIT_TIMEOUT = 10.0
+MARK = "LOCKSTEP_CLUSTER"  # in the environment of the cluster's processes, with its folder as the value
 # What the driver writes to the script.
 CLUSTER_IS_UP = b"."
 DRIVER_IS_DONE = b"!"
@@ -34,9 +35,16 @@ def cleaning_up(scratch: Path) -> Iterator[Callable[[], object]]:
     watcher = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
     assert watcher.stdin is not None
     pipe = watcher.stdin
+
+    def cluster_is_up() -> None:
+        del os.environ[MARK]
+        pipe.write(CLUSTER_IS_UP)
+
+    os.environ[MARK] = str(scratch)
     try:
-        yield lambda: pipe.write(CLUSTER_IS_UP)
+        yield cluster_is_up
     finally:
+        os.environ.pop(MARK, None)
         watcher.communicate(DRIVER_IS_DONE, 2 * EXIT_TIMEOUT)
 
 
@@ -46,6 +54,12 @@ def _descendants(roots: set[psutil.Process]) -> set[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
             found.update(root.children(recursive=True))
     return found
+
+
+def _marked(scratch: str) -> set[psutil.Process]:
+    """Find the cluster's processes by their environment. One that began just before its parent died is in no tree."""
+    processes = psutil.process_iter(["environ"])
+    return {process for process in processes if (process.info["environ"] or {}).get(MARK) == scratch}
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -90,4 +104,5 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `scancel` sends it to every process
     scratch_folder, driver_id, *other_ids = sys.argv[1:]
     _watch(psutil.Process(int(driver_id)), {os.getpid(), *map(int, other_ids)})
+    end_with_descendants(_marked(scratch_folder))
     shutil.rmtree(scratch_folder, ignore_errors=True)
