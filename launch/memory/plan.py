@@ -38,11 +38,11 @@ def plan_memory(
     if planner.least_bytes <= available:
         remedies.insert(0, f"--gpu-memory {least:g}")
     advice = f" Any one of these would fit: {'; '.join(remedies)}." if remedies else ""
-    if planner.model.checkpoint.format is None:
+    weights = planner.footprint.sampler.weights
+    if model.checkpoint.format is None and planner.least_bytes - 2 * weights // 3 <= planner.budget:
         advice += " An int4 checkpoint has about a third of the weights."
-    weights = planner.footprint.sampler.weights / GIB
     raise UserError(
-        f"The run needs {least} GiB on {placement}, {weights:.1f} of them for weights, and {limit}.{advice}"
+        f"The run needs {least} GiB on {placement}, {weights / GIB:.1f} of them for weights, and {limit}.{advice}"
     )
 
 
