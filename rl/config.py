@@ -76,6 +76,8 @@ class TrainerConfig:
     """The most tokens in a packed micro-batch, lowered if memory is short. A longer sample gets one of its own."""
     recompute: bool | None = None
     """Compute layers again in the backward pass: by default as few as a GPU's memory allows, and all on a CPU."""
+    share_prefixes: bool | None = None
+    """Compute a prefix that samples have in common once. By default on a CPU only: it has not yet run on a GPU."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm; 0 does not clip."""
     weight_decay: NonNegative = 0.0
@@ -343,6 +345,7 @@ OPERATIONAL = (
     "stale_check_share",
     "trainer.tokens_per_batch",
     "trainer.recompute",
+    "trainer.share_prefixes",
     "trainer.dp",
     "trainer.tp",
     "trainer.pp",
