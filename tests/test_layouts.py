@@ -22,9 +22,9 @@ CPU = torch.device("cpu")
 SPLIT = 4
 REQUESTS = [
     request_for(random_tokens(length), seed, max_new_tokens=7, stop_tokens=tuple(range(0, 320, 8)))
-    for seed, length in enumerate((1, 63, 64, 65, 130, 9, 9))
+    for seed, length in enumerate((1, 63, 64, 65, 130, 80, 80, 91, 91))
 ]
-MINIBATCHES = [[0, 1, 3, 4], [5, 6]]  # only the check and the MTP head see datum 2
+MINIBATCHES = [[0, 1, 3, 4], [5, 6, 7, 8]]  # only the check and the MTP head see datum 2. The last four are trees.
 LOSS = PolicyLoss(sequence_ratio, kl_coef=0.1, entropy_coef=0.01)
 OF_FOUR = [("dense", "tp=4"), ("dense", "dp=2 pp=2"), ("moe", "tp=2 pp=2 ep=2"), ("moe", "dp=2 tp=2 ep=4")]
 LAYOUTS = [

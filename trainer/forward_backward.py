@@ -22,9 +22,11 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.memory.plans import TrainerPlan
 from lockstep.rl.memory.usage import is_out_of_memory
 from lockstep.rl.protocols import PassOutput
-from lockstep.trainer.batching import MicroBatch, pack_for_ranks
+from lockstep.trainer.batching import MicroBatch
 from lockstep.trainer.distributed import from_every_rank
 from lockstep.trainer.model import Observer, score_responses
+from lockstep.trainer.packing import micro_batches
+from lockstep.trainer.prefixes import Pack
 from lockstep.trainer.sizing import Savings, TrainerSizing
 
 
@@ -67,7 +69,7 @@ class PassRunner:
             return []
         savings = [Savings(0)] * len(batches)
         if not forward_only:
-            savings = [self.sizing.savings(len(batch.tokens), self.plan.room) for batch in batches]
+            savings = [self.sizing.savings(batch.num_tokens, self.plan.room) for batch in batches]
             if self.config.num_ranks > 1:  # a recomputed layer repeats its exchanges, so all ranks must agree
                 savings = [max(from_every_rank(max(savings)))] * len(batches)
         with torch.set_grad_enabled(not forward_only):
@@ -81,13 +83,13 @@ class PassRunner:
                 forward_only=forward_only,
             )
 
+    def packs(self, data: Sequence[Datum], indices: Sequence[int]) -> list[list[Pack]]:
+        """Divide the chosen data into the micro-batches of each data-parallel rank."""
+        return micro_batches(data, indices, self.plan, self.config.dp, self.sizing.shares_prefixes)
+
     def _micro_batches(self, data: Sequence[Datum], indices: Sequence[int], with_arrays: bool) -> list[MicroBatch]:
-        lengths = [data[index].num_input_tokens for index in indices]
-        bins_by_rank = pack_for_ranks(lengths, self.plan.tokens_per_batch, self.config.dp)
-        return [
-            MicroBatch.of(data, [indices[i] for i in members], self.device, self.config.tp, with_arrays)
-            for members in bins_by_rank[parallel_state.get_data_parallel_rank()]
-        ]
+        own_packs = self.packs(data, indices)[parallel_state.get_data_parallel_rank()]
+        return [MicroBatch.of(data, pack, self.device, self.config.tp, with_arrays) for pack in own_packs]
 
     def _forward(self, pass_: Pass, batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:
         """Megatron's `forward_step_func`."""

@@ -24,6 +24,7 @@ from torch import Tensor
 from lockstep.rl.config import MtpConfig, TrainerConfig
 from lockstep.rl.datum import Datum
 from lockstep.rl.formats.weights import Weights
+from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.model import layers
 from lockstep.rl.model.names import EMBEDDING_KEY, MTP_KEY
 from lockstep.rl.model.projection import projections
@@ -118,19 +119,25 @@ class MtpLearner:
         """Backpropagate the head's loss on one micro-batch.
 
         A token is a target at depth d if its sample has a row d before the one that the policy predicts it from.
-        The last d rows of a sample read the next sample's tokens, but no target depends on them.
+        The last d rows of a sample read any tokens, but no target depends on them.
         """
         positions = batch.sequences.positions
         packing = packed_seq_params(batch.sequences)
         loss = self.gradients.new_zeros(())
         for depth in range(1, self.depth + 1):
-            next_tokens = batch.tokens.roll(-depth)[None]
+            next_tokens = batch.tokens[_rows_at(batch.sequences, depth)][None]
             hidden = self.layer.forward_single_position(
                 hidden, next_tokens, positions[None], self.embedding, packed_seq_params=packing
             )
-            shifted = replace(batch, rows=(batch.rows - depth).clamp(min=0))
+            shifted = replace(batch, rows=_rows_at(batch.sequences, -depth)[batch.rows])
             (logprobs,) = self.head(hidden, shifted, temperature, False)
             is_target = positions[batch.rows] >= depth
             loss = loss - logprobs.where(is_target, 0).sum() / num_targets
         loss.backward()
         self.loss += loss.detach()
+
+
+def _rows_at(sequences: Sequences, offset: int) -> Tensor:
+    """For each row, the one that is `offset` positions further along its sample, or any if there is none."""
+    positions = (sequences.positions + offset).clamp(0, sequences.pages.shape[1] - 1)
+    return sequences.pages[sequences.owners, positions].clamp(max=len(positions) - 1).long()

@@ -10,7 +10,6 @@ from lockstep.rl.datum import Datum
 from lockstep.rl.errors import RunError
 from lockstep.rl.memory.plans import OutOfMemory
 from lockstep.rl.memory.usage import is_out_of_memory
-from lockstep.trainer.batching import pack_for_ranks
 from lockstep.trainer.forward_backward import PassRunner
 
 log = logging.getLogger(__name__)
@@ -43,8 +42,7 @@ def within_memory[T](
 
 def _shrink(passes: PassRunner, data: Sequence[Datum], error: RuntimeError, has_backward: bool) -> None:
     lengths = [datum.num_input_tokens for datum in data]
-    ranks = pack_for_ranks(lengths, passes.plan.tokens_per_batch, passes.config.dp)
-    largest = max(sum(lengths[index] for index in members) for bins in ranks for members in bins)
+    largest = max(pack.num_tokens for packs in passes.packs(data, range(len(data))) for pack in packs)
     plan = passes.sizing.shrunk(passes.plan, largest, max(lengths), has_backward)
     if plan is None:
         raise RunError(

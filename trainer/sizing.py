@@ -3,6 +3,7 @@
 The first two change time and memory, never a bit. Another micro-batch size adds the gradients in another order.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from lockstep.rl.config import TrainerConfig
@@ -33,14 +34,16 @@ class TrainerSizing:
     num_in_flight: int = 1  # the micro-batches between their forward and their backward pass
     mtp_depth: int = 0
     has_fla: bool = True  # it does not run on GPUs after Hopper
+    shares_prefixes: bool = False
 
     @classmethod
     def of(cls, geometry: Geometry, config: TrainerConfig, device: str, stage: int, mtp_depth: int) -> "TrainerSizing":
         """`geometry` is that of a rank's shard of a layer."""
         # On a CPU, a container's limit may lie far below the machine's memory.
         recompute = True if config.recompute is None and device == "cpu" else config.recompute
+        shares_prefixes = device == "cpu" if config.share_prefixes is None else config.share_prefixes
         own_layers = replace(geometry, num_layers=geometry.num_layers // config.pp)
-        return cls(own_layers, recompute, config.pp - stage, mtp_depth)
+        return cls(own_layers, recompute, config.pp - stage, mtp_depth, shares_prefixes=shares_prefixes)
 
     @property
     def choices(self) -> list[Savings]:
@@ -87,6 +90,16 @@ class TrainerSizing:
             num_tokens = max(num_tokens // 2, longest)
         return num_tokens
 
+    def tokens_per_tree(self, longest: int, room: float = math.inf) -> int:
+        """The longest sample and as many tokens again, which are halved until they fit. 0 if no prefix is shared."""
+        if not self.shares_prefixes:
+            return 0
+        savings = max(self.most_recomputed, self.savings(longest, room))
+        num_more = longest
+        while num_more and self.num_bytes(longest + num_more, savings) > room:
+            num_more //= 2
+        return longest + num_more
+
     def shrunk(self, plan: TrainerPlan, num_tokens: int, longest: int, has_backward: bool) -> TrainerPlan | None:
         """The plan to try after memory ran out on `num_tokens`, or None if that was the smallest."""
         smallest = self.choices[-1]
@@ -94,4 +107,8 @@ class TrainerSizing:
         plan = replace(plan, room=min(plan.room, SHRINKAGE * self.num_bytes(num_tokens, used)))
         if used < smallest:
             return plan
-        return replace(plan, tokens_per_batch=num_tokens // 2) if num_tokens > longest else None
+        if max(num_tokens, plan.tokens_per_tree) <= longest:
+            return None
+        tokens_per_batch = min(plan.tokens_per_batch, num_tokens // 2)
+        tokens_per_tree = min(plan.tokens_per_tree, (longest + num_tokens) // 2)
+        return replace(plan, tokens_per_batch=tokens_per_batch, tokens_per_tree=tokens_per_tree)

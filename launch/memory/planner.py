@@ -101,7 +101,8 @@ class Planner:
         """Make the plan. Expanded weights are faster, but never worth a request or a recomputed layer."""
         assert self.fits
         wanted_caches = min(self.sampler.num_bytes(self.sampler.largest()), self._most_caches)
-        wanted_activations = self._activation_bytes(self.config.trainer.tokens_per_batch, self.trainer.choices[0])
+        wanted_tokens = max(self.config.trainer.tokens_per_batch, self.trainer.tokens_per_tree(self.workload.context))
+        wanted_activations = self._activation_bytes(wanted_tokens, self.trainer.choices[0])
         if self.storage == "auto" and self._peak(wanted_caches, wanted_activations, side_by_side=False) > self.budget:
             return self.with_packed_weights().plan()
 
@@ -120,7 +121,8 @@ class Planner:
         if self._activation_bytes(most_tokens, self.trainer.most_recomputed) > activation_room:
             most_tokens = self.trainer.tokens_per_batch(most_tokens, self.workload.context, activation_room)
         trainer_limit = self.footprint.trainer.adapter + activation_room
-        trainer = TrainerPlan(most_tokens, activation_room, trainer_limit, takes_turns)
+        tokens_per_tree = self.trainer.tokens_per_tree(self.workload.context, activation_room)
+        trainer = TrainerPlan(most_tokens, activation_room, trainer_limit, takes_turns, tokens_per_tree)
 
         # A side that is short of memory lets torch's cache grow to its limit.
         caches = wanted_caches if sampler.num_tokens == self.sampler.largest().num_tokens else cache_room

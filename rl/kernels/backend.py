@@ -143,12 +143,23 @@ class Backend(Protocol):
     def attention_gradients(
         self, grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences
     ) -> list[Tensor]:
-        """The gradients of the queries, keys and values of whole sequences, for which `attention` gave `out`."""
+        """The gradients of the queries, keys and values of whole sequences or a tree, if `attention` gave `out`."""
 
     def differentiable_delta_rule(
-        self, queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences
-    ) -> Tensor:
-        """`delta_rule` over whole sequences, with [rows, heads, dim] operands, in a form that autograd can follow."""
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        sequences: Sequences,
+        initial_states: Tensor | None = None,
+        returns_states: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`delta_rule` with [rows, heads, dim] operands, in a form that autograd can follow.
+
+        It can start from a state for each sequence and return those at their ends, in a layout of its own.
+        """
 
 
 BACKENDS = {"cpu": "cpu", "cuda": "gpu"}

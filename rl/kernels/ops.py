@@ -1,6 +1,6 @@
 """The kernels as differentiable functions. The values always come from the back end's invariant kernel.
 
-A `pool` is the sampler's cache for one layer. The trainer passes none, and its sequences are whole.
+A `pool` is the sampler's cache for one layer. The trainer passes none, and its sequences are whole or form a tree.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.rl.kernels import reference
+from lockstep.rl.kernels import reference, tree
 from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 
@@ -124,7 +124,7 @@ def attention(
 def causal_conv(
     x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor | None = None
 ) -> Tensor:
-    backend = for_device(x.device)
+    backend = tree if sequences.tree else for_device(x.device)
     if pool is None:  # the kernel reads only its shape
         num_channels, num_taps = taps.shape
         pool = x.new_empty(1, num_channels, num_taps - 1)
@@ -153,7 +153,7 @@ def delta_rule(
     sequences: Sequences,
     pool: Tensor | None = None,
 ) -> Tensor:
-    backend = for_device(qkv.device)
+    backend = tree if sequences.tree else for_device(qkv.device)
     num_heads = beta.shape[1]
     key_width = num_key_heads * key_dim
     value_width = qkv.shape[1] - 2 * key_width
@@ -168,7 +168,8 @@ def delta_rule(
         q = q.unflatten(1, (-1, key_dim))
         k = k.unflatten(1, (-1, key_dim))
         v = v.unflatten(1, (num_heads, -1))
-        return backend.differentiable_delta_rule(q, k, v, log_decay, beta, sequences).flatten(1)
+        out, _ = backend.differentiable_delta_rule(q, k, v, log_decay, beta, sequences)
+        return out.flatten(1)
 
     return _run(qkv, log_decay, beta, kernel=kernel, gradients=_gradients_of(formula))
 

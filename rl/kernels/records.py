@@ -1,11 +1,13 @@
 """The records that describe a batch, an attention layout and a weight to the kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+
+type Span = tuple[int, int]  # the first of some rows, and the row after them
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Sequences:
     keeps_state: bool = True  # if not, `states` are only read, and a snapshot may go to a sequence's own slot
     # Each recurrent layer appends a function that runs its rows again. Speculation calls it for the accepted rows.
     replays: list[Callable[["Sequences"], Tensor]] | None = None
+    tree: "Tree | None" = None  # in the trainer, if the sequences are branches that continue one another
 
     @classmethod
     def whole(cls, lengths: Sequence[int], device: torch.device) -> "Sequences":
@@ -53,6 +56,36 @@ class Sequences:
     def lengths(self) -> list[int]:
         """The number of rows in each sequence. This waits for the device, so no forward kernel on a GPU calls it."""
         return self.starts.diff().tolist()
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """How the sequences of a batch continue one another, so that a prefix of several samples is computed once.
+
+    Each sequence is a branch. The shared branches come first, level by level, and the last level has the end of every
+    sample. Within a level they are in the samples' order, so the descendants of a branch there are consecutive rows.
+    The `pages` of a branch are the rows of the first sample that passes through it.
+    """
+
+    levels: Sequence[Sequences]  # each as a batch of its own, in which a state's slot is its branch's index
+    relatives: Tensor  # [branches, levels, 2] int32: the span of a branch's ancestor, itself or its descendants
+    host_relatives: Sequence[Sequence[Span]]
+
+    @property
+    def num_shared(self) -> int:
+        return len(self.relatives) - len(self.levels[-1].states)
+
+    def by_level(self, *tensors: Tensor) -> Iterator[tuple[Sequences, tuple[Tensor, ...]]]:
+        """Yield each level with its rows of the tensors."""
+        sizes = [len(level.positions) for level in self.levels]
+        pieces = zip(*(tensor.split(sizes) for tensor in tensors), strict=True)
+        return zip(self.levels, pieces, strict=True)
+
+    def lineages(self) -> Iterator[tuple[Sequence[Span], Span]]:
+        """Yield for each branch the spans of its ancestors, some of which may be empty, and its own."""
+        depths = [depth for depth, level in enumerate(self.levels) for _ in range(len(level.states))]
+        for depth, spans in zip(depths, self.host_relatives, strict=True):
+            yield spans[:depth], spans[depth]
 
 
 @dataclass(frozen=True)

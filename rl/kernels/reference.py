@@ -101,6 +101,14 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, sequences: Sequence
     return torch.cat(outputs, 2)[0].transpose(0, 1)
 
 
+def attend_last(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """`attention` for the last rows of one sequence, whose keys and values are all given."""
+    is_visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=keys.device)
+    is_visible = is_visible.tril(len(keys) - len(queries))
+    q, k, v = (widen(x).transpose(0, 1)[None] for x in (queries, keys, values))
+    return F.scaled_dot_product_attention(q, k, v, is_visible, enable_gqa=True)[0].transpose(0, 1)
+
+
 def causal_conv(x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences) -> Tensor:
     x = widen(x)
     width = taps.shape[1]

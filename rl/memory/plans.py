@@ -24,6 +24,7 @@ class TrainerPlan:
     room: float = math.inf  # the bytes for the activations of a pass
     limit: float = math.inf  # the most bytes that a rank may hold beside the base weights
     takes_turns: bool = False  # it gives the room back after each call
+    tokens_per_tree: int = 0  # a micro-batch may grow to this size where that saves repeating a long prefix
 
 
 class OutOfMemory(WorkerLost):

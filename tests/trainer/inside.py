@@ -13,6 +13,7 @@ from lockstep.rl.algorithms.losses import PolicyLoss
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.protocols import PassOptions
 from lockstep.trainer.batching import MicroBatch
+from lockstep.trainer.prefixes import Pack
 
 
 def gradients(trainer):
@@ -46,7 +47,7 @@ def float_ops(trainer, data):
 
 
 def use_savings(trainer, savings):
-    trainer.passes.sizing = SimpleNamespace(savings=lambda num_tokens, room: savings)
+    trainer.passes.sizing = SimpleNamespace(savings=lambda num_tokens, room: savings, shares_prefixes=False)
 
 
 def layer_calls(trainer, data):
@@ -65,7 +66,7 @@ def waits_for_the_gpu(trainer, data):
     from lockstep.trainer.forward_backward import Pass
 
     indices = range(len(data))
-    batches = [MicroBatch.of(data, [index], trainer.device, with_arrays=True) for index in indices]
+    batches = [MicroBatch.of(data, Pack.alone(data, index), trainer.device, with_arrays=True) for index in indices]
     with (
         mock.patch.object(trainer.passes, "_micro_batches", return_value=batches),
         warnings.catch_warnings(record=True) as caught,

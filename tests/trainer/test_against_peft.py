@@ -15,7 +15,8 @@ from tests.rl.kernels.support import relative_error
 from tests.trainer.inside import gradients
 
 PAIRS = [(random_tokens(n), random_tokens(30, seed=n)) for n in (1, 63, 64, 65, 130)]
-ADVANTAGES = [1.0, -0.5, 0.25, -1.5, 0.75]
+PAIRS += [(random_tokens(100), random_tokens(30, seed)) for seed in range(2)]  # a group, whose prompt is trained once
+ADVANTAGES = [1.0, -0.5, 0.25, -1.5, 0.75, 1.0, -0.5]
 
 
 def peft_results(model_folder, adapter_folder, dtype):
@@ -37,7 +38,7 @@ def test_logprobs_and_gradients_are_as_close_as_bf16_allows(build, models, tmp_p
     spec = model_spec(folder, EVERYTHING if "moe" in config else ("all-linear",), storage="packed")
     checkpoint = Checkpoint(folder)
     adapter = random_adapter(spec)
-    policy = build(spec, tokens_per_batch=200, max_grad_norm=0.0)
+    policy = build(spec, tokens_per_batch=200, share_prefixes=True, max_grad_norm=0.0)
     data = policy.on_policy(PAIRS, ADVANTAGES)
     policy.train(data, 0.0)
     ours = torch.cat([torch.tensor(datum.sampled_logprobs) for datum in data])

@@ -101,6 +101,23 @@ def test_micro_batches_are_halved_until_they_fit_and_one_sample_that_does_not_is
         policy.logprobs([Datum(random_tokens(60), [1])])
 
 
+def test_a_tree_that_does_not_fit_is_divided(build, spec):
+    group = [Datum(random_tokens(100), random_tokens(11, seed)) for seed in range(8)]
+    policy = build(spec, MtpConfig(train=True), tokens_per_batch=100, share_prefixes=True)
+    expected = policy.logprobs(group)
+    policy.trainer.apply(allow_trees, 1000)
+    policy.trainer.apply(fail_above, 200)
+    policy.trainer.apply(inside.start_counting_rows)
+    policy.forward_backward(group, log_likelihood)
+    rows = policy.trainer.apply(lambda trainer: trainer.backpropagated_rows)
+    assert 1 < len(rows) < len(group) and max(rows) <= 200
+    assert all(map(torch.equal, policy.logprobs(group), expected))
+
+
+def allow_trees(trainer, num_tokens):
+    trainer.passes.plan = replace(trainer.passes.plan, tokens_per_tree=num_tokens)
+
+
 def allow_only(trainer, num_bytes):
     torch.cuda.empty_cache()
     limit_allocator(trainer.device, torch.cuda.memory_reserved() + num_bytes)

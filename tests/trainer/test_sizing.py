@@ -61,3 +61,13 @@ def test_shrinking_changes_the_micro_batch_last_and_ends_at_the_longest_sample(m
     assert sorted({num_tokens for num_tokens, _ in tried}) == [2000, 4000, 8000]
     assert all((num_tokens, sizing.choices[-1]) in tried for num_tokens in (8000, 4000, 2000))
     assert sizing.shrunk(TrainerPlan(8000), 8000, longest=2000, has_backward=False).tokens_per_batch == 4000
+
+
+@given(longest=st.integers(1, 50000), room=st.integers(2**24, 2**31))
+def test_a_tree_may_exceed_the_longest_sample_as_far_as_it_fits_without_more_offloading(models, longest, room):
+    sizing = TrainerSizing(read_geometry(models("text")), recompute=None, shares_prefixes=True)
+    num_tokens = sizing.tokens_per_tree(longest, room)
+    savings = sizing.savings(num_tokens, room)
+    assert longest <= num_tokens <= sizing.tokens_per_tree(longest) == 2 * longest
+    assert num_tokens == longest or sizing.num_bytes(num_tokens, savings) <= room
+    assert savings.offloads == sizing.savings(longest, room).offloads

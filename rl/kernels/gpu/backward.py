@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.runtime import Autotuner, KernelInterface, OutOfResources
 
-from lockstep.rl.kernels import reference
+from lockstep.rl.kernels import reference, tree
 from lockstep.rl.kernels.chunked_delta import chunked_delta_rule
 from lockstep.rl.kernels.gpu.device import is_after_hopper
 from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.kernels.tree_layout import lay_out
 
 log = logging.getLogger(__name__)
 
@@ -33,32 +34,51 @@ def add_mm(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def differentiable_delta_rule(
-    queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences
-) -> Tensor:
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    sequences: Sequences,
+    initial_states: Tensor | None = None,
+    returns_states: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     # After Hopper, FLA needs a newer Triton than torch 2.11 has, or it may write out of bounds.
     suits_fla = keys.shape[2] == values.shape[2] == FLA_HEAD_DIM and not is_after_hopper(keys.device)
-    use_fla = suits_fla and fla_is_accurate(keys.shape[1], values.shape[1])
+    is_level = returns_states or initial_states is not None  # of a tree
+    use_fla = suits_fla and fla_is_accurate(keys.shape[1], values.shape[1], is_level)
     rule = _fla_delta_rule if use_fla else chunked_delta_rule
-    return rule(queries, keys, values, log_decay, beta, sequences)
+    return rule(queries, keys, values, log_decay, beta, sequences, initial_states, returns_states)
 
 
-def _fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: Sequences) -> Tensor:
+def _fla_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    sequences: Sequences,
+    initial_states: Tensor | None = None,
+    returns_states: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     rule = _fla_with_cached_configs()
-    out, _ = rule(
+    out, final_states = rule(
         q.unsqueeze(0),
         k.unsqueeze(0),
         v.unsqueeze(0),
         log_decay.unsqueeze(0),
         beta.unsqueeze(0),
+        initial_state=initial_states,
+        output_final_state=returns_states,
         cu_seqlens=sequences.starts,
         chunk_indices=_fla_chunks(sequences.host_starts, q.device),
         chunk_size=FLA_CHUNK,
         disable_recompute=True,
     )
-    return out.squeeze(0)  # unlike indexing, squeezing has a gradient that copies nothing
+    return out.squeeze(0), final_states  # unlike indexing, squeezing has a gradient that copies nothing
 
 
-@lru_cache(1)
+@lru_cache(8)  # the levels of a tree take turns
 def _fla_chunks(host_starts: Tensor, device: torch.device) -> Tensor:
     """Compute FLA's chunk indices on the host. FLA would wait for the GPU, which would then wait for the host."""
     from fla.ops.utils import prepare_chunk_indices
@@ -67,15 +87,22 @@ def _fla_chunks(host_starts: Tensor, device: torch.device) -> Tensor:
 
 
 @cache
-def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
-    """Whether FLA's gradients match fp64 for these head counts. Triton 3.6 miscompiles some shapes of its backward."""
+def fla_is_accurate(num_key_heads: int, num_value_heads: int, in_tree: bool = False) -> bool:
+    """Whether FLA's gradients match fp64 for these head counts. Triton 3.6 miscompiles some shapes of its backward.
+
+    The levels of a tree pass states to one another, for which FLA has other kernels.
+    """
     device = torch.device("cuda")
+    shared = [0, 0, 0, 0]
     lengths = [200, 1, 64, 135]
-    sequences = Sequences.whole(lengths, device)
+    if in_tree:
+        shared = [0, 135, 70, 0]
+        lengths = [200, 136, 134, 20]
+    sequences, _ = lay_out(lengths, shared, device)
     generator = torch.Generator(device).manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
-        return torch.randn(sum(lengths), *shape, device=device, generator=generator)
+        return torch.randn(len(sequences.positions), *shape, device=device, generator=generator)
 
     q = F.normalize(noise(num_key_heads, FLA_HEAD_DIM), dim=-1).bfloat16()
     k = F.normalize(noise(num_key_heads, FLA_HEAD_DIM), dim=-1).bfloat16()
@@ -85,8 +112,13 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int) -> bool:
     beta = noise(num_value_heads).sigmoid()
     inputs = [q, k, v, log_decay, beta]
 
-    def gradients(rule: Callable[..., Tensor], operands: list[Tensor]) -> list[Tensor]:
-        return reference.gradients(partial(rule, sequences=sequences), [grad_out], *operands)
+    def gradients(rule: Callable[..., Any], operands: list[Tensor]) -> list[Tensor]:
+        def output(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+            chained = partial(tree.differentiable_delta_rule, rule=rule) if in_tree else rule
+            out, _ = chained(q, k, v, log_decay, beta, sequences)
+            return out
+
+        return reference.gradients(output, [grad_out], *operands)
 
     wanted = gradients(chunked_delta_rule, [x.double() for x in inputs])
     try:

@@ -20,6 +20,7 @@ from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.gpu import backward
 from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.kernels.tree_layout import lay_out
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.collectives import Ranks
 from lockstep.rl.model.decoder import Decoder, MtpHead
@@ -204,8 +205,8 @@ class DryModel:
         )
         speculator.step(requests)
 
-    def train(self, lengths):
-        sequences = Sequences.whole(lengths, DRY)
+    def train(self, lengths, shared):
+        sequences, _ = lay_out(lengths, shared, DRY)
         tokens = torch.empty_like(sequences.positions)
         hidden = self.decoder(tokens, sequences)
         ops.token_logprobs(hidden, self.decoder.head.detach(), tokens, 1.0).sum().backward()
@@ -224,7 +225,8 @@ def launches_of(runs, card, with_fla):
                 if model.mtp:
                     model.speculate(num_requests=1, num_drafts=1)
                     model.speculate(num_requests=64, num_drafts=MAX_DRAFTS)
-                model.train([3000, 1096])
+                model.train([3000, 1096], shared=[0, 0])
+                model.train([3000, 1096, 600], shared=[0, 1000, 500])
             yield from launches
 
 
@@ -265,6 +267,6 @@ def _forget_fla():
     return {name: sys.modules.pop(name) for name in names}
 
 
-def _shape_of_delta_rule(queries, keys, values, log_decay, beta, sequences):
+def _shape_of_delta_rule(queries, keys, values, log_decay, beta, sequences, initial_states, returns_states):
     """Stands in for the torch form, which launches no Triton kernel and reads the lengths from the card."""
-    return values + queries.sum() + keys.sum() + log_decay.sum() + beta.sum()
+    return values + queries.sum() + keys.sum() + log_decay.sum() + beta.sum(), None

@@ -1,0 +1,135 @@
+"""The kernels that carry something from row to row, for a batch that is a `Tree`. Each calls the back end's own.
+
+A branch continues its parent as the sampler's prefill continues a cached prefix, so a row has the bits that it has in
+a whole sequence. A shared row's gradient is the sum over all that continue it, in an order that the tree fixes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.rl.kernels import reference
+from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Sequences, Tree
+
+
+@dataclass(frozen=True)
+class _WithHistory:
+    """A tree's branches as whole sequences, each of which begins with copies of the rows before it."""
+
+    sequences: Sequences
+    sources: Tensor  # for each of their rows, the tree's
+    originals: Tensor  # for each of the tree's rows, theirs that is no copy
+    copies: Tensor  # their other rows
+    copied: Tensor  # the tree's rows that have copies, each once
+    copied_index: Tensor  # for each copy, its row's index in `copied`
+
+
+@lru_cache(1)
+def _with_history(tree: Tree, history_length: int) -> _WithHistory:
+    pieces = []
+    is_copy = []
+    for ancestors, own in tree.lineages():
+        last_rows = chain.from_iterable(range(*span)[-history_length:] for span in ancestors)
+        history = list(last_rows)[-history_length:]
+        pieces.append(np.array([*history, *range(*own)]))
+        is_copy.append(np.arange(len(pieces[-1])) < len(history))
+    sources = np.concatenate(pieces)
+    copies = np.flatnonzero(np.concatenate(is_copy))
+    originals = np.delete(np.arange(len(sources)), copies)
+    copied, copied_index = np.unique(sources[copies], return_inverse=True)
+
+    device = tree.relatives.device
+    indices = [torch.from_numpy(array).to(device) for array in (sources, originals, copies, copied, copied_index)]
+    return _WithHistory(Sequences.whole([len(piece) for piece in pieces], device), *indices)
+
+
+def causal_conv(
+    x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor
+) -> Tensor:
+    whole = _with_history(sequences.tree, taps.shape[1] - 1)
+    x = x.index_select(0, whole.sources)
+    out = for_device(x.device).causal_conv(x, taps, num_key_heads, key_dim, whole.sequences, pool)
+    return out.index_select(0, whole.originals)
+
+
+def causal_conv_gradient(
+    grad: Tensor, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences
+) -> Tensor:
+    whole = _with_history(sequences.tree, taps.shape[1] - 1)
+    x = x.index_select(0, whole.sources)
+    grad = grad.index_select(0, whole.sources).index_fill_(0, whole.copies, 0)
+    grad = for_device(x.device).causal_conv_gradient(grad, x, taps, num_key_heads, key_dim, whole.sequences)
+
+    result = grad.index_select(0, whole.originals)
+    totals = result.index_select(0, whole.copied).float()
+    totals.index_add_(0, whole.copied_index, grad.index_select(0, whole.copies).float())
+    return result.index_copy_(0, whole.copied, totals.to(result.dtype))
+
+
+def delta_rule(
+    qkv: Tensor, log_decay: Tensor, beta: Tensor, num_key_heads: int, sequences: Sequences, pool: Tensor
+) -> Tensor:
+    """Run the levels in order. Only the shape of a slot is read from `pool`."""
+    tree = sequences.tree
+    assert tree is not None
+    backend = for_device(qkv.device)
+    pool = pool.new_empty(tree.num_shared, *pool.shape[1:])
+    outputs = [
+        backend.delta_rule(level_qkv, level_log_decay, level_beta, num_key_heads, level, pool)
+        for level, (level_qkv, level_log_decay, level_beta) in tree.by_level(qkv, log_decay, beta)
+    ]
+    return torch.cat(outputs)
+
+
+def differentiable_delta_rule(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    sequences: Sequences,
+    rule: Callable[..., tuple[Tensor, Tensor | None]] | None = None,
+) -> tuple[Tensor, None]:
+    """Chain `rule`, by default the back end's, from level to level."""
+    tree = sequences.tree
+    assert tree is not None
+    rule = rule or for_device(queries.device).differentiable_delta_rule
+    outputs = []
+    states: Tensor | None = None  # zeros, for a branch without a parent, and then each shared branch's so far
+    for level, (q, k, v, level_log_decay, level_beta) in tree.by_level(queries, keys, values, log_decay, beta):
+        initial = None if states is None else states.index_select(0, level.states + 1)
+        is_shared = level is not tree.levels[-1]
+        out, final = rule(q, k, v, level_log_decay, level_beta, level, initial, returns_states=is_shared)
+        outputs.append(out)
+        if final is not None:
+            earlier = torch.zeros_like(final[:1]) if states is None else states
+            states = torch.cat([earlier, final])
+    return torch.cat(outputs), None
+
+
+def attention_gradients(
+    attend: Callable[..., Tensor], grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, tree: Tree
+) -> list[Tensor]:
+    """Differentiate a form of `reference.attend_last` branch by branch, with one copy of a path's keys at a time."""
+    grad_queries = torch.empty_like(queries)
+    grad_keys = torch.zeros_like(keys, dtype=torch.float32)
+    grad_values = torch.zeros_like(values, dtype=torch.float32)
+    for ancestors, own in tree.lineages():
+        rows = slice(*own)
+        path = [slice(*span) for span in [*ancestors, own]]
+        path_keys = torch.cat([keys[span] for span in path])
+        path_values = torch.cat([values[span] for span in path])
+        of_queries, *of_path = reference.gradients(attend, [grad[rows]], queries[rows], path_keys, path_values)
+
+        grad_queries[rows] = of_queries
+        sizes = [span.stop - span.start for span in path]
+        for total, gradient in zip((grad_keys, grad_values), of_path, strict=True):
+            for span, piece in zip(path, gradient.split(sizes), strict=True):
+                total[span] += piece
+    return [grad_queries, grad_keys.to(keys.dtype), grad_values.to(values.dtype)]
