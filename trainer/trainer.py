@@ -18,7 +18,7 @@ from lockstep.rl.errors import RunError
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.formats.weights import ModelSpec, Weights
 from lockstep.rl.memory.plans import TrainerPlan
-from lockstep.rl.memory.usage import peak_memory
+from lockstep.rl.memory.usage import has_fla, peak_memory
 from lockstep.rl.model.projection import projections
 from lockstep.rl.protocols import OptimStats, PassOptions, PassOutput, TrainerState
 from lockstep.trainer.batching import FILLER
@@ -30,8 +30,6 @@ from lockstep.trainer.mtp import MtpLearner
 from lockstep.trainer.out_of_memory import within_memory
 from lockstep.trainer.sizing import TrainerSizing
 from lockstep.trainer.state import AdapterState, Snapshot
-
-AFTER_HOPPER = (10, 0)  # a compute capability
 
 
 class MegatronTrainer:
@@ -62,7 +60,7 @@ class MegatronTrainer:
         stage = parallel_state.get_pipeline_model_parallel_rank()
         sizing = TrainerSizing.of(weights.local_geometry, config, device.type, stage, self.mtp.depth if self.mtp else 0)
         if device.type == "cuda":
-            sizing = replace(sizing, has_fla=torch.cuda.get_device_capability(device) < AFTER_HOPPER)
+            sizing = replace(sizing, has_fla=has_fla(device))
         self.passes = PassRunner(self.model, config, sizing, plan, device)
         optimizer_config = OptimizerConfig(
             lr=0.0,

@@ -17,6 +17,7 @@ from lockstep.launch.placement import Slot
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.memory.plans import OutOfMemory
+from lockstep.rl.memory.usage import DeviceInfo
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class ActorGroup[T]:
         self._factories = factories
         self._is_async = is_async
         self._actors: list[Any] = []
-        self._inspecting = Call[int]([])
+        self._inspecting = Call[DeviceInfo]([])
         self._loading = Call[None]([])
 
     def create_actors(self) -> None:
@@ -69,9 +70,9 @@ class ActorGroup[T]:
             raise WorkerLost(f"The {self.role} was stopped.")
         self._inspecting = Call([actor.run.remote(inspect_devices, placement.device) for actor in self._actors])
 
-    def available_memory(self) -> int:
-        """Wait for the new actors, and return the bytes that their fullest device has for the run."""
-        return min(wait_for(self._inspecting.references, self.role, "being scheduled", SCHEDULING_TIMEOUT))
+    def worst_device(self) -> DeviceInfo:
+        """Wait for the new actors, and describe the worst of their devices."""
+        return DeviceInfo.worst(wait_for(self._inspecting.references, self.role, "being scheduled", SCHEDULING_TIMEOUT))
 
     def begin_loading(self) -> None:
         """Have the actors load the model, and return meanwhile, so that groups start side by side."""
@@ -92,7 +93,7 @@ class ActorGroup[T]:
                 self.reservation.count_loss(error)
             try:
                 self.create_actors()
-                self.available_memory()
+                self.worst_device()
                 self.begin_loading()
                 self.finish_loading()
                 return
@@ -128,20 +129,20 @@ class ActorGroup[T]:
             raise timed_out(self.role, activity, timeout, advice) from None
 
 
-def measure_side_by_side(groups: Sequence[ActorGroup[Any]]) -> int:
-    """Create the groups' actors, and return the bytes that their fullest device has for the run."""
+def measure_side_by_side(groups: Sequence[ActorGroup[Any]]) -> DeviceInfo:
+    """Create the groups' actors, and describe the worst of their devices."""
     for group in groups:
         group.create_actors()
-    amounts = []
+    devices = []
     for group in groups:
         while True:
             try:
-                amounts.append(group.available_memory())
+                devices.append(group.worst_device())
                 break
             except WorkerLost as error:
                 group.reservation.count_loss(error)
                 group.create_actors()
-    return min(amounts)
+    return DeviceInfo.worst(devices)
 
 
 def load_side_by_side(groups: Sequence[ActorGroup[Any]]) -> None:

@@ -10,7 +10,7 @@ import pynvml
 import torch
 
 from lockstep.rl.errors import UserError
-from lockstep.rl.memory.usage import available_memory
+from lockstep.rl.memory.usage import DeviceInfo, measure_devices
 
 MIN_DRIVER = 580  # torch 2.11 is built for CUDA 13
 MIN_CAPABILITY = (8, 0)  # bf16 on tensor cores
@@ -30,11 +30,11 @@ def require_usable_gpus() -> None:
         raise UserError("\n".join([*problems, "--device cpu runs without a GPU, which suits only a tiny model."]))
 
 
-def inspect_devices(device: str) -> int:
-    """Refuse GPUs that cannot be used, and return the bytes that a run could take of each device of this process."""
+def inspect_devices(device: str) -> DeviceInfo:
+    """Refuse GPUs that cannot be used, and describe the worst device of this process."""
     if device == "cuda":
         require_usable_gpus()
-    return available_memory(device)
+    return measure_devices(device)
 
 
 def _driver_problem() -> str:

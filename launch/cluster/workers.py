@@ -56,7 +56,7 @@ def start_workers(
         groups: list[ActorGroup[Any]] = [ranks, *replicas] if with_trainer else [*replicas]
         log.info("Starting %sthe SGLang sampler on %s.", "the Megatron trainer and " * with_trainer, placement)
         try:
-            plan = plan_memory(config, model, workload, placement, available=measure_side_by_side(groups))
+            plan = plan_memory(config, model, workload, placement, measure_side_by_side(groups))
             log.info("Memory: %s", str(plan.estimate).replace("\n", "\n  "))
             split = split_of(config, with_trainer=with_trainer)
             ranks.spec = ModelSpec(model.checkpoint.folder, model.adapter, plan.storage, split, secrets.token_hex())

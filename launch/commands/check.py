@@ -22,7 +22,7 @@ from lockstep.rl.config import ClusterConfig, Config
 from lockstep.rl.data.prompts import Survey
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.export.run import export_obstacles
-from lockstep.rl.memory.usage import available_memory
+from lockstep.rl.memory.usage import DeviceInfo, measure_devices
 from lockstep.rl.model.names import is_mtp, leaf
 from lockstep.rl.run.resume import with_stored_settings
 from lockstep.rl.samples import Prompt, Sample
@@ -182,11 +182,14 @@ def _plan_memory(config: Config, task: Task, problems: list[str]) -> tuple[str, 
     if config.device == "cuda" and not num_gpus:
         raise UserError("--device cuda, but this machine has no GPU. Plan for one with --gpu-memory GIB.")
     placement = Placement.choose(config, num_gpus, num_gpus)
-    if placement.device == "cuda" and not is_imagined and not torch.cuda.is_available():
+    is_present = placement.device == "cpu" or torch.cuda.is_available()
+    if not is_present and not is_imagined:
         return str(placement), None
-    available = math.inf if is_imagined else available_memory(placement.device)
+    device = measure_devices(placement.device) if is_present else DeviceInfo()
+    if is_imagined:
+        device = replace(device, available=math.inf)
     try:
-        plan = plan_memory(config, task.policy_model, Workload.of(config, task.context), placement, available)
+        plan = plan_memory(config, task.policy_model, Workload.of(config, task.context), placement, device)
     except UserError as error:
         problems.append(str(error))
         return str(placement), None

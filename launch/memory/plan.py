@@ -12,6 +12,7 @@ from lockstep.rl.config import PolicyConfig
 from lockstep.rl.errors import UserError
 from lockstep.rl.layouts import check_layout
 from lockstep.rl.memory.units import GIB
+from lockstep.rl.memory.usage import DeviceInfo
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.task.model import PolicyModel
 
@@ -19,11 +20,12 @@ SHORTEST_ADVISED = 16  # new tokens
 
 
 def plan_memory(
-    config: PolicyConfig, model: PolicyModel, workload: Workload, placement: Placement, available: float = math.inf
+    config: PolicyConfig, model: PolicyModel, workload: Workload, placement: Placement, device: DeviceInfo
 ) -> MemoryPlan:
-    """Plan within `available` bytes of each device, and within --gpu-memory."""
+    """Plan within the available bytes of each device, and within --gpu-memory."""
+    available = device.available
     cap = math.inf if config.gpu_memory is None else config.gpu_memory * GIB
-    planner = Planner(config, model, workload, placement, int(min(available, cap)))
+    planner = Planner(config, model, workload, placement, int(min(available, cap)), device.has_fla)
     if not planner.fits:
         planner = planner.with_packed_weights()
     if planner.fits:
@@ -54,7 +56,7 @@ def _remedies(planner: Planner) -> Iterator[str]:
 
     def fits(config: PolicyConfig = config, model: PolicyModel = model, **changes: Any) -> bool:
         placement = _fewest_gpus(config, planner.placement)
-        other = Planner(config, model, replace(workload, **changes), placement, planner.budget)
+        other = Planner(config, model, replace(workload, **changes), placement, planner.budget, planner.trainer.has_fla)
         return other.with_packed_weights().fits
 
     if config.weights == "expanded" and fits(replace(config, weights="auto")):

@@ -55,7 +55,13 @@ class Planner:
     """Plans for devices of which the run may take `budget` bytes each."""
 
     def __init__(
-        self, config: PolicyConfig, model: PolicyModel, workload: Workload, placement: Placement, budget: int
+        self,
+        config: PolicyConfig,
+        model: PolicyModel,
+        workload: Workload,
+        placement: Placement,
+        budget: int,
+        has_fla: bool,
     ) -> None:
         self.config = config
         self.model = model
@@ -76,7 +82,8 @@ class Planner:
             workload.is_multi_turn,
         )
         mtp_depth = config.mtp.depth_for(config.rollout.speculate) if model.adapter.mtp.modules else 0
-        self.trainer = TrainerSizing.of(self.footprint.trainer.geometry, config.trainer, placement.device, 0, mtp_depth)
+        sizing = TrainerSizing.of(self.footprint.trainer.geometry, config.trainer, placement.device, 0, mtp_depth)
+        self.trainer = replace(sizing, has_fla=has_fla)
 
         # The bytes beside the room on a sampler's device and on a trainer's, which may be the same.
         sampler = self.footprint.sampler
@@ -133,7 +140,10 @@ class Planner:
     def with_packed_weights(self) -> "Planner":
         if self.storage != "auto":
             return self
-        return Planner(replace(self.config, weights="packed"), self.model, self.workload, self.placement, self.budget)
+        return self._for(replace(self.config, weights="packed"), self.workload)
+
+    def _for(self, config: PolicyConfig, workload: Workload) -> "Planner":
+        return Planner(config, self.model, workload, self.placement, self.budget, self.trainer.has_fla)
 
     def _caches_beside_the_trainer(self, room: int, wanted_caches: int, wanted_activations: int) -> int:
         """Divide a room. If it is short, the trainer recomputes every layer before the sampler gives up a request."""
@@ -175,7 +185,7 @@ class Planner:
     def _with_cost_of_staleness(self, estimate: Estimate) -> Estimate:
         if not (self.workload.overlaps and self.is_shared):
             return estimate
-        in_turns = Planner(self.config, self.model, replace(self.workload, overlaps=False), self.placement, self.budget)
+        in_turns = self._for(self.config, replace(self.workload, overlaps=False))
         other = in_turns.plan().estimate
         return replace(estimate, without_staleness=other) if other.takes_turns else estimate
 

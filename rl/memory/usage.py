@@ -2,8 +2,11 @@
 
 import ctypes
 import gc
+import math
 import re
 import resource
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import psutil
 import pynvml
@@ -13,8 +16,25 @@ from lockstep.rl.memory.units import GIB
 
 HOST_FRACTION = 0.7  # of a CPU's memory: the driver, Ray and the rewards need the rest
 FREE_STEP = GIB // 4  # free memory is rounded down to this, so that a resumed run is likely to get the same plan
+AFTER_HOPPER = (10, 0)  # a compute capability
 M_TRIM_THRESHOLD = -1  # parameters of glibc's `mallopt`
 M_MMAP_THRESHOLD = -3
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What a memory plan needs to know of a device."""
+
+    available: float = math.inf  # the bytes that a run could take
+    has_fla: bool = True  # without it, the delta rule's backward pass needs more
+
+    @classmethod
+    def worst(cls, devices: Sequence["DeviceInfo"]) -> "DeviceInfo":
+        return cls(min(device.available for device in devices), all(device.has_fla for device in devices))
+
+
+def has_fla(gpu: torch.device | int) -> bool:
+    return torch.cuda.get_device_capability(gpu) < AFTER_HOPPER
 
 
 def total_memory(device: torch.device) -> int:
@@ -23,11 +43,12 @@ def total_memory(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
-def available_memory(device: str) -> int:
-    """The bytes that a run could take of each device that this process sees."""
+def measure_devices(device: str) -> DeviceInfo:
+    """Describe the worst of the devices that this process sees."""
     if device == "cpu":
-        return int(HOST_FRACTION * total_memory(torch.device(device)))
-    return min(map(_free_bytes, range(torch.cuda.device_count()))) // FREE_STEP * FREE_STEP
+        return DeviceInfo(int(HOST_FRACTION * total_memory(torch.device(device))))
+    gpus = range(torch.cuda.device_count())
+    return DeviceInfo.worst([DeviceInfo(_free_bytes(gpu) // FREE_STEP * FREE_STEP, has_fla(gpu)) for gpu in gpus])
 
 
 def _free_bytes(gpu: int) -> int:

@@ -22,6 +22,7 @@ from lockstep.rl.formats.export.run import export_obstacles
 from lockstep.rl.formats.quantization import FORMATS
 from lockstep.rl.formats.synth import KEPT_DENSE
 from lockstep.rl.memory.units import GIB
+from lockstep.rl.memory.usage import DeviceInfo
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.names import leaf
 from lockstep.rl.task.model import PolicyModel
@@ -45,7 +46,7 @@ def checkpoints(tmp_path_factory):
     return build
 
 
-def planned(checkpoint, config, prompt_tokens=PROMPT_TOKENS, **options):
+def planned(checkpoint, config, prompt_tokens=PROMPT_TOKENS, **device):
     lora = config.lora
     adapter = AdapterSpec.for_targets(checkpoint.names, lora.targets, lora.rank, lora.alpha, form=checkpoint.format)
     if config.mtp.train:
@@ -53,7 +54,7 @@ def planned(checkpoint, config, prompt_tokens=PROMPT_TOKENS, **options):
     num_gpus = 8 if config.placement == "separate" else max(config.trainer.num_ranks, config.rollout.tp)
     placement = Placement.choose(config, num_gpus, num_gpus)
     workload = Workload.of(config, prompt_tokens + config.max_new_tokens)
-    return plan_memory(config, PolicyModel(checkpoint, adapter, {}), workload, placement, **options)
+    return plan_memory(config, PolicyModel(checkpoint, adapter, {}), workload, placement, DeviceInfo(**device))
 
 
 @given(gib=st.floats(12, 80), tokens=st.integers(16, 8000), staleness=st.integers(0, 1), apart=st.booleans())
@@ -102,6 +103,23 @@ def test_the_plan_is_for_the_smaller_of_the_cap_and_the_free_memory(checkpoints)
 def test_a_long_sample_is_offloaded_only_if_recompute_is_not_enough(checkpoints):
     roomy, tight = (planned(checkpoints(True), Config(gpu_memory=gib, max_new_tokens=32000)) for gib in (44, 34))
     assert (roomy.estimate.offloads, tight.estimate.offloads) == (False, True)
+
+
+@pytest.mark.parametrize(("has_experts", "tokens", "gib"), [(False, 4000, 15), (True, 2000, 31)], ids=["4B", "35B-A3B"])
+def test_blackwell_needs_more_for_the_backward_pass_and_still_fits(checkpoints, has_experts, tokens, gib):
+    config = Config(gpu_memory=gib, max_new_tokens=tokens - PROMPT_TOKENS)
+    hopper, blackwell = (planned(checkpoints(has_experts), config, has_fla=has_fla) for has_fla in (True, False))
+    assert blackwell.estimate.recomputed_layers > hopper.estimate.recomputed_layers
+    assert blackwell.sampler == hopper.sampler and not blackwell.estimate.offloads
+
+
+def test_the_estimate_counts_a_tree_beyond_the_micro_batch(checkpoints):
+    apart, shared = (
+        planned(checkpoints(False), Config(trainer=TrainerConfig(share_prefixes=shares)), 11264, available=300 * GIB)
+        for shares in (False, True)
+    )
+    assert (apart.trainer.tokens_per_tree, shared.trainer.tokens_per_tree) == (0, 2 * 12288)
+    assert shared.estimate.activations > 1.9 * apart.estimate.activations
 
 
 def test_the_plan_says_what_staleness_costs(checkpoints):
