@@ -28,7 +28,7 @@ def micro_batches(
     return trees if TREE_OVERHEAD * most_tokens(trees) < most_tokens(separate) else separate
 
 
-def pack(lengths: Sequence[int], budget: int) -> list[list[int]]:
+def first_fit(lengths: Sequence[int], budget: int) -> list[list[int]]:
     """Return the indices in each micro-batch. The longest go first, each into the first one that has room."""
     bins: list[list[int]] = []
     free_tokens: list[int] = []
@@ -56,7 +56,7 @@ def pack_for_ranks(lengths: Sequence[int], budget: int, num_ranks: int) -> list[
 
     packed = []
     for shard in shards:
-        bins = pack([lengths[index] for index in shard], budget)
+        bins = first_fit([lengths[index] for index in shard], budget)
         packed.append([[shard[i] for i in members] for members in bins])
     num_bins = max(map(len, packed))
     return [bins + [[]] * (num_bins - len(bins)) for bins in packed]

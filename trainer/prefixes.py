@@ -21,7 +21,7 @@ class Pack:
 
     indices: tuple[int, ...] = ()
     shared: tuple[int, ...] = ()  # for each, how many rows it has in common with the one before
-    num_tokens: int = 0  # of data that share nothing and would take as much memory
+    num_tokens: int = 0  # the unshared tokens that would take as much memory
 
     @classmethod
     def alone(cls, data: Sequence[Datum], index: int) -> "Pack":

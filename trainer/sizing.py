@@ -4,11 +4,11 @@ The first two change time and memory, never a bit. Another micro-batch size adds
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lockstep.rl.config import TrainerConfig
 from lockstep.rl.kernels.ops import LOGITS_CHUNK
-from lockstep.rl.memory.plans import TrainerPlan
+from lockstep.rl.memory.plans import DeviceInfo, TrainerPlan
 from lockstep.rl.memory.units import BF16_BYTES
 from lockstep.rl.model.activations import backward_bytes, expansion_bytes, layer_bytes
 from lockstep.rl.model.geometry import Geometry
@@ -33,17 +33,19 @@ class TrainerSizing:
     recompute: bool | None  # None is as few layers as possible
     num_in_flight: int = 1  # the micro-batches between their forward and their backward pass
     mtp_depth: int = 0
-    has_fla: bool = True  # it does not run on GPUs after Hopper
+    device: DeviceInfo = field(default_factory=DeviceInfo)
     shares_prefixes: bool = False
 
     @classmethod
-    def of(cls, geometry: Geometry, config: TrainerConfig, device: str, stage: int, mtp_depth: int) -> "TrainerSizing":
+    def of(
+        cls, geometry: Geometry, config: TrainerConfig, device: str, info: DeviceInfo, stage: int, mtp_depth: int
+    ) -> "TrainerSizing":
         """`geometry` is that of a rank's shard of a layer."""
         # On a CPU, a container's limit may lie far below the machine's memory.
         recompute = True if config.recompute is None and device == "cpu" else config.recompute
         shares_prefixes = device == "cpu" if config.share_prefixes is None else config.share_prefixes
         own_layers = replace(geometry, num_layers=geometry.num_layers // config.pp)
-        return cls(own_layers, recompute, config.pp - stage, mtp_depth, shares_prefixes=shares_prefixes)
+        return cls(own_layers, recompute, config.pp - stage, mtp_depth, info, shares_prefixes)
 
     @property
     def choices(self) -> list[Savings]:
@@ -68,10 +70,10 @@ class TrainerSizing:
         head = HEAD_BYTES * stage.hidden_size
         if self.mtp_depth:  # each depth keeps a layer, its joined inputs and its head's, and is never recomputed
             head = self.mtp_depth * (head + layer_bytes(stage) + BF16_BYTES * 5 * stage.hidden_size)
-            head += backward_bytes(stage)
+            head += backward_bytes(stage, replace(self.device, has_fla=True))  # its layer has no delta rule
         in_head = num_tokens * head + LOGIT_BYTES * min(num_tokens, LOGITS_CHUNK) * stage.vocab_size
         # A recomputed layer takes the place of a kept one, if there was any.
-        working = backward_bytes(stage, self.has_fla) + (0 if num_kept else layer_bytes(stage))
+        working = backward_bytes(stage, self.device) + (0 if num_kept else layer_bytes(stage))
         in_layers = num_tokens * working + expansion_bytes(stage)
         return int(FRAGMENTATION * (num_tokens * held + max(in_head, in_layers)))
 

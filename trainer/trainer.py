@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,7 +17,7 @@ from lockstep.rl.errors import RunError
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.formats.weights import ModelSpec, Weights
 from lockstep.rl.memory.plans import TrainerPlan
-from lockstep.rl.memory.usage import has_fla, peak_memory
+from lockstep.rl.memory.usage import describe_device, peak_memory
 from lockstep.rl.model.projection import projections
 from lockstep.rl.protocols import OptimStats, PassOptions, PassOutput, TrainerState
 from lockstep.trainer.batching import FILLER
@@ -58,9 +57,10 @@ class MegatronTrainer:
         ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
         self.model = DistributedDataParallel(model.config, ddp_config, model)
         stage = parallel_state.get_pipeline_model_parallel_rank()
-        sizing = TrainerSizing.of(weights.local_geometry, config, device.type, stage, self.mtp.depth if self.mtp else 0)
-        if device.type == "cuda":
-            sizing = replace(sizing, has_fla=has_fla(device))
+        mtp_depth = self.mtp.depth if self.mtp else 0
+        sizing = TrainerSizing.of(
+            weights.local_geometry, config, device.type, describe_device(device), stage, mtp_depth
+        )
         self.passes = PassRunner(self.model, config, sizing, plan, device)
         optimizer_config = OptimizerConfig(
             lr=0.0,

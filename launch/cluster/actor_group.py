@@ -16,8 +16,7 @@ from lockstep.launch.cluster.reservation import SCHEDULING_TIMEOUT, Reservation
 from lockstep.launch.placement import Slot
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.memory.plans import OutOfMemory
-from lockstep.rl.memory.usage import DeviceInfo
+from lockstep.rl.memory.plans import DeviceInfo, OutOfMemory
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +92,7 @@ class ActorGroup[T]:
                 self.reservation.count_loss(error)
             try:
                 self.create_actors()
-                self.worst_device()
+                self.worst_device()  # only to wait until the actors are scheduled
                 self.begin_loading()
                 self.finish_loading()
                 return

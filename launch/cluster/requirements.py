@@ -10,7 +10,8 @@ import pynvml
 import torch
 
 from lockstep.rl.errors import UserError
-from lockstep.rl.memory.usage import DeviceInfo, measure_devices
+from lockstep.rl.memory.plans import DeviceInfo
+from lockstep.rl.memory.usage import measure_devices
 
 MIN_DRIVER = 580  # torch 2.11 is built for CUDA 13
 MIN_CAPABILITY = (8, 0)  # bf16 on tensor cores

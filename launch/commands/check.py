@@ -22,7 +22,8 @@ from lockstep.rl.config import ClusterConfig, Config
 from lockstep.rl.data.prompts import Survey
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.export.run import export_obstacles
-from lockstep.rl.memory.usage import DeviceInfo, measure_devices
+from lockstep.rl.memory.plans import DeviceInfo
+from lockstep.rl.memory.usage import measure_devices
 from lockstep.rl.model.names import is_mtp, leaf
 from lockstep.rl.run.resume import with_stored_settings
 from lockstep.rl.samples import Prompt, Sample

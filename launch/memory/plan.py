@@ -11,8 +11,8 @@ from lockstep.launch.placement import Placement
 from lockstep.rl.config import PolicyConfig
 from lockstep.rl.errors import UserError
 from lockstep.rl.layouts import check_layout
+from lockstep.rl.memory.plans import DeviceInfo
 from lockstep.rl.memory.units import GIB
-from lockstep.rl.memory.usage import DeviceInfo
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.task.model import PolicyModel
 
@@ -25,11 +25,10 @@ def plan_memory(
     """Plan within the available bytes of each device, and within --gpu-memory."""
     available = device.available
     cap = math.inf if config.gpu_memory is None else config.gpu_memory * GIB
-    planner = Planner(config, model, workload, placement, int(min(available, cap)), device.has_fla)
-    if not planner.fits:
-        planner = planner.with_packed_weights()
+    wanted = Planner(config, model, workload, placement, int(min(available, cap)), device)
+    planner = wanted.smallest()
     if planner.fits:
-        return planner.plan()
+        return wanted.plan()
 
     least = math.ceil(10 * planner.least_bytes / GIB) / 10
     budget = f"{planner.budget / GIB:.1f}"
@@ -56,8 +55,8 @@ def _remedies(planner: Planner) -> Iterator[str]:
 
     def fits(config: PolicyConfig = config, model: PolicyModel = model, **changes: Any) -> bool:
         placement = _fewest_gpus(config, planner.placement)
-        other = Planner(config, model, replace(workload, **changes), placement, planner.budget, planner.trainer.has_fla)
-        return other.with_packed_weights().fits
+        other = Planner(config, model, replace(workload, **changes), placement, planner.budget, planner.trainer.device)
+        return other.smallest().fits
 
     if config.weights == "expanded" and fits(replace(config, weights="auto")):
         yield "--weights auto"
@@ -65,6 +64,8 @@ def _remedies(planner: Planner) -> Iterator[str]:
         yield "--trainer.recompute true"
     if config.rollout.cache_tokens and fits(replace(config, rollout=replace(config.rollout, cache_tokens=None))):
         yield "no --rollout.cache-tokens"
+    if config.rollout.speculate and fits(replace(config, rollout=replace(config.rollout, speculate=0))):
+        yield "--rollout.speculate 0"
     if workload.overlaps and fits(overlaps=False):
         yield "--max-staleness 0"
 

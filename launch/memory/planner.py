@@ -12,7 +12,7 @@ from lockstep.launch.memory.footprint import Footprint
 from lockstep.launch.placement import Placement
 from lockstep.rl.config import Config, PolicyConfig
 from lockstep.rl.formats.weight_layout import Storage, keeps_packed
-from lockstep.rl.memory.plans import SamplerPlan, TrainerPlan
+from lockstep.rl.memory.plans import DeviceInfo, SamplerPlan, TrainerPlan
 from lockstep.rl.memory.units import GIB
 from lockstep.rl.task.model import PolicyModel
 from lockstep.rollout.sizing import SamplerSizing
@@ -61,8 +61,10 @@ class Planner:
         workload: Workload,
         placement: Placement,
         budget: int,
-        has_fla: bool,
+        device: DeviceInfo,
+        footprints: dict[Storage, Footprint] | None = None,
     ) -> None:
+        """`footprints` are those of the same model and layout so far. One takes a second for a large MoE."""
         self.config = config
         self.model = model
         self.workload = workload
@@ -71,7 +73,10 @@ class Planner:
         # An engine given `auto` expands the projections if its whole device allows that, so whenever the budget does.
         is_small = config.weights == "auto" and keeps_packed(model.checkpoint, "auto", budget)
         self.storage: Storage = "packed" if is_small else config.weights
-        self.footprint = Footprint.of(config, model, placement, self.storage, budget)
+        self._footprints = footprints or {}
+        if self.storage not in self._footprints:
+            self._footprints[self.storage] = Footprint.of(config, model, placement, self.storage, budget)
+        self.footprint = self._footprints[self.storage]
         self.with_trainer = bool(placement.trainer)
         self.is_shared = placement.is_shared and self.with_trainer
         self.sampler = SamplerSizing(
@@ -82,8 +87,8 @@ class Planner:
             workload.is_multi_turn,
         )
         mtp_depth = config.mtp.depth_for(config.rollout.speculate) if model.adapter.mtp.modules else 0
-        sizing = TrainerSizing.of(self.footprint.trainer.geometry, config.trainer, placement.device, 0, mtp_depth)
-        self.trainer = replace(sizing, has_fla=has_fla)
+        geometry = self.footprint.trainer.geometry
+        self.trainer = TrainerSizing.of(geometry, config.trainer, placement.device, device, 0, mtp_depth)
 
         # The bytes beside the room on a sampler's device and on a trainer's, which may be the same.
         sampler = self.footprint.sampler
@@ -105,14 +110,30 @@ class Planner:
         return self.least_bytes <= self.budget and self._least_caches <= self._most_caches
 
     def plan(self) -> MemoryPlan:
-        """Make the plan. Expanded weights are faster, but never worth a request or a recomputed layer."""
-        assert self.fits
-        wanted_caches = min(self.sampler.num_bytes(self.sampler.largest()), self._most_caches)
-        wanted_tokens = max(self.config.trainer.tokens_per_batch, self.trainer.tokens_per_tree(self.workload.context))
-        wanted_activations = self._activation_bytes(wanted_tokens, self.trainer.choices[0])
-        if self.storage == "auto" and self._peak(wanted_caches, wanted_activations, side_by_side=False) > self.budget:
-            return self.with_packed_weights().plan()
+        """Make the plan. The smallest run must fit."""
+        assert self.smallest().fits
+        plan = self._best_plan()
+        return replace(plan, estimate=self._with_cost_of_staleness(plan.estimate))
 
+    def smallest(self) -> "Planner":
+        """The planner for the same run in the least memory."""
+        return self._with_max_batch(1)._with_packed_weights()
+
+    def _best_plan(self) -> MemoryPlan:
+        """Choose how the weights are held, and for how many requests the graphs are counted."""
+        wanted_bytes = self._peak(self._wanted_caches, self._wanted_activations, side_by_side=False)
+        if self.storage == "auto" and (wanted_bytes > self.budget or not self.fits):
+            # Expanded weights are faster, but never worth a request or a recomputed layer.
+            return self._with_packed_weights()._best_plan()
+        half = self.config.rollout.max_batch // 2
+        plan = self._divide_room() if self.fits else None
+        if plan and plan.sampler.max_batch > half:
+            return plan
+        return self._with_max_batch(half)._best_plan()
+
+    def _divide_room(self) -> MemoryPlan:
+        wanted_caches = self._wanted_caches
+        wanted_activations = self._wanted_activations
         cache_room = min(self.budget - self.beside_caches, self._most_caches)
         activation_room = self.budget - self.beside_activations
         fits_whole = wanted_caches + wanted_activations <= activation_room
@@ -135,15 +156,18 @@ class Planner:
         caches = wanted_caches if sampler.num_tokens == self.sampler.largest().num_tokens else cache_room
         activations = min(wanted_activations, activation_room)
         estimate = self._estimate(sampler, trainer, min(caches, cache_room), activations)
-        return MemoryPlan(self.storage, sampler, trainer, self._with_cost_of_staleness(estimate))
+        return MemoryPlan(self.storage, sampler, trainer, estimate)
 
-    def with_packed_weights(self) -> "Planner":
+    def _with_packed_weights(self) -> "Planner":
         if self.storage != "auto":
             return self
         return self._for(replace(self.config, weights="packed"), self.workload)
 
+    def _with_max_batch(self, max_batch: int) -> "Planner":
+        return self._for(replace(self.config, rollout=replace(self.config.rollout, max_batch=max_batch)), self.workload)
+
     def _for(self, config: PolicyConfig, workload: Workload) -> "Planner":
-        return Planner(config, self.model, workload, self.placement, self.budget, self.trainer.has_fla)
+        return Planner(config, self.model, workload, self.placement, self.budget, self.trainer.device, self._footprints)
 
     def _caches_beside_the_trainer(self, room: int, wanted_caches: int, wanted_activations: int) -> int:
         """Divide a room. If it is short, the trainer recomputes every layer before the sampler gives up a request."""
@@ -156,7 +180,8 @@ class Planner:
 
     def _estimate(self, sampler: SamplerPlan, trainer: TrainerPlan, caches: int, activations: int) -> Estimate:
         footprint = self.footprint
-        savings = self.trainer.savings(self._micro_batch(trainer.tokens_per_batch), trainer.room)
+        tokens_per_batch = max(trainer.tokens_per_batch, trainer.tokens_per_tree)
+        savings = self.trainer.savings(self._micro_batch(tokens_per_batch), trainer.room)
         weights = footprint.sampler.weights
         beside_room = self.beside_caches
         if self.is_shared:
@@ -166,7 +191,7 @@ class Planner:
             beside_room = self.beside_activations
         return Estimate(
             peak=min(_gib(self._peak(caches, activations, not sampler.takes_turns)), round(self.budget / GIB, 2)),
-            least=_gib(self.least_bytes),
+            least=_gib(self.smallest().least_bytes),
             available=round(self.budget / GIB, 2),
             weights=_gib(weights),
             fixed=_gib(beside_room - weights),
@@ -177,7 +202,7 @@ class Planner:
             takes_turns=sampler.takes_turns,
             max_batch=sampler.max_batch,
             full_length_batch=min(sampler.max_batch, sampler.num_tokens // self.sampler.max_slots),
-            tokens_per_batch=trainer.tokens_per_batch * self.with_trainer,
+            tokens_per_batch=tokens_per_batch * self.with_trainer,
             recomputed_layers=savings.num_recomputed * self.with_trainer,
             offloads=savings.offloads and self.with_trainer,
         )
@@ -195,6 +220,15 @@ class Planner:
         if self.is_shared and side_by_side:
             return self.beside_caches + caches + activations
         return max(self.beside_caches + caches, self.beside_activations + activations)
+
+    @property
+    def _wanted_caches(self) -> int:
+        return min(self.sampler.num_bytes(self.sampler.largest()), self._most_caches)
+
+    @property
+    def _wanted_activations(self) -> int:
+        num_tokens = max(self.config.trainer.tokens_per_batch, self.trainer.tokens_per_tree(self.workload.context))
+        return self._activation_bytes(num_tokens, self.trainer.choices[0])
 
     @property
     def _least_caches(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.rl.kernels import reference, tree
+from lockstep.rl.kernels import reference, tree_kernels
 from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 
@@ -124,7 +124,7 @@ def attention(
 def causal_conv(
     x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor | None = None
 ) -> Tensor:
-    backend = tree if sequences.tree else for_device(x.device)
+    backend = tree_kernels if sequences.tree else for_device(x.device)
     if pool is None:  # the kernel reads only its shape
         num_channels, num_taps = taps.shape
         pool = x.new_empty(1, num_channels, num_taps - 1)
@@ -153,7 +153,7 @@ def delta_rule(
     sequences: Sequences,
     pool: Tensor | None = None,
 ) -> Tensor:
-    backend = tree if sequences.tree else for_device(qkv.device)
+    backend = tree_kernels if sequences.tree else for_device(qkv.device)
     num_heads = beta.shape[1]
     key_width = num_key_heads * key_dim
     value_width = qkv.shape[1] - 2 * key_width

@@ -82,10 +82,10 @@ class Tree:
         return zip(self.levels, pieces, strict=True)
 
     def lineages(self) -> Iterator[tuple[Sequence[Span], Span]]:
-        """Yield for each branch the spans of its ancestors, some of which may be empty, and its own."""
+        """Yield for each branch the spans of its ancestors, and its own."""
         depths = [depth for depth, level in enumerate(self.levels) for _ in range(len(level.states))]
         for depth, spans in zip(depths, self.host_relatives, strict=True):
-            yield spans[:depth], spans[depth]
+            yield [(first, end) for first, end in spans[:depth] if first < end], spans[depth]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,27 @@
-"""What each engine is told about its memory. None of it changes a logprob."""
+"""What a memory plan is made for, and what it tells each engine. None of it changes a logprob."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lockstep.rl.errors import WorkerLost
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What a plan needs to know of a device. The defaults are a Hopper GPU's, whose backward pass needs the least."""
+
+    available: float = math.inf  # the bytes that a run could take
+    has_fla: bool = True  # or else the delta rule is differentiated in plain torch
+    flash_processors: int = 0  # the GPU's multiprocessors, if attention is differentiated by torch's FlashAttention
+
+    @classmethod
+    def worst(cls, devices: Sequence["DeviceInfo"]) -> "DeviceInfo":
+        return cls(
+            available=min(device.available for device in devices),
+            has_fla=all(device.has_fla for device in devices),
+            flash_processors=max(device.flash_processors for device in devices),
+        )
 
 
 @dataclass(frozen=True)

@@ -2,39 +2,22 @@
 
 import ctypes
 import gc
-import math
 import re
 import resource
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import psutil
 import pynvml
 import torch
 
+from lockstep.rl.memory.plans import DeviceInfo
 from lockstep.rl.memory.units import GIB
 
 HOST_FRACTION = 0.7  # of a CPU's memory: the driver, Ray and the rewards need the rest
 FREE_STEP = GIB // 4  # free memory is rounded down to this, so that a resumed run is likely to get the same plan
-AFTER_HOPPER = (10, 0)  # a compute capability
+HOPPER = 9  # its major compute capability
 M_TRIM_THRESHOLD = -1  # parameters of glibc's `mallopt`
 M_MMAP_THRESHOLD = -3
-
-
-@dataclass(frozen=True)
-class DeviceInfo:
-    """What a memory plan needs to know of a device."""
-
-    available: float = math.inf  # the bytes that a run could take
-    has_fla: bool = True  # without it, the delta rule's backward pass needs more
-
-    @classmethod
-    def worst(cls, devices: Sequence["DeviceInfo"]) -> "DeviceInfo":
-        return cls(min(device.available for device in devices), all(device.has_fla for device in devices))
-
-
-def has_fla(gpu: torch.device | int) -> bool:
-    return torch.cuda.get_device_capability(gpu) < AFTER_HOPPER
 
 
 def total_memory(device: torch.device) -> int:
@@ -43,12 +26,25 @@ def total_memory(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
+def describe_device(device: torch.device) -> DeviceInfo:
+    """Say which kernels the backward pass uses there, as `rl.kernels` chooses them."""
+    if device.type == "cpu":
+        return DeviceInfo(has_fla=False)
+    properties = torch.cuda.get_device_properties(device)
+    flash_processors = 0 if properties.major == HOPPER else properties.multi_processor_count
+    return DeviceInfo(has_fla=properties.major <= HOPPER, flash_processors=flash_processors)
+
+
 def measure_devices(device: str) -> DeviceInfo:
-    """Describe the worst of the devices that this process sees."""
+    """Describe the worst of the devices that this process sees, with the memory that a run could take of it."""
     if device == "cpu":
-        return DeviceInfo(int(HOST_FRACTION * total_memory(torch.device(device))))
-    gpus = range(torch.cuda.device_count())
-    return DeviceInfo.worst([DeviceInfo(_free_bytes(gpu) // FREE_STEP * FREE_STEP, has_fla(gpu)) for gpu in gpus])
+        cpu = torch.device(device)
+        return replace(describe_device(cpu), available=int(HOST_FRACTION * total_memory(cpu)))
+    gpus = []
+    for index in range(torch.cuda.device_count()):
+        available = _free_bytes(index) // FREE_STEP * FREE_STEP
+        gpus.append(replace(describe_device(torch.device(device, index)), available=available))
+    return DeviceInfo.worst(gpus)
 
 
 def _free_bytes(gpu: int) -> int:

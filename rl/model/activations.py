@@ -1,5 +1,8 @@
 """How many bytes the layers' activations take for one token, as measured on a GPU. `geometry` is that of one rank."""
 
+import math
+
+from lockstep.rl.memory.plans import DeviceInfo
 from lockstep.rl.memory.units import BF16_BYTES
 from lockstep.rl.model.geometry import Geometry
 
@@ -12,14 +15,14 @@ def layer_bytes(geometry: Geometry) -> int:
     return BF16_BYTES * (4 * geometry.hidden_size + _mixer_values(geometry) + _mlp_values(geometry))
 
 
-def backward_bytes(geometry: Geometry, has_fla: bool = True) -> int:
+def backward_bytes(geometry: Geometry, device: DeviceInfo) -> int:
     """What a layer's backward pass needs beyond that. The MLP's activations are freed before the mixer's turn."""
     mlp_values = 2.0 * geometry.mlp_size
     if geometry.experts:
         mlp_values += 5.7 * geometry.experts.top_k * geometry.hidden_size  # the experts' sum is differentiated in fp32
-    mixer_values = 2.0 * geometry.heads.num_query_heads * geometry.heads.dim
-    if geometry.delta:
-        delta_values = DELTA_BACKWARD_VALUES[has_fla] * geometry.delta.value_width + 1.5 * geometry.delta.conv_channels
+    mixer_values: float = _attention_backward_values(geometry, device)
+    if delta := geometry.delta:
+        delta_values = DELTA_BACKWARD_VALUES[device.has_fla] * delta.value_width + 1.5 * delta.conv_channels
         mixer_values = max(mixer_values, delta_values)
     return int(BF16_BYTES * (3 * geometry.hidden_size + max(mlp_values, mixer_values - _mlp_values(geometry))))
 
@@ -36,6 +39,17 @@ def expansion_bytes(geometry: Geometry) -> int:
     if geometry.delta:
         num_rows = max(num_rows, geometry.delta.conv_channels + geometry.delta.value_width)
     return BF16_BYTES * num_rows * geometry.hidden_size
+
+
+def _attention_backward_values(geometry: Geometry, device: DeviceInfo) -> int:
+    """FlashAttention's are counted from its allocations for one sequence, and have not been measured."""
+    heads = geometry.heads
+    query_width = heads.num_query_heads * heads.dim
+    if not device.flash_processors:
+        return 2 * query_width
+    # To repeat its bits, it sums the queries' gradient in fp32 copies, enough to give every processor a head of one.
+    num_copies = math.ceil(device.flash_processors / heads.num_query_heads)
+    return (5 + 2 * num_copies) * query_width
 
 
 def _mixer_values(geometry: Geometry) -> int:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lockstep.rl.datum import Datum
 from lockstep.rl.memory.plans import TrainerPlan
 from lockstep.trainer.batching import MicroBatch
-from lockstep.trainer.packing import micro_batches, pack, pack_for_ranks
+from lockstep.trainer.packing import first_fit, micro_batches, pack_for_ranks
 from lockstep.trainer.prefixes import LOOKAHEAD
 from tests.models import random_tokens
 
@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 @given(lengths=st.lists(st.integers(1, 150), min_size=1, max_size=30), budget=st.integers(1, 200))
 def test_packing_keeps_every_sample_and_the_budget(lengths, budget):
-    bins = pack(lengths, budget)
+    bins = first_fit(lengths, budget)
     assert sorted(index for indices in bins for index in indices) == list(range(len(lengths)))
     assert all(len(indices) == 1 or sum(lengths[i] for i in indices) <= budget for indices in bins)
     assert sum(sum(lengths[i] for i in indices) <= budget / 2 for indices in bins) <= 1
@@ -105,3 +105,19 @@ def test_data_stay_apart_if_a_tree_would_save_little_or_leave_ranks_idle():
     assert rows_by_rank(group(random_tokens(40), 8, 11), plan) == [[8 * 50]]
     assert rows_by_rank(group(random_tokens(100), 2, 4001), plan) == [[2 * 4100]]
     assert rows_by_rank(group(random_tokens(200), 4, 201), plan, num_ranks=4) == [[400]] * 4
+
+
+def test_a_tree_is_charged_for_its_branches_states_and_for_every_scored_token():
+    def num_tokens(data):
+        ((only,),) = micro_batches(data, range(len(data)), TrainerPlan(10240), 1, shares_prefixes=True)
+        return only.num_tokens
+
+    assert num_tokens(group(random_tokens(1000), 5, 1)) == 1000 + 4 * 40
+    assert num_tokens([Datum(random_tokens(200), random_tokens(1001))] * 5) == 1200 + 4 * 1001
+
+
+def test_a_fork_soon_after_another_costs_no_further_level():
+    prompt = random_tokens(200)
+    data = group(prompt, 2, 20) + group(prompt + random_tokens(10), 2, 20)
+    ((only,),) = micro_batches(data, range(4), TrainerPlan(10240), 1, shares_prefixes=True)
+    assert only.shared == (0, *[200 - LOOKAHEAD] * 3)

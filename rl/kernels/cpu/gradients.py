@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lockstep.rl.kernels import reference, tree
+from lockstep.rl.kernels import reference, tree_kernels
 from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 
 
@@ -36,7 +36,7 @@ def attention_gradients(
     grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences
 ) -> list[Tensor]:
     if sequences.tree:
-        return tree.attention_gradients(reference.attend_last, grad, queries, keys, values, sequences.tree)
+        return tree_kernels.attention_gradients(reference.attend_last, grad, queries, keys, values, sequences.tree)
     return reference.gradients(lambda q, k, v: reference.attention(q, k, v, sequences), [grad], queries, keys, values)
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lockstep.rl.kernels import reference, tree
+from lockstep.rl.kernels import reference, tree_kernels
 from lockstep.rl.kernels.gpu.device import is_hopper
 from lockstep.rl.kernels.records import Sequences
 
@@ -179,7 +179,7 @@ def attention_gradients(
         )
     if sequences.tree:
         attend = _flash_attend_last if is_usual_size else reference.attend_last
-        return tree.attention_gradients(attend, grad, queries, keys, values, sequences.tree)
+        return tree_kernels.attention_gradients(attend, grad, queries, keys, values, sequences.tree)
     formula = _flash_attention if is_usual_size else reference.attention
     return reference.gradients(partial(formula, sequences=sequences), [grad], queries, keys, values)
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.runtime import Autotuner, KernelInterface, OutOfResources
 
-from lockstep.rl.kernels import reference, tree
+from lockstep.rl.kernels import reference, tree_kernels
 from lockstep.rl.kernels.chunked_delta import chunked_delta_rule
 from lockstep.rl.kernels.gpu.device import is_after_hopper
 from lockstep.rl.kernels.records import Sequences
@@ -114,7 +114,7 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int, in_tree: bool = Fa
 
     def gradients(rule: Callable[..., Any], operands: list[Tensor]) -> list[Tensor]:
         def output(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-            chained = partial(tree.differentiable_delta_rule, rule=rule) if in_tree else rule
+            chained = partial(tree_kernels.differentiable_delta_rule, rule=rule) if in_tree else rule
             out, _ = chained(q, k, v, log_decay, beta, sequences)
             return out
 

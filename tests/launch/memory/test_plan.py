@@ -21,14 +21,15 @@ from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.export.run import export_obstacles
 from lockstep.rl.formats.quantization import FORMATS
 from lockstep.rl.formats.synth import KEPT_DENSE
+from lockstep.rl.memory.plans import DeviceInfo
 from lockstep.rl.memory.units import GIB
-from lockstep.rl.memory.usage import DeviceInfo
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.names import leaf
 from lockstep.rl.task.model import PolicyModel
 from tests.rl.formats.test_real_listings import imagined, published
 
 PROMPT_TOKENS = 256
+OTHER_CARDS = {"L40S": {"flash_processors": 142}, "RTX 5090": {"flash_processors": 170, "has_fla": False}}
 
 
 @pytest.fixture(scope="module")
@@ -105,21 +106,41 @@ def test_a_long_sample_is_offloaded_only_if_recompute_is_not_enough(checkpoints)
     assert (roomy.estimate.offloads, tight.estimate.offloads) == (False, True)
 
 
-@pytest.mark.parametrize(("has_experts", "tokens", "gib"), [(False, 4000, 15), (True, 2000, 31)], ids=["4B", "35B-A3B"])
-def test_blackwell_needs_more_for_the_backward_pass_and_still_fits(checkpoints, has_experts, tokens, gib):
-    config = Config(gpu_memory=gib, max_new_tokens=tokens - PROMPT_TOKENS)
-    hopper, blackwell = (planned(checkpoints(has_experts), config, has_fla=has_fla) for has_fla in (True, False))
-    assert blackwell.estimate.recomputed_layers > hopper.estimate.recomputed_layers
-    assert blackwell.sampler == hopper.sampler and not blackwell.estimate.offloads
+@pytest.mark.parametrize("card", OTHER_CARDS)
+def test_other_cards_need_more_for_the_backward_pass(checkpoints, card):
+    config = Config(gpu_memory=15, max_new_tokens=8000)
+    hopper = planned(checkpoints(False), config)
+    other = planned(checkpoints(False), config, **OTHER_CARDS[card])
+    assert other.estimate.least > hopper.estimate.least + 0.4
+    assert other.sampler == hopper.sampler
+
+    too_little = replace(config, gpu_memory=hopper.estimate.least)
+    with pytest.raises(UserError) as refusal:
+        planned(checkpoints(False), too_little, **OTHER_CARDS[card])
+    advised = int(re.search(r"--max-new-tokens (\d+)", str(refusal.value))[1])
+    planned(checkpoints(False), replace(too_little, max_new_tokens=advised), **OTHER_CARDS[card])
 
 
-def test_the_estimate_counts_a_tree_beyond_the_micro_batch(checkpoints):
-    apart, shared = (
-        planned(checkpoints(False), Config(trainer=TrainerConfig(share_prefixes=shares)), 11264, available=300 * GIB)
-        for shares in (False, True)
-    )
-    assert (apart.trainer.tokens_per_tree, shared.trainer.tokens_per_tree) == (0, 2 * 12288)
-    assert shared.estimate.activations > 1.9 * apart.estimate.activations
+@pytest.mark.parametrize("speculate", [0, 4])
+def test_a_higher_limit_on_the_batch_never_costs_requests(checkpoints, speculate):
+    batches = []
+    for max_batch in (16, 64, 512, 4096):
+        rollout = RolloutConfig(max_batch=max_batch, speculate=speculate)
+        config = Config(gpu_memory=15, max_new_tokens=8000, rollout=rollout)
+        batches.append(planned(checkpoints(False), config).sampler.max_batch)
+    assert 16 == batches[0] <= batches[1] == batches[2] == batches[3]
+
+
+def test_the_plan_counts_trees_beyond_the_micro_batch_and_keeps_them_within_the_room(checkpoints):
+    def plan(share_prefixes, gib):
+        config = Config(gpu_memory=gib, trainer=TrainerConfig(share_prefixes=share_prefixes))
+        return planned(checkpoints(False), config, prompt_tokens=11264)
+
+    by_default, roomy, tight = plan(None, 300), plan(True, 300), plan(True, 12.5)
+    assert by_default.trainer.tokens_per_tree == 0
+    assert roomy.trainer.tokens_per_tree == roomy.estimate.tokens_per_batch == 2 * 12288
+    assert roomy.estimate.activations > 1.9 * by_default.estimate.activations
+    assert 12288 < tight.trainer.tokens_per_tree < 2 * 12288 and not tight.estimate.offloads
 
 
 def test_the_plan_says_what_staleness_costs(checkpoints):
@@ -138,7 +159,7 @@ def test_the_plan_says_what_staleness_costs(checkpoints):
         ("--gpu-memory 8", ["--gpu-memory", "--max-new-tokens", "--lora.rank"]),
         ("--gpu-memory 11 --weights expanded", ["--weights"]),
         ("--gpu-memory 11 --trainer.recompute false", ["--trainer.recompute"]),
-        ("--gpu-memory 9 --max-staleness 1 --max-new-tokens 3000", ["--max-staleness"]),
+        ("--gpu-memory 8.8 --max-staleness 1 --max-new-tokens 3000", ["--max-staleness"]),
     ],
 )
 def test_a_run_that_does_not_fit_is_refused_with_values_that_do(checkpoints, flags, remedies):
@@ -190,8 +211,9 @@ def test_each_recipe_fits_the_gpu_that_it_names(real, tmp_path, recipe):
     num_gpus, gigabytes = re.search(r"(one|four) GPUs? of (\d+) GB", recipe.read_text()).groups()
     usable_gib = {8: 7.5, 12: 11, 16: 15, 24: 22, 32: 31, 48: 44, 80: 79}[int(gigabytes)]
     model = published(real, config.model, tmp_path)
-    plan = planned(model, config, config.max_prompt_tokens, available=usable_gib * GIB)
-    assert plan.estimate.max_batch >= 16 and not plan.estimate.offloads
+    for card in ({}, *OTHER_CARDS.values()):
+        plan = planned(model, config, config.max_prompt_tokens, available=usable_gib * GIB, **card)
+        assert plan.estimate.max_batch >= 16 and not plan.estimate.offloads
     assert config.trainer.num_ranks == {"one": 1, "four": 4}[num_gpus]
     lora = config.lora
     adapter = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, form=model.format)
