@@ -16,8 +16,9 @@ RESERVED_NAMES = ("arrays", "entropies")
 class Datum:
     """A prompt, a response, and named arrays with a value for each token of the response.
 
-    A number in place of an array stands for every token. Two names have a meaning. `sampled_logprobs` are checked
-    against the trainer's, bit for bit. `mask` is false for tokens that are only context, such as a tool's output.
+    A number in place of an array stands for every token. Three names have a meaning. `sampled_logprobs` are checked
+    against the trainer's, bit for bit, but for the tokens that are `already_checked` under an earlier adapter. `mask`
+    is false for tokens that are only context, such as a tool's output.
     """
 
     prompt_tokens: np.ndarray

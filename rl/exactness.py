@@ -25,11 +25,26 @@ class Check:
             raise ExactnessError(f"{self.failure} The optimizer did not step.")
 
 
-def compare_logprobs(data: Sequence[Datum], logprobs: Mapping[int, np.ndarray]) -> Check:
-    """Compare the bits of the trainer's fp32 logprobs, given by the datum's index, with the `sampled_logprobs`."""
+def tokens_to_check(datum: Datum) -> np.ndarray:
+    """Return whether the check compares each token of the response."""
+    if "sampled_logprobs" not in datum.arrays:
+        return np.zeros_like(datum.mask)
+    return datum.mask & np.logical_not(datum.arrays.get("already_checked", False))
+
+
+def indices_to_check(data: Sequence[Datum]) -> list[int]:
+    return [index for index, datum in enumerate(data) if tokens_to_check(datum).any()]
+
+
+def compare_logprobs(data: Sequence[Datum], logprobs: Mapping[int, np.ndarray], noun: str = "sample") -> Check:
+    """Compare the bits of the trainer's fp32 logprobs, given by the datum's index, with the `sampled_logprobs`.
+
+    A failure calls a datum by `noun` and its index.
+    """
     indices = sorted(logprobs)
-    trained = np.concatenate([logprobs[index] for index in indices])
-    sampled = np.concatenate([data[index].sampled_logprobs[data[index].mask] for index in indices], dtype=np.float32)
+    compared = {index: tokens_to_check(data[index]) for index in indices}
+    trained = np.concatenate([logprobs[index][compared[index][data[index].mask]] for index in indices])
+    sampled = np.concatenate([data[index].sampled_logprobs[compared[index]] for index in indices], dtype=np.float32)
     assert trained.dtype == np.float32 and trained.shape == sampled.shape
     with np.errstate(invalid="ignore"):
         differences = np.abs(trained.astype(np.float64) - sampled)
@@ -38,11 +53,11 @@ def compare_logprobs(data: Sequence[Datum], logprobs: Mapping[int, np.ndarray]) 
     failure = None
     if is_wrong.any():
         first = int(is_wrong.argmax())
-        locations = [(index, position) for index in indices for position in np.flatnonzero(data[index].mask)]
+        locations = [(index, position) for index in indices for position in np.flatnonzero(compared[index])]
         index, position = locations[first]
         problem = "The trainer and the sampler disagree" if np.isfinite(trained[first]) else "A logprob is not finite"
         failure = (
-            f"{problem} at sample {index}, response token {position} (id {data[index].response_tokens[position]}): "
+            f"{problem} at {noun} {index}, response token {position} (id {data[index].response_tokens[position]}): "
             f"the trainer has {_with_bits(trained[first])} and the sampler {_with_bits(sampled[first])}. "
             f"{is_wrong.sum()} of {len(is_wrong)} tokens are affected, by up to {differences.max():.3g}."
         )

@@ -4,13 +4,13 @@ from lockstep.rl.algorithms.batch import make_batch
 from lockstep.rl.algorithms.schedules import learning_rate
 from lockstep.rl.algorithms.table import algorithm_of
 from lockstep.rl.config import Config
-from lockstep.rl.exactness import choose_checked
 from lockstep.rl.interrupts import uninterrupted
 from lockstep.rl.policy import Policy
 from lockstep.rl.rewards.failures import report_failures
 from lockstep.rl.run.metrics import Metrics, StepMetrics
 from lockstep.rl.run.sample_files import write_samples
 from lockstep.rl.run.state import RunState
+from lockstep.rl.sampling.checks import check_stale_and_waiting
 from lockstep.rl.sampling.evaluation import evaluate
 from lockstep.rl.sampling.prefetch import Prefetcher
 from lockstep.rl.task.task import Task
@@ -20,6 +20,7 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
     """Train from the run's position to its last step.
 
     Step N samples under weight version N - 1, or with --max-staleness under an earlier one, and makes version N.
+    With --partial-rollouts it trains on the oldest groups that are whole, and the others go on in later steps.
     Each function is typed to read only its own sections of `config`, so some are given it more than once.
     """
     loss = algorithm_of(config).loss
@@ -42,7 +43,7 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
             rollout, position = prefetcher.take(step)
 
             # Compare the rewards within each group.
-            batch = make_batch(rollout.groups, config, config.max_new_tokens)
+            batch = make_batch(rollout.groups, config, config.max_new_tokens, step)
             write_samples(run.path, step, rollout.groups, batch.advantages)  # first, so that errors can point there
             report_failures(rollout.scored, config.reward_max_failures, f"step {step}")
             metrics.add_rollout(rollout, batch, num_prompts_taken=position.data - run.position.data)
@@ -52,9 +53,8 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
             with uninterrupted(), metrics.timing("train"), policy.transaction(len(batch.minibatches)):
                 data = batch.data
                 is_on_policy = rollout.weight_version == policy.weight_version
-                if not is_on_policy:
-                    checked = choose_checked(len(data), config.stale_check_share, config.seed, step)
-                    metrics.add_check(policy.check_stale(data, rollout.weight_version, only=checked))
+                for check in check_stale_and_waiting(policy, rollout, step, config.stale_check_share, config.seed):
+                    metrics.add_check(check)
                 if loss.kl_coef:
                     references = zip(data, policy.logprobs(data, reference=True), strict=True)
                     data = [datum.with_arrays(reference_logprobs=logprobs) for datum, logprobs in references]

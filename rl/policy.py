@@ -15,7 +15,7 @@ from lockstep.rl.config import SamplingConfig
 from lockstep.rl.datum import Datum, Loss
 from lockstep.rl.errors import RunError, UserError, WorkerLost
 from lockstep.rl.event_loop import BackgroundLoop
-from lockstep.rl.exactness import Check, compare_logprobs
+from lockstep.rl.exactness import Check, compare_logprobs, indices_to_check
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.protocols import OptimStats, PassOptions, Sampler, SamplerUsage, Trainer, TrainerState
 from lockstep.rl.sync.service import AdapterLoader, gather_adapter
@@ -121,7 +121,7 @@ class Policy:
         backward = list(range(len(data)) if only is None else map(operator.index, only))
         if len(set(backward)) < len(backward) or not set(backward) <= set(range(len(data))):
             raise UserError(f"`only` must hold distinct indices below {len(data)}, not {only!r:.100}.")
-        checked = [index for index, datum in enumerate(data) if check and "sampled_logprobs" in datum.arrays]
+        checked = indices_to_check(data) if check else []
         trains_mtp = bool(self.model.adapter.mtp.modules) and not self._status.num_unsynced_steps
         scored = range(len(data)) if trains_mtp else checked
         options = PassOptions(
@@ -141,12 +141,19 @@ class Policy:
         self._status.has_gradients = True
         return ForwardBackwardResult(output.loss, output.metrics, comparison)
 
-    def check_stale(self, data: Sequence[Datum], weight_version: int, only: Sequence[int]) -> Check:
-        """Check the `sampled_logprobs` of some data under the earlier adapter that drew them. A difference raises."""
-        adapter = FlatTensors.joined(self._versions[weight_version].buckets).renamed(self._names.to_megatron)
+    def check_stale(
+        self, data: Sequence[Datum], weight_version: int, only: Sequence[int], noun: str = "sample"
+    ) -> Check:
+        """Check the `sampled_logprobs` of some data in a forward pass under the version that drew them.
+
+        A difference raises, and names the datum by `noun` and its index.
+        """
+        adapter = None  # the trainer's own
+        if weight_version != self.weight_version or self._status.num_unsynced_steps:
+            adapter = FlatTensors.joined(self._versions[weight_version].buckets).renamed(self._names.to_megatron)
         with self.trainers_turn():
             scored = self._trainer.logprobs([data[index] for index in only], self._config.temperature, adapter)
-        comparison = compare_logprobs(data, dict(zip(only, scored, strict=True)))
+        comparison = compare_logprobs(data, dict(zip(only, scored, strict=True)), noun)
         comparison.raise_if_failed()
         return comparison
 

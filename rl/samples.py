@@ -29,6 +29,15 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Span:
+    """The tokens of a response that one step of partial rollouts drew."""
+
+    step: int
+    weight_version: int
+    num_tokens: int
+
+
+@dataclass(frozen=True)
 class Sample:
     """What a reward function receives."""
 
@@ -41,16 +50,26 @@ class Sample:
     prompt_tokens: Tokens
     response_tokens: Tokens
     logprobs: tuple[float, ...]
-    weight_version: int
+    weight_version: int  # of the adapter that drew the first token; `spans` has any later ones
     seed: int
     source: str
     # With an environment, `response_tokens` holds every turn and the observations between them, whose logprobs are 0.
     turns: Messages = ()  # the messages after the prompt
     loss_mask: tuple[int, ...] = ()  # 1 for each response token that was sampled; empty if all were
+    spans: tuple[Span, ...] = ()  # with partial rollouts, the parts of the response in order
 
     @property
     def num_sampled_tokens(self) -> int:
         return sum(self.loss_mask) or len(self.response_tokens)
+
+    @property
+    def weight_versions(self) -> list[int]:
+        """The versions that drew the response, the oldest first."""
+        return sorted({self.weight_version, *(span.weight_version for span in self.spans)})
+
+    def num_tokens_before(self, step: int) -> int:
+        """Return how many of the response's first tokens were drawn, and checked, by the steps before this one."""
+        return sum(span.num_tokens for span in self.spans if span.step < step)
 
 
 @dataclass(frozen=True)
@@ -68,6 +87,19 @@ type Group = Sequence[Scored]  # the samples of one prompt
 
 
 @dataclass(frozen=True)
+class PartialStep:
+    """What a step of partial rollouts did, beside the groups that it trains on."""
+
+    weight_version: int  # of the tokens that it drew
+    waiting: Sequence[Sample]  # those of the groups that are left for later steps, finished or not
+    num_waiting_groups: int
+    num_started_groups: int
+    num_rounds: int
+    span_tokens: int  # the most that a response drew in a round, unless its group was due
+    num_resumed_tokens: int  # the prompts and responses that the sampler read again in order to go on
+
+
+@dataclass(frozen=True)
 class Rollout:
     """Scored groups, and what it took to make them. Rollouts add up."""
 
@@ -76,14 +108,24 @@ class Rollout:
     reward_seconds: float = 0.0  # after the last token was sampled
     num_verifications: int = 0  # the model's passes that checked drafts
     num_verified_tokens: int = 0  # the tokens that those passes gave
+    partial: PartialStep | None = None
 
     @property
     def scored(self) -> list[Scored]:
         return [scored for group in self.groups for scored in group]
 
     @property
+    def samples(self) -> list[Sample]:
+        return [scored.sample for scored in self.scored]
+
+    @property
+    def waiting(self) -> Sequence[Sample]:
+        return self.partial.waiting if self.partial else ()
+
+    @property
     def weight_version(self) -> int:
-        return self.groups[0][0].sample.weight_version
+        """The version that the step sampled under."""
+        return self.partial.weight_version if self.partial else self.groups[0][0].sample.weight_version
 
     def __add__(self, other: "Rollout") -> "Rollout":
         return Rollout(

@@ -59,6 +59,7 @@ MILES_FLAGS = {
     "--rollout-num-gpus": "`--rollout.replicas`, each of `--rollout.tp` GPUs",
     "--rollout-num-gpus-per-engine": "`--rollout.tp`",
     "--max-weight-staleness": "`--max-staleness`",
+    "--partial-rollout": "`--partial-rollouts true`",
     "--enable-mtp-training": "`--mtp.train`",
     "--sglang-speculative-num-steps": "`--rollout.speculate`",
     "--sglang-mem-fraction-static": "nothing, as memory is planned; `--gpu-memory` caps it",

@@ -28,6 +28,8 @@ DEMO = Config(
     lora=LoraConfig(rank=8, alpha=8.0),
     rollout=RolloutConfig(max_batch=128),
 )
+# Partial rollouts decode the responses that go on beside a whole step's new ones.
+PARTIAL_DEFAULTS = Config(rollout=RolloutConfig(max_batch=2 * RolloutConfig.max_batch))
 
 
 def parse_settings(arguments: Sequence[str], command: Command = "train") -> Config:
@@ -53,6 +55,8 @@ def _resolve(command: Command, recipe: str | None, override: Override) -> Config
     if is_demo:
         config = _layered(command, DEMO, recipe, override)
     else:
+        if config.partial_rollouts and command in RUN_COMMANDS:
+            config = _layered(command, PARTIAL_DEFAULTS, recipe, override)
         _require_inputs(command, config)
     if command not in RUN_COMMANDS:
         config = replace(config, data=None)

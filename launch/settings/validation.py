@@ -52,6 +52,8 @@ def check_combination(config: Config) -> None:
         raise UserError("--lora.targets needs at least one module name.")
     if config.updates_per_step > config.prompts_per_step:
         raise UserError(f"--updates-per-step is at most the number of groups, which is {config.prompts_per_step}.")
+    if not config.partial_rollouts and (config.span_tokens or config.max_wait_steps != Config.max_wait_steps):
+        raise UserError("--span-tokens and --max-wait-steps need --partial-rollouts true.")
     if config.lr_decay == "constant" and (config.min_lr or config.lr_decay_steps):
         raise UserError("--min-lr and --lr-decay-steps need --lr-decay linear or cosine.")
     if config.min_lr > config.lr:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
+
 from lockstep.rl.algorithms.table import algorithm_of
 from lockstep.rl.config import AlgorithmConfig
 from lockstep.rl.datum import Datum
@@ -29,7 +31,7 @@ def groups_to_train(groups: Sequence[Group], config: AlgorithmConfig) -> list[in
     return indices[: config.prompts_per_step]
 
 
-def make_batch(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens: int) -> Batch:
+def make_batch(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens: int, step: int = 1) -> Batch:
     """Compute the advantages, and deal the groups out to the step's minibatches in turn."""
     algorithm = algorithm_of(config)
     samples = [scored.sample for group in groups for scored in group]
@@ -54,19 +56,21 @@ def make_batch(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens:
 
     has_gradient = {index for index, advantage in advantages.items() if algorithm.loss.has_gradient(advantage)}
     return Batch(
-        data=[_datum(sample, advantages.get(i, 0.0), weights.get(i, 0.0)) for i, sample in enumerate(samples)],
+        data=[to_datum(sample, step, advantages.get(i, 0.0), weights.get(i, 0.0)) for i, sample in enumerate(samples)],
         advantages=[advantages.get(index) for index in range(len(samples))],
         minibatches=[[index for index in indices if index in has_gradient] for indices in members],
         num_dropped_groups=len(groups) - len(trained_groups),
     )
 
 
-def _datum(sample: Sample, advantage: float, weight: float) -> Datum:
+def to_datum(sample: Sample, step: int, advantage: float = 0.0, weight: float = 0.0) -> Datum:
+    """Return a sample as this step gives it to the trainer. The tokens of earlier steps are not checked again."""
     return Datum(
         sample.prompt_tokens,
         sample.response_tokens,
         mask=sample.loss_mask or None,
         sampled_logprobs=sample.logprobs,
+        already_checked=np.arange(len(sample.response_tokens)) < sample.num_tokens_before(step),
         advantages=float(advantage),
         weights=weight,
     )

@@ -20,6 +20,7 @@ from torch import Tensor
 from lockstep.rl.errors import UserError
 from lockstep.rl.files import PARTIAL, new_folder, write_file
 from lockstep.rl.flat_tensors import FlatTensors, in_buckets
+from lockstep.rl.formats.backlog import BACKLOG, Backlog, read_backlog, write_backlog
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.stored_settings import from_stored, names_moved_reward, to_stored
 from lockstep.rl.model.adapter import AdapterSpec
@@ -58,6 +59,7 @@ class Position:
 
     step: int = 0
     data: int = 0  # in the stream of prompts
+    backlog: Backlog | None = None  # with partial rollouts
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,8 @@ def write_checkpoint(path: Path, saved: Saved) -> None:
             tensors = flat.tensors()
             for number, names in enumerate(in_buckets(flat.shapes, torch.float32.itemsize, SHARD_BYTES), 1):
                 save_file({name: tensors[name].clone() for name in names}, folder / f"{kind}-{number:05}.safetensors")
+        if saved.position.backlog:
+            write_backlog(folder / BACKLOG, saved.position.backlog)
         state = StateFile(
             format=FORMAT,
             step=saved.position.step,
@@ -183,11 +187,13 @@ def read_checkpoint(path: Path) -> Saved:
             raise MissingFile(f"{name} is missing")
         if _checksum(path / name) != checksum:
             raise DamagedCheckpoint(f"{name} is not as it was written")
-        kind = name.rpartition("-")[0]
-        tensors[kind] |= load_file(path / name)
+        if name != BACKLOG:
+            kind = name.rpartition("-")[0]
+            tensors[kind] |= load_file(path / name)
+    backlog = read_backlog(path / BACKLOG) if BACKLOG in state.checksums else None
     return Saved(
         identity=state.identity,
-        position=Position(state.step, state.data_position),
+        position=Position(state.step, state.data_position, backlog),
         settings=state.settings,
         digests=state.digests,
         trainer=_trainer_state(state, tensors),

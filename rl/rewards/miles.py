@@ -74,7 +74,7 @@ def miles_sample(sample: Sample) -> MilesSample:
         response_length=len(sample.response_tokens),
         loss_mask=list(sample.loss_mask) or [1] * len(sample.response_tokens),
         rollout_log_probs=list(sample.logprobs),
-        weight_versions=[str(sample.weight_version)],
+        weight_versions=[str(version) for version in sample.weight_versions],
         status=MilesSample.Status.TRUNCATED if sample.truncated else MilesSample.Status.COMPLETED,
         turns=sample.turns,
     )

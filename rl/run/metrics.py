@@ -13,7 +13,7 @@ from lockstep.rl.exactness import Check
 from lockstep.rl.memory.units import GIB
 from lockstep.rl.policy import ForwardBackwardResult, Policy
 from lockstep.rl.protocols import OptimStats
-from lockstep.rl.samples import Group, Rollout, Scored
+from lockstep.rl.samples import Group, PartialStep, Rollout, Sample, Scored
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class StepMetrics:
         self._row: Metrics = {}
         self._times: Metrics = {}
         self._sums = Counter[str]()  # over the step's updates
+        self._checks: list[Check] = []
         self._grad_norms: list[float] = []
         self._num_trained_tokens = 0
 
@@ -47,11 +48,12 @@ class StepMetrics:
         self._times[f"perf/{phase}_time"] = time.perf_counter() - started_at
 
     def add_rollout(self, rollout: Rollout, batch: Batch, num_prompts_taken: int) -> None:
-        """Record every group that was sampled, whether or not it is trained on. Warn if none has a gradient."""
+        """Record each of the step's groups, whether or not it is trained on. Warn if none has a gradient."""
+        num_started_groups = rollout.partial.num_started_groups if rollout.partial else len(rollout.groups)
         self._row |= rollout_metrics(self._step, rollout)
         self._row["rollout/dropped_groups"] = batch.num_dropped_groups
-        self._row["rollout/skipped_prompts"] = num_prompts_taken - len(rollout.groups)
-        self._row["train/sampled_tokens"] = sum(datum.num_scored_tokens for datum in batch.data)
+        self._row["rollout/skipped_prompts"] = num_prompts_taken - num_started_groups
+        self._row["train/sampled_tokens"] = _num_drawn_in(self._step, [*rollout.samples, *rollout.waiting])
         self._times["perf/rollout_time"] = rollout.sampling_seconds
         self._times["perf/reward_time"] = rollout.reward_seconds
         for datum, advantage in zip(batch.data, batch.advantages, strict=True):
@@ -62,9 +64,7 @@ class StepMetrics:
             log.warning(NO_VARIANCE, self._step, self._row["rollout/raw_reward"], percent_truncated)
 
     def add_check(self, check: Check) -> None:
-        self._row["train/train_rollout_logprob_abs_diff"] = check.mean_difference
-        self._row["train/train_rollout_logprob_max_diff"] = check.max_difference
-        self._row["train/checked_tokens"] = check.num_tokens
+        self._checks.append(check)
 
     def add_update(self, result: ForwardBackwardResult, stats: OptimStats, lr: float) -> None:
         """Record one optimizer step."""
@@ -78,7 +78,7 @@ class StepMetrics:
 
     def training_row(self) -> Metrics:
         """Return all but the timings. The losses and the gradient's norm are means over the step's updates."""
-        row = self._row | {"train/step": self._step}
+        row = self._row | _check_metrics(self._checks) | {"train/step": self._step}
         for name in ("loss", "pg_loss", "kl_loss", "entropy_loss"):
             row[f"train/{name}"] = self._sums[name] / len(self._grad_norms)
         row["train/pg_clipfrac"] = self._sums["num_clipped"] / max(1, self._num_trained_tokens)
@@ -88,9 +88,12 @@ class StepMetrics:
     def performance_row(self, policy: Policy, num_gpus: int) -> Metrics:
         """Return the timings and the memory. `num_gpus` are the sampler's."""
         trainer_bytes, sampler = policy.usage()
-        tokens_per_second = self._row["train/sampled_tokens"] / self._times["perf/rollout_time"]
+        step_seconds = time.perf_counter() - self._started_at
+        num_sampled_tokens = self._row["train/sampled_tokens"]  # 0 if enough whole groups were waiting
+        tokens_per_second = num_sampled_tokens / self._times["perf/rollout_time"] if num_sampled_tokens else 0.0
         return self._times | {
-            "perf/step_time": time.perf_counter() - self._started_at,
+            "perf/step_time": step_seconds,
+            "perf/trained_tokens_per_sec": self._num_trained_tokens / step_seconds,
             "perf/tokens_per_gpu_per_sec": tokens_per_second / num_gpus,
             "perf/trainer_peak_memory_gib": trainer_bytes / GIB,
             "perf/rollout_peak_memory_gib": sampler.peak_bytes / GIB,
@@ -100,7 +103,7 @@ class StepMetrics:
 
 def rollout_metrics(step: int, rollout: Rollout) -> Metrics:
     groups = rollout.groups
-    samples = [scored.sample for scored in rollout.scored]
+    samples = rollout.samples
     lengths = [sample.num_sampled_tokens for sample in samples]
     metrics: Metrics = {
         "rollout/step": step,
@@ -111,13 +114,15 @@ def rollout_metrics(step: int, rollout: Rollout) -> Metrics:
         "rollout/entropy": -math.fsum(math.fsum(sample.logprobs) for sample in samples) / sum(lengths),
         "rollout/truncated_ratio": fmean(sample.truncated for sample in samples),
         "rollout/zero_std_ratio": fmean(not has_variance(group) for group in groups),
-        "rollout/staleness": step - 1 - rollout.weight_version,
+        "rollout/staleness": step - 1 - min(sample.weight_version for sample in samples),
     }
     mean_turns = fmean(sum(turn["role"] == "assistant" for turn in sample.turns) for sample in samples)
     if mean_turns:
         metrics["rollout/turns/mean"] = mean_turns
     if rollout.num_verifications:  # the tokens that a pass of the model gives: 1 if no draft is ever right
         metrics["rollout/spec_accept_length"] = rollout.num_verified_tokens / rollout.num_verifications
+    if rollout.partial:
+        metrics |= _partial_metrics(step, samples, rollout.partial)
     return metrics
 
 
@@ -140,6 +145,33 @@ def eval_metrics(step: int, name: str, groups: Sequence[Group], pass_reward: flo
     metrics[f"{key}/truncated_ratio"] = fmean(one.sample.truncated for group in groups for one in group)
     counts = {"reward_failures": _num_failures(groups), "left_out": _num_left_out(groups)}
     return metrics | {f"{key}/{name}": count for name, count in counts.items() if count}
+
+
+def _partial_metrics(step: int, samples: Sequence[Sample], partial: PartialStep) -> Metrics:
+    spans = [span for sample in samples for span in sample.spans]
+    num_stale_tokens = sum(span.num_tokens for span in spans if span.weight_version < step - 1)
+    return {
+        "rollout/stale_token_ratio": num_stale_tokens / sum(span.num_tokens for span in spans),
+        "rollout/waiting_groups": partial.num_waiting_groups,
+        "rollout/waiting_tokens": sum(len(sample.response_tokens) for sample in partial.waiting),
+        "rollout/resumed_tokens": partial.num_resumed_tokens,
+        "rollout/rounds": partial.num_rounds,
+        "rollout/span_tokens": partial.span_tokens,
+    }
+
+
+def _num_drawn_in(step: int, samples: Sequence[Sample]) -> int:
+    return sum(sample.num_sampled_tokens - sample.num_tokens_before(step) for sample in samples)
+
+
+def _check_metrics(checks: Sequence[Check]) -> Metrics:
+    num_tokens = sum(check.num_tokens for check in checks)
+    total_difference = math.fsum(check.mean_difference * check.num_tokens for check in checks)
+    return {
+        "train/train_rollout_logprob_abs_diff": total_difference / max(1, num_tokens),
+        "train/train_rollout_logprob_max_diff": max((check.max_difference for check in checks), default=0.0),
+        "train/checked_tokens": num_tokens,
+    }
 
 
 def _passes(one: Scored, pass_reward: float) -> bool:

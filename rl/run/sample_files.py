@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def _line(scored: Scored, group: int) -> Line:
         "failure": scored.failure,
         "turns": sample.turns,
         "loss_mask": sample.loss_mask,
+        "spans": [asdict(span) for span in sample.spans],
     }
     return {
         "prompt": sample.prompt,

@@ -10,7 +10,7 @@ from lockstep.rl.errors import SyncError
 from lockstep.rl.pool import CallFailed
 from lockstep.rl.protocols import Completion, Request, Sampler, SamplingParams
 from lockstep.rl.rewards.failures import IN_A_STEP
-from lockstep.rl.samples import Messages, Prompt, Sample, Scored
+from lockstep.rl.samples import Messages, Prompt, Sample, Scored, Span
 from lockstep.rl.task.environment import Environment, take_step
 from lockstep.rl.task.task import Task
 
@@ -22,6 +22,8 @@ class Episode:
     group: int
     completions: list[Completion] = field(default_factory=list)  # one for each of the model's turns
     failure: str | None = None  # why the environment failed
+    is_paused: bool = False  # partial rollouts have more of its response to draw
+    scored: Scored | None = None  # once it has ended and its reward is known
 
     def append(self, tokens: Sequence[int], logprobs: Sequence[float], turns: Messages, is_sampled: bool) -> None:
         """Add to the response. Tokens are only ever appended: text that was tokenized again could give others."""
@@ -75,6 +77,41 @@ async def play(episode: Episode, task: Task, sampler: Sampler, params: SamplingP
         episode.append(observation, [0.0] * len(observation), messages, is_sampled=False)
 
 
+async def play_span(episode: Episode, task: Task, sampler: Sampler, params: SamplingParams, limit: Span) -> Episode:
+    """Draw at most the tokens of `limit` for a paused episode of one turn. Any other episode stays as it is."""
+    if not episode.is_paused:
+        return episode
+    num_left = params.max_new_tokens - len(episode.sample.response_tokens)
+    span_params = replace(params, max_new_tokens=min(limit.num_tokens, num_left))
+    completion = await _complete(episode, sampler, span_params, limit.weight_version)
+    span = replace(limit, num_tokens=len(completion.tokens))
+    append_spans(episode, completion.tokens.tolist(), completion.logprobs.tolist(), [span], task, params)
+    return episode
+
+
+def append_spans(
+    episode: Episode,
+    tokens: Sequence[int],
+    logprobs: Sequence[float],
+    spans: Sequence[Span],
+    task: Task,
+    params: SamplingParams,
+) -> None:
+    """Add to a response of one turn, and end it at a stop token or the length limit. A step's spans become one."""
+    episode.append(tokens, logprobs, turns=(), is_sampled=True)
+    sample = episode.sample
+    joined = list(sample.spans)
+    for span in spans:
+        num_earlier = joined.pop().num_tokens if joined and joined[-1].step == span.step else 0
+        joined.append(replace(span, num_tokens=num_earlier + span.num_tokens))
+    has_stopped = sample.response_tokens[-1] in params.stop_tokens
+    episode.is_paused = not has_stopped and len(sample.response_tokens) < params.max_new_tokens
+    episode.sample = replace(sample, spans=tuple(joined))
+    if not episode.is_paused:
+        text = task.chat.decode(list(sample.response_tokens))
+        episode.sample = replace(episode.sample, response=text, truncated=not has_stopped)
+
+
 async def score(episode: Episode, task: Task) -> Scored:
     if episode.failure is not None:
         return Scored(episode.sample, reward=None, parts={}, failure=episode.failure)
@@ -83,18 +120,25 @@ async def score(episode: Episode, task: Task) -> Scored:
 
 async def _sample_turn(episode: Episode, task: Task, sampler: Sampler, params: SamplingParams) -> None:
     sample = episode.sample
+    turn_params = replace(params, max_new_tokens=params.max_new_tokens - len(sample.response_tokens))
+    completion = await _complete(episode, sampler, turn_params, sample.weight_version)
+    tokens = completion.tokens.tolist()
+    text = task.chat.decode(tokens)
+    episode.sample = replace(sample, response=text, truncated=tokens[-1] not in params.stop_tokens)
+    episode.append(tokens, completion.logprobs.tolist(), [{"role": "assistant", "content": text}], is_sampled=True)
+
+
+async def _complete(episode: Episode, sampler: Sampler, params: SamplingParams, weight_version: int) -> Completion:
+    """Draw what follows the response so far."""
+    sample = episode.sample
     request = Request(
         prompt_tokens=np.array(sample.prompt_tokens + sample.response_tokens),
-        params=replace(params, max_new_tokens=params.max_new_tokens - len(sample.response_tokens)),
+        params=params,
         seed=sample.seed,
         group=episode.group,
     )
     completion = await sampler.sample(request)
-    if completion.weight_version != sample.weight_version:
-        raise SyncError(f"A sample came from adapter version {completion.weight_version}, not {sample.weight_version}.")
-
-    tokens = completion.tokens.tolist()
-    text = task.chat.decode(tokens)
+    if completion.weight_version != weight_version:
+        raise SyncError(f"A sample came from adapter version {completion.weight_version}, not {weight_version}.")
     episode.completions.append(completion)
-    episode.sample = replace(sample, response=text, truncated=tokens[-1] not in params.stop_tokens)
-    episode.append(tokens, completion.logprobs.tolist(), [{"role": "assistant", "content": text}], is_sampled=True)
+    return completion

@@ -17,6 +17,8 @@ from lockstep.rl.formats.run_checkpoint import Position
 from lockstep.rl.policy import Policy
 from lockstep.rl.protocols import SamplingParams
 from lockstep.rl.samples import Rollout
+from lockstep.rl.sampling.partial.resume import warn_of_unused_backlog
+from lockstep.rl.sampling.partial.rounds import PartialRollouts
 from lockstep.rl.sampling.rollout import RolloutPlan, roll_out
 from lockstep.rl.task.task import Task
 
@@ -42,6 +44,15 @@ class Prefetcher:
         self._data_position = start.data
         self._taking_prompts = asyncio.Lock()
         self._started: dict[int, Future[tuple[Rollout, Position]]] = {}  # by step
+        # Ahead of training, a step's phase is not the one that the run is waiting for.
+        self._on_sampled = None if algorithm.max_staleness else partial(announce, "reward")
+        self._partial_rollouts: PartialRollouts | None = None
+        if algorithm.partial_rollouts:
+            self._partial_rollouts = PartialRollouts(
+                policy, task, algorithm, self._params, self._seed, start, self._on_sampled
+            )
+        else:
+            warn_of_unused_backlog(start.backlog)
 
     def __enter__(self) -> Self:
         return self
@@ -64,11 +75,15 @@ class Prefetcher:
         return result
 
     async def _sample_step(self, step: int, weight_version: int) -> tuple[Rollout, Position]:
+        if self._partial_rollouts is None:
+            return await self._sample_whole_step(step, weight_version)
+        async with self._taking_prompts:
+            return await self._partial_rollouts.sample_step(step, weight_version)
+
+    async def _sample_whole_step(self, step: int, weight_version: int) -> tuple[Rollout, Position]:
         """Sample one round of prompts or, with dynamic sampling, rounds until enough groups' rewards differ."""
         config = self._algorithm
         is_dynamic = algorithm_of(config).dynamic_sampling
-        # Ahead of training, a step's phase is not the one that the run is waiting for.
-        on_sampled = None if config.max_staleness else partial(self._announce, "reward")
         rollout = Rollout()
         # Steps take prompts in their order. A single round has taken them before it first waits.
         async with self._taking_prompts if is_dynamic else nullcontext():
@@ -83,7 +98,7 @@ class Prefetcher:
                     seed_stream=(self._seed, step),
                     first_group=len(rollout.groups),
                 )
-                rollout += await roll_out(self._policy, self._task, plan, on_sampled)
+                rollout += await roll_out(self._policy, self._task, plan, self._on_sampled)
                 if len(groups_to_train(rollout.groups, config)) == config.prompts_per_step:
                     break
         return rollout, Position(step, position)

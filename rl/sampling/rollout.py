@@ -2,17 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import batched
+from typing import Any
 
 from lockstep.rl.policy import Policy
-from lockstep.rl.protocols import SamplingParams
+from lockstep.rl.protocols import Sampler, SamplingParams
 from lockstep.rl.rewards.failures import has_timed_out, limit_time_outs, penalize_failures
-from lockstep.rl.samples import Prompt, Rollout, Scored
+from lockstep.rl.samples import Group, Prompt, Rollout, Scored
 from lockstep.rl.sampling.episodes import Episode, blank_sample, play, score
 from lockstep.rl.seeds import derive_seed
 from lockstep.rl.task.task import Task
+
+type Player = Callable[[Sampler], Coroutine[Any, Any, Episode]]  # plays one episode until it ends or pauses
 
 
 @dataclass(frozen=True)
@@ -30,23 +34,43 @@ class RolloutPlan:
 async def roll_out(
     policy: Policy, task: Task, plan: RolloutPlan, on_sampled: Callable[[], None] | None = None
 ) -> Rollout:
-    """Play and score a group of episodes for each prompt. The first error cancels all the others."""
-    episodes = _new_episodes(task, plan)
+    """Play and score a group of episodes for each prompt."""
+    episodes = new_episodes(task, plan)
+    players = [partial(play, episode, task, params=plan.params) for episode in episodes]
+    costs = await play_and_score(policy, task, players, plan.weight_version, len(episodes), on_sampled)
+    return replace(costs, groups=[as_group(members) for members in batched(episodes, plan.group_size)])
+
+
+async def play_and_score(
+    policy: Policy,
+    task: Task,
+    players: Sequence[Player],
+    weight_version: int,
+    num_samples: int,
+    on_sampled: Callable[[], None] | None,
+) -> Rollout:
+    """Play the episodes together, and score each one that ends. Return what that took, as a rollout without groups.
+
+    The first error cancels all the others. So do time-outs of the reward on too large a share of `num_samples`.
+    """
     timed_out: list[Scored] = []
 
-    async def score_when_played(playing: Awaitable[Episode]) -> Scored:
-        scored = await score(await playing, task)
-        if has_timed_out(scored):
-            timed_out.append(scored)
-            limit_time_outs(timed_out, len(episodes), task.config.reward_max_failures)
-        return scored
+    async def score_when_played(playing: Awaitable[Episode]) -> None:
+        episode = await playing
+        if episode.is_paused:
+            return
+        episode.scored = await score(episode, task)
+        if has_timed_out(episode.scored):
+            timed_out.append(episode.scored)
+            limit_time_outs(timed_out, num_samples, task.config.reward_max_failures)
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            async with policy.serving(plan.weight_version) as sampler:
+            async with policy.serving(weight_version) as sampler:
                 started_at = time.perf_counter()
-                playing = [tasks.create_task(play(episode, task, sampler, plan.params)) for episode in episodes]
-                scoring = [tasks.create_task(score_when_played(one)) for one in playing]
+                playing = [tasks.create_task(player(sampler)) for player in players]
+                for one in playing:
+                    tasks.create_task(score_when_played(one))
                 await asyncio.wait(playing)
             sampled_at = time.perf_counter()  # the sampler is free while the last rewards are worked out
             if on_sampled:
@@ -54,10 +78,8 @@ async def roll_out(
     except BaseExceptionGroup as errors:
         raise errors.exceptions[0] from None
 
-    groups = batched((one.result() for one in scoring), plan.group_size)
-    drafted = [turn for episode in episodes for turn in episode.completions if turn.num_verifications]
+    drafted = [turn for one in playing for turn in one.result().completions if turn.num_verifications]
     return Rollout(
-        groups=[penalize_failures(group) for group in groups],
         sampling_seconds=sampled_at - started_at,
         reward_seconds=time.perf_counter() - sampled_at,
         num_verifications=sum(turn.num_verifications for turn in drafted),
@@ -65,7 +87,14 @@ async def roll_out(
     )
 
 
-def _new_episodes(task: Task, plan: RolloutPlan) -> list[Episode]:
+def as_group(episodes: Sequence[Episode]) -> Group:
+    """Return the scored samples of one prompt's episodes, which must all have ended."""
+    scored = [episode.scored for episode in episodes if episode.scored]
+    assert len(scored) == len(episodes)
+    return penalize_failures(scored)
+
+
+def new_episodes(task: Task, plan: RolloutPlan) -> list[Episode]:
     episodes = []
     for group, prompt in enumerate(plan.prompts, plan.first_group):
         for index in range(plan.group_size):

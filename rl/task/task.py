@@ -109,8 +109,13 @@ def open_task(config: Config, code: UserCode | None = None, with_weights: bool =
     assert config.model is not None
     code = code or UserCode()
     parse_date(config.date)
+    named_environment = code.environment or config.environment
+    if named_environment and config.partial_rollouts and config.data:
+        raise UserError(
+            "--partial-rollouts cannot be used with an environment: a checkpoint could not hold the state of an "
+            "unfinished episode. Leave one of them out."
+        )
     with Pool(config.reward_workers, config.reward_timeout) as pool:
-        named_environment = code.environment or config.environment
         environment = load_environment(named_environment)
         environment_imports = prepare_environment(environment, named_environment, pool) if environment else b""
         scorer = None

@@ -1,0 +1,69 @@
+"""The groups in flight: how many may start, which must end now, and which a step takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lockstep.rl.algorithms.batch import has_variance
+from lockstep.rl.algorithms.table import algorithm_of
+from lockstep.rl.config import AlgorithmConfig
+from lockstep.rl.sampling.episodes import Episode
+from lockstep.rl.sampling.rollout import as_group
+
+
+@dataclass(frozen=True, eq=False)
+class QueuedGroup:
+    data_position: int  # from which the stream of prompts gave its prompt
+    first_step: int
+    episodes: Sequence[Episode]
+
+    @property
+    def is_whole(self) -> bool:
+        return all(episode.scored for episode in self.episodes)
+
+
+class GroupQueue:
+    """Holds the groups in the order of their starts. Each one is taken within `max_wait_steps` steps of its start."""
+
+    def __init__(self, config: AlgorithmConfig, groups: Sequence[QueuedGroup]) -> None:
+        self.groups = list(groups)
+        self._config = config
+        self._drops_equal_rewards = algorithm_of(config).dynamic_sampling
+
+    def num_to_start(self) -> int:
+        """Return how many groups a round starts: a step's worth, but none that could not be trained on in time."""
+        per_step = self._config.prompts_per_step
+        room = (1 + self._config.max_wait_steps) * per_step - len(self._candidates())
+        return max(0, min(per_step, room))
+
+    def due(self, step: int) -> list[QueuedGroup]:
+        """Return the oldest groups, as many as this step must train on so that no group waits too long."""
+        per_step = self._config.prompts_per_step
+        candidates = self._candidates()
+        num_due = 0
+        for count, group in enumerate(candidates, 1):
+            num_later_steps = group.first_step + self._config.max_wait_steps - step
+            num_due = max(num_due, count - per_step * num_later_steps)
+        return candidates[: min(num_due, per_step)]  # more are due only after a resume with other settings
+
+    def is_ready(self, step: int) -> bool:
+        """Whether the step can train: on enough groups or, once dynamic sampling has tried enough, on fewer."""
+        per_step = self._config.prompts_per_step
+        has_enough = sum(group.is_whole for group in self._candidates()) >= per_step
+        has_tried_enough = sum(group.is_whole for group in self.groups) >= self._config.max_sampling_rounds * per_step
+        return (has_enough or has_tried_enough) and all(group.is_whole for group in self.due(step))
+
+    def take(self) -> list[QueuedGroup]:
+        """Remove and return the oldest whole groups to train on, with all that dynamic sampling drops."""
+        candidates = self._candidates()
+        trained = [group for group in candidates if group.is_whole][: self._config.prompts_per_step]
+        waiting = set(candidates) - set(trained)
+        taken = [group for group in self.groups if group not in waiting]
+        self.groups = [group for group in self.groups if group in waiting]
+        return taken
+
+    def _candidates(self) -> list[QueuedGroup]:
+        """Return the groups that may yet be trained on."""
+        return [group for group in self.groups if not self._is_dropped(group)]
+
+    def _is_dropped(self, group: QueuedGroup) -> bool:
+        return self._drops_equal_rewards and group.is_whole and not has_variance(as_group(group.episodes))
