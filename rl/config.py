@@ -101,7 +101,7 @@ class RolloutConfig:
     stall_timeout: Positive = 600.0
     """The seconds that a replica with work may go without drawing anything before it is replaced."""
     max_batch: Count = 64
-    """The most requests that a replica decodes together; with --partial-rollouts, 128. Lowered if memory is short."""
+    """The most requests that a replica decodes together. Lowered if memory is short. 128 with partial rollouts."""
     speculate: Annotated[StrictInt, Interval(ge=0, le=MAX_DRAFTS)] = 0
     """The tokens that the MTP head drafts for each pass of the model. It changes the time and no sample."""
     prefill_chunk: Count = 8192
@@ -226,8 +226,8 @@ class AlgorithmConfig:
     """How many steps sampling may run ahead of training, beside it."""
     stale_check_share: Fraction = 0.25
     """The fraction of stale samples that is checked under the adapter that drew them. Fresh ones all are."""
-    partial_rollouts: bool = False
-    """Train once enough groups are whole. Longer responses go on in the next step, under its adapter."""
+    partial_rollouts: bool | None = None
+    """Train once enough groups are whole, and let longer responses go on under the next adapter. Off by default."""
     span_tokens: Count | None = None
     """The tokens after which partial rollouts pause a response. By default 1.25 x the last step's mean length."""
     max_wait_steps: Count = 4

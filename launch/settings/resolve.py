@@ -64,6 +64,7 @@ def _resolve(command: Command, recipe: str | None, override: Override) -> Config
         config = narrow(narrow(config, PolicyConfig), Config)
     targets = tuple(name for group in config.lora.targets for name in group.split(",") if name)
     config = replace(config, lora=replace(config.lora, targets=targets))
+    config = replace(config, partial_rollouts=config.partial_rollouts or None)  # false names the same run as no flag
     check_combination(config)
     config = with_absolute_inputs(config)
     if command == "policy":

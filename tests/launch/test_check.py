@@ -61,6 +61,12 @@ def test_an_environment_that_fails_and_a_reward_that_tells_nothing_apart_are_sho
     assert main([*flags, "--reward", "regex:zzz"]) == 0 and "as it does a wrong answer" in capsys.readouterr().out
 
 
+def test_partial_rollouts_with_an_environment_are_refused(flags, capsys):
+    Path("e.py").write_text("import lockstep\nclass E(lockstep.Environment):\n    def step(self, sample): pass")
+    assert main([*flags, "--environment", "e.py:E", "--partial-rollouts", "true"]) == 2
+    assert "--partial-rollouts cannot be used with an environment" in capsys.readouterr().err
+
+
 def test_a_run_that_does_not_fit_is_refused_with_both_numbers(flags, capsys):
     assert main([*flags, "--reward", "exact", "--gpu-memory", "80"]) == 0
     assert main([*flags, "--reward", "exact", "--gpu-memory", "1"]) == 2

@@ -9,6 +9,7 @@ from lockstep.rl.config import MtpConfig
 from tests.launch.faults import survive
 from tests.launch.isolated import Isolated
 from tests.launch.taught import demo_command
+from tests.rl.loop.common import check_partial_run
 from tests.runs import outcome, read_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -51,3 +52,14 @@ def test_faults_change_neither_adapter_nor_the_accept_length(train, runs, tmp_pa
     arguments = train(tmp_path / "run", f"{FLAGS['trained']} --save-every 3")
     survive(arguments, tmp_path, ["trainer", "scheduler", "driver"], random.Random(0))
     assert outcome(tmp_path / "run") == outcome(runs / "trained")
+
+
+def test_drafts_replicas_and_faults_change_no_sample_of_partial_rollouts(train, tmp_path):
+    flags = "--partial-rollouts true --span-tokens 3 --steps 16 --save-every 3 --eval-prompts 20"
+    with Isolated(train(tmp_path / "plain", flags), tmp_path) as command:
+        command.finish()
+    arguments = train(tmp_path / "run", f"{flags} {FLAGS['trained']} --rollout.replicas 2")
+    survive(arguments, tmp_path, ["trainer", "scheduler", "driver"], random.Random(0))
+    check_partial_run(tmp_path / "run")
+    found = outcome(tmp_path / "run")
+    assert [name for name, digest in outcome(tmp_path / "plain").items() if found[name] != digest] == ["metrics"]

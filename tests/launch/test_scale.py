@@ -11,6 +11,7 @@ from lockstep.rl.formats.run_checkpoint import read_checkpoint
 from tests.launch.faults import EARLY, VICTIMS, survive
 from tests.launch.isolated import Isolated
 from tests.launch.taught import demo_command
+from tests.rl.loop.common import check_partial_run
 from tests.runs import outcome, read_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
@@ -85,6 +86,15 @@ def test_with_staleness_one_the_demo_still_learns(train, tmp_path):
     print(f"held out: {rows[0]['eval/heldout']} to {rows[-1]['eval/heldout']}")
     assert rows[-1]["eval/heldout"] > rows[0]["eval/heldout"] + 0.4
     assert {(row["rollout/staleness"], row["train/train_rollout_logprob_max_diff"]) for row in rows[2:]} == {(1, 0)}
+
+
+def test_with_partial_rollouts_the_demo_still_learns(train, tmp_path):
+    with Isolated(train(tmp_path / "run", "--partial-rollouts true --span-tokens 3"), tmp_path) as command:
+        command.finish()
+    first, *_, last = read_jsonl(tmp_path / "run/metrics.jsonl")
+    print(f"held out: {first['eval/heldout']} to {last['eval/heldout']}")
+    assert last["eval/heldout"] > first["eval/heldout"] + 0.4
+    check_partial_run(tmp_path / "run")
 
 
 def test_no_process_keeps_growing_over_500_steps(train, tmp_path):

@@ -30,3 +30,10 @@ def test_the_check_passes_over_observations_and_names_a_tokens_position_in_the_r
     assert compare(datum, [-1.0, -2.0]) == Check(num_tokens=2, mean_difference=0, max_difference=0, failure=None)
     with pytest.raises(ExactnessError, match=r"response token 3 \(id 5\)"):
         compare(datum, [-1.0, -2.5]).raise_if_failed()
+
+
+def test_the_check_passes_over_tokens_that_are_already_checked_and_over_no_others():
+    datum = Datum([1], [2, 3, 4], mask=[1, 0, 1], sampled_logprobs=[-1.0, 0.0, -2.0], already_checked=[1, 0, 0])
+    assert compare(datum, [-1.5, -2.0]) == Check(num_tokens=1, mean_difference=0, max_difference=0, failure=None)
+    with pytest.raises(ExactnessError, match=r"response token 2 \(id 4\)"):
+        compare(datum, [-1.0, -2.5]).raise_if_failed()

@@ -57,3 +57,20 @@ def test_python_values_become_those_of_a_recipe():
 def test_true_is_a_truth_value_after_a_switch_and_text_elsewhere():
     config = parse_settings(["--thinking", "false", "--dynamic_sampling", "true", "--label-key", "true"])
     assert (config.thinking, config.dynamic_sampling, config.label_key) == (False, True, "true")
+
+
+@pytest.mark.parametrize("setting", ["--span-tokens", "--max-wait-steps"])
+def test_a_setting_of_partial_rollouts_is_refused_without_them(setting):
+    with pytest.raises(UserError, match="need --partial-rollouts true"):
+        parse_settings([setting, "2"])
+
+
+def test_partial_rollouts_have_their_own_folder_and_by_default_twice_the_batch(tmp_path):
+    (tmp_path / "d.jsonl").touch()
+    inputs = ["--model", "m", "--data", str(tmp_path / "d.jsonl")]
+    whole = parse_settings(inputs)
+    partial = parse_settings([*inputs, "--partial-rollouts", "true"])
+    chosen = parse_settings([*inputs, "--partial-rollouts", "true", "--rollout.max-batch", "64"])
+    assert [config.rollout.max_batch for config in (whole, partial, chosen)] == [64, 128, 64]
+    assert whole.out != partial.out == chosen.out
+    assert parse_settings([*inputs, "--partial-rollouts", "false"]) == whole

@@ -1,5 +1,6 @@
 """`lockstep train` without Ray, and the checks that are made both on the fake engines and on the real ones."""
 
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -8,6 +9,7 @@ import pytest
 
 from lockstep.launch.commands import train
 from lockstep.rl.errors import RunError
+from lockstep.rl.formats.run_checkpoint import checkpoint_paths, read_checkpoint
 from lockstep.rl.run.status import read_status
 from lockstep.rl.task.task import UserCode, open_task
 from tests.rl.loop.environments import Counting
@@ -15,6 +17,7 @@ from tests.rl.report.folders import page_data, tile
 from tests.runs import contents, read_jsonl
 
 FREQUENT_STOP_TOKENS = tuple(range(0, 320, 4))  # with which a random model ends its turns
+PARTIAL = dict(partial_rollouts=True, span_tokens=2, stop_tokens=FREQUENT_STOP_TOKENS, max_new_tokens=12, lr=1e-2)
 
 
 def make_run(config, running_workers):
@@ -103,3 +106,23 @@ def check_that_a_failed_step_leaves_the_good_ones_saved(run, folder, spoil, num_
     assert tile(page, "difference")["tone"] != "good"
     (failed / "samples/step-000003.jsonl").unlink()
     assert contents(failed) == contents(run(folder / "two", steps=2, **settings))
+
+
+def check_partial_run(out, max_staleness=0):
+    """Check that each step of a finished run checked exactly the tokens that it drew. Return the steps' metrics."""
+    rows = [row for row in read_jsonl(out / "metrics.jsonl") if row["step"]]
+    samples = [sample for path in out.glob("samples/*") for sample in read_jsonl(path)]
+    assert all(sum(span["num_tokens"] for span in one["spans"]) == len(one["response_tokens"]) for one in samples)
+    assert any(len({span["weight_version"] for span in sample["spans"]}) > 1 for sample in samples)
+
+    waiting = read_checkpoint(checkpoint_paths(out)[0]).position.backlog.groups
+    spans = [span for sample in samples for span in sample["spans"]]
+    spans += [vars(span) for group in waiting for sample in group.samples for span in sample.spans]
+    num_drawn = Counter()
+    for span in spans:
+        assert span["weight_version"] == max(0, span["step"] - 1 - max_staleness)
+        num_drawn[span["step"]] += span["num_tokens"]
+    for row in rows:
+        assert row["train/checked_tokens"] == row["train/sampled_tokens"] == num_drawn[row["step"]]
+        assert row["train/train_rollout_logprob_max_diff"] == 0
+    return rows

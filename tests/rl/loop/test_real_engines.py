@@ -16,6 +16,8 @@ from tests.hosts import Host, as_sampler, make_server, make_trainer
 from tests.models import model_spec
 from tests.rl.loop.common import (
     FREQUENT_STOP_TOKENS,
+    PARTIAL,
+    check_partial_run,
     check_that_a_failed_step_leaves_the_good_ones_saved,
     make_run,
     run_episodes,
@@ -66,6 +68,27 @@ def test_stale_samples_are_checked_under_the_version_that_drew_them_and_resume_e
     for last_step in (3, 5):
         run(tmp_path / "parts", steps=last_step, **settings)
     assert outcome(tmp_path / "parts") == outcome(whole)
+
+
+def test_partial_rollouts_are_exact_under_each_adapter_and_resume_exactly(run, tmp_path):
+    settings = PARTIAL | dict(loss=LossConfig(kl_coef=0.1), eval_data=())
+    whole = run(tmp_path / "whole", steps=3, **settings)
+    rows = check_partial_run(whole)
+    assert rows[-1]["train/kl_loss"] > 0 and abs(rows[-1]["train/pg_loss"]) > 1e-6, "an earlier span's ratio is not 1"
+    for last_step in (2, 3):
+        run(tmp_path / "parts", steps=last_step, **settings)
+    assert outcome(tmp_path / "parts") == outcome(whole)
+
+
+def test_under_one_adapter_a_response_that_pauses_is_the_one_that_does_not(run, tmp_path):
+    def responses(out, **changes):
+        run(out, **PARTIAL | dict(steps=1, eval_data=()) | changes)
+        samples = read_jsonl(out / "samples/step-000001.jsonl")
+        return {sample["seed"]: (sample["response_tokens"], sample["logprobs"]) for sample in samples}
+
+    paused = responses(tmp_path / "paused")
+    assert max(len(tokens) for tokens, _ in paused.values()) > PARTIAL["span_tokens"]
+    assert paused.items() <= responses(tmp_path / "whole", partial_rollouts=False, prompts_per_step=10).items()
 
 
 def test_a_gradient_that_is_not_finite_undoes_the_steps_earlier_updates(run, tmp_path):
