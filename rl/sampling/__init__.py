@@ -1,1 +1,1 @@
-"""From prompts to scored groups: episodes, the prefetching of steps, and evaluation. All sample through a `Policy`."""
+"""From prompts to scored groups: episodes, prefetching, partial rollouts and evaluation. All go through a `Policy`."""
