@@ -73,7 +73,7 @@ class TrainerConfig:
     resource: str | None = None
     """A Ray resource that its machines must have, such as accelerator_type:H100."""
     tokens_per_batch: Count = 10240
-    """The most tokens in a packed micro-batch, lowered if memory is short. A longer sample gets one of its own."""
+    """The most tokens in a micro-batch, lowered if memory is short. A long sample or shared prefix may exceed it."""
     recompute: bool | None = None
     """Compute layers again in the backward pass: by default as few as a GPU's memory allows, and all on a CPU."""
     share_prefixes: bool | None = None
