@@ -1,55 +1,113 @@
-"""The least time that the work can take on this card."""
+"""The least time that a work can take on this card. A group's prompt counts once."""
 
 import math
+import platform
 from dataclasses import dataclass
+from itertools import batched
 
+import numpy as np
+import psutil
 import torch
 
-from benchmarks.comparison.workload import NEW_TOKENS, PROMPT_TOKENS, REQUESTS
+from benchmarks.comparison.works import Work
 from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.memory.units import BF16_BYTES, FP32_BYTES, GIB
+from lockstep.rl.model.names import is_expert_stack
 
 
 @dataclass(frozen=True)
 class Card:
     name: str
+    uuid: str  # it tells two cards of one name apart
     free_gib: float
-    bytes_per_second: float  # of a large copy, counting reads and writes
-    flops: float  # of a large bf16 product in cuBLAS
+    bytes_per_second: float | None = None  # of a large copy, counting reads and writes
+    flops: float | None = None  # of a large bf16 product in cuBLAS
 
     @classmethod
-    def measure(cls) -> "Card":
+    def measure(cls, device: str) -> "Card":
+        """Measure the GPU's two ceilings. A CPU has none, and so no floors."""
+        if device == "cpu":
+            return cls("CPU", platform.node(), psutil.virtual_memory().available / GIB)
         from triton.testing import do_bench
 
-        block = torch.zeros(2, 2**30, dtype=torch.uint8, device="cuda")
+        block = torch.zeros(2, GIB, dtype=torch.uint8, device="cuda")
         matrix = torch.randn(8192, 8192).cuda().bfloat16()
-        copy, product = (
-            do_bench(work, return_mode="min") / 1e3
-            for work in (lambda: block[0].copy_(block[1]), lambda: matrix @ matrix)
-        )
+        copy_seconds = do_bench(lambda: block[0].copy_(block[1]), return_mode="min") / 1e3
+        product_seconds = do_bench(lambda: matrix @ matrix, return_mode="min") / 1e3
         free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-        return cls(torch.cuda.get_device_name(), free / 2**30, block.numel() / copy, 2 * 8192**3 / product)
+        gpu = torch.cuda.get_device_properties(0)
+        return cls(gpu.name, str(gpu.uuid), free / GIB, block.numel() / copy_seconds, 2 * 8192**3 / product_seconds)
 
-    def rollout_seconds(self, model: Checkpoint, packed: bool, count: int, new_tokens: int = NEW_TOKENS) -> float:
-        """Every step reads the weights that it uses and the keys and values, and rewrites each recurrent state."""
-        g = model.geometry
-        total = 0.0
-        for entry in model.names.trunk.values():
-            share = 1 - (1 - g.experts.top_k / g.experts.count) ** count if g.experts and entry.is_experts else 1
-            if g.tied or not entry.key.startswith("embedding"):
-                total += share * model.num_bytes([entry], packed)
-        if d := g.delta:
-            total += count * (g.num_layers - g.num_attention_layers) * 2 * 4 * d.value_width * d.key_dim
-        total += (
-            count * (PROMPT_TOKENS + new_tokens / 2) * g.num_attention_layers * 4 * g.heads.num_groups * g.heads.dim
-        )
-        return new_tokens * total / self.bytes_per_second
+    def seconds(self, cost: "Cost") -> float | None:
+        if self.bytes_per_second is None or self.flops is None:
+            return None
+        return cost.num_bytes / self.bytes_per_second + cost.num_operations / self.flops
 
-    def train_seconds(
-        self, model: Checkpoint, count: int = REQUESTS, length: int = PROMPT_TOKENS + NEW_TOKENS
-    ) -> float:
-        """Of a dense model: each frozen product once forward and once backward, and attention's two and four."""
-        g = model.geometry
-        weights = sum(map(math.prod, model.names.projections().values())) * length
-        head = g.vocab_size * g.hidden_size * (length - PROMPT_TOKENS)
-        scores = g.num_attention_layers * g.heads.num_groups * g.heads.per_group * g.heads.dim * length**2 / 2
-        return count * 2 * (2 * weights + 2 * head + 6 * scores) / self.flops
+
+@dataclass(frozen=True)
+class Cost:
+    """The bytes of the phases that memory limits, and the floating-point operations of the others."""
+
+    num_bytes: float = 0
+    num_operations: float = 0
+
+
+def rollout_cost(model: Checkpoint, work: Work, packed: bool) -> Cost:
+    """Count the prefill's products and the decode steps' traffic.
+
+    A step reads the weights that it uses and the keys and values, and rewrites each recurrent state.
+    """
+    geometry = model.geometry
+    steps = np.arange(max(work.response_lengths))
+    lengths = np.array(work.response_lengths)
+    group_lengths = np.array([max(group) for group in batched(work.response_lengths, work.group_size)])
+    num_running = (lengths[:, None] > steps).sum(0)
+    num_running_groups = (group_lengths[:, None] > steps).sum(0)
+
+    step_bytes = np.zeros(len(steps))
+    for entry in model.names.trunk.values():
+        if geometry.experts and entry.is_experts:
+            used_share = 1 - (1 - geometry.experts.top_k / geometry.experts.count) ** num_running
+            step_bytes += used_share * model.num_bytes([entry], packed=model.format is not None)
+        elif geometry.tied or not entry.key.startswith("embedding"):
+            step_bytes += model.num_bytes([entry], packed)
+    if delta := geometry.delta:
+        num_delta_layers = geometry.num_layers - geometry.num_attention_layers
+        step_bytes += num_running * num_delta_layers * 2 * FP32_BYTES * delta.value_width * delta.key_dim
+    token_bytes = geometry.num_attention_layers * 2 * BF16_BYTES * geometry.heads.num_groups * geometry.heads.dim
+    step_bytes += token_bytes * (num_running_groups * work.prompt_length + num_running * steps)
+
+    prompt = _token_operations(model) * work.prompt_length + _pair_operations(model) * work.prompt_length**2 / 2
+    return Cost(float(step_bytes.sum()), work.num_prompts * prompt)
+
+
+def train_cost(model: Checkpoint, work: Work) -> Cost:
+    """Count each frozen product once forward and once backward, and attention's twice backward."""
+    geometry = model.geometry
+    num_response_tokens = sum(work.response_lengths)
+    num_tokens = work.num_prompts * work.prompt_length + num_response_tokens
+    num_pairs = work.num_prompts * work.prompt_length**2 / 2
+    num_pairs += sum(length * (work.prompt_length + length / 2) for length in work.response_lengths)
+    head = 2 * geometry.vocab_size * geometry.hidden_size * num_response_tokens
+    frozen = _token_operations(model) * num_tokens + head
+    return Cost(num_operations=2 * frozen + 3 * _pair_operations(model) * num_pairs)
+
+
+def step_cost(model: Checkpoint, work: Work, packed: bool) -> Cost:
+    rollout = rollout_cost(model, work, packed)
+    return Cost(rollout.num_bytes, rollout.num_operations + train_cost(model, work).num_operations)
+
+
+def _token_operations(model: Checkpoint) -> float:
+    """The forward operations of the projections that one token passes through."""
+    experts = model.geometry.experts
+    num_weights = 0
+    for shape in model.names.projections().values():
+        num_weights += experts.top_k * math.prod(shape[1:]) if experts and is_expert_stack(shape) else math.prod(shape)
+    return 2 * num_weights
+
+
+def _pair_operations(model: Checkpoint) -> float:
+    """The forward operations of attention for one query and one key."""
+    geometry = model.geometry
+    return 4 * geometry.num_attention_layers * geometry.heads.num_query_heads * geometry.heads.dim

@@ -3,49 +3,34 @@
 import asyncio
 import pickle
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.comparison.workload import (
-    FEW_REQUESTS,
-    NEW_TOKENS,
-    PROMPT_TOKENS,
-    REQUESTS,
-    Figures,
-    Model,
-    random_tokens,
-)
+from benchmarks.comparison.profiles import Profile, profile_calls, profile_engine
+from benchmarks.comparison.timing import timed, timed_on
+from benchmarks.comparison.workload import PROMPT_TOKENS, Figures, Model
+from benchmarks.comparison.works import MAX_BATCH, Work
 from lockstep.rl.algorithms.losses import PolicyLoss
-from lockstep.rl.config import MtpConfig, RolloutConfig, TrainerConfig
+from lockstep.rl.config import Config
 from lockstep.rl.datum import Datum
-from lockstep.rl.exactness import compare_logprobs
+from lockstep.rl.exactness import Check, compare_logprobs
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.weight_layout import Storage
 from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.memory.plans import TrainerPlan
 from lockstep.rl.memory.units import GIB
 from lockstep.rl.protocols import Completion, PassOptions, Request, SamplingParams, TrainerState
 from lockstep.rollout.actor import start_sampler
-from lockstep.rollout.sizing import SamplerSizing
+from lockstep.rollout.sizing import CONTEXT_MARGIN, SamplerSizing
 from lockstep.trainer.actor import start_trainer
 
-DEVICE = "cuda"
 TIMEOUT = 900.0
-KERNEL_KINDS = {
-    "attention_seconds": ("_attention", "flash"),
-    "delta_rule_seconds": ("delta_rule", "chunk_", "recompute_w_u", "wy_"),
-}
-
-
-def samples_folder(model: Model) -> Path:
-    return model.work / "samples" / model.folder.name
 
 
 def generate(sampler: Any, requests: Sequence[Request]) -> list[Completion]:
@@ -54,116 +39,152 @@ def generate(sampler: Any, requests: Sequence[Request]) -> list[Completion]:
     return sampler.loop.run_until_complete(asyncio.gather(*tasks))
 
 
-class Sampler:
-    def __init__(self, model: Model, storage: Storage, max_batch: int, longest: int = NEW_TOKENS) -> None:
-        """FEW_REQUESTS may have `longest` new tokens."""
-        self.model = model
-        self.storage = storage
-        adapter, tensors = model.adapter()
-        cached = max(max_batch * (PROMPT_TOKENS + NEW_TOKENS + 8), FEW_REQUESTS * (PROMPT_TOKENS + longest + 8))
-        config = RolloutConfig(max_batch=max_batch, cache_tokens=cached)
-        spec = ModelSpec(model.folder, adapter, storage)
-        self.adapter = AdapterUpdate.of(0, FlatTensors.of(tensors, torch.bfloat16))
-        geometry = Checkpoint(model.folder).geometry
-        plan = SamplerSizing(geometry, config, PROMPT_TOKENS + longest, group_size=8, is_multi_turn=False).largest()
-        self.sampler: Any = start_sampler(spec, config, plan, TIMEOUT, DEVICE)
-        self._empty_prefix_cache()
-        for count in (FEW_REQUESTS, max_batch):
-            self.rollout(count, 8)
+def cache_tokens(works: Sequence[Work]) -> int:
+    """The size of a key-value cache that holds any of these works whole."""
+    return max(work.num_tokens(CONTEXT_MARGIN) for work in works)
 
-    def rollout(self, count: int, new_tokens: int = NEW_TOKENS) -> Figures:
-        params = SamplingParams(new_tokens, 1.0, ())
-        prompts = random_tokens(count, PROMPT_TOKENS)
-        requests = [Request(np.array(prompt), params, seed) for seed, prompt in enumerate(prompts)]
-        start = time.perf_counter()
-        completions = generate(self.sampler, requests)
-        seconds = time.perf_counter() - start
-        assert all(len(c.tokens) == new_tokens and not c.num_cached_tokens for c in completions)
-        if new_tokens >= NEW_TOKENS:  # not the warm-up
-            pairs = zip(requests, completions, strict=True)
-            path = (
-                samples_folder(self.model) / f"{self.storage}-{self.sampler.plan.max_batch}-{count}-{new_tokens}.pickle"
-            )
-            path.parent.mkdir(parents=True, exist_ok=True)
-            data = [
-                Datum(request.prompt_tokens, drawn.tokens, sampled_logprobs=drawn.logprobs) for request, drawn in pairs
-            ]
-            path.write_bytes(pickle.dumps(data))
+
+class Sampler:
+    def __init__(
+        self, model: Model, config: Config, works: Sequence[Work], chosen: Sequence[Work], drawn: Path
+    ) -> None:
+        """Size an engine for `works`, and warm it up for the `chosen` ones. What it samples is kept under `drawn`."""
+        self.model = model
+        self.drawn = drawn
+        adapter, tensors = model.adapter()
+        self.adapter = AdapterUpdate.of(0, FlatTensors.of(tensors, torch.bfloat16))
+        rollout = replace(config.rollout, cache_tokens=config.rollout.cache_tokens or cache_tokens(works))
+        if (most_samples := max(work.num_samples for work in works)) > MAX_BATCH:
+            rollout = replace(rollout, max_batch=most_samples)
+        context = max(work.context for work in works)
+        group_size = min((work.group_size for work in works if work.group_size > 1), default=config.samples_per_prompt)
+        sizing = SamplerSizing(Checkpoint(model.folder).geometry, rollout, context, group_size, is_multi_turn=False)
+        spec = ModelSpec(model.folder, adapter, config.weights, config.split or 1)
+        self.sampler: Any = start_sampler(spec, rollout, sizing.largest(), TIMEOUT, model.device)
         self._empty_prefix_cache()
-        return {
-            "seconds": seconds,
-            "peak_gib": self.sampler.usage().peak_bytes / GIB,
-            "batch": min(count, self.sampler.plan.max_batch),
+        for work in chosen:
+            generate(self.sampler, self._requests(work.warm_up()))
+            self._empty_prefix_cache()
+
+    def run(self, work: Work) -> Figures:
+        requests = self._requests(work)
+        with timed() as figures:
+            completions = generate(self.sampler, requests)
+        assert tuple(len(completion.tokens) for completion in completions) == work.response_lengths
+        self._empty_prefix_cache()
+        self._keep(work, requests, completions)
+        usage = self.sampler.usage()
+        return figures | {
+            "peak_gib": usage.peak_bytes / GIB,
+            "batch": usage.peak_batch,
+            "cached_tokens": sum(completion.num_cached_tokens for completion in completions),
         }
+
+    def profile(self, work: Work) -> Profile:
+        sample = partial(generate, self.sampler, self._requests(work))
+        profile = profile_engine(self.sampler.engine, sample, self.model.device)
+        self._empty_prefix_cache()
+        return profile
+
+    def _requests(self, work: Work) -> list[Request]:
+        pairs = zip(work.prompts(self.model.num_ids), work.response_lengths, strict=True)
+        return [
+            Request(np.array(prompt), SamplingParams(length, 1.0, ()), seed=index, group=index // work.group_size)
+            for index, (prompt, length) in enumerate(pairs)
+        ]
+
+    def _keep(self, work: Work, requests: Sequence[Request], completions: Sequence[Completion]) -> None:
+        pairs = zip(requests, completions, strict=True)
+        data = [Datum(request.prompt_tokens, drawn.tokens, sampled_logprobs=drawn.logprobs) for request, drawn in pairs]
+        folder = self.drawn / work.name
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{time.time_ns()}.pickle").write_bytes(pickle.dumps(data))
 
     def _empty_prefix_cache(self) -> None:
         self.sampler.loop.run_until_complete(self.sampler.load_adapter(self.adapter))
 
 
-class Trainer:
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        adapter, tensors = model.adapter()
-        config = TrainerConfig()
-        plan = TrainerPlan(config.tokens_per_batch)
-        self.trainer: Any = start_trainer(ModelSpec(model.folder, adapter), config, MtpConfig(), plan, DEVICE)
-        masters = FlatTensors.of(tensors, torch.float32).renamed(Checkpoint(model.folder).names.to_megatron)
-        self.trainer.load_state(TrainerState(masters))
-        self._step(self._data(2, PROMPT_TOKENS + NEW_TOKENS))
+def load_trainer(model: Model, config: Config) -> Any:
+    """Start a trainer in this process, with the samplers' adapter and no limit on its memory."""
+    adapter, tensors = model.adapter()
+    spec = ModelSpec(model.folder, adapter, config.weights, config.split or 1)
+    plan = TrainerPlan(config.trainer.tokens_per_batch)
+    trainer = start_trainer(spec, config.trainer, config.mtp, plan, model.device)
+    masters = FlatTensors.of(tensors, torch.float32).renamed(Checkpoint(model.folder).names.to_megatron)
+    trainer.load_state(TrainerState(masters))
+    return trainer
+
+
+class Checker:
+    """Scores again what the samplers drew."""
+
+    def __init__(self, model: Model, config: Config) -> None:
+        self.trainer = load_trainer(model, config)
+
+    def check(self, folder: Path) -> Figures:
+        """Check and remove the runs in a folder, if any. Raise unless every logprob has the trainer's bits."""
+        checks = []
+        with timed() as figures:
+            for path in sorted(folder.glob("*.pickle")):
+                data = pickle.loads(path.read_bytes())
+                check = compare_logprobs(data, dict(enumerate(self.trainer.logprobs(data, 1.0))))
+                check.raise_if_failed()
+                checks.append(check)
+                path.unlink()
         torch.cuda.empty_cache()
-
-    def train(
-        self, count: int = REQUESTS, length: int = PROMPT_TOKENS + NEW_TOKENS, recompute: bool = False
-    ) -> Figures:
-        """A whole call of the trainer: packing, both passes, the exactness check and Adam at a learning rate of 0."""
-        data = self._data(count, length)
-        self.trainer.passes.sizing = replace(self.trainer.passes.sizing, recompute=recompute)
-        self._step(data[: 1 + self.trainer.passes.config.tokens_per_batch // length])  # takes its memory back
-        torch.cuda.reset_peak_memory_stats()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        self._step(data)
-        torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
-        torch.cuda.empty_cache()
-        return {"seconds": seconds, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
-
-    def profile(self, length: int) -> Figures:
-        """How long the card works while one sequence is trained on, and on what."""
-        data = self._data(1, length)
-        self.trainer.passes.sizing = replace(self.trainer.passes.sizing, recompute=True)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self._step(data)
-            torch.cuda.synchronize()
-        kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-        figures = defaultdict[str, float](float)
-        busy_until = 0.0
-        for kernel in sorted(kernels, key=lambda event: event.time_range.start):
-            own = max(0, kernel.time_range.end - max(busy_until, kernel.time_range.start)) / 1e6
-            busy_until = max(busy_until, kernel.time_range.end)
-            figures["seconds"] += own
-            for kind, marks in KERNEL_KINDS.items():
-                figures[kind] += own * any(mark in kernel.name for mark in marks)
-        return dict(figures)
-
-    def check(self) -> Figures:
-        """Raises ExactnessError unless every sampled logprob has the trainer's bits. No figures if no sampler ran."""
-        if not (paths := sorted(samples_folder(self.model).glob("*.pickle"))):
+        if not checks:
             return {}
-        data = [datum for path in paths for datum in pickle.loads(path.read_bytes())]
-        start = time.perf_counter()
-        check = compare_logprobs(data, dict(enumerate(self.trainer.logprobs(data, 1.0))))
-        check.raise_if_failed()
-        return {"seconds": time.perf_counter() - start, "tokens": check.num_tokens, "max_diff": check.max_difference}
+        return {"seconds": figures["seconds"], "max_diff": max(check.max_difference for check in checks)}
 
-    def _step(self, data: Sequence[Datum]) -> None:
+
+class Trainer:
+    def __init__(self, model: Model, config: Config, first_work: Work) -> None:
+        """Compile most kernels on two short samples, which take little memory while other sides start."""
+        self.model = model
+        self.recompute = config.trainer.recompute
+        self.trainer = load_trainer(model, config)
+        self.data: dict[Work, list[Datum]] = {}
+        pair = Work("pair", 1, min(first_work.prompt_length, PROMPT_TOKENS), first_work.response_lengths[:2])
+        self._step(self._scored(pair.cut(2 * PROMPT_TOKENS)))
+        torch.cuda.empty_cache()
+
+    def run(self, work: Work) -> Figures:
+        """Time a whole call: packing, both passes, the exactness check and Adam at a learning rate of 0."""
+        data = self._warm_up(work)
+        with timed_on(self.model.device) as figures:
+            check = self._step(data)
+        return figures | {"max_diff": check.max_difference}
+
+    def profile(self, work: Work) -> Profile:
+        profile = profile_calls(partial(self._step, self._warm_up(work)), self.model.device)
+        torch.cuda.empty_cache()
+        return profile
+
+    def _warm_up(self, work: Work) -> list[Datum]:
+        """Compile a work's kernels, take back the memory that other sides used meanwhile, and return its data.
+
+        A single long sequence recomputes every layer, unless the settings say otherwise.
+        """
+        passes = self.trainer.passes
+        recompute = work.num_samples == 1 if self.recompute is None else self.recompute
+        passes.sizing = replace(passes.sizing, recompute=recompute)
+        passes.plan = TrainerPlan(passes.config.tokens_per_batch)  # an earlier work may have shrunk it
+        if work not in self.data:
+            self.data[work] = self._scored(work)
+        self._step(self.data[work])
+        return self.data[work]
+
+    def _step(self, data: Sequence[Datum]) -> Check:
         options = PassOptions(backward=range(len(data)), forward_only=(), temperature=1.0)
         output = self.trainer.forward_backward(data, PolicyLoss(), options)
-        compare_logprobs(data, output.logprobs).raise_if_failed()
+        check = compare_logprobs(data, output.logprobs)
+        check.raise_if_failed()
         self.trainer.optim_step(0.0)
+        return check
 
-    def _data(self, count: int, length: int) -> list[Datum]:
-        sequences = random_tokens(count, length)
-        data = [Datum(one[:PROMPT_TOKENS], one[PROMPT_TOKENS:], advantages=1.0, weights=1.0) for one in sequences]
+    def _scored(self, work: Work) -> list[Datum]:
+        """Make a work's data, with the logprobs of a forward pass in place of a sampler's."""
+        pairs = zip(work.prompts(self.model.num_ids), work.responses(self.model.num_ids), strict=True)
+        data = [Datum(prompt, response, advantages=1.0, weights=1.0) for prompt, response in pairs]
         scored = zip(data, self.trainer.logprobs(data, 1.0), strict=True)
         return [datum.with_arrays(sampled_logprobs=logprobs) for datum, logprobs in scored]

@@ -1,96 +1,121 @@
 """From runs to medians, spreads and ratios."""
 
+import json
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from statistics import median
 from typing import Any
 
-from benchmarks.comparison.workload import Figures
+from benchmarks.comparison.results import Measurement, Results
+from benchmarks.comparison.targets import LIMITS, RATIOS, Limit, Ratio
 
 type Summary = dict[str, Any]
 
-STOCK_LORA = [f"stock_lora{weights}{way}" for weights in ("", "_awq") for way in ("", "_triton", "_triton_eager")]
-STOCK_MOE = ["stock_lora_moe", "stock_lora_moe_triton"]
-# Key: our work, the peers' works of which the fastest counts, and the ratio to reach.
-COMPARISONS = {
-    **{f"rollout_{n}": (f"ours/{n}", [f"{side}/{n}" for side in STOCK_LORA], 1.3) for n in (64, 8)},
-    **{f"rollout_packed_{n}": (f"ours_packed/{n}", [f"{side}/{n}" for side in STOCK_LORA], 1.0) for n in (64, 8)},
-    "train": ("ours_trainer/train", ["peft/train"], 1.3),
-    "step": ("ours_loop/step", ["baseline/step"], 1.5),
-    "rollout_moe_64": ("ours_moe/64", [f"{side}/64" for side in STOCK_MOE], 1.0),
-}
-# Key: our work, its figure, and the most that it may be: a number, or a peer's.
-LIMITS: dict[str, tuple[str, str, float | str]] = {
-    "train_gib": ("ours_trainer/train", "peak_gib", "peft/train"),
-    "sync_seconds": ("ours_loop/update_weights", "seconds", 0.1),
-    "start_seconds": ("ours_loop/start", "seconds", 60),
-    "start_kernels_compiled": ("ours_loop/start", "kernels_compiled", 0),
-}
-# Each side of ours that samples, and the work that scores its tokens again.
-CHECKS = {
-    **dict.fromkeys(("ours", "ours_packed", "ours_wide"), "ours_trainer/check"),
-    "ours_moe": "ours_moe_trainer/check",
-    "ours_loop": "ours_loop/first_step",
-}
+OURS = "ours"  # begins the name of every side of Lockstep's
+COLUMNS = ("seconds", "min", "max", "floor")
 
 
-def summarize(runs: Sequence[Figures]) -> Summary:
-    """The median of each figure, and the range of the times."""
+def summarize(measurement: Measurement) -> Summary:
+    """Give the median of each figure, and the range of the times."""
+    runs = measurement.runs
     times = [run["seconds"] for run in runs]
-    return {key: median(run[key] for run in runs) for key in runs[0]} | {
-        "min": min(times),
-        "max": max(times),
-        "runs": len(runs),
-    }
+    summary = {key: median(run[key] for run in runs) for key in runs[0]}
+    summary |= {"min": min(times), "max": max(times), "runs": len(runs)}
+    if "kernels_compiled" in summary:
+        summary["kernels_compiled"] = max(run["kernels_compiled"] for run in runs)
+    known = {"floor": measurement.floor, "max_diff": measurement.max_diff}
+    return summary | {key: value for key, value in known.items() if value is not None}
 
 
-def _fastest(works: Mapping[str, Summary], names: Sequence[str]) -> str | None:
-    return min((name for name in names if name in works), key=lambda name: works[name]["seconds"], default=None)
-
-
-def _logprob_difference(works: Mapping[str, Summary]) -> float | None:
-    """None unless something was sampled, and all of it scored again."""
-    checks = {CHECKS[side] for name in works if (side := name.partition("/")[0]) in CHECKS}
-    return max(works[check]["max_diff"] for check in checks) if checks and checks <= works.keys() else None
-
-
-def build_report(runs: Mapping[str, Sequence[Figures]], floors: Mapping[str, float]) -> Summary:
-    """A ratio is the peer's median time over ours, or None if either side failed."""
-    works = {name: summarize(own) for name, own in runs.items()}
-    rollout, reload = (_fastest(works, [f"{side}/{work}" for side in STOCK_LORA]) for work in ("64", "reload"))
-    parts = [rollout, "peft/forward", "peft/train", reload]
-    if all(part in works for part in parts):
-        totals = {key: sum(works[str(part)][key] for part in parts) for key in ("seconds", "min", "max")}
-        works["baseline/step"] = totals | {"parts": parts}
-    for name in works.keys() & floors:
-        works[name]["floor"] = floors[name]
-    report: Summary = {}
-    for key, (ours, peers, target) in COMPARISONS.items():
-        peer = _fastest(works, peers)
-        ratio = works[peer]["seconds"] / works[ours]["seconds"] if peer and ours in works else None
-        report[key] = {"ratio": ratio, "target": target, "ours": ours, "peer": peer}
-    for key, (work, figure, bound) in LIMITS.items():
-        limit = works.get(bound, {}).get(figure) if isinstance(bound, str) else bound
-        report[key] = {"value": works.get(work, {}).get(figure), "limit": limit}
-    return report | {"logprob_difference": {"value": _logprob_difference(works), "limit": 0}, "works": works}
+def build_report(results: Results) -> Summary:
+    """Work out every key. A figure is None if any of its parts was not measured."""
+    works = {name: summarize(measurement) for name, measurement in results.measurements.items()}
+    report: Summary = {key: _ratio(ratio, works, results) for key, ratio in RATIOS.items()}
+    report |= {key: _limit(limit, works, results) for key, limit in LIMITS.items()}
+    differences = [work.get("max_diff") for name, work in works.items() if name.startswith(OURS)]
+    difference = max(differences) if differences and None not in differences else None  # type: ignore[type-var]
+    report["logprob_difference"] = {"value": difference, "limit": 0, "caveats": []}
+    return report | {"works": works} | results.as_table()
 
 
 def as_text(report: Summary) -> str:
-    lines = [f"{'seconds':32}{'median':>8}{'min':>8}{'max':>8}{'floor':>8}"]
-    for name, work in report["works"].items():
-        times = "".join(f"{work[key]:8.3f}" if key in work else " " * 8 for key in ("seconds", "min", "max", "floor"))
-        others = {key: value for key, value in work.items() if key not in ("seconds", "min", "max", "floor", "parts")}
-        lines.append(f"{name:32}{times}  " + ", ".join(f"{key} {value:.4g}" for key, value in others.items()))
-    for key in COMPARISONS:
-        ratio, target, peer = (report[key][field] for field in ("ratio", "target", "peer"))
-        verdict = "not measured" if ratio is None else f"{ratio:.2f} x {peer}" + ", SHORT" * (ratio < target)
-        lines.append(f"{key:24}at least {target}: {verdict}")
-    for key in (*LIMITS, "logprob_difference"):
-        value = report[key]["value"]
-        limit = report[key]["limit"]
-        verdict = (
-            "not measured"
-            if None in (value, limit)
-            else f"at most {limit:.3g}: {value:.3g}" + ", SHORT" * (value > limit)
-        )
-        lines.append(f"{key:24}{verdict}")
+    lines = [f"{report['card']:38}{'median':>8}{'min':>8}{'max':>8}{'floor':>8}"]
+    for name, work in sorted(report["works"].items()):
+        times = "".join(f"{work[key]:8.3f}" if key in work else " " * 8 for key in COLUMNS)
+        others = [f"{key} {value:.4g}" for key, value in work.items() if key not in COLUMNS and value]
+        lines.append(f"{name:38}{times}  {', '.join(others)}")
+    missing = []
+    for key in (*RATIOS, *LIMITS, "logprob_difference"):
+        verdict = _ratio_text(report[key]) if key in RATIOS else _limit_text(report[key])
+        if verdict:
+            lines.append(f"{key:24}{'; '.join([verdict, *report[key]['caveats']])}")
+        else:
+            missing.append(key)
+    if missing:
+        lines.append(f"Not measured: {', '.join(missing)}")
+    lines += [f"{name} failed: {reason}" for name, reason in report["failures"].items()]
     return "\n".join(lines)
+
+
+def _fastest(works: Mapping[str, Summary], pattern: str) -> str | None:
+    matches = [name for name in works if fnmatchcase(name, pattern)]
+    return min(matches, key=lambda name: works[name]["seconds"], default=None)
+
+
+def _ratio(ratio: Ratio, works: Mapping[str, Summary], results: Results) -> Summary:
+    parts = [name for pattern in ratio.peer if (name := _fastest(works, pattern))]
+    peer_seconds = sum(works[name]["seconds"] for name in parts) if len(parts) == len(ratio.peer) else None
+    ours = works.get(ratio.ours)
+    value = None
+    if ours and peer_seconds:
+        value = ours[ratio.rate] / works[parts[0]][ratio.rate] if ratio.rate else peer_seconds / ours["seconds"]
+    summary = {
+        "ratio": value,
+        "target": ratio.target,
+        "ours": ratio.ours,
+        "peer": parts,
+        "peer_seconds": peer_seconds,
+        "caveats": _caveats([ratio.ours, *parts], results),
+    }
+    if ratio.without_lora:
+        bare = _fastest(works, ratio.without_lora)
+        bare_ratio = works[bare]["seconds"] / ours["seconds"] if bare and ours else None
+        summary["without_lora"] = {"ratio": bare_ratio, "peer": bare}
+    return summary
+
+
+def _limit(limit: Limit, works: Mapping[str, Summary], results: Results) -> Summary:
+    bound = works.get(limit.limit, {}).get(limit.figure) if isinstance(limit.limit, str) else limit.limit
+    value = works.get(limit.ours, {}).get(limit.figure)
+    return {"value": value, "limit": bound, "caveats": _caveats(limit.names, results)}
+
+
+def _caveats(names: Sequence[str], results: Results) -> list[str]:
+    """Say how a figure made of these measurements falls short of one on a single card, at Lockstep's defaults."""
+    measurements = {name: results.measurements[name] for name in names if name in results.measurements}
+    caveats = []
+    for name, measurement in measurements.items():
+        if name.startswith(OURS) and measurement.max_diff is None:
+            caveats.append(f"the logprobs of {name} are UNCHECKED")
+        if name.startswith(OURS) and measurement.settings:
+            caveats.append(f"{name} had {json.dumps(measurement.settings)}")
+    if len({measurement.card.get("uuid") for measurement in measurements.values()}) > 1:
+        caveats.append(f"its parts ran on more than one {results.card}")
+    return caveats
+
+
+def _ratio_text(entry: Summary) -> str | None:
+    if entry["ratio"] is None:
+        return None
+    text = f"{entry['ratio']:.2f} x {' + '.join(entry['peer'])}"
+    if entry["target"] is not None:
+        text = f"at least {entry['target']}: {text}" + ", SHORT" * (entry["ratio"] < entry["target"])
+    if bare_ratio := entry.get("without_lora", {}).get("ratio"):
+        text += f"; without LoRA {bare_ratio:.2f} x {entry['without_lora']['peer']}"
+    return text
+
+
+def _limit_text(entry: Summary) -> str | None:
+    if entry["value"] is None or entry["limit"] is None:
+        return None
+    return f"at most {entry['limit']:.3g}: {entry['value']:.3g}" + ", SHORT" * (entry["value"] > entry["limit"])

@@ -1,5 +1,6 @@
 """Each side lives in a process of its own. Sides that fit on the card together start together, then take turns."""
 
+import gc
 import multiprocessing
 import time
 import traceback
@@ -12,8 +13,9 @@ from operator import methodcaller
 from typing import Any
 
 import psutil
+import torch
 
-from benchmarks.cards import cached_kernels
+from benchmarks.comparison.profiles import Profile
 from benchmarks.comparison.workload import Figures
 from lockstep.launch.cluster.cleanup import end_with_descendants
 
@@ -29,20 +31,34 @@ class Side:
     context: Mapping[str, methodcaller] = field(default_factory=dict)  # the others
     passing_gib: float = 0  # what it takes beyond that while it works
     imports: Sequence[str] = ()  # slow ones, done long before its turn
+    profiles: Mapping[str, methodcaller] = field(default_factory=dict)  # taken last, since they slow the process
 
 
 @dataclass
 class Measurements:
     runs: dict[str, list[Figures]] = field(default_factory=dict)  # by "side/work"
-    failures: dict[str, str] = field(default_factory=dict)  # by side
+    failures: dict[str, str] = field(default_factory=dict)  # by "side/work", or by side if all of it was lost
+    profiles: dict[str, Profile] = field(default_factory=dict)  # by "side/work"
+
+
+class WorkFailed(Exception):
+    """A work raised an exception. Its side can go on with others."""
 
 
 def _start(build: Callable[[], Any]) -> None:
     _hosted.append(build())
 
 
-def _work(call: methodcaller) -> Figures:
-    return call(_hosted[0])
+def _work(call: methodcaller) -> Any:
+    """Do a work. If it fails, give its memory back to the other sides."""
+    try:
+        return call(_hosted[0])
+    except Exception as error:
+        traceback.print_exception(error)
+        reason = repr(error)
+    gc.collect()
+    torch.cuda.empty_cache()
+    raise WorkFailed(reason)
 
 
 def _import(modules: Sequence[str]) -> None:
@@ -85,33 +101,48 @@ def waves(hosts: Sequence[Host], gib: float) -> Iterator[list[Host]]:
         yield wave
 
 
-def measure(wave: Sequence[Host], rounds: int, context_rounds: int, timeout: float, found: Measurements) -> None:
-    """A side that fails is recorded and dropped, so that it costs no other side's figures."""
+def measure(
+    wave: Sequence[Host],
+    rounds: int,
+    context_rounds: int,
+    timeout: float,
+    found: Measurements,
+    on_change: Callable[[], None] = lambda: None,
+) -> None:
+    """Start the sides and run their works. A work that raises is dropped, and so is a side that dies or hangs."""
     alive = list(wave)
     started = time.monotonic()
 
-    def result(host: Host, pending: Future[Any], seconds: float) -> Any:
+    def result(host: Host, name: str, pending: Future[Any], seconds: float) -> Any:
         try:
             return pending.result(seconds)
+        except WorkFailed as error:
+            found.failures[name] = str(error)
         except Exception as error:
             traceback.print_exception(error)
-            found.failures[host.side.name] = (
-                f"no answer in {timeout:g} s" if isinstance(error, TimeoutError) else repr(error)
-            )
+            is_late = isinstance(error, TimeoutError)
+            found.failures[host.side.name] = f"{name} gave no answer in {timeout:g} s" if is_late else repr(error)
             alive.remove(host)
             host.close()
+        on_change()
+        return None
+
+    def answers(host: Host, calls: Mapping[str, methodcaller]) -> Iterator[tuple[str, Any]]:
+        for work, call in calls.items():
+            name = f"{host.side.name}/{work}"
+            can_run = host in alive and name not in found.failures
+            if can_run and (answer := result(host, name, host.submit(_work, call), timeout)):
+                yield name, answer
 
     def run(host: Host, works: Mapping[str, methodcaller]) -> None:
-        for work, call in works.items():
-            cached = cached_kernels()
-            if host in alive and (figures := result(host, host.submit(_work, call), timeout)):
-                found.runs.setdefault(f"{host.side.name}/{work}", []).append(figures)
-                late = "".join(f", compiled {path.stem}" for path in sorted(cached_kernels() - cached))
-                print(f"{host.side.name}/{work}: {figures['seconds']:.3f} s{late}", flush=True)
+        for name, figures in answers(host, works):
+            found.runs.setdefault(name, []).append(figures)
+            print(f"{name}: {figures['seconds']:.3f} s", flush=True)
+            on_change()
 
     print(f"Starting {', '.join(host.side.name for host in wave)}", flush=True)
     for host, pending in [(host, host.submit(_start, host.side.start)) for host in wave]:
-        result(host, pending, max(0, started + timeout - time.monotonic()))
+        result(host, host.side.name, pending, max(0, started + timeout - time.monotonic()))
     print(f"Started in {time.monotonic() - started:.0f} s", flush=True)
     for _ in range(rounds):
         for host in wave:
@@ -119,5 +150,9 @@ def measure(wave: Sequence[Host], rounds: int, context_rounds: int, timeout: flo
     for _ in range(context_rounds):
         for host in wave:
             run(host, host.side.context)
+    for host in wave:
+        for name, profile in answers(host, host.side.profiles):
+            found.profiles[name] = profile
+            on_change()
     for host in alive:
         host.close()

@@ -1,4 +1,4 @@
-"""The work that every side does, and the random models that it does it on."""
+"""The random models, adapters and tokens that every side works on."""
 
 import json
 import random
@@ -16,11 +16,8 @@ from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.geometry import layer_types
 from lockstep.rl.samples import Tokens
 
-REQUESTS = 64
 PROMPT_TOKENS = 256
-NEW_TOKENS = 512
 RANK = 32
-FEW_REQUESTS = 8
 # All that stock SGLang can serve: it has no LoRA on in_proj_a and in_proj_b.
 MIXER_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
 TARGETS = (*MIXER_TARGETS, "gate_proj", "up_proj", "down_proj")
@@ -60,6 +57,24 @@ MOE_SIZES = dict(  # Qwen3.5-35B-A3B
     moe_intermediate_size=512,
     shared_expert_intermediate_size=512,
 )
+# For a rehearsal on a CPU, in place of the sizes above.
+TINY_SIZES: dict[str, Any] = dict(
+    vocab_size=2048,
+    eos_token_id=2047,
+    hidden_size=64,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    head_dim=32,
+    linear_num_key_heads=1,
+    linear_num_value_heads=2,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+    rope_parameters=SHARED_SIZES["rope_parameters"] | dict(mrope_section=[2, 1, 1]),
+    intermediate_size=64,
+    num_experts=16,
+    moe_intermediate_size=32,
+    shared_expert_intermediate_size=32,
+)
 # Stock SGLang serves LoRA on the vision-language class alone. No side runs the tower, so it is a token one.
 TOWER: dict[str, Any] = dict(depth=1, hidden_size=128, intermediate_size=128, num_heads=2, deepstack_visual_indexes=[])
 
@@ -70,21 +85,40 @@ class Model:
     has_experts: bool
     num_layers: int
     quant: str | None
+    is_tiny: bool = False
 
     @property
     def folder(self) -> Path:
-        return self.work / f"{'moe' if self.has_experts else 'dense'}-{self.num_layers}-{self.quant or 'bf16'}"
+        kind = "moe" if self.has_experts else "dense"
+        prefix = "tiny-" if self.is_tiny else ""
+        return self.work / f"{prefix}{kind}-{self.num_layers}-{self.quant or 'bf16'}"
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.is_tiny else "cuda"
+
+    @property
+    def num_ids(self) -> int:
+        """Random tokens are drawn from the ids below the end token."""
+        return self.config["text_config"]["eos_token_id"]
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The adapter's modules. On a MoE it leaves out the experts, shared and routed."""
+        return MIXER_TARGETS if self.has_experts else TARGETS
 
     @property
     def config(self) -> dict[str, Any]:
         kind, name = ("qwen3_5_moe", "Qwen3_5Moe") if self.has_experts else ("qwen3_5", "Qwen3_5")
-        sizes = MOE_SIZES if self.has_experts else DENSE_SIZES
+        sizes = SHARED_SIZES | (MOE_SIZES if self.has_experts else DENSE_SIZES)
+        if self.is_tiny:
+            sizes = {key: TINY_SIZES.get(key, size) for key, size in sizes.items()}
         head = {"tie_word_embeddings": not self.has_experts}
         layers = {"num_hidden_layers": self.num_layers, "layer_types": layer_types(self.num_layers, 4)}
         return head | {
             "model_type": kind,
             "architectures": [f"{name}ForConditionalGeneration"],
-            "text_config": {"model_type": f"{kind}_text", **SHARED_SIZES, **sizes, **layers, **head},
+            "text_config": {"model_type": f"{kind}_text", **sizes, **layers, **head},
             "vision_config": TOWER | {"out_hidden_size": sizes["hidden_size"], "num_position_embeddings": 4},
         }
 
@@ -95,9 +129,8 @@ class Model:
                 synthesize(Path(source), self.folder, self.quant, None)
 
     def adapter(self) -> tuple[AdapterSpec, dict[str, Tensor]]:
-        """Non-zero, and the same in every process. On a MoE it leaves out the experts, shared and routed."""
-        targets = MIXER_TARGETS if self.has_experts else TARGETS
-        spec = AdapterSpec.for_targets(Checkpoint(self.folder).names, targets, RANK, RANK)
+        """Make an adapter that is non-zero, and the same in every process."""
+        spec = AdapterSpec.for_targets(Checkpoint(self.folder).names, self.targets, RANK, RANK)
         return spec, non_zero_adapter(spec)
 
 
