@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py --json FILE
 
-It needs an idle Hopper card of 80 GB or more, and up to 60 GB in the work folder. benchmarks/README.md describes the
+It needs an idle Hopper card of 80 GB or more, and up to 62 GB in the work folder. benchmarks/README.md describes the
 works, the sides and the JSON.
 """
 
@@ -51,7 +51,7 @@ class Options:
     """How often each side does each work that a ratio is made of, after its warm-up."""
     context_rounds: int = 3
     """The same for the others, such as stock SGLang without LoRA."""
-    throughput_steps: int = 4
+    throughput_steps: int = 6
     """The steps over which the tokens of whole and of partial rollouts are counted."""
     lockstep: tuple[str, ...] = ()
     """Settings for all of Lockstep's sides, as in trainer.share_prefixes=true."""

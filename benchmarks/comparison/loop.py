@@ -74,7 +74,7 @@ class Loop:
         figures = {
             "seconds": seconds / len(rows),
             "tokens_per_second": sum(lengths) / seconds,
-            "sampled_tokens_per_second": sum(row["train/sampled_tokens"] for row in rows) / seconds,
+            "sampled_per_trained_token": sum(row["train/sampled_tokens"] for row in rows) / sum(lengths),
             "batch": max(row["perf/rollout_peak_batch"] for row in rows),
             "steps": len(rows),
             "samples": len(lengths),

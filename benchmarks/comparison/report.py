@@ -13,6 +13,7 @@ type Summary = dict[str, Any]
 
 OURS = "ours"  # begins the name of every side of Lockstep's
 COLUMNS = ("seconds", "min", "max", "floor")
+MAX_IMBALANCE = 0.1  # beyond it, the samples that wait for a later step distort a count of trained tokens
 
 
 def summarize(measurement: Measurement) -> Summary:
@@ -33,7 +34,8 @@ def build_report(results: Results) -> Summary:
     report: Summary = {key: _ratio(ratio, works, results) for key, ratio in RATIOS.items()}
     report |= {key: _limit(limit, works, results) for key, limit in LIMITS.items()}
     differences = [work.get("max_diff") for name, work in works.items() if name.startswith(OURS)]
-    difference = max(differences) if differences and None not in differences else None  # type: ignore[type-var]
+    checked = [difference for difference in differences if difference is not None]
+    difference = max(checked, default=None) if checked == differences else None
     report["logprob_difference"] = {"value": difference, "limit": 0, "caveats": []}
     return report | {"works": works} | results.as_table()
 
@@ -42,7 +44,7 @@ def as_text(report: Summary) -> str:
     lines = [f"{report['card']:38}{'median':>8}{'min':>8}{'max':>8}{'floor':>8}"]
     for name, work in sorted(report["works"].items()):
         times = "".join(f"{work[key]:8.3f}" if key in work else " " * 8 for key in COLUMNS)
-        others = [f"{key} {value:.4g}" for key, value in work.items() if key not in COLUMNS and value]
+        others = [f"{key} {value:.4g}" for key, value in work.items() if key not in COLUMNS]
         lines.append(f"{name:38}{times}  {', '.join(others)}")
     missing = []
     for key in (*RATIOS, *LIMITS, "logprob_difference"):
@@ -91,7 +93,7 @@ def _limit(limit: Limit, works: Mapping[str, Summary], results: Results) -> Summ
 
 
 def _caveats(names: Sequence[str], results: Results) -> list[str]:
-    """Say how a figure made of these measurements falls short of one on a single card, at Lockstep's defaults."""
+    """List what a reader must know before quoting a figure that is made of these measurements."""
     measurements = {name: results.measurements[name] for name in names if name in results.measurements}
     caveats = []
     for name, measurement in measurements.items():
@@ -99,6 +101,9 @@ def _caveats(names: Sequence[str], results: Results) -> list[str]:
             caveats.append(f"the logprobs of {name} are UNCHECKED")
         if name.startswith(OURS) and measurement.settings:
             caveats.append(f"{name} had {json.dumps(measurement.settings)}")
+        sampled_share = measurement.runs[0].get("sampled_per_trained_token", 1)
+        if abs(sampled_share - 1) > MAX_IMBALANCE:
+            caveats.append(f"{name} sampled {sampled_share:.2f} tokens for each trained one: raise --throughput-steps")
     if len({measurement.card.get("uuid") for measurement in measurements.values()}) > 1:
         caveats.append(f"its parts ran on more than one {results.card}")
     return caveats

@@ -51,10 +51,12 @@ def test_packed_weights_are_short_if_they_are_slower_than_expanded_ones():
 
 
 def test_partial_rollouts_are_compared_by_their_tokens_and_not_by_their_steps():
-    partial = timed(10, tokens_per_second=6000)
-    whole = timed(30, tokens_per_second=5000)
+    partial = timed(10, tokens_per_second=6000, sampled_per_trained_token=0.8)
+    whole = timed(30, tokens_per_second=5000, sampled_per_trained_token=1.0)
     found = report_of({"ours_loop/partial_rollouts": partial, "ours_loop/whole_rollouts": whole})
     assert found["partial_rollouts"]["ratio"] == 1.2
+    (caveat,) = found["partial_rollouts"]["caveats"]
+    assert "partial_rollouts sampled 0.80 tokens for each trained one" in caveat
 
 
 def test_a_figure_over_its_limit_says_so():
