@@ -7,6 +7,7 @@ works, the sides and the JSON.
 """
 
 import json
+import signal
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -134,6 +135,7 @@ def main(options: Options, scratch: Path) -> int:
 
 if __name__ == "__main__":
     given = tyro.cli(Options, description=__doc__)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the sides are ended too
     with tempfile.TemporaryDirectory(prefix="lockstep-") as temporary:
         try:
             sys.exit(main(given, Path(temporary)))

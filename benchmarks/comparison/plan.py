@@ -1,9 +1,8 @@
 """The sides of the comparison, and the works that each does. A measurement is named "side/work"."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import methodcaller
 from pathlib import Path
 
 from benchmarks.comparison import ours, stock
@@ -11,7 +10,6 @@ from benchmarks.comparison.floors import Cost, rollout_cost, step_cost, train_co
 from benchmarks.comparison.loop import Loop
 from benchmarks.comparison.peft_trainer import Peft
 from benchmarks.comparison.settings import Settings, as_config
-from benchmarks.comparison.sides import Side
 from benchmarks.comparison.workload import Figures, Model
 from benchmarks.comparison.works import MAX_BATCH, Work
 from lockstep.rl.formats.checkpoint import Checkpoint
@@ -53,7 +51,8 @@ class Candidate:
     context: Sequence[str] = ()
     passing_gib: float = 0
     imports: Sequence[str] = ()
-    needs_check: bool = False
+    is_trainer: bool = False
+    needs_check: bool = False  # a checker must score what it draws
 
     @property
     def measurements(self) -> list[str]:
@@ -104,6 +103,7 @@ def candidates(setup: Setup) -> list[Candidate]:
         works=["short_64", *STEPS],
         passing_gib=20 + 1.3 * dense.num_layers,
         imports=["peft", "transformers.models.qwen3_5.modeling_qwen3_5"],
+        is_trainer=True,
     )
     return [
         sampler("ours", dense, [*SHORT, "thinking", "long_prompt"], ["long_responses"]),
@@ -140,59 +140,6 @@ def loop_runs(setup: Setup, rounds: int, throughput_steps: int, timeout: float) 
         LoopRun("ours_loop/partial_rollouts", dense.model, partial(throughput, partial_rollouts=True)),
         LoopRun("ours_loop/start", dense.model, partial(dense.start, setup.works["pairs"])),
     ]
-
-
-def sides(
-    setup: Setup, candidates: Sequence[Candidate], chosen: Collection[str], profile_tokens: int | None
-) -> list[Side]:
-    """Make the sides for the chosen measurements. A model's checker comes after the last of its samplers."""
-    running = [candidate for candidate in candidates if any(name in chosen for name in candidate.measurements)]
-    found = []
-    for candidate in running:
-        found.append(_side(setup, candidate, chosen, profile_tokens))
-        samplers = [other for other in running if other.needs_check and other.model == candidate.model]
-        if samplers and candidate is samplers[-1]:
-            names = [name for sampler in samplers for name in sampler.measurements if name in chosen]
-            found.append(_checker(setup, candidate.model, names))
-    return found
-
-
-def checker_name(model: Model) -> str:
-    """Name the side that scores what a model's samplers drew. Its works have the names of their measurements."""
-    return "check_moe" if model.has_experts else "check_dense"
-
-
-def _side(setup: Setup, candidate: Candidate, chosen: Collection[str], profile_tokens: int | None) -> Side:
-    def calls(names: Sequence[str]) -> dict[str, methodcaller]:
-        return {
-            name: methodcaller(RELOAD) if name == RELOAD else methodcaller("run", setup.works[name])
-            for name in names
-            if f"{candidate.name}/{name}" in chosen
-        }
-
-    works = calls(candidate.works)
-    context = calls(candidate.context)
-    own_works = [setup.works[name] for name in works | context if name != RELOAD]
-    profiles = {}
-    if profile_tokens is not None:
-        is_trainer = candidate.cost is train_cost
-        for work in own_works:
-            profiles[work.name] = methodcaller("profile", work if is_trainer else work.cut(profile_tokens))
-    start = partial(candidate.start, own_works)
-    return Side(
-        candidate.name, start, candidate.gib, works, context, candidate.passing_gib, candidate.imports, profiles
-    )
-
-
-def _checker(setup: Setup, model: Model, names: Sequence[str]) -> Side:
-    return Side(
-        checker_name(model),
-        partial(ours.Checker, model, as_config(setup.lockstep)),
-        gib=4 + (0.55 if model.has_experts else 0.3) * model.num_layers,
-        context={name: methodcaller("check", setup.scratch / name) for name in names},
-        passing_gib=6,
-        imports=["lockstep.trainer.trainer"],
-    )
 
 
 def _stock(
@@ -246,6 +193,7 @@ def _trainer(setup: Setup, name: str, model: Model, names: Sequence[str]) -> Can
         works=names,
         passing_gib=10 + 1.4 * model.num_layers,
         imports=["lockstep.trainer.trainer"],
+        is_trainer=True,
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import cache
 
-from benchmarks.comparison import plan
+from benchmarks.comparison.calls import checker_name, make_sides
 from benchmarks.comparison.floors import Card, Cost
 from benchmarks.comparison.plan import Candidate, LoopRun, Setup
 from benchmarks.comparison.results import Measurement, Results
@@ -45,7 +45,7 @@ class Runner:
     def run(self, schedule: Schedule, save: Callable[[Results], object]) -> Results:
         """Measure all that was chosen. `save` gets the results so far, first when there are none."""
         distinct = list({candidate.name: candidate for candidate in self.candidates.values()}.values())
-        sides = plan.sides(self.setup, distinct, self.chosen, schedule.profile_tokens)
+        sides = make_sides(self.setup, distinct, self.chosen, schedule.profile_tokens)
         os.environ.update(ENVIRONMENT)  # for stock SGLang too: loopback only, and no DeepGEMM, which is for fp8
         hosts = list(map(Host, sides))
         try:
@@ -128,7 +128,7 @@ class Runner:
     def _checker(self, name: str) -> str | None:
         """The side that checks a measurement's logprobs, if that is left to another."""
         candidate = self.candidates.get(name)
-        return plan.checker_name(candidate.model) if candidate and candidate.needs_check else None
+        return checker_name(candidate.model) if candidate and candidate.needs_check else None
 
     def _count_cost(self, name: str) -> Cost | None:
         if run := self.loop_runs.get(name):

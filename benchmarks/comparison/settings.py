@@ -32,7 +32,7 @@ SET_BY_THE_WORK = (
 
 def stock_settings(given: Sequence[str]) -> Settings:
     settings = _parse("--stock", given)
-    for name in settings.keys() & {"disable_cuda_graph", "disable_prefill_cuda_graph"}:
+    if name := next((name for name in settings if name in ("disable_cuda_graph", "disable_prefill_cuda_graph")), None):
         raise UserError(
             f"SGLang would keep its prefill graphs despite {name}. Pass cuda_graph_backend_prefill=disabled."
         )

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import compare
 from benchmarks.comparison import plan, stock
+from benchmarks.comparison.calls import make_sides
 from benchmarks.comparison.floors import Card
 from benchmarks.comparison.runner import Runner
 from benchmarks.comparison.selection import choose
@@ -53,7 +54,7 @@ def test_keys_sides_and_works_can_be_chosen_and_skipped(names):
 
 def test_a_sampler_alone_brings_a_checker_for_just_what_it_drew(setup, candidates):
     chosen = ["ours/thinking", "ours_packed/short_8", "ours_moe/recipe"]
-    sides = plan.sides(setup, candidates, chosen, None)
+    sides = make_sides(setup, candidates, chosen, None)
     assert [(side.name, [*side.works, *side.context]) for side in sides] == [
         ("ours", ["thinking"]),
         ("ours_packed", ["short_8"]),
