@@ -225,7 +225,7 @@ class AlgorithmConfig:
     max_staleness: Whole = 0
     """How many steps sampling may run ahead of training, beside it."""
     stale_check_share: Fraction = 0.25
-    """The fraction of stale samples that is checked under the adapter that drew them. Fresh ones all are."""
+    """The fraction of stale samples that is checked under the adapter that drew them. Fresh or partial ones all are."""
     partial_rollouts: bool | None = None
     """Train once enough groups are whole, and let longer responses go on under the next adapter. Off by default."""
     span_tokens: Count | None = None

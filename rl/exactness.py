@@ -36,10 +36,10 @@ def indices_to_check(data: Sequence[Datum]) -> list[int]:
     return [index for index, datum in enumerate(data) if tokens_to_check(datum).any()]
 
 
-def compare_logprobs(data: Sequence[Datum], logprobs: Mapping[int, np.ndarray], noun: str = "sample") -> Check:
+def compare_logprobs(data: Sequence[Datum], logprobs: Mapping[int, np.ndarray], names: Sequence[str] = ()) -> Check:
     """Compare the bits of the trainer's fp32 logprobs, given by the datum's index, with the `sampled_logprobs`.
 
-    A failure calls a datum by `noun` and its index.
+    A failure calls a datum by its entry in `names`, or else by its index.
     """
     indices = sorted(logprobs)
     compared = {index: tokens_to_check(data[index]) for index in indices}
@@ -56,8 +56,9 @@ def compare_logprobs(data: Sequence[Datum], logprobs: Mapping[int, np.ndarray], 
         locations = [(index, position) for index in indices for position in np.flatnonzero(compared[index])]
         index, position = locations[first]
         problem = "The trainer and the sampler disagree" if np.isfinite(trained[first]) else "A logprob is not finite"
+        name = names[index] if names else f"sample {index}"
         failure = (
-            f"{problem} at {noun} {index}, response token {position} (id {data[index].response_tokens[position]}): "
+            f"{problem} at {name}, response token {position} (id {data[index].response_tokens[position]}): "
             f"the trainer has {_with_bits(trained[first])} and the sampler {_with_bits(sampled[first])}. "
             f"{is_wrong.sum()} of {len(is_wrong)} tokens are affected, by up to {differences.max():.3g}."
         )

@@ -45,7 +45,7 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
             # Compare the rewards within each group.
             batch = make_batch(rollout.groups, config, config.max_new_tokens, step)
             write_samples(run.path, step, rollout.groups, batch.advantages)  # first, so that errors can point there
-            report_failures(rollout.scored, config.reward_max_failures, f"step {step}")
+            report_failures(rollout.scored, config.reward_max_failures, f"step {step}", rollout.waiting_scored)
             metrics.add_rollout(rollout, batch, num_prompts_taken=position.data - run.position.data)
 
             # Take one optimizer step for each minibatch. No step is taken before the logprobs have been checked.
@@ -53,7 +53,7 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
             with uninterrupted(), metrics.timing("train"), policy.transaction(len(batch.minibatches)):
                 data = batch.data
                 is_on_policy = rollout.weight_version == policy.weight_version
-                for check in check_stale_and_waiting(policy, rollout, step, config.stale_check_share, config.seed):
+                if check := check_stale_and_waiting(policy, rollout, step, config.stale_check_share, config.seed):
                     metrics.add_check(check)
                 if loss.kl_coef:
                     references = zip(data, policy.logprobs(data, reference=True), strict=True)

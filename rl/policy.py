@@ -142,18 +142,18 @@ class Policy:
         return ForwardBackwardResult(output.loss, output.metrics, comparison)
 
     def check_stale(
-        self, data: Sequence[Datum], weight_version: int, only: Sequence[int], noun: str = "sample"
+        self, data: Sequence[Datum], weight_version: int, only: Sequence[int], names: Sequence[str] = ()
     ) -> Check:
         """Check the `sampled_logprobs` of some data in a forward pass under the version that drew them.
 
-        A difference raises, and names the datum by `noun` and its index.
+        A difference raises, and calls the datum by its entry in `names`, if there are any.
         """
         adapter = None  # the trainer's own
         if weight_version != self.weight_version or self._status.num_unsynced_steps:
             adapter = FlatTensors.joined(self._versions[weight_version].buckets).renamed(self._names.to_megatron)
         with self.trainers_turn():
             scored = self._trainer.logprobs([data[index] for index in only], self._config.temperature, adapter)
-        comparison = compare_logprobs(data, dict(zip(only, scored, strict=True)), noun)
+        comparison = compare_logprobs(data, dict(zip(only, scored, strict=True)), names)
         comparison.raise_if_failed()
         return comparison
 

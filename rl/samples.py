@@ -92,6 +92,7 @@ class PartialStep:
 
     weight_version: int  # of the tokens that it drew
     waiting: Sequence[Sample]  # those of the groups that are left for later steps, finished or not
+    waiting_scored: Sequence[Scored]  # the finished ones
     num_waiting_groups: int
     num_started_groups: int
     num_rounds: int
@@ -121,6 +122,10 @@ class Rollout:
     @property
     def waiting(self) -> Sequence[Sample]:
         return self.partial.waiting if self.partial else ()
+
+    @property
+    def waiting_scored(self) -> Sequence[Scored]:
+        return self.partial.waiting_scored if self.partial else ()
 
     @property
     def weight_version(self) -> int:

@@ -169,7 +169,9 @@ def _summarize(folder: RunFolder, task: Task) -> None:
     for change in changes:
         log.info("After step %d %s, so earlier scores are not compared.", change.step, change.description)
     key = "train/train_rollout_logprob_max_diff"
-    if differences := [row[key] for row in history if key in row]:
+    if differences := [row[key] for row in history if key in row and row.get("train/checked_tokens") != 0]:
         log.info("Largest trainer-sampler logprob difference in %d steps: %g.", len(differences), max(differences))
+    if history and (num_waiting := history[-1].get("rollout/waiting_groups")):
+        log.info("%d groups were started and not trained on. A larger --steps goes on with them.", num_waiting)
     log.info("Curves and samples: %s", folder.path / REPORT)
     log.info("Adapter, in PEFT's format: %s", folder.path / ADAPTER)

@@ -30,8 +30,12 @@ def penalize_failures(group: Group) -> Group:
     return tuple(one if one.failure is None or one.unreachable else replace(one, reward=penalty) for one in group)
 
 
-def report_failures(scored: Sequence[Scored], max_share: float, what: str) -> None:
-    """Warns of the failed samples of `what`, such as "step 3", and stops the run if they are too many."""
+def report_failures(scored: Sequence[Scored], max_share: float, what: str, waiting: Sequence[Scored] = ()) -> None:
+    """Warns of the failed samples of `what`, such as "step 3", and stops the run if they are too many.
+
+    Partial rollouts tend to put long responses in the same step. So their failures must also be too many among
+    `scored` and the finished samples that are `waiting`.
+    """
     failed = [one for one in scored if one.failure is not None]
     given = _given_rewards(scored)
     num_declined = len(scored) - len(failed) - len(given)
@@ -40,7 +44,7 @@ def report_failures(scored: Sequence[Scored], max_share: float, what: str) -> No
         if num_declined:
             lines.append(f"The reward returned None for {num_declined} of {len(scored)} samples of {what}.")
         raise UserError("\n".join([*lines, "No sample has a reward, so the run cannot go on."]))
-    if len(failed) / len(scored) > max_share:
+    if min(_failed_share(scored), _failed_share([*scored, *waiting])) > max_share:
         raise _too_many(lines, max_share)
     if failed:
         log.warning("\n".join(lines))
@@ -56,6 +60,10 @@ def limit_time_outs(timed_out: Sequence[Scored], num_samples: int, max_share: fl
     """Stops the run once the time-outs alone are too many, since each further one would take as long again."""
     if len(timed_out) / num_samples > max_share:
         raise _too_many(_describe(timed_out, num_samples, "a batch, and the rest was not waited for"), max_share)
+
+
+def _failed_share(scored: Sequence[Scored]) -> float:
+    return sum(one.failure is not None for one in scored) / len(scored)
 
 
 def _given_rewards(scored: Sequence[Scored]) -> list[float]:

@@ -81,6 +81,7 @@ class StepMetrics:
         row = self._row | _check_metrics(self._checks) | {"train/step": self._step}
         for name in ("loss", "pg_loss", "kl_loss", "entropy_loss"):
             row[f"train/{name}"] = self._sums[name] / len(self._grad_norms)
+        row["train/trained_tokens"] = self._num_trained_tokens
         row["train/pg_clipfrac"] = self._sums["num_clipped"] / max(1, self._num_trained_tokens)
         row["train/grad_norm"] = fmean(self._grad_norms)
         return row
@@ -88,12 +89,10 @@ class StepMetrics:
     def performance_row(self, policy: Policy, num_gpus: int) -> Metrics:
         """Return the timings and the memory. `num_gpus` are the sampler's."""
         trainer_bytes, sampler = policy.usage()
-        step_seconds = time.perf_counter() - self._started_at
         num_sampled_tokens = self._row["train/sampled_tokens"]  # 0 if enough whole groups were waiting
         tokens_per_second = num_sampled_tokens / self._times["perf/rollout_time"] if num_sampled_tokens else 0.0
         return self._times | {
-            "perf/step_time": step_seconds,
-            "perf/trained_tokens_per_sec": self._num_trained_tokens / step_seconds,
+            "perf/step_time": time.perf_counter() - self._started_at,
             "perf/tokens_per_gpu_per_sec": tokens_per_second / num_gpus,
             "perf/trainer_peak_memory_gib": trainer_bytes / GIB,
             "perf/rollout_peak_memory_gib": sampler.peak_bytes / GIB,

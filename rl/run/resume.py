@@ -76,6 +76,8 @@ def _with_schedule(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _portable(key: str, value: Any) -> Any:
     """A setting's value without the folders in it, so that it stays the same when its file moves."""
+    if key == "partial_rollouts":
+        return "true" if value else "false"
     if value is None or value == []:
         return "none"
     if key == "eval_data":

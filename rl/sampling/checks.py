@@ -6,19 +6,18 @@ from lockstep.rl.policy import Policy
 from lockstep.rl.samples import Rollout
 
 
-def check_stale_and_waiting(policy: Policy, rollout: Rollout, step: int, stale_share: float, seed: int) -> list[Check]:
+def check_stale_and_waiting(policy: Policy, rollout: Rollout, step: int, stale_share: float, seed: int) -> Check | None:
     """Check the new tokens of the samples that wait for a later step, in a forward pass. A difference raises.
 
-    If the step sampled under an earlier adapter, its own samples need such a pass too, and only a share is checked.
+    If the step sampled under an earlier adapter, its own samples need such a pass too. Of whole steps' samples, only
+    `stale_share` is checked then.
     """
     is_stale = rollout.weight_version != policy.weight_version
-    by_noun = {"sample": rollout.samples if is_stale else (), "waiting sample": rollout.waiting}
-    checks = []
-    for noun, samples in by_noun.items():
-        data = [to_datum(sample, step) for sample in samples]
-        indices = indices_to_check(data)
-        if is_stale:
-            indices = [indices[chosen] for chosen in choose_checked(len(indices), stale_share, seed, step)]
-        if indices:
-            checks.append(policy.check_stale(data, rollout.weight_version, indices, noun))
-    return checks
+    samples = [*(rollout.samples if is_stale else ()), *rollout.waiting]
+    data = [to_datum(sample, step) for sample in samples]
+    indices = indices_to_check(data) if rollout.partial else choose_checked(len(data), stale_share, seed, step)
+    if not indices:
+        return None
+    names = [f"sample {index}" for index in range(len(samples) - len(rollout.waiting))]
+    names += [f"the waiting sample of {sample.source} with the seed {sample.seed}" for sample in rollout.waiting]
+    return policy.check_stale(data, rollout.weight_version, indices, names)

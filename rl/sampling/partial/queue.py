@@ -29,11 +29,11 @@ class GroupQueue:
         self._config = config
         self._drops_equal_rewards = algorithm_of(config).dynamic_sampling
 
-    def num_to_start(self) -> int:
+    def num_to_start(self, step: int) -> int:
         """Return how many groups a round starts: a step's worth, but none that could not be trained on in time."""
         per_step = self._config.prompts_per_step
         room = (1 + self._config.max_wait_steps) * per_step - len(self._candidates())
-        return max(0, min(per_step, room))
+        return max(0, min(per_step, room, self._num_tries_left(step)))
 
     def due(self, step: int) -> list[QueuedGroup]:
         """Return the oldest groups, as many as this step must train on so that no group waits too long."""
@@ -48,8 +48,9 @@ class GroupQueue:
     def is_ready(self, step: int) -> bool:
         """Whether the step can train: on enough groups or, once dynamic sampling has tried enough, on fewer."""
         per_step = self._config.prompts_per_step
-        has_enough = sum(group.is_whole for group in self._candidates()) >= per_step
-        has_tried_enough = sum(group.is_whole for group in self.groups) >= self._config.max_sampling_rounds * per_step
+        are_whole = [group.is_whole for group in self._candidates()]
+        has_enough = sum(are_whole) >= per_step
+        has_tried_enough = all(are_whole) and not self._num_tries_left(step)
         return (has_enough or has_tried_enough) and all(group.is_whole for group in self.due(step))
 
     def take(self) -> list[QueuedGroup]:
@@ -60,6 +61,14 @@ class GroupQueue:
         taken = [group for group in self.groups if group not in waiting]
         self.groups = [group for group in self.groups if group in waiting]
         return taken
+
+    def _num_tries_left(self, step: int) -> int:
+        """Return how many more groups dynamic sampling lets this step start. Without it, there is no limit."""
+        per_step = self._config.prompts_per_step
+        if not self._drops_equal_rewards:
+            return per_step
+        num_started = sum(group.first_step == step for group in self.groups)
+        return self._config.max_sampling_rounds * per_step - num_started
 
     def _candidates(self) -> list[QueuedGroup]:
         """Return the groups that may yet be trained on."""

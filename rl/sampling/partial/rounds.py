@@ -63,7 +63,7 @@ class PartialRollouts:
         while not self._queue.is_ready(step):
             num_rounds += 1
             num_resumed_tokens += self._num_paused_tokens()
-            for _ in range(self._queue.num_to_start()):
+            for _ in range(self._queue.num_to_start(step)):
                 self._start_group(step, weight_version, index=num_started_groups)
                 num_started_groups += 1
             costs += await self._sample_round(limit)
@@ -73,6 +73,7 @@ class PartialRollouts:
         partial_step = PartialStep(
             weight_version=weight_version,
             waiting=[episode.sample for episode in self._episodes()],
+            waiting_scored=[episode.scored for episode in self._episodes() if episode.scored],
             num_waiting_groups=len(self._queue.groups),
             num_started_groups=num_started_groups,
             num_rounds=num_rounds,

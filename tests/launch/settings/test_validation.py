@@ -74,3 +74,9 @@ def test_partial_rollouts_have_their_own_folder_and_by_default_twice_the_batch(t
     assert [config.rollout.max_batch for config in (whole, partial, chosen)] == [64, 128, 64]
     assert whole.out != partial.out == chosen.out
     assert parse_settings([*inputs, "--partial-rollouts", "false"]) == whole
+
+
+def test_turning_partial_rollouts_off_drops_what_a_recipe_has_set_for_them(tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text("partial_rollouts = true\nspan_tokens = 3\nmax_wait_steps = 2\n")
+    assert parse_settings([str(recipe), "--partial-rollouts", "false"]) == parse_settings([])

@@ -54,7 +54,7 @@ def test_the_metrics_the_samples_and_the_report_agree_on_who_drew_each_token(par
         assert all(sample["weight_version"] == sample["spans"][0]["weight_version"] for sample in samples)
         assert row["rollout/staleness"] == step - min(span["step"] for span in spans)
         assert row["rollout/stale_token_ratio"] == num_stale / num_tokens
-        assert row["perf/trained_tokens_per_sec"] == num_tokens / row["perf/step_time"]
+        assert row["train/trained_tokens"] == num_tokens
     waiting = backlog_of(partial, 6).groups
     assert rows[-1]["rollout/waiting_groups"] == len(waiting) > 0
     assert rows[-1]["rollout/waiting_tokens"] == sum(len(one.tokens) for group in waiting for one in group.samples)
@@ -84,8 +84,8 @@ def test_a_wrong_bit_in_any_span_stops_the_step_that_drew_it(
         return completion
 
     monkeypatch.setattr(FakeSampler, "_draw", draw_with_a_wrong_bit)
-    noun = "waiting sample" if is_waiting else "sample"
-    with pytest.raises(ExactnessError, match=rf"disagree at {noun} \d+, response token {position} "):
+    name = rf"the waiting sample of .*train.* with the seed {seed}" if is_waiting else r"sample \d+"
+    with pytest.raises(ExactnessError, match=rf"disagree at {name}, response token {position} "):
         run(tmp_path, **SETTINGS | dict(save_every=0))
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == [f"step-{step - 1:06}"]
 
@@ -104,6 +104,8 @@ def test_an_extended_interrupted_run_that_loses_its_trainer_ends_in_the_same_fil
     operational = dict(rollout=RolloutConfig(replicas=3, max_batch=1), reward_workers=1)
     resumed = contents(run(tmp_path, wrap_trainer=Spoiled(lose, call_number=3).wrap, **SETTINGS | operational))
     assert "INFO: Going on after step 4, the last checkpoint." in said
+    num_waiting = len(backlog_of(partial, 6).groups)
+    assert f"INFO: {num_waiting} groups were started and not trained on. A larger --steps goes on with them." in said
     assert all(resumed[name] == digest for name, digest in contents(partial).items() if name != "metrics")
     assert resumed["metrics"][2:] == contents(partial)["metrics"][2:]  # step 1 was once the last, and so is evaluated
 
@@ -164,7 +166,7 @@ def test_a_step_that_finds_enough_whole_groups_samples_nothing(run, halfway):
 
 def test_dynamic_sampling_several_updates_and_staleness_resume_exactly(run, tmp_path):
     code = UserCode(lambda sample: sum(sample.response_tokens) if sample.prompt[-1] in "012" else 0)
-    settings = SETTINGS | dict(algorithm="dapo", updates_per_step=2, max_staleness=1, stale_check_share=1.0)
+    settings = SETTINGS | dict(algorithm="dapo", updates_per_step=2, max_staleness=1)
     settings |= dict(eval_data=())
     whole = run(tmp_path / "whole", code, **settings)
     rows = check_partial_run(whole, max_staleness=1)

@@ -11,6 +11,7 @@ from lockstep.rl.algorithms.batch import groups_to_train
 from lockstep.rl.config import Config
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.backlog import read_backlog, write_backlog
+from lockstep.rl.rewards.failures import report_failures
 from lockstep.rl.samples import Scored
 from tests.rl.sampling.scripted import STOP, ScriptedPolicy, sample_steps
 from tests.rl.sampling.work import MAX_NEW_TOKENS, Work, count_work
@@ -130,3 +131,29 @@ def test_on_long_tailed_lengths_a_step_takes_about_half_the_decode_steps():
     partial = count_work(num_steps=16, max_batch=128)
     assert partial.decode_steps < 0.6 * whole.decode_steps
     assert partial.resumed_tokens < 0.5 and partial.forward_only_tokens < 1.5
+
+
+def test_dynamic_sampling_finishes_the_groups_that_it_started_before_it_gives_up():
+    config = replace(CONFIG, dynamic_sampling=True, max_sampling_rounds=2, span_tokens=2)
+    lengths = iter([30] * config.samples_per_prompt)  # only the first group is long, and has rewards that differ
+    rewards = iter(range(config.samples_per_prompt))
+    policy = ScriptedPolicy(cache(lambda seed: next(lengths, 1)))
+    ((rollout, position),) = sample_steps(
+        policy, config, last_step=1, reward=lambda sample: Scored(sample, 0 if sample.label else next(rewards), {})
+    )
+    assert groups_to_train(rollout.groups, config) == [0]
+    assert position.data == config.max_sampling_rounds * config.prompts_per_step
+
+
+def test_failures_that_gather_in_one_step_count_among_the_waiting_samples_too():
+    steps = sample_steps(ScriptedPolicy(long_tailed), replace(CONFIG, span_tokens=3), NUM_STEPS)
+    rollout = max((rollout for rollout, _ in steps), key=lambda rollout: len(rollout.waiting_scored))
+    assert [one.sample for one in rollout.waiting_scored] == [sample for sample in rollout.waiting if sample.response]
+
+    def failed(scored):
+        return [replace(one, failure="ValueError") for one in scored]
+
+    half_failed = failed(rollout.scored[:3]) + rollout.scored[3:]
+    report_failures(half_failed, 0.4, "step 1", rollout.waiting_scored)
+    with pytest.raises(UserError, match="more than --reward-max-failures"):
+        report_failures(half_failed, 0.4, "step 1", failed(rollout.waiting_scored))
