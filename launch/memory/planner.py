@@ -189,10 +189,11 @@ class Planner:
         elif self.with_trainer and self.beside_activations + activations > self.beside_caches + caches:
             weights = footprint.trainer.weights
             beside_room = self.beside_activations
+        available = round(self.budget / GIB, 2)
         return Estimate(
-            peak=min(_gib(self._peak(caches, activations, not sampler.takes_turns)), round(self.budget / GIB, 2)),
-            least=_gib(self.smallest().least_bytes),
-            available=round(self.budget / GIB, 2),
+            peak=min(_gib(self._peak(caches, activations, not sampler.takes_turns)), available),
+            least=min(_gib(self.smallest().least_bytes), available),
+            available=available,
             weights=_gib(weights),
             fixed=_gib(beside_room - weights),
             caches=_gib(caches),

@@ -84,6 +84,12 @@ def test_the_estimate_is_up_to_a_tenth_above_what_an_h200_measured(checkpoints, 
     assert trainer <= estimate.trainer and sampler <= estimate.sampler
 
 
+def test_a_run_that_just_fits_is_not_said_to_need_more_than_it_has(checkpoints):
+    least = planned(checkpoints(False), Config(gpu_memory=15)).estimate.least
+    estimate = planned(checkpoints(False), Config(gpu_memory=least - 0.01)).estimate
+    assert estimate.least == estimate.peak == estimate.available
+
+
 def test_a_large_gpu_needs_no_turns_no_recompute_and_no_packing(checkpoints):
     plan = planned(checkpoints(False), Config(max_new_tokens=512), available=79 * GIB)
     estimate = plan.estimate
