@@ -53,7 +53,8 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
             with uninterrupted(), metrics.timing("train"), policy.transaction(len(batch.minibatches)):
                 data = batch.data
                 is_on_policy = rollout.weight_version == policy.weight_version
-                if check := check_stale_and_waiting(policy, rollout, step, config.stale_check_share, config.seed):
+                check = check_stale_and_waiting(policy, rollout, batch, step, config.stale_check_share, config.seed)
+                if check:
                     metrics.add_check(check)
                 if loss.kl_coef:
                     references = zip(data, policy.logprobs(data, reference=True), strict=True)

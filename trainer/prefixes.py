@@ -37,8 +37,9 @@ class Pack:
 
 def find_trees(data: Sequence[Datum], indices: Sequence[int], plan: TrainerPlan) -> list[Pack]:
     """Join the chosen data into trees that each fit a micro-batch, those with the most in common first."""
-    order = sorted(indices, key=lambda index: data[index].input_tokens.tobytes())
-    common = [_num_common(data[one].input_tokens, data[other].input_tokens) for one, other in pairwise(order)]
+    tokens = {index: data[index].input_tokens for index in indices}
+    order = sorted(indices, key=lambda index: tokens[index].tobytes())
+    common = [_num_common(tokens[one], tokens[other]) for one, other in pairwise(order)]
     shared = _without_short_branches(np.array([0, *common]) - LOOKAHEAD).tolist()
 
     trees = {first: Pack.alone(data, index) for first, index in enumerate(order)}  # by their first place in `order`

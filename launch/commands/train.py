@@ -22,6 +22,7 @@ from lockstep.rl.run.folder import ADAPTER, RunFolder
 from lockstep.rl.run.metrics import Metrics
 from lockstep.rl.run.progress import ProgressLine
 from lockstep.rl.run.report import REPORT
+from lockstep.rl.run.report.history import CHECKED_TOKENS, DIFFERENCE
 from lockstep.rl.run.resume import with_stored_settings
 from lockstep.rl.run.state import RunState
 from lockstep.rl.run.status import Status, locked, recording_status, write_status
@@ -168,8 +169,7 @@ def _summarize(folder: RunFolder, task: Task) -> None:
             log.info("%s is %s.", name, scores[0])
     for change in changes:
         log.info("After step %d %s, so earlier scores are not compared.", change.step, change.description)
-    key = "train/train_rollout_logprob_max_diff"
-    if differences := [row[key] for row in history if key in row and row.get("train/checked_tokens") != 0]:
+    if differences := [row[DIFFERENCE] for row in history if DIFFERENCE in row and row.get(CHECKED_TOKENS) != 0]:
         log.info("Largest trainer-sampler logprob difference in %d steps: %g.", len(differences), max(differences))
     if history and (num_waiting := history[-1].get("rollout/waiting_groups")):
         log.info("%d groups were started and not trained on. A larger --steps goes on with them.", num_waiting)

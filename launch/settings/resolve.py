@@ -64,9 +64,8 @@ def _resolve(command: Command, recipe: str | None, override: Override) -> Config
         config = narrow(narrow(config, PolicyConfig), Config)
     targets = tuple(name for group in config.lora.targets for name in group.split(",") if name)
     config = replace(config, lora=replace(config.lora, targets=targets))
-    if (
-        config.partial_rollouts is False
-    ):  # it names the same run as no flag, whatever a recipe or a run had set for them
+    # Turning partial rollouts off names the same run as no flag, whatever a recipe or a run had set for them.
+    if config.partial_rollouts is False:
         config = replace(config, partial_rollouts=None, span_tokens=None, max_wait_steps=Config.max_wait_steps)
     check_combination(config)
     config = with_absolute_inputs(config)

@@ -65,12 +65,14 @@ def make_batch(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens:
 
 def to_datum(sample: Sample, step: int, advantage: float = 0.0, weight: float = 0.0) -> Datum:
     """Return a sample as this step gives it to the trainer. The tokens of earlier steps are not checked again."""
-    return Datum(
+    datum = Datum(
         sample.prompt_tokens,
         sample.response_tokens,
         mask=sample.loss_mask or None,
         sampled_logprobs=sample.logprobs,
-        already_checked=np.arange(len(sample.response_tokens)) < sample.num_tokens_before(step),
         advantages=float(advantage),
         weights=weight,
     )
+    if num_earlier := sample.num_tokens_before(step):
+        datum.already_checked = np.arange(len(sample.response_tokens)) < num_earlier
+    return datum

@@ -36,7 +36,7 @@ def chunked_delta_rule(
     if initial_states is None:
         state = widen(values.new_zeros(counts[0], *values.shape[1:], keys.shape[2]))
     else:
-        state = initial_states.index_select(0, order)
+        state = initial_states.index_select(0, order.to(rows.device))
     outputs = []
     ended: list[Tensor] = []  # the last states of the sequences that have ended, the shortest sequence's last
     operands = (queries, keys, values, log_decay[..., None], beta[..., None])
@@ -55,7 +55,9 @@ def chunked_delta_rule(
         state = total.exp() * state + (writes * (total - cumulative).exp()).mT @ k
     in_order = rows.argsort(stable=True)[: len(values)]
     out = torch.cat(outputs).transpose(1, 2).flatten(0, 1).index_select(0, in_order)
-    final_states = torch.cat([state, *ended]).index_select(0, order.argsort()) if returns_states else None
+    final_states = None
+    if returns_states:
+        final_states = torch.cat([state, *ended]).index_select(0, order.argsort().to(rows.device))
     return out * keys.shape[2] ** -0.5, final_states
 
 
@@ -68,5 +70,4 @@ def _chunk_rows(sequences: Sequences, size: int) -> tuple[Tensor, list[int], Ten
         offsets = torch.arange(first, first + size)
         rows = torch.where(offsets < lengths[:, None], starts[order, None] + offsets, starts[-1])
         rounds.append(rows[lengths > first])
-    device = sequences.starts.device
-    return torch.cat(rounds).flatten().to(device), [len(rows) for rows in rounds], order.to(device)
+    return torch.cat(rounds).flatten().to(sequences.starts.device), [len(rows) for rows in rounds], order

@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-type Span = tuple[int, int]  # the first of some rows, and the row after them
+type RowSpan = tuple[int, int]  # the first of some rows, and the row after them
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Tree:
 
     levels: Sequence[Sequences]  # each as a batch of its own, in which a state's slot is its branch's index
     relatives: Tensor  # [branches, levels, 2] int32: the span of a branch's ancestor, itself or its descendants
-    host_relatives: Sequence[Sequence[Span]]
+    host_relatives: Sequence[Sequence[RowSpan]]
 
     @property
     def num_shared(self) -> int:
@@ -81,7 +81,7 @@ class Tree:
         pieces = zip(*(tensor.split(sizes) for tensor in tensors), strict=True)
         return zip(self.levels, pieces, strict=True)
 
-    def lineages(self) -> Iterator[tuple[Sequence[Span], Span]]:
+    def lineages(self) -> Iterator[tuple[Sequence[RowSpan], RowSpan]]:
         """Yield for each branch the spans of its ancestors, and its own."""
         depths = [depth for depth, level in enumerate(self.levels) for _ in range(len(level.states))]
         for depth, spans in zip(depths, self.host_relatives, strict=True):

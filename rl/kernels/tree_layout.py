@@ -9,7 +9,7 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 import torch
 
-from lockstep.rl.kernels.records import Sequences, Span, Tree
+from lockstep.rl.kernels.records import RowSpan, Sequences, Tree
 
 NO_PARENT = -1
 
@@ -81,10 +81,10 @@ def _levels(lengths: Sequence[int], shared: Sequence[int]) -> list[list[_Branch]
     return [*levels, sorted(leaves, key=lambda leaf: leaf.members.start)]
 
 
-def _relatives(levels: Sequence[Sequence[_Branch]]) -> list[list[Span]]:
+def _relatives(levels: Sequence[Sequence[_Branch]]) -> list[list[RowSpan]]:
     """For each branch and each level, the rows of the branches there that have a sequence in common with it."""
     branches = list(chain.from_iterable(levels))
-    relatives: list[list[Span]] = [[] for _ in branches]
+    relatives: list[list[RowSpan]] = [[] for _ in branches]
     starts = [0]
     for level in levels:
         starts = list(accumulate((len(branch.positions) for branch in level), initial=starts[-1]))

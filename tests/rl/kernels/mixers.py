@@ -85,3 +85,13 @@ MIXERS = {
     "qwen-delta": DeltaNet(2, 4, 128, 128),
     "odd-delta": DeltaNet(2, 6, 16, 24),
 }
+
+
+def assert_gradients_repeat(mixer, sequences):
+    x = noise(sequences.positions.device, len(sequences.positions), mixer.width).requires_grad_()
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (torch.autograd.grad(mixer(x, sequences).float().square().sum(), x)[0] for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(first, second)

@@ -15,7 +15,7 @@ from triton.runtime import Autotuner, JITFunction
 from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.records import Sequences
-from tests.rl.kernels.mixers import MIXERS
+from tests.rl.kernels.mixers import MIXERS, assert_gradients_repeat
 from tests.rl.kernels.support import noise, relative_error
 
 LENGTHS = [1, 63, 64, 65, 130]
@@ -144,15 +144,7 @@ def test_the_convolution_stops_at_a_sample_boundary(device):
 
 
 def test_gradients_repeat_bit_for_bit(device, mixer):
-    lengths = [700, 3, 321]
-    x = noise(device, sum(lengths), mixer.width).requires_grad_()
-    sequences = Sequences.whole(lengths, device)
-    torch.use_deterministic_algorithms(True)
-    try:
-        first, second = (torch.autograd.grad(mixer(x, sequences).float().square().sum(), x)[0] for _ in range(2))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert torch.equal(first, second)
+    assert_gradients_repeat(mixer, Sequences.whole([700, 3, 321], device))
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from lockstep.rl.kernels import reference
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.kernels.tree_layout import lay_out
-from tests.rl.kernels.mixers import MIXERS
+from tests.rl.kernels.mixers import MIXERS, assert_gradients_repeat
 from tests.rl.kernels.support import noise, relative_error
 
 # Each sequence's length, and what it shares with the one before.
@@ -85,15 +85,8 @@ def test_so_do_those_of_any_tree(device, name, tree):
 
 @pytest.mark.parametrize("name", ["qwen-attention", "qwen-delta"])
 def test_gradients_repeat_bit_for_bit(device, name):
-    mixer = MIXERS[name]
     sequences, _, _ = laid_out(TREES["forest"], device)
-    x = noise(device, len(sequences.positions), mixer.width).requires_grad_()
-    torch.use_deterministic_algorithms(True)
-    try:
-        first, second = (torch.autograd.grad(mixer(x, sequences).float().square().sum(), x)[0] for _ in range(2))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert torch.equal(first, second)
+    assert_gradients_repeat(MIXERS[name], sequences)
 
 
 @pytest.mark.gpu
