@@ -32,6 +32,12 @@ PROMPT_TOKENS = 256
 OTHER_CARDS = {"L40S": {"flash_processors": 142}, "RTX 5090": {"flash_processors": 170, "has_fla": False}}
 
 
+def as_synthesized(folder, config, is_int4):
+    quantization = {"quantization_config": FORMATS["awq"].config(128, [])} if is_int4 else {}
+    (folder / "config.json").write_text(json.dumps(config | quantization))
+    return Checkpoint(folder, imagined(folder, lambda module: is_int4 and leaf(module) not in KEPT_DENSE))
+
+
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
     """`checkpoints(has_experts)` is 35B-A3B or 4B, as `lockstep synth --quant awq` writes it."""
@@ -39,10 +45,7 @@ def checkpoints(tmp_path_factory):
     @cache
     def build(has_experts):
         folder = tmp_path_factory.mktemp("geometry")
-        config = Model(folder, has_experts, 40 if has_experts else 32, None).config
-        quantization = {"quantization_config": FORMATS["awq"].config(128, [])}
-        (folder / "config.json").write_text(json.dumps(config | quantization))
-        return Checkpoint(folder, imagined(folder, lambda module: leaf(module) not in KEPT_DENSE))
+        return as_synthesized(folder, Model(folder, has_experts, 40 if has_experts else 32, None).config, is_int4=True)
 
     return build
 
@@ -224,3 +227,38 @@ def test_each_recipe_fits_the_gpu_that_it_names(real, tmp_path, recipe):
     lora = config.lora
     adapter = AdapterSpec.for_targets(model.names, lora.targets, lora.rank, lora.alpha, form=model.format)
     assert "-2B" in config.model or not any(export_obstacles(adapter, model).values())  # only a text-only 2B is here
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "gib", "num_requests", "least"),
+    [
+        ("Qwen3.5-4B int4", 4000, 15, 51, 8.5),
+        ("Qwen3.5-4B bf16", 8000, 22, 46, 13.6),
+        ("Qwen3.5-9B int4", 8000, 22, 44, 13.8),
+        ("Qwen3.5-35B-A3B int4", 2000, 31, 64, 23.0),
+        ("Qwen3.5-27B int4", 8000, 44, 35, 28.1),
+        ("Qwen3.5-35B-A3B int4", 32000, 44, 53, 32.2),
+        ("Qwen3.5-122B-A10B int4", 2000, 79, 44, 68.0),
+        ("QuantTrio/Qwen3.5-9B-AWQ", 8000, 22, 29, 16.8),
+        ("QuantTrio/Qwen3.5-35B-A3B-AWQ", 2000, 31, 47, 26.1),
+        ("Qwen/Qwen3.5-35B-A3B-GPTQ-Int4", 2000, 31, 57, 25.0),
+        ("QuantTrio/Qwen3.5-27B-AWQ", 8000, 44, 31, 30.2),
+        ("QuantTrio/Qwen3.5-35B-A3B-AWQ", 32000, 44, 45, 35.2),
+        ("Qwen/Qwen3.5-122B-A10B-GPTQ-Int4", 2000, 79, 20, 74.3),
+    ],
+)
+def test_the_planned_figures_of_the_manuals_table(real, tmp_path, name, tokens, gib, num_requests, least):
+    if "/" in name:
+        model = published(real, name, tmp_path)
+    else:
+        size, form = name.split()
+        model = as_synthesized(
+            tmp_path, json.loads((real / "configs" / size / "config.json").read_text()), form == "int4"
+        )
+    config = Config(gpu_memory=gib, prompts_per_step=16, samples_per_prompt=4, max_new_tokens=128)
+    estimate = planned(model, config, tokens - 128).estimate
+    assert (estimate.peak, estimate.max_batch, estimate.least) == (gib, num_requests, least)
+    for card in OTHER_CARDS.values():
+        other = planned(model, config, tokens - 128, **card).estimate
+        assert other.max_batch == num_requests
+        assert round(other.least - least, 1) <= 0.25 * tokens / 1000
