@@ -69,6 +69,21 @@ class _Attention(_Mixer, layers.Attention): ...
 class _GatedDeltaNet(_Mixer, layers.GatedDeltaNet): ...
 
 
+class _Layer(TransformerLayer):
+    def forward(self, *args: Any, **options: Any) -> Any:
+        """Run the layer, and keep nothing if it fails.
+
+        Megatron holds a block's input in an attribute until the block ends. After memory has run out, that input would
+        keep the activations of all earlier layers alive during the next attempt.
+        """
+        try:
+            return super().forward(*args, **options)
+        except BaseException:
+            self.attn_norm_manager = None
+            self.mlp_norm_manager = None
+            raise
+
+
 class Embedding(torch.nn.Module):
     """The token embedding. Every rank holds all of it, and looks up only the rows of the batch that it keeps."""
 
@@ -149,7 +164,7 @@ def layer_spec(weights: Weights, key: str, is_attention: bool) -> ModuleSpec:
         mlp=slot(_MixtureOfExperts if weights.geometry.experts else _Mlp, weights, f"{key}.mlp"),
         mlp_bda=_bias_dropout_add,
     )
-    return ModuleSpec(TransformerLayer, submodules=submodules)
+    return ModuleSpec(_Layer, submodules=submodules)
 
 
 def build_model(weights: Weights, layout: TrainerConfig) -> GPTModel:

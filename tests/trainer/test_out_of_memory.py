@@ -1,5 +1,6 @@
 """The real trainer with too little memory: offloading, and doing a pass again with less."""
 
+import gc
 import math
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from lockstep.rl.errors import RunError
 from lockstep.rl.formats.synth import RandomWeights, write_checkpoint
 from lockstep.rl.memory.usage import limit_allocator
 from lockstep.rl.model.geometry import layer_types
+from lockstep.rl.protocols import PassOptions
 from lockstep.trainer.sizing import Savings
 from tests.models import CONFIGS, EVERYTHING, model_spec, random_tokens, with_mtp
 from tests.policies import fingerprint
@@ -82,6 +84,39 @@ def test_a_pass_that_runs_out_of_memory_anywhere_is_redone_to_the_same_bits_on_e
     for index in range(1, num_ops, num_ops // 12):
         assert two_calls_and_a_step(policy, partial(policy.trainer.apply, fail_once, index)) == expected
         assert policy.trainer.apply(lambda trainer: trainer.passes.plan.room) < math.inf
+
+
+def tensors_left_by_a_failure_in(trainer, index):
+    """Fail once in a projection, and count the tensors of that pass that are alive when the next one begins."""
+    projection = [*trainer.projections, *trainer.mtp.projections][index]
+    earlier = {id(tensor): tensor for tensor in activations()}
+    trainer.passes.plan = replace(trainer.passes.plan, room=math.inf)
+    trainer.passes.sizing = replace(trainer.passes.sizing, recompute=None)
+    counts = []
+
+    def fail(*_):
+        hook.remove()
+        raise torch.OutOfMemoryError("made up")
+
+    def count(*_):
+        counts.append(sum(id(tensor) not in earlier for tensor in activations()))
+
+    hook = projection.register_forward_hook(fail)
+    with trainer.model.module.embedding.register_forward_pre_hook(count):
+        options = PassOptions(backward=[0], forward_only=(), temperature=1.0, trains_mtp=True)
+        trainer.forward_backward(DATA[:1], log_likelihood, options)
+    return counts
+
+
+def activations():
+    return [one for one in gc.get_objects() if type(one) is torch.Tensor and one.grad_fn]
+
+
+def test_a_failed_pass_holds_no_memory_during_the_next(build, spec):
+    policy = build(spec, MtpConfig(train=True))
+    num_projections = policy.trainer.apply(lambda trainer: len(trainer.projections + trainer.mtp.projections))
+    for index in range(0, num_projections, 2):
+        assert policy.trainer.apply(tensors_left_by_a_failure_in, index) == [0, 0], index
 
 
 def test_offloading_changes_no_bit(build, spec):
