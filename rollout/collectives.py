@@ -4,6 +4,7 @@ import torch
 from sglang.srt.distributed import get_tp_group
 from torch import Tensor
 
+from lockstep.rl.kernels.ops import sort_pairs
 from lockstep.rl.kernels.records import Routes
 from lockstep.rl.model.collectives import Ranks, RunExperts, add_in_order
 
@@ -28,7 +29,7 @@ class SglangRanks(Ranks):
         """Run the pairs that chose this rank's experts, and get the other pairs' outputs from their ranks."""
         if self.ep_size == 1:
             return super().route(x, choices, num_experts, run)
-        routes = Routes.of(choices, num_experts)
+        routes = sort_pairs(choices, num_experts)
         num_local_experts = num_experts // self.ep_size
         first_expert = self.ep_rank * num_local_experts
         local_starts = routes.starts[first_expert : first_expert + num_local_experts + 1]

@@ -6,7 +6,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import mappings
 from torch import Tensor
 
-from lockstep.rl.kernels.records import Routes
+from lockstep.rl.kernels.ops import sort_pairs
 from lockstep.rl.model.collectives import Ranks, RunExperts, add_in_order
 
 
@@ -40,7 +40,7 @@ class MegatronRanks(Ranks):
         group = parallel_state.get_expert_model_parallel_group()
         num_local_experts = num_experts // self.ep_size
         top_k = choices.shape[1]
-        routes = Routes.of(choices, num_experts)
+        routes = sort_pairs(choices, num_experts)
 
         # The ranks first tell each other how many pairs they have for each expert.
         sent_per_expert = routes.starts.diff()
@@ -57,6 +57,6 @@ class MegatronRanks(Ranks):
         # One more row, so that a rank that no pair has chosen still takes part in the backward pass.
         padded_rows = torch.cat([received, x.new_zeros(1, x.shape[1])])
         padded_choices = torch.cat([local_choices, local_ids[:1]])
-        outputs = run(padded_rows, Routes.of(padded_choices, num_local_experts))[:-1]
+        outputs = run(padded_rows, sort_pairs(padded_choices, num_local_experts))[:-1]
         returned = mappings.all_to_all(group, outputs, sent_per_rank, received_per_rank)
         return returned.index_select(0, routes.order.argsort())

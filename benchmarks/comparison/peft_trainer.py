@@ -61,13 +61,13 @@ class Peft:
         from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
         from transformers.models.qwen3_5 import modeling_qwen3_5
 
-        from lockstep.rl.kernels.gpu.backward import pinned_fla
+        from lockstep.rl.kernels.gpu.backward import pin_fla
 
         self.model = model
         if model.device == "cuda":
             assert modeling_qwen3_5.chunk_gated_delta_rule is not None, "it would run without FLA"
             if not tune_fla:
-                pinned_fla()
+                pin_fla()
         with torch.device(model.device):
             base = AutoModelForCausalLM.from_config(Qwen3_5TextConfig(**model.config["text_config"], use_cache=False))
         lora = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=list(model.targets))

@@ -16,7 +16,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from lockstep.rl.kernels.records import Heads, Int4, LowRank, Rotation, Routes, Sequences, Weight
+from lockstep.rl.kernels.records import DeltaPass, Heads, Int4, LowRank, Rotation, Routes, Sequences, Weight
 
 
 class Backend(Protocol):
@@ -55,6 +55,9 @@ class Backend(Protocol):
 
     def route(self, logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
         """The best experts for fp32 logits, best first and the lower id first on a tie, and their fp32 softmax."""
+
+    def sort_pairs(self, choices: Tensor, num_experts: int) -> Routes:
+        """Sort the pairs by the expert that each has chosen. An expert's pairs keep their order."""
 
     def combine(self, routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
         """A row's weighted pairs, added in the order of `route`, and then `sigmoid(shared_gate) * shared`."""
@@ -134,6 +137,13 @@ class Backend(Protocol):
         self, grad: Tensor, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences
     ) -> Tensor: ...
 
+    def route_gradient(self, grad: Tensor, x: Tensor, router: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """The gradient of `x` from that of `weights`, if `route` made them and `choices` from `x @ router.T`."""
+
+    def combine_gradients(
+        self, grad: Tensor, routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor
+    ) -> list[Tensor]: ...
+
     def grouped_mm(self, grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
         """`grad @ weight` of each pair with its own expert, in bf16."""
 
@@ -145,21 +155,18 @@ class Backend(Protocol):
     ) -> list[Tensor]:
         """The gradients of the queries, keys and values of whole sequences or a tree, if `attention` gave `out`."""
 
-    def differentiable_delta_rule(
+    def redo_delta_rule(
         self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        qkv: Tensor,
         log_decay: Tensor,
         beta: Tensor,
+        num_key_heads: int,
+        key_dim: int,
         sequences: Sequences,
         initial_states: Tensor | None = None,
         returns_states: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        """`delta_rule` with [rows, heads, dim] operands, in a form that autograd can follow.
-
-        It can start from a state for each sequence and return those at their ends, in a layout of its own.
-        """
+    ) -> DeltaPass:
+        """Prepare the backward pass of `delta_rule`, from a state for each sequence or from zeros."""
 
 
 BACKENDS = {"cpu": "cpu", "cuda": "gpu"}

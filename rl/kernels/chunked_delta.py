@@ -4,21 +4,59 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.kernels.records import DeltaPass, Sequences
 from lockstep.rl.kernels.reference import widen
 
 CHUNK = 64
 
 
-def chunked_delta_rule(
+def split_qkv(qkv: Tensor, num_key_heads: int, key_dim: int, num_value_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """View the queries, the keys and the values as [rows, heads, dim]."""
+    key_width = num_key_heads * key_dim
+    queries, keys, values = qkv.split([key_width, key_width, qkv.shape[1] - 2 * key_width], 1)
+    return (
+        queries.unflatten(1, (-1, key_dim)),
+        keys.unflatten(1, (-1, key_dim)),
+        values.unflatten(1, (num_value_heads, -1)),
+    )
+
+
+@torch.enable_grad()
+def redo_delta_rule(
+    qkv: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    num_key_heads: int,
+    key_dim: int,
+    sequences: Sequences,
+    initial_states: Tensor | None = None,
+    returns_states: bool = False,
+) -> DeltaPass:
+    """Implement `Backend.redo_delta_rule` with autograd."""
+    leaves = [x.detach().requires_grad_() for x in (qkv, log_decay, beta, initial_states) if x is not None]
+    qkv, log_decay, beta, *initial = leaves
+    operands = split_qkv(qkv, num_key_heads, key_dim, beta.shape[1])
+    out, final_states = _chunked_delta_rule(
+        *operands, log_decay, beta, sequences, next(iter(initial), None), returns_states
+    )
+
+    def backward(grad: Tensor, grad_states: Tensor | None) -> list[Tensor]:
+        outputs = [x for x in (out, final_states) if x is not None]
+        grads = [x for x in (grad.reshape(out.shape), grad_states) if x is not None]
+        return list(torch.autograd.grad(outputs, leaves, grads))
+
+    return DeltaPass(None if final_states is None else final_states.detach(), backward)
+
+
+def _chunked_delta_rule(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     log_decay: Tensor,
     beta: Tensor,
     sequences: Sequences,
-    initial_states: Tensor | None = None,
-    returns_states: bool = False,
+    initial_states: Tensor | None,
+    returns_states: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Compute `reference.delta_rule`, up to rounding. One round computes the n-th chunks of all sequences together."""
     size = min(CHUNK, sequences.max_rows)

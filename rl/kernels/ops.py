@@ -3,16 +3,16 @@
 A `pool` is the sampler's cache for one layer. The trainer passes none, and its sequences are whole or form a tree.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep.rl.kernels import reference, tree_kernels
+from lockstep.rl.kernels import tree_kernels
 from lockstep.rl.kernels.backend import for_device
-from lockstep.rl.kernels.records import Heads, Rotation, Sequences
+from lockstep.rl.kernels.records import Heads, Rotation, Routes, Sequences
 
 LOGITS_CHUNK = 1024
 
@@ -36,11 +36,6 @@ def _run(*inputs: Tensor, kernel: Callable[..., Any], gradients: Callable[..., l
     if torch.is_grad_enabled():
         return _KernelFunction.apply(kernel, gradients, *inputs)
     return kernel(*inputs)
-
-
-def _gradients_of(formula: Callable[..., Any]) -> Callable[..., list[Tensor]]:
-    """Take a kernel's gradients from `formula`, the same function in plain torch and so rounded another way."""
-    return partial(reference.gradients, formula)
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
@@ -163,28 +158,38 @@ def delta_rule(
     def kernel(qkv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         return backend.delta_rule(qkv, log_decay, beta, num_key_heads, sequences, pool)
 
-    def formula(qkv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        q, k, v = qkv.split([key_width, key_width, value_width], 1)
-        q = q.unflatten(1, (-1, key_dim))
-        k = k.unflatten(1, (-1, key_dim))
-        v = v.unflatten(1, (num_heads, -1))
-        out, _ = backend.differentiable_delta_rule(q, k, v, log_decay, beta, sequences)
-        return out.flatten(1)
+    def gradients(grads: Sequence[Tensor], *inputs: Tensor) -> list[Tensor]:
+        redo = partial(for_device(grads[0].device).redo_delta_rule, num_key_heads=num_key_heads, key_dim=key_dim)
+        return tree_kernels.delta_rule_gradients(redo, grads[0], inputs, sequences)
 
-    return _run(qkv, log_decay, beta, kernel=kernel, gradients=_gradients_of(formula))
+    return _run(qkv, log_decay, beta, kernel=kernel, gradients=gradients)
 
 
 def route(x: Tensor, router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     """Choose each row's experts and their weights. The logits stay in fp32: rounding them would only make ties."""
-    router_logits = logits(x.detach(), router)
-    choices, weights = for_device(x.device).route(router_logits, top_k)
-    formula = partial(reference.route_weights, router=router, choices=choices)
-    return choices, _run(x, kernel=lambda x: weights, gradients=_gradients_of(formula))
+    backend = for_device(x.device)
+    choices, weights = backend.route(logits(x.detach(), router), top_k)
+    return choices, _run(
+        x,
+        kernel=lambda x: weights.detach(),  # another tensor, or the node would own its own output
+        gradients=lambda grads, x: [backend.route_gradient(grads[0], x, router, choices, weights)],
+    )
+
+
+def sort_pairs(choices: Tensor, num_experts: int) -> Routes:
+    return for_device(choices.device).sort_pairs(choices, num_experts)
 
 
 def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
-    kernel = for_device(routed.device).combine
-    return _run(routed, weights, shared, shared_gate, kernel=kernel, gradients=_gradients_of(reference.combine))
+    backend = for_device(routed.device)
+    return _run(
+        routed,
+        weights,
+        shared,
+        shared_gate,
+        kernel=backend.combine,
+        gradients=lambda grads, *inputs: backend.combine_gradients(grads[0], *inputs),
+    )
 
 
 def logits(hidden: Tensor, head: Tensor) -> Tensor:

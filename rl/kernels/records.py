@@ -89,6 +89,18 @@ class Tree:
 
 
 @dataclass(frozen=True)
+class DeltaPass:
+    """The delta rule, run again in a form that has a backward pass. Its states have a layout of the back end's own.
+
+    `backward` is called once, with the gradients of the output and of `final_states`. It returns those of `qkv`,
+    `log_decay` and `beta`, and then that of the initial states if there were any.
+    """
+
+    final_states: Tensor | None
+    backward: Callable[[Tensor, Tensor | None], list[Tensor]]
+
+
+@dataclass(frozen=True)
 class Heads:
     """The layout of a fused query-key-value row. Per key-value group: its queries, their gates, the key, the value."""
 
@@ -126,12 +138,6 @@ class Routes:
 
     order: Tensor  # [pairs] int64: the pairs, expert by expert
     starts: Tensor  # [experts + 1] int64: where each expert's pairs begin in `order`
-
-    @classmethod
-    def of(cls, choices: Tensor, num_experts: int) -> "Routes":
-        sorted_experts, order = choices.flatten().sort(stable=True)
-        expert_ids = torch.arange(num_experts + 1, device=choices.device)
-        return cls(order, torch.searchsorted(sorted_experts, expert_ids))
 
     @property
     def num_experts(self) -> int:

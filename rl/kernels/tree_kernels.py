@@ -4,7 +4,7 @@ A branch continues its parent as the sampler's prefill continues a cached prefix
 a whole sequence. A shared row's gradient is the sum over all that continue it, in an order that the tree fixes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lockstep.rl.kernels import reference
 from lockstep.rl.kernels.backend import for_device
-from lockstep.rl.kernels.records import Sequences, Tree
+from lockstep.rl.kernels.records import DeltaPass, Sequences, Tree
 
 
 @dataclass(frozen=True)
@@ -87,30 +87,48 @@ def delta_rule(
     return torch.cat(outputs)
 
 
-def differentiable_delta_rule(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    log_decay: Tensor,
-    beta: Tensor,
-    sequences: Sequences,
-    rule: Callable[..., tuple[Tensor, Tensor | None]] | None = None,
-) -> tuple[Tensor, None]:
-    """Chain `rule`, by default the back end's, from level to level."""
+def delta_rule_gradients(
+    redo: Callable[..., DeltaPass], grad: Tensor, inputs: Sequence[Tensor], sequences: Sequences
+) -> list[Tensor]:
+    """Backpropagate to the delta rule's `qkv`, `log_decay` and `beta`, of whole sequences or of a tree.
+
+    `redo` is a `Backend.redo_delta_rule` that has its head sizes. States go down the levels, and their gradients up.
+    """
     tree = sequences.tree
-    assert tree is not None
-    rule = rule or for_device(queries.device).differentiable_delta_rule
-    outputs = []
+    if tree is None:
+        return redo(*inputs, sequences=sequences).backward(grad, None)
+
+    passes = []
     states: Tensor | None = None  # zeros, for a branch without a parent, and then each shared branch's so far
-    for level, (q, k, v, level_log_decay, level_beta) in tree.by_level(queries, keys, values, log_decay, beta):
-        initial = None if states is None else states.index_select(0, level.states + 1)
-        is_shared = level is not tree.levels[-1]
-        out, final = rule(q, k, v, level_log_decay, level_beta, level, initial, returns_states=is_shared)
-        outputs.append(out)
-        if final is not None:
-            earlier = torch.zeros_like(final[:1]) if states is None else states
-            states = torch.cat([earlier, final])
-    return torch.cat(outputs), None
+    for level, (level_grad, *level_inputs) in tree.by_level(grad, *inputs):
+        parents = None
+        initial = None
+        if states is not None:
+            parents = level.states + 1
+            initial = states.index_select(0, parents)
+        redone = redo(
+            *level_inputs, sequences=level, initial_states=initial, returns_states=level is not tree.levels[-1]
+        )
+        passes.append((redone, level_grad, parents))
+        if redone.final_states is not None:
+            earlier = torch.zeros_like(redone.final_states[:1]) if states is None else states
+            states = torch.cat([earlier, redone.final_states])
+
+    assert states is not None
+    grad_states = torch.zeros_like(states)
+    by_level: list[list[Tensor]] = []
+    while passes:
+        redone, level_grad, parents = passes.pop()
+        grad_final = None
+        if redone.final_states is not None:
+            num_earlier = len(grad_states) - len(redone.final_states)
+            grad_final = grad_states[num_earlier:]
+            grad_states = grad_states[:num_earlier]
+        grads = redone.backward(level_grad, grad_final)
+        if parents is not None:
+            grad_states.index_add_(0, parents, grads.pop())
+        by_level.insert(0, grads)
+    return [torch.cat(pieces) for pieces in zip(*by_level, strict=True)]
 
 
 def attention_gradients(

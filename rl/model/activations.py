@@ -8,6 +8,8 @@ from lockstep.rl.model.geometry import Geometry
 
 # The values that the delta rule's backward pass holds for each value channel, in FLA and in plain torch.
 DELTA_BACKWARD_VALUES = {True: 11, False: 32}
+# An upper bound on the passing copies of each (token, expert) pair: its gradients, and what ranks send one another.
+PAIR_COPIES = 5.7
 
 
 def layer_bytes(geometry: Geometry) -> int:
@@ -19,7 +21,7 @@ def backward_bytes(geometry: Geometry, device: DeviceInfo) -> int:
     """What a layer's backward pass needs beyond that. The MLP's activations are freed before the mixer's turn."""
     mlp_values = 2.0 * geometry.mlp_size
     if geometry.experts:
-        mlp_values += 5.7 * geometry.experts.top_k * geometry.hidden_size  # the experts' sum is differentiated in fp32
+        mlp_values += PAIR_COPIES * geometry.experts.top_k * geometry.hidden_size
     mixer_values: float = _attention_backward_values(geometry, device)
     if delta := geometry.delta:
         delta_values = DELTA_BACKWARD_VALUES[device.has_fla] * delta.value_width + 1.5 * delta.conv_channels

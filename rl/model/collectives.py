@@ -7,6 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from lockstep.rl.kernels.ops import sort_pairs
 from lockstep.rl.kernels.records import Routes
 
 type RunExperts = Callable[[Tensor, Routes], Tensor]
@@ -34,7 +35,7 @@ class Ranks:
 
     def route(self, x: Tensor, choices: Tensor, num_experts: int, run: RunExperts) -> Tensor:
         """Run each row through its chosen experts, for one output row per choice. `run` has this rank's experts."""
-        return run(x, Routes.of(choices, num_experts))
+        return run(x, sort_pairs(choices, num_experts))
 
 
 def add_in_order(parts: Tensor) -> Tensor:

@@ -1,14 +1,16 @@
 """The CPU back end: Numba loops that sum in index order, so no BLAS, vector width or thread count changes a bit."""
 
-from lockstep.rl.kernels.chunked_delta import chunked_delta_rule as differentiable_delta_rule
+from lockstep.rl.kernels.chunked_delta import redo_delta_rule
 from lockstep.rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
-from lockstep.rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
+from lockstep.rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route, sort_pairs
 from lockstep.rl.kernels.cpu.gradients import (
     attention_gradients,
     causal_conv_gradient,
+    combine_gradients,
     delta_gates_gradient,
     logprob_gradients,
     rms_norm_gradients,
+    route_gradient,
     sigmoid_gate_gradients,
     split_heads_gradient,
     swiglu_gradient,
@@ -27,10 +29,10 @@ __all__ = [
     "causal_conv",
     "causal_conv_gradient",
     "combine",
+    "combine_gradients",
     "delta_gates",
     "delta_gates_gradient",
     "delta_rule",
-    "differentiable_delta_rule",
     "draw",
     "expand",
     "grouped_matmul",
@@ -40,11 +42,14 @@ __all__ = [
     "matmul",
     "mm",
     "project",
+    "redo_delta_rule",
     "rms_norm",
     "rms_norm_gradients",
     "route",
+    "route_gradient",
     "sigmoid_gate",
     "sigmoid_gate_gradients",
+    "sort_pairs",
     "split_heads",
     "split_heads_gradient",
     "swiglu",

@@ -36,6 +36,11 @@ def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     return experts[:, :top_k].contiguous(), torch.from_numpy(weights)
 
 
+def sort_pairs(choices: Tensor, num_experts: int) -> Routes:
+    sorted_experts, order = choices.flatten().sort(stable=True)
+    return Routes(order, torch.searchsorted(sorted_experts, torch.arange(num_experts + 1)))
+
+
 @kernel
 def _combine(routed: Array, weights: Array, shared: Array, shared_gate: Array) -> Array:
     out = np.zeros_like(shared)

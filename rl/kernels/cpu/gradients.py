@@ -32,6 +32,16 @@ def delta_gates_gradient(grads: Sequence[Tensor], beta_alpha: Tensor, a_log: Ten
     return reference.gradients(lambda x: reference.delta_gates(x, a_log, dt_bias), grads, beta_alpha)[0]
 
 
+def route_gradient(grad: Tensor, x: Tensor, router: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    return reference.gradients(lambda x: reference.route_weights(x, router, choices), [grad], x)[0]
+
+
+def combine_gradients(
+    grad: Tensor, routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor
+) -> list[Tensor]:
+    return reference.gradients(reference.combine, [grad], routed, weights, shared, shared_gate)
+
+
 def attention_gradients(
     grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences
 ) -> list[Tensor]:

@@ -6,10 +6,10 @@ that depend on the model alone. The others sum with `tl.dot` or in pairs, and ta
 
 from lockstep.rl.kernels.gpu.attention import attention
 from lockstep.rl.kernels.gpu.attention_gradients import attention_gradients
-from lockstep.rl.kernels.gpu.backward import add_mm, differentiable_delta_rule, mm
+from lockstep.rl.kernels.gpu.backward import add_mm, mm, redo_delta_rule
 from lockstep.rl.kernels.gpu.convolution import causal_conv
 from lockstep.rl.kernels.gpu.delta import delta_gates, delta_rule
-from lockstep.rl.kernels.gpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route
+from lockstep.rl.kernels.gpu.experts import grouped_matmul, grouped_mm, grouped_outer
 from lockstep.rl.kernels.gpu.gradients import (
     causal_conv_gradient,
     delta_gates_gradient,
@@ -19,7 +19,9 @@ from lockstep.rl.kernels.gpu.gradients import (
     swiglu_gradient,
 )
 from lockstep.rl.kernels.gpu.heads import split_heads, split_heads_gradient
-from lockstep.rl.kernels.gpu.products import expand, matmul, project
+from lockstep.rl.kernels.gpu.int4 import expand
+from lockstep.rl.kernels.gpu.products import matmul, project
+from lockstep.rl.kernels.gpu.routing import combine, combine_gradients, route, route_gradient, sort_pairs
 from lockstep.rl.kernels.gpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu
 from lockstep.rl.kernels.gpu.sampling import draw, token_logprobs
 
@@ -31,10 +33,10 @@ __all__ = [
     "causal_conv",
     "causal_conv_gradient",
     "combine",
+    "combine_gradients",
     "delta_gates",
     "delta_gates_gradient",
     "delta_rule",
-    "differentiable_delta_rule",
     "draw",
     "expand",
     "grouped_matmul",
@@ -44,11 +46,14 @@ __all__ = [
     "matmul",
     "mm",
     "project",
+    "redo_delta_rule",
     "rms_norm",
     "rms_norm_gradients",
     "route",
+    "route_gradient",
     "sigmoid_gate",
     "sigmoid_gate_gradients",
+    "sort_pairs",
     "split_heads",
     "split_heads_gradient",
     "swiglu",

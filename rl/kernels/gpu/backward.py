@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.runtime import Autotuner, KernelInterface, OutOfResources
 
-from lockstep.rl.kernels import reference, tree_kernels
-from lockstep.rl.kernels.chunked_delta import chunked_delta_rule
+from lockstep.rl.kernels import chunked_delta, tree_kernels
 from lockstep.rl.kernels.gpu.device import is_after_hopper
-from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.kernels.records import DeltaPass, Sequences
 from lockstep.rl.kernels.tree_layout import lay_out
 
 log = logging.getLogger(__name__)
@@ -33,49 +33,76 @@ def add_mm(total: Tensor, a: Tensor, b: Tensor) -> None:
     total.addmm_(a, b)
 
 
-def differentiable_delta_rule(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
+def redo_delta_rule(
+    qkv: Tensor,
     log_decay: Tensor,
     beta: Tensor,
+    num_key_heads: int,
+    key_dim: int,
     sequences: Sequences,
     initial_states: Tensor | None = None,
     returns_states: bool = False,
-) -> tuple[Tensor, Tensor | None]:
+) -> DeltaPass:
+    num_value_heads = beta.shape[1]
+    has_fla_sizes = key_dim == FLA_HEAD_DIM and qkv.shape[1] == (2 * num_key_heads + num_value_heads) * FLA_HEAD_DIM
     # After Hopper, FLA needs a newer Triton than torch 2.11 has, or it may write out of bounds.
-    suits_fla = keys.shape[2] == values.shape[2] == FLA_HEAD_DIM and not is_after_hopper(keys.device)
+    suits_fla = has_fla_sizes and not is_after_hopper(qkv.device)
     is_level = returns_states or initial_states is not None  # of a tree
-    use_fla = suits_fla and fla_is_accurate(keys.shape[1], values.shape[1], is_level)
-    rule = _fla_delta_rule if use_fla else chunked_delta_rule
-    return rule(queries, keys, values, log_decay, beta, sequences, initial_states, returns_states)
+    use_fla = suits_fla and fla_is_accurate(num_key_heads, num_value_heads, is_level)
+    redo = _redo_with_fla if use_fla else chunked_delta.redo_delta_rule
+    return redo(qkv, log_decay, beta, num_key_heads, key_dim, sequences, initial_states, returns_states)
 
 
-def _fla_delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+def _redo_with_fla(
+    qkv: Tensor,
     log_decay: Tensor,
     beta: Tensor,
+    num_key_heads: int,
+    key_dim: int,
     sequences: Sequences,
     initial_states: Tensor | None = None,
     returns_states: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    rule = _fla_with_cached_configs()
-    out, final_states = rule(
-        q.unsqueeze(0),
-        k.unsqueeze(0),
-        v.unsqueeze(0),
-        log_decay.unsqueeze(0),
-        beta.unsqueeze(0),
-        initial_state=initial_states,
-        output_final_state=returns_states,
-        cu_seqlens=sequences.starts,
-        chunk_indices=_fla_chunks(sequences.host_starts, q.device),
-        chunk_size=FLA_CHUNK,
-        disable_recompute=True,
+) -> DeltaPass:
+    """Run those stages of FLA's forward pass that its backward pass needs. The output is not among them."""
+    _cache_fla_configs()
+    from fla.ops.gated_delta_rule import chunk_bwd, chunk_fwd
+
+    q, k, v = (x.contiguous()[None] for x in chunked_delta.split_qkv(qkv, num_key_heads, key_dim, beta.shape[1]))
+    beta = beta.contiguous()[None]
+    chunks = {
+        "cu_seqlens": sequences.starts,
+        "chunk_indices": _fla_chunks(sequences.host_starts, qkv.device),
+        "chunk_size": FLA_CHUNK,
+    }
+    g = chunk_fwd.chunk_gate_cumsum_fwd(
+        g=log_decay.contiguous()[None], scale=chunk_fwd.RCP_LN2, use_gate=False, **chunks
     )
-    return out.squeeze(0), final_states  # unlike indexing, squeezing has a gradient that copies nothing
+    w, u, inverse = chunk_fwd.chunk_gated_delta_rule_fwd_intra(k=k, v=v, g=g, beta=beta, **chunks)
+    h, v_new, final_states = chunk_fwd.chunk_gated_delta_rule_fwd_h(
+        k=k, w=w, u=u, g=g, initial_state=initial_states, output_final_state=returns_states, **chunks
+    )
+
+    def backward(grad: Tensor, grad_states: Tensor | None) -> list[Tensor]:
+        dq, dk, dv, grad_beta, grad_log_decay, grad_initial, *_ = chunk_bwd.chunk_gated_delta_rule_bwd(
+            q=q,
+            k=k,
+            v=v,
+            g=g,
+            beta=beta,
+            A=inverse,
+            scale=key_dim**-0.5,
+            initial_state=initial_states,
+            do=grad.contiguous().view(v.shape),
+            dht=grad_states,
+            w=w,
+            v_new=v_new,
+            h=h,
+            **chunks,
+        )
+        grad_qkv = torch.cat([dq, dk, dv], 2).view(qkv.shape)
+        return [x for x in (grad_qkv, grad_log_decay[0], grad_beta[0], grad_initial) if x is not None]
+
+    return DeltaPass(final_states, backward)
 
 
 @lru_cache(8)  # the levels of a tree take turns
@@ -104,25 +131,21 @@ def fla_is_accurate(num_key_heads: int, num_value_heads: int, in_tree: bool = Fa
     def noise(*shape: int) -> Tensor:
         return torch.randn(len(sequences.positions), *shape, device=device, generator=generator)
 
-    q = F.normalize(noise(num_key_heads, FLA_HEAD_DIM), dim=-1).bfloat16()
-    k = F.normalize(noise(num_key_heads, FLA_HEAD_DIM), dim=-1).bfloat16()
-    v = noise(num_value_heads, FLA_HEAD_DIM).bfloat16()
-    grad_out = noise(num_value_heads, FLA_HEAD_DIM).bfloat16()
+    queries_keys = F.normalize(noise(2 * num_key_heads, FLA_HEAD_DIM), dim=-1)
+    qkv = torch.cat([queries_keys, noise(num_value_heads, FLA_HEAD_DIM)], 1).flatten(1).bfloat16()
+    grad_out = noise(num_value_heads * FLA_HEAD_DIM).bfloat16()
     log_decay = -0.1 * noise(num_value_heads).abs()
     beta = noise(num_value_heads).sigmoid()
-    inputs = [q, k, v, log_decay, beta]
+    inputs = [qkv, log_decay, beta]
 
-    def gradients(rule: Callable[..., Any], operands: list[Tensor]) -> list[Tensor]:
-        def output(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-            chained = partial(tree_kernels.differentiable_delta_rule, rule=rule) if in_tree else rule
-            out, _ = chained(q, k, v, log_decay, beta, sequences)
-            return out
+    def gradients(redo: Callable[..., DeltaPass], operands: list[Tensor]) -> list[Tensor]:
+        redo = partial(redo, num_key_heads=num_key_heads, key_dim=FLA_HEAD_DIM)
+        grad_qkv, *others = tree_kernels.delta_rule_gradients(redo, grad_out, operands, sequences)
+        return [*chunked_delta.split_qkv(grad_qkv, num_key_heads, FLA_HEAD_DIM, num_value_heads), *others]
 
-        return reference.gradients(output, [grad_out], *operands)
-
-    wanted = gradients(chunked_delta_rule, [x.double() for x in inputs])
+    wanted = gradients(chunked_delta.redo_delta_rule, [x.double() for x in inputs])
     try:
-        found = gradients(_fla_delta_rule, inputs)
+        found = gradients(_redo_with_fla, inputs)
     except OutOfResources as error:
         log.warning("FLA's kernels do not fit this GPU (%s); using the slower torch form.", error)
         return False
@@ -148,10 +171,10 @@ def _fla_tuners() -> set[Autotuner]:
 
 
 @cache
-def pinned_fla() -> Callable[..., Any]:
-    """FLA's delta rule, with kernels that depend neither on timings nor on what else is installed."""
+def pin_fla() -> None:
+    """Import FLA's delta rule, with kernels that depend neither on timings nor on what else is installed."""
     os.environ.update(FLA_TILELANG="0", FLA_FLASH_QLA="0")
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    import_module("fla.ops.gated_delta_rule")
 
     # Autotuning goes by timings, so two runs could sum in different orders. Rank its candidates by a fixed rule.
     def rank(*_: Any, config: Any, **__: Any) -> list[int]:
@@ -161,12 +184,11 @@ def pinned_fla() -> Callable[..., Any]:
     for tuner in _fla_tuners():
         tuner._bench = rank
         tuner.cache_results = False
-    return chunk_gated_delta_rule
 
 
 @cache
-def _fla_with_cached_configs() -> Callable[..., Any]:
-    """`pinned_fla` with a quicker look-up of each kernel's configuration. The tuners' own outlasts the launch."""
+def _cache_fla_configs() -> None:
+    """Pin FLA, and give it a quicker look-up of each kernel's configuration. The tuners' own outlasts the launch."""
 
     def run(tuner: Autotuner, configs: dict[Any, dict[str, Any]], *args: Any, **options: Any) -> Any:
         key = tuple(map(options.get, tuner.keys))
@@ -177,7 +199,6 @@ def _fla_with_cached_configs() -> Callable[..., Any]:
             configs[key] = tuner.best_config.all_kwargs()
         return kernel
 
-    rule = pinned_fla()
+    pin_fla()
     for tuner in _fla_tuners():
         tuner.run = partial(run, tuner, {})
-    return rule

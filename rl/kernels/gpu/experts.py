@@ -1,7 +1,6 @@
-"""Mixture of experts. One launch serves all experts, and its grid depends on the number of pairs alone.
+"""The products of a stack of experts. One launch serves all of them, and its grid depends on the number of pairs alone.
 
-Order of summation: products are those of `matmul`. The router's softmax is a tree over the top k, and a row's experts
-are added from the best to the worst.
+Order of summation: that of `matmul`.
 """
 
 import torch
@@ -10,99 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.rl.kernels.gpu.device import can_overlap, take_turn
-from lockstep.rl.kernels.gpu.products import add_low_rank, base_product, weight_arguments
-from lockstep.rl.kernels.gpu.rowwise import COLUMNS_PER_PROGRAM, load_fp32
-from lockstep.rl.kernels.gpu.tiles import expert_tile_for
-from lockstep.rl.kernels.records import BLOCK, PLANE, LowRank, Routes, Weight
+from lockstep.rl.kernels.gpu.int4 import unpack_block, weight_arguments
+from lockstep.rl.kernels.gpu.products import add_low_rank, base_product
+from lockstep.rl.kernels.gpu.rowwise import load_fp32
+from lockstep.rl.kernels.gpu.tiles import Tile, expert_gradient_tile_for, expert_tile_for
+from lockstep.rl.kernels.records import BLOCK, LowRank, Routes, Weight
 
-_PLANE = tl.constexpr(PLANE)
 _BLOCK = tl.constexpr(BLOCK)
-
-
-@triton.jit
-def _route(
-    logits: tl.tensor,
-    choices: tl.tensor,
-    weights: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
-    BLOCK_TOP_K: tl.constexpr,
-) -> None:
-    take_turn()
-    row = tl.program_id(0).to(tl.int64)
-    expert = tl.arange(0, BLOCK_EXPERTS)
-    index = tl.arange(0, BLOCK_TOP_K)
-    remaining = tl.load(logits + row * EXPERTS + expert, mask=expert < EXPERTS, other=-float("inf"))
-    best = tl.full((BLOCK_TOP_K,), -float("inf"), tl.float32)
-    for j in tl.static_range(TOP_K):
-        top = tl.max(remaining)
-        # The bound keeps a row of NaN, which padding may hold, from naming an expert that does not exist.
-        chosen = tl.min(tl.where(remaining == top, expert, EXPERTS - 1))
-        tl.store(choices + row * TOP_K + j, chosen)
-        best = tl.where(index == j, top, best)
-        remaining = tl.where(expert == chosen, -float("inf"), remaining)
-    exponentials = tl.exp(best - tl.max(best))
-    tl.store(weights + row * TOP_K + index, exponentials / tl.sum(exponentials), mask=index < TOP_K)
-
-
-def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    num_rows, num_experts = logits.shape
-    weights = logits.new_empty(num_rows, top_k)
-    choices = torch.empty_like(weights, dtype=torch.int64)
-    _route[(num_rows,)](
-        logits.contiguous(),
-        choices,
-        weights,
-        EXPERTS=num_experts,
-        TOP_K=top_k,
-        BLOCK_EXPERTS=triton.next_power_of_2(num_experts),
-        BLOCK_TOP_K=triton.next_power_of_2(top_k),
-        num_warps=1,
-        launch_pdl=can_overlap(logits.device),
-    )
-    return choices, weights
-
-
-@triton.jit
-def _combine(
-    routed: tl.tensor,
-    weights: tl.tensor,
-    shared: tl.tensor,
-    shared_gate: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
-) -> None:
-    take_turn()
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
-    total = tl.zeros((BLOCK_WIDTH,), tl.float32)
-    mask = column < WIDTH
-    for j in tl.static_range(TOP_K):
-        pair = row * TOP_K + j
-        total = tl.fma(load_fp32(routed + pair * WIDTH + column, mask), tl.load(weights + pair), total)
-    gate = tl.sigmoid(tl.load(shared_gate + row).to(tl.float32))
-    total = tl.fma(load_fp32(shared + row * WIDTH + column, mask), gate, total)
-    tl.store(out + row * WIDTH + column, total, mask=mask)
-
-
-def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
-    out = shared.new_empty(shared.shape)
-    num_rows, width = out.shape
-    _combine[num_rows, triton.cdiv(width, COLUMNS_PER_PROGRAM)](
-        routed.contiguous(),
-        weights.contiguous(),
-        shared.contiguous(),
-        shared_gate.contiguous(),
-        out,
-        WIDTH=width,
-        TOP_K=weights.shape[1],
-        BLOCK_WIDTH=COLUMNS_PER_PROGRAM,
-        launch_pdl=can_overlap(out.device),
-    )
-    return out
 
 
 @triton.jit
@@ -174,15 +87,22 @@ def _grouped_matmul(
 
 
 def grouped_matmul(
-    x: Tensor, weight: Weight, out: Tensor, routes: Routes, low_rank: LowRank | None = None, scale: Tensor | None = None
+    x: Tensor,
+    weight: Weight,
+    out: Tensor,
+    routes: Routes,
+    low_rank: LowRank | None = None,
+    scale: Tensor | None = None,
+    tile: Tile | None = None,
 ) -> None:
+    """Implement `Backend.grouped_matmul`, with the tile that `tiles` picks unless one is given."""
     assert out.is_contiguous()
     num_pairs, num_outputs = out.shape
     num_experts = routes.num_experts
     stored = weight_arguments(weight)
     h, b = low_rank or (None, None)
     is_packed = stored.group_size > 0
-    tile = expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, is_packed, x.device)
+    tile = tile or expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, is_packed, x.device)
     grid = (_max_tiles(routes, tile.rows) * triton.cdiv(num_outputs, tile.outputs),)
     _grouped_matmul[grid](
         x.contiguous(),
@@ -226,6 +146,7 @@ def _grouped_mm(
     EXPERTS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -241,28 +162,24 @@ def _grouped_mm(
     total = tl.zeros((BLOCK_M, _BLOCK), tl.float32)
     for n_first in range(0, N, BLOCK_N):
         n = n_first + tl.arange(0, BLOCK_N)
-        output = (expert * N + tl.minimum(n, N - 1))[:, None]
+        is_output = (n < N) | (N % BLOCK_N == 0)  # the second term lets the compiler drop the mask
+        output = expert * N + tl.where(is_output, n, 0)
         if scales is None:
-            weights = tl.load(w + output * K + k[None, :], mask=k[None, :] < K, other=0.0)
+            weights = tl.load(w + output[:, None] * K + k[None, :], mask=k[None, :] < K, other=0.0)
         else:
-            plane = tl.arange(0, 4)[None, :]
-            words = tl.load(w + output * (K // 4) + block * _PLANE + tl.arange(0, _PLANE)[None, :])
-            codes = (words[:, None, :] >> 4 * plane[:, :, None] & 15).to(tl.float32)
-            group = output * (K // GROUP) + (block * _BLOCK + plane * _PLANE) // GROUP
-            scale = tl.load(scales + group).to(tl.float32)
-            zero = tl.load(zeros + group).to(tl.float32)
-            weights = tl.reshape(((codes - zero[:, :, None]) * scale[:, :, None]).to(tl.bfloat16), (BLOCK_N, _BLOCK))
-        total = tl.dot(tl.load(grad + pair[:, None] * N + n[None, :], mask=n[None, :] < N, other=0.0), weights, total)
+            weights = unpack_block(w, scales, zeros, output, block, K, GROUP, SPAN)
+        grads = tl.load(grad + pair[:, None] * N + n[None, :], mask=is_output[None, :], other=0.0)
+        total = tl.dot(grads, weights, total)
     tl.store(out + pair[:, None] * K + k[None, :], total, mask=(m[:, None] < end) & (k[None, :] < K))
 
 
-def grouped_mm(grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
+def grouped_mm(grad: Tensor, weight: Weight, routes: Routes, tile: Tile | None = None) -> Tensor:
     num_pairs, num_outputs = grad.shape
     num_inputs = weight.shape[1]
     out = grad.new_empty(num_pairs, num_inputs)
     stored = weight_arguments(weight)
-    rows_per_tile = 128
-    grid = (_max_tiles(routes, rows_per_tile) * triton.cdiv(num_inputs, BLOCK),)
+    tile = tile or expert_gradient_tile_for(grad.device)
+    grid = (_max_tiles(routes, tile.rows) * triton.cdiv(num_inputs, BLOCK),)
     _grouped_mm[grid](
         grad.contiguous(),
         stored.w,
@@ -276,10 +193,11 @@ def grouped_mm(grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
         EXPERTS=routes.num_experts,
         BLOCK_EXPERTS=triton.next_power_of_2(routes.num_experts),
         GROUP=stored.group_size,
-        BLOCK_M=rows_per_tile,
-        BLOCK_N=64,
-        num_warps=8,
-        num_stages=2,
+        SPAN=stored.span,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.outputs,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     return out
 

@@ -8,33 +8,20 @@ In the kernels, M counts the rows of `x`, N the outputs and K the inputs.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lockstep.rl.kernels.gpu.device import can_overlap, prefetch, release_next, take_turn, wait_for_previous
+from lockstep.rl.kernels.gpu.int4 import expand, unpack_plane, weight_arguments
 from lockstep.rl.kernels.gpu.tiles import Tile, product_tile_for
 from lockstep.rl.kernels.records import BLOCK, PLANE, Int4, LowRank, Weight
 
 _PLANE = tl.constexpr(PLANE)
 _BLOCK = tl.constexpr(BLOCK)
 EXPAND_ABOVE_ROWS = 256  # with more rows, unpacking once into scratch memory beats unpacking in every tile
-
-
-@triton.jit
-def _plane(words: tl.tensor, plane: tl.constexpr, scale: tl.tensor, zero: tl.tensor) -> tl.tensor:
-    """Dequantize one nibble of each word to bf16.
-
-    The nibble is masked into the mantissa of a power of two, which makes it a float with no shift and no conversion.
-    """
-    operands = words.to(tl.int32), tl.cast(15 << 4 * plane, tl.int32), tl.cast(150 - 4 * plane << 23, tl.int32)
-    floats = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xea;", "=r,r,r,r", operands, tl.float32, True, 1)
-    origin = (zero.to(tl.int32) + (1 << 23 - 4 * plane)).to(tl.float32)
-    return ((floats - origin) * scale.to(tl.float32)).to(tl.bfloat16)
 
 
 @triton.jit
@@ -87,7 +74,7 @@ def base_product(
                 words = tl.load(w_tile + block // 4)
                 for plane in tl.static_range(4):
                     group = group_offsets + (first + (block + plane * _PLANE) // SPAN * SPAN) // GROUP
-                    weights = _plane(words, plane, tl.load(scales + group), tl.load(zeros + group))
+                    weights = unpack_plane(words, plane, tl.load(scales + group), tl.load(zeros + group))
                     total = tl.dot(weights, tl.load(x_tile + block + plane * _PLANE, cache_modifier=".cg"), total)
             w_tile += STEP // 4
             x_tile += STEP
@@ -158,23 +145,6 @@ def _matmul(
         total *= tl.load(out_scale + output)[:, None]
     mask = (m[None, :] < M) & (n[:, None] < N)
     tl.store(out + m.to(tl.int64)[None, :] * out_stride + n[:, None], total.to(out.dtype.element_ty), mask=mask)
-
-
-class WeightArguments(NamedTuple):
-    """A weight as the kernels take it. A dense one has only `w`."""
-
-    w: Tensor
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-    group_size: int = 0
-    span: int = 0  # runs of this many inputs cross neither a group nor a packed block
-
-
-def weight_arguments(weight: Weight) -> WeightArguments:
-    if not isinstance(weight, Int4):
-        return WeightArguments(weight)
-    group_size = weight.group_size
-    return WeightArguments(weight.words, weight.scales, weight.zeros, group_size, math.gcd(group_size, BLOCK))
 
 
 def _can_use_tma(x: Tensor, weight: Weight, tile: Tile) -> bool:
@@ -262,35 +232,3 @@ def project(x: Tensor, blocks: Sequence[Weight], a: Tensor, scale: Tensor, b: Te
         matmul(x, block, out[:, columns], low_rank, x_is_ready=has_lora)
         end = columns.start
     return out, h
-
-
-@triton.jit
-def _expand(
-    w: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    out: tl.tensor,
-    N: tl.tensor,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-) -> None:
-    """Dequantize one block of 128 inputs for 64 outputs."""
-    output = tl.minimum(tl.program_id(0) * 64 + tl.arange(0, 64), N - 1).to(tl.int64)[:, None]
-    first = tl.program_id(1) * _BLOCK
-    k = tl.arange(0, _PLANE)[None, :]
-    words = tl.load(w + output * (K // 4) + tl.program_id(1) * _PLANE + k)
-    for plane in tl.static_range(4):
-        group = output * (K // GROUP) + (first + plane * _PLANE // SPAN * SPAN) // GROUP
-        weights = _plane(words, plane, tl.load(scales + group), tl.load(zeros + group))
-        tl.store(out + output * K + first + plane * _PLANE + k, weights)
-
-
-def expand(weight: Int4) -> Tensor:
-    out = weight.words.new_empty(weight.shape, dtype=torch.bfloat16)
-    num_outputs, num_inputs = out.shape
-    stored = weight_arguments(weight)
-    _expand[triton.cdiv(num_outputs, 64), num_inputs // BLOCK](
-        stored.w, stored.scales, stored.zeros, out, num_outputs, K=num_inputs, GROUP=stored.group_size, SPAN=stored.span
-    )
-    return out

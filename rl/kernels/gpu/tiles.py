@@ -46,6 +46,7 @@ DENSE: Table = {
 PACKED: Table = {
     (4096, 16): Tile(16, 16, 256, 1, 4),
     (4096, 64): Tile(32, 32, 256, 2, 4),
+    (ANY, 8): Tile(8, 64, 256, 4, 3),
     (ANY, 16): Tile(16, 64, 128, 4, 3),
     (ANY, 128): Tile(64, 64, 128, 4, 3),
     (ANY, ANY): Tile(128, 128, 128, 8, 3),
@@ -81,8 +82,14 @@ def expert_tile_for(mean_rows: int, num_outputs: int, num_experts: int, packed: 
     """Choose the tile for a stack of experts that get `mean_rows` rows each."""
     # Together the experts fill the GPU as one wide weight does, but an adapter's A is still narrower than a tile.
     width = num_outputs * num_experts if num_outputs > 256 else num_outputs
-    num_rows = max(mean_rows, 16)  # some experts get many more rows than the mean
+    least_rows = 8 if packed and mean_rows <= 2 else 16  # some experts get many more rows than the mean
+    num_rows = max(mean_rows, least_rows)
     return product_tile_for(num_rows, width, packed, device)
+
+
+def expert_gradient_tile_for(device: torch.device) -> Tile:
+    """Choose the tile for the gradient of experts' inputs. Its sum goes over the outputs, a tile's at a time."""
+    return Tile(128, 64, 128, 8, 2)
 
 
 DRAFT_PAIRS = 72  # of the longest chain of drafts, which for few requests fills the GPU no better than one row does

@@ -16,7 +16,7 @@ from lockstep.rl.formats import weights as weights_module
 from lockstep.rl.formats.quantization import Quantized
 from lockstep.rl.formats.safetensors_files import DTYPES
 from lockstep.rl.formats.weights import ModelSpec, Weights
-from lockstep.rl.kernels import ops
+from lockstep.rl.kernels import chunked_delta, ops
 from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.gpu import backward
 from lockstep.rl.kernels.records import Sequences
@@ -252,7 +252,7 @@ def _fla_for(card, is_accurate):
             mock.patch.object(torch.cuda, "get_device_name", return_value=f"NVIDIA {card.name}"),
             mock.patch.object(torch.cuda, "device_count", return_value=1),
             mock.patch.object(backward, "fla_is_accurate", return_value=is_accurate),
-            mock.patch.object(backward, "chunked_delta_rule", _shape_of_delta_rule),
+            mock.patch.object(chunked_delta, "_chunked_delta_rule", _shape_of_delta_rule),
         ):
             yield
     finally:
@@ -261,12 +261,15 @@ def _fla_for(card, is_accurate):
 
 
 def _forget_fla():
-    backward.pinned_fla.cache_clear()
-    backward._fla_with_cached_configs.cache_clear()
+    backward.pin_fla.cache_clear()
+    backward._cache_fla_configs.cache_clear()
     names = [name for name in sys.modules if name.partition(".")[0] == "fla"]
     return {name: sys.modules.pop(name) for name in names}
 
 
 def _shape_of_delta_rule(queries, keys, values, log_decay, beta, sequences, initial_states, returns_states):
     """Stands in for the torch form, which launches no Triton kernel and reads the lengths from the card."""
-    return values + queries.sum() + keys.sum() + log_decay.sum() + beta.sum(), None
+    out = values + queries.sum() + keys.sum() + log_decay.sum() + beta.sum()
+    if initial_states is not None:
+        out = out + initial_states.sum()
+    return out, out.sum().expand(len(sequences.states)) if returns_states else None

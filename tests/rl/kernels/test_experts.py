@@ -3,7 +3,6 @@ import torch
 
 from lockstep.rl.kernels import ops, reference
 from lockstep.rl.kernels.backend import for_device
-from lockstep.rl.kernels.records import Routes
 from tests.rl.kernels.support import noise, product, random_int4, relative_error
 
 EXPERTS = 10
@@ -18,7 +17,7 @@ def routed(device, num_rows):
     logits[:, 0] += 2
     logits[:, 7] -= 99
     choices, _ = for_device(device).route(logits, TOP_K)
-    return choices.flatten(), Routes.of(choices, EXPERTS)
+    return choices.flatten(), ops.sort_pairs(choices, EXPERTS)
 
 
 def stack(device, packed):
@@ -35,6 +34,23 @@ def test_router_ties_go_to_the_lower_expert(device):
 def test_a_row_of_nan_still_names_experts_that_exist(device):
     choices, _ = for_device(device).route(torch.full((1, EXPERTS), torch.nan, device=device), TOP_K)
     assert 0 <= choices.min() <= choices.max() < EXPERTS
+
+
+@pytest.mark.parametrize("num_rows", [1, 40, 1000])
+def test_pairs_are_sorted_by_expert_and_then_keep_their_order(device, num_rows):
+    experts, routes = routed(device, num_rows)
+    experts = experts.tolist()
+    assert routes.order.tolist() == sorted(range(len(experts)), key=experts.__getitem__)
+    assert routes.starts.tolist() == [sum(chosen < expert for chosen in experts) for expert in range(EXPERTS + 1)]
+
+
+def test_every_gradient_of_combining_matches_fp64(device):
+    weights = noise(device, 40, 8, dtype=torch.float32).softmax(1)
+    inputs = [noise(device, 40 * 8, 96, seed=1), weights, noise(device, 40, 96, seed=2), noise(device, 40, 1, seed=3)]
+    grad = noise(device, 40, 96, seed=4)
+    found = reference.gradients(ops.combine, [grad], *inputs)
+    wanted = reference.gradients(reference.combine, [grad.double()], *(x.double() for x in inputs))
+    assert max(map(relative_error, found, wanted)) < 0.003
 
 
 def test_routing_and_combining_match_fp64_and_rows_are_independent(device):

@@ -195,7 +195,7 @@ def test_every_delta_rule_tile_that_can_be_chosen_leaves_the_same_state(name, mo
 def test_fla_passes_its_check_and_is_not_tuned_by_timing(monkeypatch):
     from lockstep.rl.kernels.gpu import backward
 
-    assert for_device(torch.device("cuda")).differentiable_delta_rule is backward.differentiable_delta_rule
+    assert for_device(torch.device("cuda")).redo_delta_rule is backward.redo_delta_rule
     assert backward.fla_is_accurate(2, 4)
     tuners = [found for found in gc.get_objects() if Autotuner in type(found).__mro__]
     timings = [timing for tuner in tuners for timing in getattr(tuner, "configs_timings", {}).values()]

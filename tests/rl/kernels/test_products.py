@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.rl.kernels.backend import for_device
+from lockstep.rl.kernels.records import Int4
 from tests.dry_card import DRY, dry_card
 from tests.rl.kernels.support import noise, product, random_int4, relative_error
 
@@ -54,6 +55,18 @@ def test_packed_and_expanded_weights_give_the_same_bits(device, group_size, dtyp
         x = noise(device, rows, 1024)
         low_rank = (noise(device, rows, 32, seed=2), noise(device, 1040, 32, seed=3))
         assert torch.equal(product(x, packed, low_rank), product(x, expanded, low_rank))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_every_code_is_rounded_once_under_every_16_bit_scale(device, dtype):
+    patterns = torch.arange(-(2**15), 2**15).to(torch.int16)
+    scales = patterns.view(torch.bfloat16 if dtype == torch.bfloat16 else torch.float16).to(dtype)
+    scales = scales[scales.abs() < 1e30][:, None].repeat(1, 4)
+    codes = (torch.arange(128) % 16).repeat(len(scales), 1)
+    zeros = torch.tensor([0, 5, 8, 15]).repeat(len(scales), 1)
+    wanted = (codes.unflatten(1, (4, -1)) - zeros[..., None]) * scales.float()[..., None]
+    packed = Int4.pack(codes.to(device), scales.to(device), zeros.to(device))
+    assert torch.equal(for_device(device).expand(packed).cpu(), wanted.flatten(1).bfloat16())
 
 
 def test_the_cpu_sums_in_index_order_with_any_number_of_threads():

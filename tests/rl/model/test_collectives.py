@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lockstep.rl.formats.weights import Weights
+from lockstep.rl.kernels.ops import sort_pairs
 from lockstep.rl.kernels.records import Routes, Sequences
 from lockstep.rl.model.collectives import Ranks, add_in_order
 from lockstep.rl.model.decoder import Decoder
@@ -46,7 +47,7 @@ class InTurn(Ranks):
         return add_in_order(torch.cat(self.table.exchange(self.tp_rank, parts)))
 
     def route(self, x, choices, num_experts, run):
-        routes = Routes.of(choices, num_experts)
+        routes = sort_pairs(choices, num_experts)
         count = num_experts // self.ep_size
         done = run(x, Routes(routes.order, routes.starts[self.ep_rank * count :][: count + 1]))
         everyone = torch.stack(self.table.exchange(self.ep_rank, done))
