@@ -55,7 +55,7 @@ class Options:
     throughput_steps: int = 6
     """The steps over which the tokens of whole and of partial rollouts are counted."""
     lockstep: tuple[str, ...] = ()
-    """Settings for all of Lockstep's sides, as in trainer.share_prefixes=true."""
+    """Settings for all of Lockstep's sides, as in trainer.share_prefixes=false."""
     stock: tuple[str, ...] = ()
     """More arguments for stock SGLang's engines, as in attention_backend=triton."""
     tune_fla: bool = True

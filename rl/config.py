@@ -76,8 +76,8 @@ class TrainerConfig:
     """The most tokens in a micro-batch, lowered if memory is short. A long sample or shared prefix may exceed it."""
     recompute: bool | None = None
     """Compute layers again in the backward pass: by default as few as a GPU's memory allows, and all on a CPU."""
-    share_prefixes: bool | None = None
-    """Compute a prefix that samples have in common once. By default on a CPU only: it has not yet run on a GPU."""
+    share_prefixes: bool = True
+    """Compute a prefix that samples have in common, such as a group's prompt, once."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm; 0 does not clip."""
     weight_decay: NonNegative = 0.0

@@ -6,7 +6,7 @@ from lockstep.rl.datum import Datum
 from lockstep.rl.memory.plans import TrainerPlan
 from lockstep.trainer.prefixes import Pack, find_trees
 
-TREE_OVERHEAD = 1.05  # an allowance for the copies and the extra calls that a tree's rows cost
+TREE_OVERHEAD = 1.25  # a tree's copies and extra calls make a row about that much slower on a GPU
 
 
 def micro_batches(

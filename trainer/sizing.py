@@ -43,9 +43,8 @@ class TrainerSizing:
         """`geometry` is that of a rank's shard of a layer."""
         # On a CPU, a container's limit may lie far below the machine's memory.
         recompute = True if config.recompute is None and device == "cpu" else config.recompute
-        shares_prefixes = device == "cpu" if config.share_prefixes is None else config.share_prefixes
         own_layers = replace(geometry, num_layers=geometry.num_layers // config.pp)
-        return cls(own_layers, recompute, config.pp - stage, mtp_depth, info, shares_prefixes)
+        return cls(own_layers, recompute, config.pp - stage, mtp_depth, info, config.share_prefixes)
 
     @property
     def choices(self) -> list[Savings]:

@@ -121,7 +121,9 @@ class Planner:
 
     def _best_plan(self) -> MemoryPlan:
         """Choose how the weights are held, and for how many requests the graphs are counted."""
-        wanted_bytes = self._peak(self._wanted_caches, self._wanted_activations, side_by_side=False)
+        # A tree beyond the micro-batch is rare, and recomputes layers if it has to.
+        usual_activations = self._activation_bytes(self.config.trainer.tokens_per_batch, self.trainer.choices[0])
+        wanted_bytes = self._peak(self._wanted_caches, usual_activations, side_by_side=False)
         if self.storage == "auto" and (wanted_bytes > self.budget or not self.fits):
             # Expanded weights are faster, but never worth a request or a recomputed layer.
             return self._with_packed_weights()._best_plan()

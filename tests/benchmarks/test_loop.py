@@ -48,9 +48,9 @@ def script_runs(monkeypatch, steps):
 
 def test_the_first_step_is_not_timed_and_the_settings_reach_the_command(monkeypatch, model, tmp_path):
     calls = script_runs(monkeypatch, [(seconds, [sample(3), sample(5)]) for seconds in (50, 6, 7)])
-    steps = loop.Loop(model, {"trainer.share_prefixes": True}, tmp_path, 60).steps(WORK, 2)
+    steps = loop.Loop(model, {"trainer.share_prefixes": False}, tmp_path, 60).steps(WORK, 2)
     assert [step["seconds"] for step in steps] == [6, 7]
-    assert "--trainer.share-prefixes True" in " ".join(calls[0])
+    assert "--trainer.no-share-prefixes" in calls[0]
 
 
 def test_a_loop_that_samples_another_work_than_the_peers_is_no_measurement(monkeypatch, model, tmp_path):

@@ -113,7 +113,7 @@ def test_a_tree_is_charged_for_its_branches_states_and_for_every_scored_token():
         return only.num_tokens
 
     assert num_tokens(group(random_tokens(1000), 5, 1)) == 1000 + 4 * 40
-    assert num_tokens([Datum(random_tokens(200), random_tokens(1001))] * 5) == 1200 + 4 * 1001
+    assert num_tokens([Datum(random_tokens(800), random_tokens(1001))] * 5) == 1800 + 4 * 1001
 
 
 def test_a_fork_soon_after_another_costs_no_further_level():

@@ -145,11 +145,17 @@ def test_the_plan_counts_trees_beyond_the_micro_batch_and_keeps_them_within_the_
         config = Config(gpu_memory=gib, trainer=TrainerConfig(share_prefixes=share_prefixes))
         return planned(checkpoints(False), config, prompt_tokens=11264)
 
-    by_default, roomy, tight = plan(None, 300), plan(True, 300), plan(True, 12.5)
-    assert by_default.trainer.tokens_per_tree == 0
+    apart, roomy, tight = plan(False, 300), plan(True, 300), plan(True, 12.5)
+    assert apart.trainer.tokens_per_tree == 0
     assert roomy.trainer.tokens_per_tree == roomy.estimate.tokens_per_batch == 2 * 12288
-    assert roomy.estimate.activations > 1.9 * by_default.estimate.activations
+    assert roomy.estimate.activations > 1.9 * apart.estimate.activations
     assert 12288 < tight.trainer.tokens_per_tree < 2 * 12288 and not tight.estimate.offloads
+
+
+def test_room_for_a_tree_does_not_cost_the_expanded_weights(checkpoints):
+    plan = planned(checkpoints(False), Config(gpu_memory=139, max_new_tokens=16000))
+    assert plan.storage == "auto"
+    assert plan.estimate.recomputed_layers > 0
 
 
 def test_the_plan_says_what_staleness_costs(checkpoints):
