@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -23,7 +24,11 @@ def within_memory[T](
     """Call `attempt`, which runs passes over the data, until it fits. A trainer that takes turns then frees its room.
 
     `take_back` undoes what a failed attempt has added to the gradients. Only a backward pass has one.
+
+    Later calls keep the smaller room, which changes no bit. They begin with whole micro-batches again, or their
+    gradients would depend on what this process has seen, and a resumed run would differ from an unbroken one.
     """
+    first_plan = passes.plan
     try:
         while True:
             try:
@@ -36,6 +41,7 @@ def within_memory[T](
             if take_back:
                 take_back()
     finally:
+        passes.plan = replace(first_plan, room=passes.plan.room)
         if passes.plan.takes_turns:
             torch.cuda.empty_cache()
 

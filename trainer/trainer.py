@@ -169,7 +169,13 @@ class MegatronTrainer:
         gradients = [buffer.grad_data for buffer in self.model.buffers + self.model.expert_parallel_buffers]
         if self.mtp:
             gradients += [self.mtp.gradients, self.mtp.loss, self.mtp.num_passes]
-        return partial(torch._foreach_copy_, gradients, [gradient.clone() for gradient in gradients])
+        copies = [gradient.clone() for gradient in gradients]
+
+        def put_back() -> None:
+            self.optimizer.zero_grad()  # a master's own gradient, which had not reached its buffer yet
+            torch._foreach_copy_(gradients, copies)
+
+        return put_back
 
     def _score(self, data: Sequence[Datum], temperature: float) -> list[np.ndarray]:
         indices = range(len(data))

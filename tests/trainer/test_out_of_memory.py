@@ -131,9 +131,40 @@ def test_micro_batches_are_halved_until_they_fit_and_one_sample_that_does_not_is
     expected = policy.logprobs(DATA)
     policy.trainer.apply(fail_above, 50)
     assert all(map(torch.equal, policy.logprobs(DATA), expected))
-    assert policy.trainer.apply(lambda trainer: trainer.passes.plan.tokens_per_batch) == 40
     with pytest.raises(RunError, match="ran out of memory on one sample of 61 tokens"):
         policy.logprobs([Datum(random_tokens(60), [1])])
+
+
+def gradient_bits(policy, data):
+    policy.forward_backward(data, log_likelihood)
+    bits = policy.trainer.apply(inside.gradients).checksum()
+    policy.optim_step(0.0)
+    return bits
+
+
+def test_a_trainer_that_has_halved_its_micro_batches_gives_the_gradient_of_a_new_one(build, models):
+    policy = build(model_spec(models("text")))
+    expected = gradient_bits(policy, DATA[:3])
+    policy.trainer.apply(fail_above, 130)
+    gradient_bits(policy, DATA)
+    assert gradient_bits(policy, DATA[:3]) == expected
+
+
+def fail_before_the_buffer(trainer):
+    """Fail once, when a master has its gradient and Megatron has not yet moved that to its buffer."""
+
+    def fail(_):
+        hook.remove()
+        raise torch.OutOfMemoryError("made up")
+
+    master = next(iter(trainer.projections[0].lora_B.values()))
+    hook = master.register_post_accumulate_grad_hook(fail)
+
+
+def test_a_gradient_on_its_way_to_the_buffer_is_taken_back_too(build, spec):
+    policy = build(spec, MtpConfig(train=True))
+    expected = two_calls_and_a_step(policy)
+    assert two_calls_and_a_step(policy, partial(policy.trainer.apply, fail_before_the_buffer)) == expected
 
 
 def test_a_tree_that_does_not_fit_is_divided(build, spec):
@@ -171,20 +202,13 @@ def test_a_real_limit_that_the_plan_does_not_know_changes_no_gradient_bit(build,
     policy = build(model_spec(tmp_path), tokens_per_batch=10_000)
     data = [Datum(random_tokens(500, seed), [1]) for seed in range(20)]
 
-    def gradient_bits():
-        policy.forward_backward(data, log_likelihood)
-        bits = policy.trainer.apply(inside.gradients).checksum()
-        policy.optim_step(0.0)
-        return bits
-
-    gradient_bits()
+    gradient_bits(policy, data)
     policy.trainer.apply(peak_of_a_pass)
-    expected = gradient_bits()
+    expected = gradient_bits(policy, data)
     policy.trainer.apply(allow_only, 0.6 * policy.trainer.apply(peak_of_a_pass))
     try:
-        found = gradient_bits()
+        found = gradient_bits(policy, data)
     finally:
         policy.trainer.apply(allow_only, math.inf)
-    plan = policy.trainer.apply(lambda trainer: trainer.passes.plan)
-    assert plan.room < math.inf and plan.tokens_per_batch == 10_000
+    assert policy.trainer.apply(lambda trainer: trainer.passes.plan.room) < math.inf
     assert found == expected
