@@ -12,7 +12,7 @@ from lockstep.rl.kernels.gpu.device import can_overlap, take_turn
 from lockstep.rl.kernels.gpu.int4 import unpack_block, weight_arguments
 from lockstep.rl.kernels.gpu.products import add_low_rank, base_product
 from lockstep.rl.kernels.gpu.rowwise import load_fp32
-from lockstep.rl.kernels.gpu.tiles import Tile, expert_gradient_tile_for, expert_tile_for
+from lockstep.rl.kernels.gpu.tiles import expert_gradient_tile_for, expert_tile_for
 from lockstep.rl.kernels.records import BLOCK, LowRank, Routes, Weight
 
 _BLOCK = tl.constexpr(BLOCK)
@@ -87,22 +87,15 @@ def _grouped_matmul(
 
 
 def grouped_matmul(
-    x: Tensor,
-    weight: Weight,
-    out: Tensor,
-    routes: Routes,
-    low_rank: LowRank | None = None,
-    scale: Tensor | None = None,
-    tile: Tile | None = None,
+    x: Tensor, weight: Weight, out: Tensor, routes: Routes, low_rank: LowRank | None = None, scale: Tensor | None = None
 ) -> None:
-    """Implement `Backend.grouped_matmul`, with the tile that `tiles` picks unless one is given."""
     assert out.is_contiguous()
     num_pairs, num_outputs = out.shape
     num_experts = routes.num_experts
     stored = weight_arguments(weight)
     h, b = low_rank or (None, None)
     is_packed = stored.group_size > 0
-    tile = tile or expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, is_packed, x.device)
+    tile = expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, is_packed, x.device)
     grid = (_max_tiles(routes, tile.rows) * triton.cdiv(num_outputs, tile.outputs),)
     _grouped_matmul[grid](
         x.contiguous(),
@@ -173,12 +166,12 @@ def _grouped_mm(
     tl.store(out + pair[:, None] * K + k[None, :], total, mask=(m[:, None] < end) & (k[None, :] < K))
 
 
-def grouped_mm(grad: Tensor, weight: Weight, routes: Routes, tile: Tile | None = None) -> Tensor:
+def grouped_mm(grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
     num_pairs, num_outputs = grad.shape
     num_inputs = weight.shape[1]
     out = grad.new_empty(num_pairs, num_inputs)
     stored = weight_arguments(weight)
-    tile = tile or expert_gradient_tile_for(grad.device)
+    tile = expert_gradient_tile_for(packed=stored.group_size > 0)
     grid = (_max_tiles(routes, tile.rows) * triton.cdiv(num_inputs, BLOCK),)
     _grouped_mm[grid](
         grad.contiguous(),

@@ -45,7 +45,8 @@ def _rms_norm(
     mask = (run[:, None] < RUNS) & (channel[None, :] < WIDTH)
     column = run[:, None] * WIDTH + channel[None, :]
     offsets = row * RUNS * WIDTH + column
-    prefetch(gain + tl.minimum(tl.arange(0, 256) * 32, WIDTH - 1))
+    if row == 0:  # requests for one cache line are served one after another
+        prefetch(gain + tl.minimum(tl.arange(0, 256) * 32, WIDTH - 1))
     take_turn()
     gains = load_fp32(gain + channel, channel < WIDTH)
     values = load_fp32(x + offsets, mask)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from lockstep.rl.kernels.gpu.device import has_large_shared_memory, has_tensor_memory, num_processors
+from lockstep.rl.kernels.gpu.device import has_large_shared_memory, has_tensor_memory, is_hopper, num_processors
 
 
 class Tile(NamedTuple):
@@ -44,12 +44,18 @@ DENSE: Table = {
     (ANY, ANY): Tile(256, 128, 64, 8, 3, tma=True),
 }
 PACKED: Table = {
+    (4096, 8): Tile(8, 16, 256, 1, 4),
     (4096, 16): Tile(16, 16, 256, 1, 4),
     (4096, 64): Tile(32, 32, 256, 2, 4),
     (ANY, 8): Tile(8, 64, 256, 4, 3),
     (ANY, 16): Tile(16, 64, 128, 4, 3),
     (ANY, 128): Tile(64, 64, 128, 4, 3),
     (ANY, ANY): Tile(128, 128, 128, 8, 3),
+}
+PACKED_EXPERTS_ON_HOPPER: Table = {  # by the mean rows of an expert
+    (ANY, 2): Tile(8, 64, 256, 4, 2),
+    (ANY, 16): Tile(16, 64, 128, 4, 3),
+    (ANY, ANY): Tile(64, 128, 128, 8, 3),
 }
 # Each of a step's four planes gets its own accumulator in tensor memory, so 128 rows overrun its 512 columns.
 PACKED_IN_TENSOR_MEMORY: Table = PACKED | {(ANY, ANY): Tile(64, 64, 128, 4, 3)}
@@ -72,7 +78,11 @@ def product_table_for(packed: bool, device: torch.device) -> Table:
 
 
 def product_tile_for(num_rows: int, num_outputs: int, packed: bool, device: torch.device) -> Tile:
-    for (max_outputs, max_rows), tile in product_table_for(packed, device).items():
+    return _look_up(product_table_for(packed, device), num_rows, num_outputs)
+
+
+def _look_up(table: Table, num_rows: int, num_outputs: int) -> Tile:
+    for (max_outputs, max_rows), tile in table.items():
         if num_outputs <= max_outputs and num_rows <= max_rows:
             return tile
     raise AssertionError("every table ends with a tile for any size")
@@ -80,16 +90,17 @@ def product_tile_for(num_rows: int, num_outputs: int, packed: bool, device: torc
 
 def expert_tile_for(mean_rows: int, num_outputs: int, num_experts: int, packed: bool, device: torch.device) -> Tile:
     """Choose the tile for a stack of experts that get `mean_rows` rows each."""
+    if packed and is_hopper(device):
+        return _look_up(PACKED_EXPERTS_ON_HOPPER, mean_rows, num_outputs)
     # Together the experts fill the GPU as one wide weight does, but an adapter's A is still narrower than a tile.
     width = num_outputs * num_experts if num_outputs > 256 else num_outputs
-    least_rows = 8 if packed and mean_rows <= 2 else 16  # some experts get many more rows than the mean
-    num_rows = max(mean_rows, least_rows)
+    num_rows = max(mean_rows, 16)  # some experts get many more rows than the mean
     return product_tile_for(num_rows, width, packed, device)
 
 
-def expert_gradient_tile_for(device: torch.device) -> Tile:
+def expert_gradient_tile_for(packed: bool) -> Tile:
     """Choose the tile for the gradient of experts' inputs. Its sum goes over the outputs, a tile's at a time."""
-    return Tile(128, 64, 128, 8, 2)
+    return Tile(64, 64, 128, 4, 3) if packed else Tile(128, 64, 128, 8, 2)
 
 
 DRAFT_PAIRS = 72  # of the longest chain of drafts, which for few requests fills the GPU no better than one row does
@@ -122,4 +133,4 @@ def attention_tile_for(
 
 def delta_channels_for(num_channels: int, device: torch.device) -> int:
     """Choose how many of the batch's value channels one warp takes. With few, more warps hide more latency."""
-    return 16 if num_channels >= 128 * num_processors(device) else 8
+    return 16 if num_channels >= 96 * num_processors(device) else 8

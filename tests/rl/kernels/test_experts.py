@@ -70,7 +70,7 @@ def test_routing_and_combining_match_fp64_and_rows_are_independent(device):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("num_rows", [1, 40, 300, 1000])
+@pytest.mark.parametrize("num_rows", [1, 9, 40, 300, 1000])
 def test_a_pair_has_the_bits_of_its_own_experts_product(device, packed, num_rows):
     experts, routes = routed(device, num_rows)
     weight, dense = stack(device, packed)
