@@ -8,6 +8,7 @@ from lockstep.rl.kernels.records import DeltaPass, Sequences
 from lockstep.rl.kernels.reference import widen
 
 CHUNK = 64
+FLA_HEAD_DIM = 128  # for this size, that of every Qwen3.5, most GPUs use FLA instead; others are not worth compiling
 
 
 def split_qkv(qkv: Tensor, num_key_heads: int, key_dim: int, num_value_heads: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,7 +69,8 @@ def _chunked_delta_rule(
     def chunks(x: Tensor) -> tuple[Tensor, ...]:
         """Split [rows, heads, dim] into rounds of [chunks, heads, size, dim]. Padding is zeros: no change of state."""
         padded = F.pad(widen(x), (0, 0, 0, 0, 0, 1))
-        return padded.index_select(0, rows).unflatten(0, (-1, size)).transpose(1, 2).split(counts)
+        by_chunk = padded.index_select(0, rows).unflatten(0, (-1, size)).transpose(1, 2)
+        return by_chunk.contiguous().split(counts)  # or each product would make a copy, and autograd keep it
 
     future = torch.ones(size, size, dtype=torch.bool, device=rows.device).triu(1)
     if initial_states is None:

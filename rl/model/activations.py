@@ -2,12 +2,12 @@
 
 import math
 
+from lockstep.rl.kernels.chunked_delta import CHUNK, FLA_HEAD_DIM
 from lockstep.rl.memory.plans import DeviceInfo
 from lockstep.rl.memory.units import BF16_BYTES
-from lockstep.rl.model.geometry import Geometry
+from lockstep.rl.model.geometry import DeltaHeads, Geometry
 
-# The values that the delta rule's backward pass holds for each value channel, in FLA and in plain torch.
-DELTA_BACKWARD_VALUES = {True: 11, False: 32}
+CHUNK_PADDING = 1.2  # the torch form of the delta rule pads each sequence to whole chunks
 # An upper bound on the passing copies of each (token, expert) pair: its gradients, and what ranks send one another.
 PAIR_COPIES = 5.7
 
@@ -23,9 +23,8 @@ def backward_bytes(geometry: Geometry, device: DeviceInfo) -> int:
     if geometry.experts:
         mlp_values += PAIR_COPIES * geometry.experts.top_k * geometry.hidden_size
     mixer_values: float = _attention_backward_values(geometry, device)
-    if delta := geometry.delta:
-        delta_values = DELTA_BACKWARD_VALUES[device.has_fla] * delta.value_width + 1.5 * delta.conv_channels
-        mixer_values = max(mixer_values, delta_values)
+    if geometry.delta:
+        mixer_values = max(mixer_values, delta_backward_values(geometry.delta, device))
     return int(BF16_BYTES * (3 * geometry.hidden_size + max(mlp_values, mixer_values - _mlp_values(geometry))))
 
 
@@ -41,6 +40,13 @@ def expansion_bytes(geometry: Geometry) -> int:
     if geometry.delta:
         num_rows = max(num_rows, geometry.delta.conv_channels + geometry.delta.value_width)
     return BF16_BYTES * num_rows * geometry.hidden_size
+
+
+def delta_backward_values(delta: DeltaHeads, device: DeviceInfo) -> float:
+    """What the delta rule's backward pass holds, in FLA or else in plain torch, counted in bf16 values."""
+    if device.has_fla and delta.key_dim == delta.value_dim == FLA_HEAD_DIM:
+        return 11 * delta.value_width + 1.5 * delta.conv_channels
+    return CHUNK_PADDING * delta.num_value_heads * (14 * (delta.key_dim + delta.value_dim) + 13 * CHUNK)
 
 
 def _attention_backward_values(geometry: Geometry, device: DeviceInfo) -> int:

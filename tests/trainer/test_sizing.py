@@ -1,14 +1,20 @@
+import weakref
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from lockstep.rl.formats.weights import Weights
+from lockstep.rl.kernels.chunked_delta import redo_delta_rule
 from lockstep.rl.kernels.records import Sequences
-from lockstep.rl.memory.plans import TrainerPlan
-from lockstep.rl.model.activations import layer_bytes
+from lockstep.rl.memory.plans import DeviceInfo, TrainerPlan
+from lockstep.rl.memory.units import BF16_BYTES
+from lockstep.rl.model.activations import delta_backward_values, layer_bytes
 from lockstep.rl.model.decoder import Layer
-from lockstep.rl.model.geometry import read_geometry
+from lockstep.rl.model.geometry import DeltaHeads, read_geometry
 from lockstep.rl.model.projection import projections
 from lockstep.trainer.sizing import Savings, TrainerSizing
 from tests.models import EVERYTHING, model_spec
@@ -38,6 +44,43 @@ def test_the_estimate_is_what_autograd_keeps(models, config):
     weights = Weights(model_spec(models(config), targets), torch.device("cpu"))
     kept = max(saved_bytes(weights, index) for index in range(weights.geometry.num_layers))
     assert ROWS * layer_bytes(weights.geometry) == pytest.approx(kept, rel=0.05)  # the adapter's ranks are not counted
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most bytes that the results of torch's ops have held together."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive = {}
+        self.peak = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        known = {*self.alive, *map(id, storages_in(args))}
+        for storage in storages_in(result):
+            if id(storage) not in known:
+                self.alive[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.alive.pop, id(storage), None)
+        self.peak = max(self.peak, sum(self.alive.values()))
+        return result
+
+
+def storages_in(values):
+    return [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+@pytest.mark.parametrize(("dim", "device_info"), [(128, DeviceInfo(has_fla=False)), (64, DeviceInfo())])
+@pytest.mark.parametrize("lengths", [[1024], [170] * 6])
+def test_the_estimate_covers_the_delta_rules_torch_form(dim, device_info, lengths):
+    delta = DeltaHeads(num_key_heads=1, num_value_heads=2, key_dim=dim, value_dim=dim, conv_width=4)
+    num_rows = sum(lengths)
+    qkv = torch.zeros(num_rows, delta.conv_channels, dtype=torch.bfloat16)
+    grad = qkv.new_zeros(num_rows, delta.value_width)
+    gates = torch.zeros(num_rows, delta.num_value_heads)
+    sequences = Sequences.whole(lengths, qkv.device)
+    with PeakBytes() as held:
+        redo_delta_rule(qkv, gates, gates, delta.num_key_heads, dim, sequences).backward(grad, None)
+    assert held.peak <= num_rows * BF16_BYTES * delta_backward_values(delta, device_info) <= 1.3 * held.peak
 
 
 @given(num_tokens=st.integers(1, 50000), room=st.integers(0, 2**31))

@@ -11,18 +11,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from triton.runtime import Autotuner, KernelInterface, OutOfResources
+from triton.runtime import Autotuner, Config, KernelInterface, OutOfResources
 
 from lockstep.rl.kernels import chunked_delta, tree_kernels
-from lockstep.rl.kernels.gpu.device import is_after_hopper
+from lockstep.rl.kernels.chunked_delta import FLA_HEAD_DIM
+from lockstep.rl.kernels.gpu.device import is_after_hopper, is_hopper
 from lockstep.rl.kernels.records import DeltaPass, Sequences
 from lockstep.rl.kernels.tree_layout import lay_out
 
 log = logging.getLogger(__name__)
 
-FLA_HEAD_DIM = 128  # that of every Qwen3.5; other sizes are not worth compiling FLA for
 FLA_CHUNK = 64
 FLA_MAX_ERROR = 0.02  # bf16 gives 0.005, a miscompiled kernel about 1
+# The fastest of FLA's configurations on an H200, for the kernels where `_rank` would choose a slower one.
+FASTEST_ON_HOPPER = {
+    "chunk_gated_delta_rule_fwd_kernel_inter_solve": Config({"BK": 64, "BV": 64}, num_warps=2, num_stages=3),
+    "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": Config({"BV": 64}, num_warps=4, num_stages=3),
+    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": Config({"BV": 32}, num_warps=4, num_stages=2),
+}
 
 
 def mm(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
@@ -170,19 +176,22 @@ def _fla_tuners() -> set[Autotuner]:
     return found
 
 
+def _rank(fastest: Config | None, *_: Any, config: Config, **__: Any) -> list[int]:
+    """Stand in for an autotuner's timing, by which two runs could sum in different orders. The lowest rank wins."""
+    is_fastest = fastest is not None and config.all_kwargs() == fastest.all_kwargs()
+    blocks = sum(size for size in config.kwargs.values() if isinstance(size, int) and size <= 64)
+    return [not is_fastest, config.num_warps != 4, abs(config.num_stages - 2), -blocks]
+
+
 @cache
 def pin_fla() -> None:
     """Import FLA's delta rule, with kernels that depend neither on timings nor on what else is installed."""
     os.environ.update(FLA_TILELANG="0", FLA_FLASH_QLA="0")
     import_module("fla.ops.gated_delta_rule")
 
-    # Autotuning goes by timings, so two runs could sum in different orders. Rank its candidates by a fixed rule.
-    def rank(*_: Any, config: Any, **__: Any) -> list[int]:
-        blocks = sum(size for size in config.kwargs.values() if isinstance(size, int) and size <= 64)
-        return [config.num_warps != 4, abs(config.num_stages - 2), -blocks]
-
+    fastest = FASTEST_ON_HOPPER if is_hopper(torch.device("cuda")) else {}
     for tuner in _fla_tuners():
-        tuner._bench = rank
+        tuner._bench = partial(_rank, fastest.get(tuner.base_fn.__name__))
         tuner.cache_results = False
 
 

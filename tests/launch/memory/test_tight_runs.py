@@ -67,6 +67,7 @@ def test_the_first_samples_have_the_same_bits_under_any_plan(runs):
 def test_lost_workers_change_no_byte(runs, name, num_lost):
     out, output = runs[name]
     assert output.count("Replacing it") >= num_lost, output
+    assert "ran out of memory" not in output, output
     assert outcome(out) == outcome(runs["unbroken"][0])
 
 
