@@ -3,7 +3,6 @@
 import gc
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -25,8 +24,8 @@ def within_memory[T](
 
     `take_back` undoes what a failed attempt has added to the gradients. Only a backward pass has one.
 
-    Later calls keep the smaller room, which changes no bit. They begin with whole micro-batches again, or their
-    gradients would depend on what this process has seen, and a resumed run would differ from an unbroken one.
+    The next call begins with the whole plan again. Otherwise its gradient would depend on what this process has seen,
+    and a resumed run would differ from an unbroken one.
     """
     first_plan = passes.plan
     try:
@@ -41,7 +40,7 @@ def within_memory[T](
             if take_back:
                 take_back()
     finally:
-        passes.plan = replace(first_plan, room=passes.plan.room)
+        passes.plan = first_plan
         if passes.plan.takes_turns:
             torch.cuda.empty_cache()
 

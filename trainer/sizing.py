@@ -69,7 +69,7 @@ class TrainerSizing:
         head = HEAD_BYTES * stage.hidden_size
         if self.mtp_depth:  # each depth keeps a layer, its joined inputs and its head's, and is never recomputed
             head = self.mtp_depth * (head + layer_bytes(stage) + BF16_BYTES * 5 * stage.hidden_size)
-            head += backward_bytes(stage, replace(self.device, has_fla=True))  # its layer has no delta rule
+            head += backward_bytes(replace(stage, delta=None), self.device)
         in_head = num_tokens * head + LOGIT_BYTES * min(num_tokens, LOGITS_CHUNK) * stage.vocab_size
         # A recomputed layer takes the place of a kept one, if there was any.
         working = backward_bytes(stage, self.device) + (0 if num_kept else layer_bytes(stage))

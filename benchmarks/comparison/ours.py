@@ -168,7 +168,6 @@ class Trainer:
         passes = self.trainer.passes
         recompute = work.num_samples == 1 if self.recompute is None else self.recompute
         passes.sizing = replace(passes.sizing, recompute=recompute)
-        passes.plan = TrainerPlan(passes.config.tokens_per_batch)  # an earlier work may have shrunk it
         if work not in self.data:
             self.data[work] = self._scored(work)
         self._step(self.data[work])

@@ -69,8 +69,7 @@ def _chunked_delta_rule(
     def chunks(x: Tensor) -> tuple[Tensor, ...]:
         """Split [rows, heads, dim] into rounds of [chunks, heads, size, dim]. Padding is zeros: no change of state."""
         padded = F.pad(widen(x), (0, 0, 0, 0, 0, 1))
-        by_chunk = padded.index_select(0, rows).unflatten(0, (-1, size)).transpose(1, 2)
-        return by_chunk.contiguous().split(counts)  # or each product would make a copy, and autograd keep it
+        return padded.index_select(0, rows).unflatten(0, (-1, size)).transpose(1, 2).split(counts)
 
     future = torch.ones(size, size, dtype=torch.bool, device=rows.device).triu(1)
     if initial_states is None:

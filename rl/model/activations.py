@@ -7,7 +7,8 @@ from lockstep.rl.memory.plans import DeviceInfo
 from lockstep.rl.memory.units import BF16_BYTES
 from lockstep.rl.model.geometry import DeltaHeads, Geometry
 
-CHUNK_PADDING = 1.2  # the torch form of the delta rule pads each sequence to whole chunks
+# The delta rule's torch form needs this much more for several sequences: it pads them, and copies operands.
+SEVERAL_SEQUENCES = 1.6
 # An upper bound on the passing copies of each (token, expert) pair: its gradients, and what ranks send one another.
 PAIR_COPIES = 5.7
 
@@ -46,7 +47,7 @@ def delta_backward_values(delta: DeltaHeads, device: DeviceInfo) -> float:
     """What the delta rule's backward pass holds, in FLA or else in plain torch, counted in bf16 values."""
     if device.has_fla and delta.key_dim == delta.value_dim == FLA_HEAD_DIM:
         return 11 * delta.value_width + 1.5 * delta.conv_channels
-    return CHUNK_PADDING * delta.num_value_heads * (14 * (delta.key_dim + delta.value_dim) + 13 * CHUNK)
+    return SEVERAL_SEQUENCES * delta.num_value_heads * (14 * (delta.key_dim + delta.value_dim) + 13 * CHUNK)
 
 
 def _attention_backward_values(geometry: Geometry, device: DeviceInfo) -> int:

@@ -14,7 +14,7 @@ from lockstep.rollout import actor as sampler_actor
 from lockstep.trainer import actor as trainer_actor
 
 MOST_REQUESTS = 40
-ROOM_AFTER_SHRINKING = 1 << 28
+ROOM_AFTER_SHRINKING = 1 << 29
 
 
 def start_trainer(spec, config, mtp, plan, device, rank, rendezvous):

@@ -58,9 +58,8 @@ class FailingOp(TorchDispatchMode):
 
 
 def fail_once(trainer, index):
-    """Make the next passes fail at this op, under a plan that can shrink once without another micro-batch."""
+    """Make the next passes fail at this op."""
     trainer.failing = FailingOp(index)
-    trainer.passes.plan = replace(trainer.passes.plan, room=math.inf)
 
     def attempt(*args):
         with trainer.failing:
@@ -83,14 +82,13 @@ def test_a_pass_that_runs_out_of_memory_anywhere_is_redone_to_the_same_bits_on_e
     num_ops = policy.trainer.apply(lambda trainer: trainer.failing.num_ops)
     for index in range(1, num_ops, num_ops // 12):
         assert two_calls_and_a_step(policy, partial(policy.trainer.apply, fail_once, index)) == expected
-        assert policy.trainer.apply(lambda trainer: trainer.passes.plan.room) < math.inf
+        assert policy.trainer.apply(lambda trainer: trainer.failing.num_ops) > num_ops
 
 
 def tensors_left_by_a_failure_in(trainer, index):
     """Fail once in a projection, and count the tensors of that pass that are alive when the next one begins."""
     projection = [*trainer.projections, *trainer.mtp.projections][index]
     earlier = {id(tensor): tensor for tensor in activations()}
-    trainer.passes.plan = replace(trainer.passes.plan, room=math.inf)
     trainer.passes.sizing = replace(trainer.passes.sizing, recompute=None)
     counts = []
 
@@ -189,6 +187,10 @@ def allow_only(trainer, num_bytes):
     limit_allocator(trainer.device, torch.cuda.memory_reserved() + num_bytes)
 
 
+def count_failed_allocations(trainer):
+    return torch.cuda.memory_stats()["num_ooms"]
+
+
 def peak_of_a_pass(trainer):
     peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
@@ -205,10 +207,11 @@ def test_a_real_limit_that_the_plan_does_not_know_changes_no_gradient_bit(build,
     gradient_bits(policy, data)
     policy.trainer.apply(peak_of_a_pass)
     expected = gradient_bits(policy, data)
+    earlier_failures = policy.trainer.apply(count_failed_allocations)
     policy.trainer.apply(allow_only, 0.6 * policy.trainer.apply(peak_of_a_pass))
     try:
         found = gradient_bits(policy, data)
     finally:
         policy.trainer.apply(allow_only, math.inf)
-    assert policy.trainer.apply(lambda trainer: trainer.passes.plan.room) < math.inf
+    assert policy.trainer.apply(count_failed_allocations) > earlier_failures
     assert found == expected

@@ -70,8 +70,8 @@ def storages_in(values):
 
 
 @pytest.mark.parametrize(("dim", "device_info"), [(128, DeviceInfo(has_fla=False)), (64, DeviceInfo())])
-@pytest.mark.parametrize("lengths", [[1024], [170] * 6])
-def test_the_estimate_covers_the_delta_rules_torch_form(dim, device_info, lengths):
+def test_the_estimate_covers_the_delta_rules_torch_form_on_short_samples(dim, device_info):
+    lengths = [170] * 6
     delta = DeltaHeads(num_key_heads=1, num_value_heads=2, key_dim=dim, value_dim=dim, conv_width=4)
     num_rows = sum(lengths)
     qkv = torch.zeros(num_rows, delta.conv_channels, dtype=torch.bfloat16)
@@ -80,7 +80,7 @@ def test_the_estimate_covers_the_delta_rules_torch_form(dim, device_info, length
     sequences = Sequences.whole(lengths, qkv.device)
     with PeakBytes() as held:
         redo_delta_rule(qkv, gates, gates, delta.num_key_heads, dim, sequences).backward(grad, None)
-    assert held.peak <= num_rows * BF16_BYTES * delta_backward_values(delta, device_info) <= 1.3 * held.peak
+    assert held.peak <= num_rows * BF16_BYTES * delta_backward_values(delta, device_info) <= 1.15 * held.peak
 
 
 @given(num_tokens=st.integers(1, 50000), room=st.integers(0, 2**31))

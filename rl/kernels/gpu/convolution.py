@@ -15,7 +15,7 @@ from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.kernels.reference import UNIT_EPS
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
-ROWS_PER_PROGRAM = 64  # of `_convolve`
+ROWS_PER_PROGRAM = 16  # of `_convolve`
 HEADS_PER_PROGRAM = 4  # of `_convolve_and_keep`
 CHANNELS_PER_PROGRAM = 256  # of `_keep_inputs`
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from lockstep.rl.kernels.gpu.device import has_large_shared_memory, has_tensor_memory, is_hopper, num_processors
+from lockstep.rl.kernels.records import BLOCK
 
 
 class Tile(NamedTuple):
@@ -99,8 +100,8 @@ def expert_tile_for(mean_rows: int, num_outputs: int, num_experts: int, packed: 
 
 
 def expert_gradient_tile_for(packed: bool) -> Tile:
-    """Choose the tile for the gradient of experts' inputs. Its sum goes over the outputs, a tile's at a time."""
-    return Tile(64, 64, 128, 4, 3) if packed else Tile(128, 64, 128, 8, 2)
+    """Choose the tile for the gradient of experts' inputs. It has one block of them, and sums over the outputs."""
+    return Tile(64, 64, BLOCK, 4, 3) if packed else Tile(128, 64, BLOCK, 8, 2)
 
 
 DRAFT_PAIRS = 72  # of the longest chain of drafts, which for few requests fills the GPU no better than one row does

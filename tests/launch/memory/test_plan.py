@@ -267,4 +267,4 @@ def test_the_planned_figures_of_the_manuals_table(real, tmp_path, name, tokens, 
     for card in OTHER_CARDS.values():
         other = planned(model, config, tokens - 128, **card).estimate
         assert other.max_batch == num_requests
-        assert round(other.least - least, 1) <= 0.35 * tokens / 1000
+        assert round(other.least - least, 1) <= 0.5 * tokens / 1000

@@ -18,7 +18,7 @@ import torch
 from triton.runtime import JITFunction
 
 from lockstep.rl.kernels import gpu
-from lockstep.rl.kernels.gpu import tiles
+from lockstep.rl.kernels.gpu import backward, tiles
 from lockstep.rl.kernels.records import Int4
 from lockstep.rl.model.geometry import read_geometry
 from tests.dry_card import B200, CARDS, DRY, H200, L40S, dry_card
@@ -161,6 +161,12 @@ def test_the_dry_runs_reach_every_tile_of_the_cards_table(card, packed):
             launched.add(tiles.Tile(*shape, *pipeline, tma=launch.arguments["TMA"]))
     with dry_card(card=card):
         assert launched >= set(tiles.product_table_for(packed, DRY).values())
+
+
+def test_fla_offers_the_configurations_that_are_fastest_on_hopper():
+    launches = {launch.name: launch for launch in launches_of([Run("Qwen3.5-4B", rank=0)], H200, with_fla=True)}
+    for name, config in backward.FASTEST_ON_HOPPER.items():
+        assert config.all_kwargs().items() <= (launches[name].arguments | launches[name].options).items(), name
 
 
 def test_the_dry_runs_have_the_published_sizes(real):
