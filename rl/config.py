@@ -77,7 +77,7 @@ class TrainerConfig:
     recompute: bool | None = None
     """Compute layers again in the backward pass: by default as few as a GPU's memory allows, and all on a CPU."""
     share_prefixes: bool = True
-    """Compute a prefix that samples have in common, such as a group's prompt, once."""
+    """Compute a common prefix, such as a group's prompt, once. --trainer.no-share-prefixes turns it off."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm; 0 does not clip."""
     weight_decay: NonNegative = 0.0

@@ -35,11 +35,10 @@ def redo_delta_rule(
 ) -> DeltaPass:
     """Implement `Backend.redo_delta_rule` with autograd."""
     leaves = [x.detach().requires_grad_() for x in (qkv, log_decay, beta, initial_states) if x is not None]
-    qkv, log_decay, beta, *initial = leaves
-    operands = split_qkv(qkv, num_key_heads, key_dim, beta.shape[1])
-    out, final_states = _chunked_delta_rule(
-        *operands, log_decay, beta, sequences, next(iter(initial), None), returns_states
-    )
+    qkv, log_decay, beta = leaves[:3]
+    initial_states = None if initial_states is None else leaves[3]
+    q, k, v = split_qkv(qkv, num_key_heads, key_dim, beta.shape[1])
+    out, final_states = _chunked_delta_rule(q, k, v, log_decay, beta, sequences, initial_states, returns_states)
 
     def backward(grad: Tensor, grad_states: Tensor | None) -> list[Tensor]:
         outputs = [x for x in (out, final_states) if x is not None]

@@ -106,9 +106,8 @@ def delta_rule_gradients(
         if states is not None:
             parents = level.states + 1
             initial = states.index_select(0, parents)
-        redone = redo(
-            *level_inputs, sequences=level, initial_states=initial, returns_states=level is not tree.levels[-1]
-        )
+        is_shared = level is not tree.levels[-1]
+        redone = redo(*level_inputs, sequences=level, initial_states=initial, returns_states=is_shared)
         passes.append((redone, level_grad, parents))
         if redone.final_states is not None:
             earlier = torch.zeros_like(redone.final_states[:1]) if states is None else states
