@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.rl.kernels.chunked_delta import split_qkv
 from lockstep.rl.kernels.cpu.scalar import (
     Array,
     add_multiple,
@@ -150,11 +151,7 @@ def _delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, slo
 def delta_rule(
     qkv: Tensor, log_decay: Tensor, beta: Tensor, num_key_heads: int, sequences: Sequences, pool: Tensor
 ) -> Tensor:
-    _, num_heads, value_dim, key_dim = pool.shape
-    key_width = num_key_heads * key_dim
-    queries, keys, values = qkv.split([key_width, key_width, num_heads * value_dim], 1)
-    q = floats(queries).reshape(len(qkv), num_key_heads, key_dim)
-    k = floats(keys).reshape(len(qkv), num_key_heads, key_dim)
-    v = floats(values).reshape(len(qkv), num_heads, value_dim)
+    _, num_heads, _, key_dim = pool.shape
+    q, k, v = map(floats, split_qkv(qkv, num_key_heads, key_dim, num_heads))
     out = _delta_rule(q, k, v, floats(log_decay), floats(beta), _slots(sequences), pool.numpy())
     return rounded(out * f32(key_dim**-0.5)).flatten(1)
