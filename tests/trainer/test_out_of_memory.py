@@ -17,7 +17,7 @@ from lockstep.rl.memory.usage import limit_allocator
 from lockstep.rl.model.geometry import layer_types
 from lockstep.rl.protocols import PassOptions
 from lockstep.trainer.sizing import Savings
-from tests.models import CONFIGS, EVERYTHING, model_spec, random_tokens, with_mtp
+from tests.models import CONFIGS, EVERYTHING, model_spec, random_adapter, random_tokens, with_mtp
 from tests.policies import fingerprint
 from tests.trainer import inside
 
@@ -34,7 +34,7 @@ def spec(models):
 
 
 def two_calls_and_a_step(policy, between=lambda: None):
-    policy.reset()
+    policy.restart(random_adapter(policy.spec))
     policy.forward_backward(DATA, log_likelihood)
     between()
     result = policy.forward_backward(DATA, log_likelihood)
@@ -69,9 +69,13 @@ def fail_once(trainer, index):
 
 
 def fail_above(trainer, most_rows):
+    """Fail in larger micro-batches. `trainer.fitting_rows` gets the sizes of the others."""
+    trainer.fitting_rows = []
+
     def fail(module, args, output):
         if len(output) > most_rows:
             raise RuntimeError("CUDA error: out of memory")
+        trainer.fitting_rows.append(len(output))
 
     trainer.model.module.embedding.register_forward_hook(fail)
 
@@ -129,6 +133,7 @@ def test_micro_batches_are_halved_until_they_fit_and_one_sample_that_does_not_is
     expected = policy.logprobs(DATA)
     policy.trainer.apply(fail_above, 50)
     assert all(map(torch.equal, policy.logprobs(DATA), expected))
+    assert policy.trainer.apply(lambda trainer: trainer.fitting_rows) == [40] * len(DATA)
     with pytest.raises(RunError, match="ran out of memory on one sample of 61 tokens"):
         policy.logprobs([Datum(random_tokens(60), [1])])
 
@@ -208,10 +213,12 @@ def test_a_real_limit_that_the_plan_does_not_know_changes_no_gradient_bit(build,
     policy.trainer.apply(peak_of_a_pass)
     expected = gradient_bits(policy, data)
     earlier_failures = policy.trainer.apply(count_failed_allocations)
+    policy.trainer.apply(inside.start_counting_rows)
     policy.trainer.apply(allow_only, 0.6 * policy.trainer.apply(peak_of_a_pass))
     try:
         found = gradient_bits(policy, data)
     finally:
         policy.trainer.apply(allow_only, math.inf)
     assert policy.trainer.apply(count_failed_allocations) > earlier_failures
+    assert policy.trainer.apply(lambda trainer: set(trainer.backpropagated_rows)) == {10_000}
     assert found == expected
