@@ -1,6 +1,7 @@
 """The same model and adapter in transformers + PEFT, on the CPU."""
 
 import json
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
 
@@ -14,6 +15,7 @@ from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 from tests.models import edited_copy
 
 SHIFTS = torch.arange(0, 32, 4)
+MAX_TIE_GAP = 0.1  # between a random router's logits, whose standard deviation is about 1
 
 
 def expand_awq(module):
@@ -78,6 +80,24 @@ def load(model_folder, adapter_folder, dtype):
 def logprobs(model, prompt, response, temperature):
     logits = model(input_ids=torch.tensor([[*prompt, *response]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
     return (logits.float() / temperature).log_softmax(-1).gather(1, torch.tensor(response)[:, None])[:, 0]
+
+
+@contextmanager
+def breaking_ties_as(model, choices):
+    """Have the routers choose these experts for the first rows. Fails unless they are the best ones or tie with them."""
+
+    def choose(experts, router, inputs, outputs):
+        logits, _, own = outputs
+        chosen = torch.cat([torch.tensor(experts), own[len(experts) :]])
+        chosen_logits = logits.float().gather(1, chosen)
+        assert (logits.float().gather(1, own).sum(1) - chosen_logits.sum(1)).max() < MAX_TIE_GAP
+        return logits, chosen_logits.softmax(1).to(logits.dtype), chosen
+
+    routers = [module for module in model.modules() if isinstance(module, modeling_qwen3_5_moe.Qwen3_5MoeTopKRouter)]
+    with ExitStack() as hooks:
+        for router, experts in zip(routers, choices, strict=True):
+            hooks.enter_context(router.register_forward_hook(partial(choose, experts)))
+        yield
 
 
 def gradients(model):

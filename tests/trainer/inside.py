@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep.rl.algorithms.losses import PolicyLoss
 from lockstep.rl.flat_tensors import FlatTensors
+from lockstep.rl.kernels import ops
 from lockstep.rl.protocols import PassOptions
 from lockstep.trainer.batching import MicroBatch
 from lockstep.trainer.prefixes import Pack
@@ -18,6 +19,21 @@ from lockstep.trainer.prefixes import Pack
 
 def gradients(trainer):
     return FlatTensors.of({key: master.main_grad for key, master in trainer.state.masters.items()}, torch.float32)
+
+
+def expert_choices(trainer, datum):
+    """For each layer with experts, those that it chooses for each of a datum's rows."""
+    choices = []
+    route = ops.route
+
+    def noting_route(*args):
+        chosen, weights = route(*args)
+        choices.append(chosen.tolist())
+        return chosen, weights
+
+    with mock.patch.object(ops, "route", noting_route):
+        trainer.logprobs([datum], 1.0)
+    return choices
 
 
 def has_mtp_block(trainer):

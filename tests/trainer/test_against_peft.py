@@ -1,6 +1,7 @@
 """Agreement is not correctness: the trainer against transformers + PEFT in fp32.
 
-The yardstick is how far transformers + PEFT moves from its own fp32 result when it runs in bf16.
+The yardstick is how far transformers + PEFT moves from its own fp32 result when it runs in bf16. All three break
+a router's ties alike, since one token with another expert would outweigh all rounding.
 """
 
 import pytest
@@ -12,16 +13,19 @@ from lockstep.rl.formats.peft_format import write_adapter
 from tests import peft_reference
 from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens
 from tests.rl.kernels.support import relative_error
-from tests.trainer.inside import gradients
+from tests.trainer.inside import expert_choices, gradients
 
 PAIRS = [(random_tokens(n), random_tokens(30, seed=n)) for n in (1, 63, 64, 65, 130)]
 PAIRS += [(random_tokens(100), random_tokens(30, seed)) for seed in range(2)]  # a group, whose prompt is trained once
 ADVANTAGES = [1.0, -0.5, 0.25, -1.5, 0.75, 1.0, -0.5]
 
 
-def peft_results(model_folder, adapter_folder, dtype):
+def peft_results(model_folder, adapter_folder, dtype, choices):
     model = peft_reference.load(model_folder, adapter_folder, dtype)
-    logprobs = [peft_reference.logprobs(model, prompt, response, 0.7) for prompt, response in PAIRS]
+    logprobs = []
+    for (prompt, response), experts in zip(PAIRS, choices, strict=True):
+        with peft_reference.breaking_ties_as(model, experts):
+            logprobs.append(peft_reference.logprobs(model, prompt, response, 0.7))
     (-sum(a * lp.mean() for a, lp in zip(ADVANTAGES, logprobs, strict=True)) / len(PAIRS)).backward()
     return torch.cat(logprobs).detach(), peft_reference.gradients(model)
 
@@ -48,8 +52,9 @@ def test_logprobs_and_gradients_are_as_close_as_bf16_allows(build, models, tmp_p
 
     write_adapter(tmp_path, adapter, spec.adapter, str(folder), checkpoint.geometry.family)
     dense = peft_reference.dense_copy(folder, tmp_path / "dense")
-    wanted, wanted_gradients = peft_results(dense, tmp_path, torch.float32)
-    bf16, bf16_gradients = peft_results(dense, tmp_path, torch.bfloat16)
+    choices = [policy.trainer.apply(expert_choices, datum) for datum in data]
+    wanted, wanted_gradients = peft_results(dense, tmp_path, torch.float32, choices)
+    bf16, bf16_gradients = peft_results(dense, tmp_path, torch.bfloat16, choices)
     assert (ours - wanted).abs().mean() < 1.25 * (bf16 - wanted).abs().mean() < 0.1
     assert our_gradients.keys() == wanted_gradients.keys()
     errors, yardsticks = (
