@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.comparison.works import Work
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.memory.units import BF16_BYTES, FP32_BYTES, GIB
+from lockstep.rl.memory.units import BF16_BYTES, GIB
 from lockstep.rl.model.names import is_expert_stack
 
 
@@ -55,7 +55,7 @@ class Cost:
 def rollout_cost(model: Checkpoint, work: Work, packed: bool) -> Cost:
     """Count the prefill's products and the decode steps' traffic.
 
-    A step reads the weights that it uses and the keys and values, and rewrites each recurrent state.
+    A step reads the weights that it uses, the keys and values, and each recurrent state in bf16.
     """
     geometry = model.geometry
     steps = np.arange(max(work.response_lengths))
@@ -73,7 +73,7 @@ def rollout_cost(model: Checkpoint, work: Work, packed: bool) -> Cost:
             step_bytes += model.num_bytes([entry], packed)
     if delta := geometry.delta:
         num_delta_layers = geometry.num_layers - geometry.num_attention_layers
-        step_bytes += num_running * num_delta_layers * 2 * FP32_BYTES * delta.value_width * delta.key_dim
+        step_bytes += num_running * num_delta_layers * BF16_BYTES * delta.value_width * delta.key_dim
     token_bytes = geometry.num_attention_layers * 2 * BF16_BYTES * geometry.heads.num_groups * geometry.heads.dim
     step_bytes += token_bytes * (num_running_groups * work.prompt_length + num_running * steps)
 

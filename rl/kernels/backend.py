@@ -88,7 +88,10 @@ class Backend(Protocol):
     def causal_conv(
         self, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor
     ) -> Tensor:
-        """Convolve, apply silu and give query and key heads unit length. `pool` is [slots, channels, taps - 1]."""
+        """Convolve, apply silu and give query and key heads unit length.
+
+        `pool` is [slots, channels, taps - 1]. What a slot holds is the back end's own matter, but zeros are the start.
+        """
 
     def delta_gates(self, beta_alpha: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
         """Each value head's log decay and write strength, in fp32."""
@@ -96,7 +99,10 @@ class Backend(Protocol):
     def delta_rule(
         self, qkv: Tensor, log_decay: Tensor, beta: Tensor, num_key_heads: int, sequences: Sequences, pool: Tensor
     ) -> Tensor:
-        """The gated delta rule, token by token. `pool` is [slots, value heads, value dim, key dim] in fp32."""
+        """The gated delta rule. On a GPU its products take bf16 operands, the state among them.
+
+        `pool` is [slots, value heads, value dim, key dim] in fp32, with slots that are as opaque as the convolution's.
+        """
 
     def token_logprobs(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
         """`log_softmax(logits / temperature)[token]` for each row, all in fp32."""

@@ -29,6 +29,7 @@ class Sequences:
     snapshot_rows: Tensor  # [sequences] int32: after how many new rows that slot is written; 0 for never
     host_starts: Tensor | None = None  # the trainer's copy of `starts`, to read without waiting for the device
     keeps_state: bool = True  # if not, `states` are only read, and a snapshot may go to a sequence's own slot
+    is_decode: bool = False  # every sequence has one row and a slot, keeps its state and takes no snapshot
     # Each recurrent layer appends a function that runs its rows again. Speculation calls it for the accepted rows.
     replays: list[Callable[["Sequences"], Tensor]] | None = None
     tree: "Tree | None" = None  # in the trainer, if the sequences are branches that continue one another

@@ -43,7 +43,6 @@ def lay_out(lengths: Sequence[int], shared: Sequence[int], device: torch.device)
     for page, branch in zip(pages, branches, strict=True):
         path = paths[branch.members.start]
         page[: len(path)] = path
-    positions = np.concatenate([np.arange(branch.positions.start, branch.positions.stop) for branch in branches])
     tree = Tree(
         levels=_level_batches(levels, device),
         relatives=torch.tensor(relatives, dtype=torch.int32).to(device),
@@ -51,11 +50,16 @@ def lay_out(lengths: Sequence[int], shared: Sequence[int], device: torch.device)
     )
     sequences = replace(
         Sequences.whole([len(branch.positions) for branch in branches], device),
-        positions=torch.from_numpy(positions).to(device),
+        positions=_positions(branches, device),
         pages=torch.from_numpy(pages).to(device),
         tree=tree,
     )
     return sequences, paths
+
+
+def _positions(branches: Sequence[_Branch], device: torch.device) -> torch.Tensor:
+    positions = np.concatenate([np.arange(branch.positions.start, branch.positions.stop) for branch in branches])
+    return torch.from_numpy(positions).to(device)
 
 
 def _levels(lengths: Sequence[int], shared: Sequence[int]) -> list[list[_Branch]]:
@@ -102,8 +106,12 @@ def _level_batches(levels: Sequence[Sequence[_Branch]], device: torch.device) ->
     first = 0
     for level in levels:
         lengths = [len(branch.positions) for branch in level]
-        batch = Sequences.whole(lengths, device)
-        batch = replace(batch, states=slots([branch.parent for branch in level]), keeps_state=False)
+        batch = replace(
+            Sequences.whole(lengths, device),
+            positions=_positions(level, device),
+            states=slots([branch.parent for branch in level]),
+            keeps_state=False,
+        )
         if level is not levels[-1]:
             batch = replace(batch, snapshots=slots(range(first, first + len(level))), snapshot_rows=slots(lengths))
         batches.append(batch)

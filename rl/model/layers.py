@@ -127,7 +127,7 @@ class GatedDeltaNet(nn.Module):
         self.eps = weights.geometry.norm_eps
         self.ranks = weights.ranks
         self.in_proj = weights.projection(f"{key}.in_proj")
-        self.taps = weights.tensor(f"{key}.conv1d.weight")[:, 0]
+        self.taps = weights.tensor(f"{key}.conv1d.weight")[:, 0].T.contiguous().T  # kernels read it tap by tap
         self.a_log = weights.tensor(f"{key}.A_log")
         self.dt_bias = weights.tensor(f"{key}.dt_bias")
         self.gain = weights.tensor(f"{key}.out_norm.weight")  # the one norm that scales by w itself

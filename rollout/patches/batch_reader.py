@@ -82,6 +82,7 @@ class BatchReader(AttentionBackend):
             states=states,
             snapshots=torch.full_like(states, SNAPSHOT_SLOT),
             snapshot_rows=snapshot_rows,
+            is_decode=is_decode,
         )
 
     def _layer_pools(self, geometry: Geometry, layer: int) -> Pools:

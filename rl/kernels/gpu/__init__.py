@@ -7,11 +7,10 @@ that depend on the model alone. The others sum with `tl.dot` or in pairs, and ta
 from lockstep.rl.kernels.gpu.attention import attention
 from lockstep.rl.kernels.gpu.attention_gradients import attention_gradients
 from lockstep.rl.kernels.gpu.backward import add_mm, mm, redo_delta_rule
-from lockstep.rl.kernels.gpu.convolution import causal_conv
+from lockstep.rl.kernels.gpu.convolution import causal_conv, causal_conv_gradient
 from lockstep.rl.kernels.gpu.delta import delta_gates, delta_rule
 from lockstep.rl.kernels.gpu.experts import grouped_matmul, grouped_mm, grouped_outer
 from lockstep.rl.kernels.gpu.gradients import (
-    causal_conv_gradient,
     delta_gates_gradient,
     logprob_gradients,
     rms_norm_gradients,

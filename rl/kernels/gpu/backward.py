@@ -73,7 +73,7 @@ def _redo_with_fla(
     _cache_fla_configs()
     from fla.ops.gated_delta_rule import chunk_bwd, chunk_fwd
 
-    q, k, v = (x.contiguous()[None] for x in chunked_delta.split_qkv(qkv, num_key_heads, key_dim, beta.shape[1]))
+    q, k, v = (_contiguous(x)[None] for x in chunked_delta.split_qkv(qkv, num_key_heads, key_dim, beta.shape[1]))
     beta = beta.contiguous()[None]
     chunks = {
         "cu_seqlens": sequences.starts,
@@ -109,6 +109,11 @@ def _redo_with_fla(
         return [x for x in (grad_qkv, grad_log_decay[0], grad_beta[0], grad_initial) if x is not None]
 
     return DeltaPass(final_states, backward)
+
+
+def _contiguous(heads: Tensor) -> Tensor:
+    """Copy 16 bytes at a time, which takes half as long as copying bf16 values."""
+    return heads.view(torch.complex128).contiguous().view(heads.dtype)
 
 
 @lru_cache(8)  # the levels of a tree take turns

@@ -1,7 +1,11 @@
-"""Gated DeltaNet's convolution.
+"""Gated DeltaNet's convolution, and its gradient.
 
-Order of summation: taps are added from the oldest on, and a head's squares in a tree that `_axes` fixes.
+Order of summation: taps are added from the oldest on, and a head's squares in a tree that `_channels` fixes.
+
+A tile is some heads of one row. A slot of the pool holds its history row by row, whatever the pool's shape says.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,101 +14,137 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from lockstep.rl.kernels.gpu.device import can_overlap, take_turn
-from lockstep.rl.kernels.gpu.rowwise import silu
+from lockstep.rl.kernels.gpu.rowwise import silu, silu_derivative
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.kernels.reference import UNIT_EPS
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
-ROWS_PER_PROGRAM = 16  # of `_convolve`
-HEADS_PER_PROGRAM = 4  # of `_convolve_and_keep`
-CHANNELS_PER_PROGRAM = 256  # of `_keep_inputs`
+HEADS_PER_PROGRAM = 4
+ROWS_PER_STEP = 8  # whose loads are in flight together
+
+
+class _Sizes(NamedTuple):
+    """A layer's sizes, which the kernels take as one constant."""
+
+    channels: int
+    history: int
+    unit_heads: int  # the queries and the keys, which get unit length
+    dim: int
+    block_dim: int
+    block_heads: int
+    row_stride: int  # of the input
+    channel_stride: int  # of the taps
+    tap_stride: int
+
+
+class _Channels(NamedTuple):
+    """The [heads, dim] channels of a program."""
+
+    index: tl.tensor
+    mask: tl.tensor
+    is_unit: tl.tensor
 
 
 @gluon.jit
-def _activate(
-    window: tl.tuple,
-    taps: tl.tensor,
-    channel: tl.tensor,
-    is_channel: tl.tensor,
-    is_unit: tl.tensor,
-    HISTORY: tl.constexpr,
-) -> tl.tensor:
-    """Convolve, apply silu and normalize. `window` holds one tile of inputs per tap, and a tile's row is one head."""
-    total = gl.zeros_like(window[0], dtype=gl.float32)
-    for tap in gl.static_range(HISTORY + 1):
-        weight = gl.load(taps + tap + channel * (HISTORY + 1), mask=is_channel, other=0.0)
-        total = gl.fma(window[tap].to(gl.float32), weight.broadcast_to(total.shape), total)
-    total = silu(total)
-    return total * gl.where(is_unit, gl.rsqrt(gl.sum(total * total, 1)[:, None] + _UNIT_EPS), 1.0)
-
-
-@gluon.jit
-def _axes(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """Make a tile's row and column indices. A thread holds four neighbours of a row, and a row stays in one warp."""
-    LANES: tl.constexpr = 32 if COLUMNS >= 128 else (COLUMNS + 3) // 4
+def _channels(SIZES: tl.constexpr) -> _Channels:
+    """A thread holds four neighbours, and a head stays in one warp."""
+    LANES: tl.constexpr = 32 if SIZES.block_dim >= 128 else (SIZES.block_dim + 3) // 4
     LAYOUT: tl.constexpr = gl.BlockedLayout([1, 4], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0])
-    return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[
-        None, :
-    ]
+    head = gl.program_id(0) * SIZES.block_heads + gl.arange(0, SIZES.block_heads, gl.SliceLayout(1, LAYOUT))[:, None]
+    head_channel = gl.arange(0, SIZES.block_dim, gl.SliceLayout(0, LAYOUT))[None, :]
+    index = head * SIZES.dim + head_channel
+    return _Channels(index, (head_channel < SIZES.dim) & (index < SIZES.channels), head < SIZES.unit_heads)
 
 
 @gluon.jit
-def _input(
-    x: tl.tensor,
-    history: tl.tensor,
-    offset: tl.tensor,
-    channel: tl.tensor,
-    mask: tl.tensor,
-    slot: tl.tensor,
-    STRIDE: tl.constexpr,
-    HISTORY: tl.constexpr,
-) -> tl.tensor:
-    """Load the input `offset` rows into a sequence's new rows, which start at `x`. Negative offsets are its history."""
-    new = gl.load(x + offset * STRIDE + channel, mask=mask & (offset >= 0), other=0.0)
-    old = gl.load(history + channel * HISTORY + HISTORY + offset, mask=mask & (offset < 0) & (slot >= 0), other=0.0)
-    return gl.where(offset >= 0, new, old)
+def _load_taps(taps: tl.tensor, channels: _Channels, SIZES: tl.constexpr) -> tl.tuple:
+    first = taps + channels.index * SIZES.channel_stride
+    weights: tl.tuple = ()
+    for tap in gl.static_range(SIZES.history + 1):
+        weights += (gl.load(first + tap * SIZES.tap_stride, mask=channels.mask, other=0.0).to(gl.float32),)
+    return weights
 
 
-@gluon.jit(do_not_specialize=["num_rows"])
+@gluon.jit
+def _load_rows(
+    rows: tl.tensor, first: tl.tensor, end: tl.tensor, channels: _Channels, COUNT: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tuple:
+    """Load COUNT rows from `first` on. Those before 0, and from `end` on, are zeros."""
+    pointers = rows + first.to(gl.int64) * STRIDE + channels.index
+    loaded: tl.tuple = ()
+    for offset in gl.static_range(COUNT):
+        exists = (first + offset >= 0) & (first + offset < end)
+        loaded += (gl.load(pointers + offset * STRIDE, mask=channels.mask & exists, other=0.0),)
+    return loaded
+
+
+@gluon.jit
+def _load_history(
+    x: tl.tensor, pool: tl.tensor, slot: tl.tensor, row: tl.tensor, channels: _Channels, SIZES: tl.constexpr
+) -> tl.tuple:
+    """Load the inputs before a row of the sequence that begins at `x`. Only its first rows have to look in the pool."""
+    HISTORY: tl.constexpr = SIZES.history
+    history: tl.tuple = ()
+    for back in gl.static_range(HISTORY, 0, -1):
+        offset = (row - back).to(gl.int64)
+        kept = pool + ((slot + 1) * HISTORY + offset) * SIZES.channels
+        source = gl.where(offset >= 0, x + offset * SIZES.row_stride, kept)
+        history += (gl.load(source + channels.index, mask=channels.mask & ((offset >= 0) | (slot >= 0)), other=0.0),)
+    return history
+
+
+@gluon.jit
+def _store_history(
+    pool: tl.tensor, slot: tl.tensor, history: tl.tuple, channels: _Channels, SIZES: tl.constexpr
+) -> None:
+    for row in gl.static_range(len(history)):
+        gl.store(pool + (slot * SIZES.history + row) * SIZES.channels + channels.index, history[row], channels.mask)
+
+
+@gluon.jit
+def _weigh(inputs: tl.tuple, FIRST: tl.constexpr, weights: tl.tuple) -> tl.tensor:
+    total = gl.zeros_like(weights[0])
+    for tap in gl.static_range(len(weights)):
+        total = gl.fma(inputs[FIRST + tap].to(gl.float32), weights[tap], total)
+    return total
+
+
+@gluon.jit
+def _inverse_length(x: tl.tensor) -> tl.tensor:
+    return gl.rsqrt(gl.sum(x * x, 1)[:, None] + _UNIT_EPS)
+
+
+@gluon.jit
+def _activate(total: tl.tensor, channels: _Channels) -> tl.tensor:
+    activated = silu(total)
+    return activated * gl.where(channels.is_unit, _inverse_length(activated), 1.0)
+
+
+@gluon.jit
 def _convolve(
     x: tl.tensor,
     taps: tl.tensor,
     pool: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
-    owners: tl.tensor,
     states: tl.tensor,
-    num_rows: tl.tensor,
-    STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    HISTORY: tl.constexpr,
-    UNIT_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
+    SIZES: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """Convolve some rows of one head. Only the first rows of a sequence have to look in the pool."""
-    first = gl.program_id(0).to(gl.int64) * BLOCK_ROWS
-    offset, head_channel = _axes(BLOCK_ROWS, BLOCK_DIM)
-    row = gl.minimum(first + offset, num_rows - 1)
-    channel = gl.program_id(1) * DIM + head_channel
-    mask = (head_channel < DIM) & (channel < CHANNELS)
-    is_unit = gl.program_id(1) < UNIT_HEADS
-    last_start = gl.load(starts + gl.load(owners + gl.minimum(first + BLOCK_ROWS, num_rows) - 1))
-    if first - last_start >= HISTORY:
-        window: tl.tuple = ()
-        for tap in gl.static_range(HISTORY + 1):
-            window += (gl.load(x + (row + tap - HISTORY) * STRIDE + channel, mask=mask, other=0.0),)
-    else:
-        sequence = gl.load(owners + row)
-        window = ()
-        start = gl.load(starts + sequence).to(gl.int64)
-        slot = gl.load(states + sequence).to(gl.int64)
-        new = x + start * STRIDE
-        history = pool + slot * CHANNELS * HISTORY
-        for tap in gl.static_range(HISTORY + 1):
-            window += (_input(new, history, row - start + tap - HISTORY, channel, mask, slot, STRIDE, HISTORY),)
-    gl.store(out + row * CHANNELS + channel, _activate(window, taps, channel, mask, is_unit, HISTORY), mask=mask)
+    """Convolve some heads in some rows of a sequence."""
+    channels = _channels(SIZES)
+    start = gl.load(starts + gl.program_id(2))
+    num_rows = gl.load(starts + gl.program_id(2) + 1) - start
+    slot = gl.load(states + gl.program_id(2)).to(gl.int64)
+    weights = _load_taps(taps, channels, SIZES)
+    x += start.to(gl.int64) * SIZES.row_stride
+    for first in range(gl.program_id(1) * STEP, num_rows, gl.num_programs(1) * STEP):
+        inputs = _load_history(x, pool, slot, first, channels, SIZES)
+        inputs += _load_rows(x, first, num_rows, channels, STEP, SIZES.row_stride)
+        results = out + (start + first).to(gl.int64) * SIZES.channels + channels.index
+        for row in gl.static_range(STEP):
+            result = _activate(_weigh(inputs, row, weights), channels)
+            gl.store(results + row * SIZES.channels, result, mask=channels.mask & (first + row < num_rows))
 
 
 @gluon.jit
@@ -115,142 +155,123 @@ def _keep_inputs(
     states: tl.tensor,
     snapshots: tl.tensor,
     snapshot_rows: tl.tensor,
-    STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    HISTORY: tl.constexpr,
-    BLOCK_CHANNELS: tl.constexpr,
-    BLOCK_HISTORY: tl.constexpr,
+    SIZES: tl.constexpr,
     KEEPS_STATE: tl.constexpr,
 ) -> None:
-    """Store some channels of a sequence's last inputs as its history, and those before its snapshot row too."""
-    sequence = gl.program_id(0)
-    start = gl.load(starts + sequence).to(gl.int64)
+    """Store some heads of a sequence's last inputs as its history, and those before its snapshot row too."""
+    channels = _channels(SIZES)
+    sequence = gl.program_id(1)
+    start = gl.load(starts + sequence)
     slot = gl.load(states + sequence).to(gl.int64)
-    num_rows = gl.load(starts + sequence + 1) - start
-    snapshot_row = gl.load(snapshot_rows + sequence).to(gl.int64)
-    channel, history_index = _axes(BLOCK_CHANNELS, BLOCK_HISTORY)
-    channel += gl.program_id(1) * BLOCK_CHANNELS
-    mask = (channel < CHANNELS) & (history_index < HISTORY) & (slot >= 0)
-    new = x + start * STRIDE
-    history = pool + slot * CHANNELS * HISTORY
+    snapshot_row = gl.load(snapshot_rows + sequence)
+    x += start.to(gl.int64) * SIZES.row_stride
+    at_snapshot = _load_history(x, pool, slot, snapshot_row, channels, SIZES)
+    at_end = _load_history(x, pool, slot, gl.load(starts + sequence + 1) - start, channels, SIZES)
+    gl.thread_barrier()  # the history shifts in place, and with small heads several threads hold a channel
     if snapshot_row > 0:
-        earlier = _input(new, history, snapshot_row - HISTORY + history_index, channel, mask, slot, STRIDE, HISTORY)
-        snapshot = pool + gl.load(snapshots + sequence).to(gl.int64) * CHANNELS * HISTORY
-        if not KEEPS_STATE:
-            gl.thread_barrier()  # the snapshot may be the history
-        gl.store(snapshot + channel * HISTORY + history_index, earlier, mask=mask)
-    if KEEPS_STATE:
-        latest = _input(new, history, num_rows - HISTORY + history_index, channel, mask, slot, STRIDE, HISTORY)
-        gl.thread_barrier()  # the history shifts in place
-        gl.store(history + channel * HISTORY + history_index, latest, mask=mask)
+        _store_history(pool, gl.load(snapshots + sequence).to(gl.int64), at_snapshot, channels, SIZES)
+    if KEEPS_STATE and slot >= 0:
+        _store_history(pool, slot, at_end, channels, SIZES)
 
 
 @gluon.jit
-def _convolve_and_keep(
+def _convolve_step(
+    x: tl.tensor, taps: tl.tensor, pool: tl.tensor, out: tl.tensor, states: tl.tensor, SIZES: tl.constexpr
+) -> None:
+    """Convolve some heads of a row of a decode step, and update their history."""
+    take_turn()
+    channels = _channels(SIZES)
+    row = gl.program_id(1).to(gl.int64)
+    slot = gl.load(states + row).to(gl.int64)
+    weights = _load_taps(taps, channels, SIZES)
+    x += row * SIZES.row_stride
+    new = gl.load(x + channels.index, mask=channels.mask, other=0.0)
+    inputs = _load_history(x, pool, slot, gl.to_tensor(0), channels, SIZES) + (new,)  # noqa: RUF005
+    gl.store(
+        out + row * SIZES.channels + channels.index, _activate(_weigh(inputs, 0, weights), channels), channels.mask
+    )
+    gl.thread_barrier()  # as in `_keep_inputs`
+    _store_history(pool, slot, inputs[1:], channels, SIZES)
+
+
+@gluon.jit
+def _convolve_gradient(
+    grad: tl.tensor,
     x: tl.tensor,
     taps: tl.tensor,
-    pool: tl.tensor,
     out: tl.tensor,
-    states: tl.tensor,
-    snapshots: tl.tensor,
-    snapshot_rows: tl.tensor,
-    STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    HISTORY: tl.constexpr,
-    UNIT_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_HISTORY: tl.constexpr,
+    starts: tl.tensor,
+    SIZES: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """Convolve some heads of a sequence that has one new row, as in decoding, and update their history."""
-    take_turn()
-    head, head_channel = _axes(BLOCK_HEADS, BLOCK_DIM)
-    row = gl.program_id(0).to(gl.int64)
-    head = gl.program_id(1) * BLOCK_HEADS + head
-    channel = head * DIM + head_channel
-    slot = gl.load(states + row).to(gl.int64)
-    mask = (head_channel < DIM) & (channel < CHANNELS)
-    new = x + row * STRIDE
-    history = pool + slot * CHANNELS * HISTORY
-    window: tl.tuple = ()
-    for tap in gl.static_range(HISTORY):
-        window += (gl.load(history + channel * HISTORY + tap, mask=mask & (slot >= 0), other=0.0),)
-    window += (gl.load(new + channel, mask=mask, other=0.0),)
-    result = _activate(window, taps, channel, mask, head < UNIT_HEADS, HISTORY)
-    gl.store(out + row * CHANNELS + channel, result, mask=mask)
+    """Compute the gradient of some heads in some rows of a whole sequence. Each gathers from the rows after it."""
+    HISTORY: tl.constexpr = SIZES.history
+    channels = _channels(SIZES)
+    start = gl.load(starts + gl.program_id(2))
+    num_rows = gl.load(starts + gl.program_id(2) + 1) - start
+    weights = _load_taps(taps, channels, SIZES)
+    reversed_weights: tl.tuple = ()
+    for tap in gl.static_range(HISTORY, -1, -1):
+        reversed_weights += (weights[tap],)
+    x += start.to(gl.int64) * SIZES.row_stride
+    grad += start.to(gl.int64) * SIZES.channels
+    for first in range(gl.program_id(1) * STEP, num_rows, gl.num_programs(1) * STEP):
+        inputs = _load_rows(x, first - HISTORY, num_rows, channels, STEP + 2 * HISTORY, SIZES.row_stride)
+        grads = _load_rows(grad, first, num_rows, channels, STEP + HISTORY, SIZES.channels)
+        results = out + (start + first).to(gl.int64) * SIZES.channels + channels.index
+        grad_totals: tl.tuple = ()
+        for row in gl.static_range(STEP + HISTORY):
+            total = _weigh(inputs, row, weights)
+            factor = _inverse_length(silu(total))
+            unit = silu(total) * factor
+            grad_out = grads[row].to(gl.float32)
+            through_length = factor * (grad_out - unit * gl.sum(grad_out * unit, 1)[:, None])
+            grad_totals += (gl.where(channels.is_unit, through_length, grad_out) * silu_derivative(total),)
+        for row in gl.static_range(STEP):
+            result = _weigh(grad_totals, row, reversed_weights)
+            gl.store(results + row * SIZES.channels, result, mask=channels.mask & (first + row < num_rows))
 
-    # Written tap by tap from the window, each cache line would be written a dozen times.
-    index = gl.arange(0, BLOCK_HEADS * BLOCK_DIM * BLOCK_HISTORY, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    cell = gl.program_id(1) * BLOCK_HEADS * DIM * HISTORY + index
-    is_kept = (index < BLOCK_HEADS * DIM * HISTORY) & (cell < CHANNELS * HISTORY) & (slot >= 0)
-    latest = _input(new, history, 1 - HISTORY + cell % HISTORY, cell // HISTORY, is_kept, slot, STRIDE, HISTORY)
-    gl.thread_barrier()  # the history shifts in place
-    gl.store(history + cell, latest, mask=is_kept)
-    if gl.load(snapshot_rows + row) > 0:
-        gl.store(pool + gl.load(snapshots + row).to(gl.int64) * CHANNELS * HISTORY + cell, latest, mask=is_kept)
+
+def _sizes_of(x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int) -> _Sizes:
+    num_channels, num_taps = taps.shape
+    block_dim = triton.next_power_of_2(key_dim)
+    strides = (x.stride(0), *taps.stride())
+    return _Sizes(num_channels, num_taps - 1, 2 * num_key_heads, key_dim, block_dim, HEADS_PER_PROGRAM, *strides)
+
+
+def _grid(x: Tensor, key_dim: int, sequences: Sequences) -> tuple[int, int, int]:
+    """Each sequence gets as many programs as one of the mean length has steps."""
+    num_rows, num_channels = x.shape
+    num_sequences = len(sequences.states)
+    num_steps = triton.cdiv(num_rows, num_sequences * ROWS_PER_STEP)
+    return triton.cdiv(num_channels, HEADS_PER_PROGRAM * key_dim), num_steps, num_sequences
 
 
 def causal_conv(
     x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences, pool: Tensor
 ) -> Tensor:
     out = x.new_empty(x.shape)
-    num_rows = len(x)
-    _, num_channels, history_length = pool.shape
-    num_heads = triton.cdiv(num_channels, key_dim)
-    block_dim = triton.next_power_of_2(key_dim)
-    block_history = triton.next_power_of_2(history_length)
-    if sequences.max_rows == 1 and sequences.keeps_state:
-        _convolve_and_keep[num_rows, triton.cdiv(num_heads, HEADS_PER_PROGRAM)](
-            x,
-            taps,
-            pool,
-            out,
-            sequences.states,
-            sequences.snapshots,
-            sequences.snapshot_rows,
-            STRIDE=x.stride(0),
-            CHANNELS=num_channels,
-            HISTORY=history_length,
-            UNIT_HEADS=2 * num_key_heads,
-            DIM=key_dim,
-            BLOCK_DIM=block_dim,
-            BLOCK_HEADS=HEADS_PER_PROGRAM,
-            BLOCK_HISTORY=block_history,
-            enable_fp_fusion=False,
-            launch_pdl=can_overlap(x.device),
+    sizes = _sizes_of(x, taps, num_key_heads, key_dim)
+    grid = _grid(x, key_dim, sequences)
+    by_sequence = (grid[0], grid[2])
+    states = sequences.states
+    if sequences.is_decode:
+        _convolve_step[by_sequence](
+            x, taps, pool, out, states, sizes, enable_fp_fusion=False, launch_pdl=can_overlap(x.device)
         )
         return out
-    _convolve[triton.cdiv(num_rows, ROWS_PER_PROGRAM), num_heads](
-        x,
-        taps,
-        pool,
-        out,
-        sequences.starts,
-        sequences.owners,
-        sequences.states,
-        num_rows,
-        STRIDE=x.stride(0),
-        CHANNELS=num_channels,
-        HISTORY=history_length,
-        UNIT_HEADS=2 * num_key_heads,
-        DIM=key_dim,
-        BLOCK_DIM=block_dim,
-        BLOCK_ROWS=ROWS_PER_PROGRAM,
-        enable_fp_fusion=False,
+    _convolve[grid](x, taps, pool, out, sequences.starts, states, sizes, ROWS_PER_STEP, enable_fp_fusion=False)
+    _keep_inputs[by_sequence](
+        x, pool, sequences.starts, states, sequences.snapshots, sequences.snapshot_rows, sizes, sequences.keeps_state
     )
-    _keep_inputs[len(sequences.states), triton.cdiv(num_channels, CHANNELS_PER_PROGRAM)](
-        x,
-        pool,
-        sequences.starts,
-        sequences.states,
-        sequences.snapshots,
-        sequences.snapshot_rows,
-        STRIDE=x.stride(0),
-        CHANNELS=num_channels,
-        HISTORY=history_length,
-        BLOCK_CHANNELS=CHANNELS_PER_PROGRAM,
-        BLOCK_HISTORY=block_history,
-        KEEPS_STATE=sequences.keeps_state,
-    )
+    return out
+
+
+def causal_conv_gradient(
+    grad: Tensor, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    sizes = _sizes_of(x, taps, num_key_heads, key_dim)
+    grid = _grid(x, key_dim, sequences)
+    _convolve_gradient[grid](grad.contiguous(), x, taps, out, sequences.starts, sizes, ROWS_PER_STEP)
     return out

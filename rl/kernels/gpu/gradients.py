@@ -1,4 +1,4 @@
-"""Gradients of the norms, the gates, the convolution and the logprobs: one or two passes each, with no atomics."""
+"""Gradients of the norms, the gates and the logprobs: one pass each, with no atomics."""
 
 from collections.abc import Sequence
 
@@ -8,20 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from lockstep.rl.kernels.gpu.rowwise import COLUMNS_PER_PROGRAM, load_fp32, norm_launch, silu
-from lockstep.rl.kernels.records import Sequences
-from lockstep.rl.kernels.reference import UNIT_EPS
+from lockstep.rl.kernels.gpu.rowwise import COLUMNS_PER_PROGRAM, load_fp32, norm_launch, silu, silu_derivative
 
-_UNIT_EPS = tl.constexpr(UNIT_EPS)
-CONV_ROWS_PER_PROGRAM = 16
-CONV_CHANNELS_PER_PROGRAM = 128
 LOGITS_PER_PROGRAM = 4096
-
-
-@triton.jit
-def _silu_derivative(x: tl.tensor) -> tl.tensor:
-    sigmoid = tl.sigmoid(x)
-    return sigmoid * (1 + x * (1 - sigmoid))
 
 
 @triton.jit
@@ -32,7 +21,7 @@ def _swiglu(grad: tl.tensor, gate_up: tl.tensor, out: tl.tensor, width: tl.tenso
     offsets = 2 * row * width + column
     grad_out = load_fp32(grad + row * width + column, mask)
     gate = load_fp32(gate_up + offsets, mask)
-    tl.store(out + offsets, grad_out * load_fp32(gate_up + offsets + width, mask) * _silu_derivative(gate), mask=mask)
+    tl.store(out + offsets, grad_out * load_fp32(gate_up + offsets + width, mask) * silu_derivative(gate), mask=mask)
     tl.store(out + offsets + width, grad_out * silu(gate), mask=mask)
 
 
@@ -137,7 +126,7 @@ def _rms_norm(
     grad_unit = load_fp32(grad + offsets, mask) * load_fp32(gain + channel, channel < WIDTH)[None, :]
     if gate is not None:
         gates = load_fp32(gate + row * GATE_STRIDE + column, mask)
-        tl.store(grad_gate + offsets, grad_unit * unit * _silu_derivative(gates), mask=mask)
+        tl.store(grad_gate + offsets, grad_unit * unit * silu_derivative(gates), mask=mask)
         grad_unit *= silu(gates)
     tl.store(grad_x + offsets, factor * (grad_unit - unit * (tl.sum(grad_unit * unit, 1) / WIDTH)[:, None]), mask=mask)
 
@@ -148,100 +137,6 @@ def rms_norm_gradients(grad: Tensor, x: Tensor, gain: Tensor, eps: float, gate: 
     grid, options = norm_launch(x, gain, gate)
     _rms_norm[grid](grad.contiguous(), x.contiguous(), gain, gate, grad_x, grad_gate, eps, **options)
     return [grad_x] if grad_gate is None else [grad_x, grad_gate]
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def _conv_activation(
-    grad: tl.tensor,
-    x: tl.tensor,
-    taps: tl.tensor,
-    positions: tl.tensor,
-    out: tl.tensor,
-    num_rows: tl.tensor,
-    STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    UNIT_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-) -> None:
-    """Backpropagate through the unit length and the silu, for some rows of one head."""
-    row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    channel = (tl.program_id(1) * DIM + tl.arange(0, BLOCK_DIM))[None, :]
-    is_channel = (tl.arange(0, BLOCK_DIM)[None, :] < DIM) & (channel < CHANNELS)
-    mask = is_channel & (row < num_rows)
-    position = tl.load(positions + row, mask=row < num_rows, other=0)
-    total = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
-    for back in tl.static_range(TAPS):
-        earlier = load_fp32(x + (row - back) * STRIDE + channel, mask & (position >= back))
-        total += earlier * load_fp32(taps + channel * TAPS + TAPS - 1 - back, is_channel)
-    grad_silu = load_fp32(grad + row * CHANNELS + channel, mask)
-    if tl.program_id(1) < UNIT_HEADS:
-        factor = tl.rsqrt(tl.sum(silu(total) * silu(total), 1) + _UNIT_EPS)[:, None]
-        unit = silu(total) * factor
-        grad_silu = factor * (grad_silu - unit * tl.sum(grad_silu * unit, 1)[:, None])
-    tl.store(out + row * CHANNELS + channel, grad_silu * _silu_derivative(total), mask=mask)
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def _conv_taps(
-    grad: tl.tensor,
-    taps: tl.tensor,
-    positions: tl.tensor,
-    out: tl.tensor,
-    num_rows: tl.tensor,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_CHANNELS: tl.constexpr,
-) -> None:
-    """Backpropagate through the taps. Each input gathers from the later rows of its own sequence."""
-    row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    channel = (tl.program_id(1) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None, :]
-    total = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    for ahead in tl.static_range(TAPS):
-        reaches = tl.load(positions + row + ahead, mask=row + ahead < num_rows, other=-1) >= ahead
-        later = load_fp32(grad + (row + ahead) * CHANNELS + channel, reaches & (channel < CHANNELS))
-        total += later * load_fp32(taps + channel * TAPS + TAPS - 1 - ahead, channel < CHANNELS)
-    tl.store(out + row * CHANNELS + channel, total, mask=(row < num_rows) & (channel < CHANNELS))
-
-
-def causal_conv_gradient(
-    grad: Tensor, x: Tensor, taps: Tensor, num_key_heads: int, key_dim: int, sequences: Sequences
-) -> Tensor:
-    num_rows, num_channels = x.shape
-    num_taps = taps.shape[1]
-    num_row_blocks = triton.cdiv(num_rows, CONV_ROWS_PER_PROGRAM)
-    grad_before_silu = x.new_empty(x.shape)
-    out = x.new_empty(x.shape)
-    _conv_activation[num_row_blocks, triton.cdiv(num_channels, key_dim)](
-        grad.contiguous(),
-        x,
-        taps,
-        sequences.positions,
-        grad_before_silu,
-        num_rows,
-        STRIDE=x.stride(0),
-        CHANNELS=num_channels,
-        TAPS=num_taps,
-        UNIT_HEADS=2 * num_key_heads,
-        DIM=key_dim,
-        BLOCK_ROWS=CONV_ROWS_PER_PROGRAM,
-        BLOCK_DIM=triton.next_power_of_2(key_dim),
-    )
-    _conv_taps[num_row_blocks, triton.cdiv(num_channels, CONV_CHANNELS_PER_PROGRAM)](
-        grad_before_silu,
-        taps,
-        sequences.positions,
-        out,
-        num_rows,
-        CHANNELS=num_channels,
-        TAPS=num_taps,
-        BLOCK_ROWS=CONV_ROWS_PER_PROGRAM,
-        BLOCK_CHANNELS=CONV_CHANNELS_PER_PROGRAM,
-    )
-    return out
 
 
 @triton.jit

@@ -16,6 +16,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lockstep.rl.kernels.gpu.device import can_overlap, prefetch, release_next, take_turn, wait_for_previous
 from lockstep.rl.kernels.gpu.int4 import expand, unpack_plane, weight_arguments
+from lockstep.rl.kernels.gpu.persistent import persistent_matmul
+from lockstep.rl.kernels.gpu.ring import is_aligned
+from lockstep.rl.kernels.gpu.streaming import streaming_matmul
 from lockstep.rl.kernels.gpu.tiles import Tile, product_tile_for
 from lockstep.rl.kernels.records import BLOCK, PLANE, Int4, LowRank, Weight
 
@@ -123,7 +126,7 @@ def _matmul(
     first_output = index_in_band // band_height * BLOCK_N
     m = first_row + tl.arange(0, BLOCK_M)
     n = first_output + tl.arange(0, BLOCK_N)
-    row = tl.minimum(m, M - 1).to(tl.int64)
+    row = (m % M).to(tl.int64)  # spare rows that all read the last one would queue for it in L2
     output = tl.minimum(n, N - 1).to(tl.int64)
 
     if X_IS_READY:
@@ -149,9 +152,9 @@ def _matmul(
 
 def _can_use_tma(x: Tensor, weight: Weight, tile: Tile) -> bool:
     """Whether the tile asks for the copy engine, and the operands are dense, aligned and whole steps long."""
-    if not (tile.tma and isinstance(weight, Tensor) and len(x)):
+    if not (tile.tma and isinstance(weight, Tensor)):
         return False
-    return x.shape[1] % tile.inputs == 0 and x.data_ptr() % 16 == 0 and weight.data_ptr() % 16 == 0
+    return x.shape[1] % tile.inputs == 0 and is_aligned(x) and is_aligned(weight)
 
 
 def _descriptor(matrix: Tensor, block_rows: int, block_columns: int) -> TensorDescriptor:
@@ -172,15 +175,34 @@ def matmul(
 
     `x_is_ready` promises that the kernel before this one took its turn after `x` and `weight` were written.
     """
-    num_rows, num_inputs = x.shape
-    num_outputs = weight.shape[0]
+    num_rows = len(x)
+    if not num_rows:
+        return
     if isinstance(weight, Int4) and num_rows > EXPAND_ABOVE_ROWS and tile is None:
         weight = expand(weight)
         x_is_ready = False
     x = x.contiguous()
+    if tile is None:
+        is_packed = isinstance(weight, Int4)
+        operands = (x, weight_arguments(weight).w, out, *(low_rank or ()))
+        is_usual = scale is None and all(map(is_aligned, operands))
+        tile = product_tile_for(num_rows, weight.shape[0], is_packed, x.device, is_usual)
+
+    if not tile.registers:
+        _tiled_matmul(x, weight, out, low_rank, scale, tile, x_is_ready)
+    elif isinstance(weight, Int4):
+        streaming_matmul(x, weight, out, low_rank, tile, x_is_ready)
+    else:
+        persistent_matmul(x, weight, out, low_rank, tile)
+
+
+def _tiled_matmul(
+    x: Tensor, weight: Weight, out: Tensor, low_rank: LowRank | None, scale: Tensor | None, tile: Tile, x_is_ready: bool
+) -> None:
+    num_rows, num_inputs = x.shape
+    num_outputs = weight.shape[0]
     stored = weight_arguments(weight)
     h, b = low_rank or (None, None)
-    tile = tile or product_tile_for(num_rows, num_outputs, isinstance(weight, Int4), x.device)
     uses_tma = _can_use_tma(x, weight, tile)
     num_tiles = math.ceil(num_rows / tile.rows) * math.ceil(num_outputs / tile.outputs)
     rank = 0 if h is None else h.shape[1]

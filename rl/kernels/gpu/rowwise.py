@@ -19,6 +19,12 @@ def silu(x: tl.tensor) -> tl.tensor:
     return x * tl.sigmoid(x)
 
 
+@triton.jit
+def silu_derivative(x: tl.tensor) -> tl.tensor:
+    sigmoid = tl.sigmoid(x)
+    return sigmoid * (1 + x * (1 - sigmoid))
+
+
 @triton.jit(do_not_specialize=["adds"])
 def _rms_norm(
     x: tl.tensor,
@@ -72,7 +78,7 @@ def norm_launch(x: Tensor, gain: Tensor, gate: Tensor | None) -> tuple[tuple[int
         "WIDTH": width,
         "BLOCK_RUNS": block_runs,
         "BLOCK_WIDTH": block_width,
-        "num_warps": 4 if block_width <= 2048 else 8,
+        "num_warps": 4 if block_width <= 4096 else 8,
     }
     return grid, options
 

@@ -22,25 +22,29 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     tma: bool = False  # load through the copy engine that GPUs with large shared memory have, if the operands allow
+    registers: int = 0  # for each thread on average, if the tile is for a kernel of Hopper's with a loading warp
 
 
 type Table = dict[tuple[float, float], Tile]  # by the most (outputs, rows); the first entry that fits applies
 ANY = math.inf
 
 DENSE: Table = {
-    (256, 8): Tile(8, 8, 512, 1, 4),
+    (256, 8): Tile(8, 8, 512, 1, 8),
     (256, 512): Tile(16, 16, 512, 2, 4),
     (32, ANY): Tile(32, 32, 256, 4, 4),
     (256, ANY): Tile(64, 64, 128, 4, 4),
-    (4096, 8): Tile(8, 16, 512, 1, 4, tma=True),
-    (4096, 16): Tile(16, 32, 512, 2, 3),
+    (4096, 16): Tile(8, 16, 512, 1, 4, tma=True),
+    (4096, 32): Tile(16, 64, 256, 4, 4, tma=True),
     (4096, 64): Tile(32, 64, 256, 4, 4, tma=True),
     (4096, 128): Tile(64, 64, 128, 4, 6),
     (4096, 1024): Tile(128, 64, 64, 4, 4),
     (ANY, 8): Tile(8, 16, 256, 1, 3, tma=True),
     (ANY, 16): Tile(16, 64, 128, 4, 3),
+    (8192, 32): Tile(32, 64, 256, 4, 4, tma=True),
+    (8192, 64): Tile(64, 64, 128, 4, 6, tma=True),
+    (ANY, 32): Tile(32, 64, 128, 4, 3, tma=True),
     (16384, 64): Tile(64, 64, 128, 4, 3, tma=True),
-    (ANY, 64): Tile(64, 64, 64, 4, 4),
+    (ANY, 64): Tile(64, 64, 64, 4, 4, tma=True),
     (ANY, 256): Tile(64, 128, 64, 8, 3),
     (ANY, ANY): Tile(256, 128, 64, 8, 3, tma=True),
 }
@@ -52,6 +56,20 @@ PACKED: Table = {
     (ANY, 16): Tile(16, 64, 128, 4, 3),
     (ANY, 128): Tile(64, 64, 128, 4, 3),
     (ANY, ANY): Tile(128, 128, 128, 8, 3),
+}
+# `persistent` and `streaming`. With up to 8,192 outputs a program has a processor to itself, and so more registers.
+DENSE_ON_HOPPER: Table = DENSE | {(ANY, ANY): Tile(128, 256, 64, 8, 4, registers=168)}
+PACKED_ON_HOPPER: Table = {
+    (8192, 8): Tile(8, 64, 512, 4, 3, registers=128),
+    (8192, 16): Tile(16, 64, 512, 4, 3, registers=128),
+    (8192, 32): Tile(32, 64, 512, 4, 3, registers=128),
+    (4096, 64): Tile(32, 64, 512, 4, 3, registers=128),
+    (8192, 64): Tile(64, 64, 512, 4, 2, registers=128),
+    (8192, ANY): Tile(64, 64, 256, 4, 2, registers=128),
+    (ANY, 8): Tile(8, 64, 256, 4, 3, registers=64),
+    (ANY, 16): Tile(16, 64, 256, 4, 3, registers=80),
+    (ANY, 32): Tile(32, 64, 256, 4, 3, registers=80),
+    (ANY, ANY): Tile(64, 64, 128, 4, 3, registers=80),
 }
 PACKED_EXPERTS_ON_HOPPER: Table = {  # by the mean rows of an expert
     (ANY, 2): Tile(8, 64, 256, 4, 2),
@@ -70,7 +88,10 @@ DENSE_IN_SMALL_MEMORY: Table = {
 PACKED_IN_SMALL_MEMORY: Table = {(ANY, 16): Tile(16, 32, 128, 2, 4), (ANY, ANY): Tile(64, 64, 128, 4, 3)}
 
 
-def product_table_for(packed: bool, device: torch.device) -> Table:
+def product_table_for(packed: bool, device: torch.device, is_usual: bool = False) -> Table:
+    """`is_usual` says that a product has aligned operands, one weight and no scale, as Hopper's own kernels need."""
+    if is_usual and is_hopper(device):
+        return PACKED_ON_HOPPER if packed else DENSE_ON_HOPPER
     if not has_large_shared_memory(device):
         return PACKED_IN_SMALL_MEMORY if packed else DENSE_IN_SMALL_MEMORY
     if not packed:
@@ -78,8 +99,10 @@ def product_table_for(packed: bool, device: torch.device) -> Table:
     return PACKED_IN_TENSOR_MEMORY if has_tensor_memory(device) else PACKED
 
 
-def product_tile_for(num_rows: int, num_outputs: int, packed: bool, device: torch.device) -> Tile:
-    return _look_up(product_table_for(packed, device), num_rows, num_outputs)
+def product_tile_for(
+    num_rows: int, num_outputs: int, packed: bool, device: torch.device, is_usual: bool = False
+) -> Tile:
+    return _look_up(product_table_for(packed, device, is_usual), num_rows, num_outputs)
 
 
 def _look_up(table: Table, num_rows: int, num_outputs: int) -> Tile:
@@ -130,8 +153,3 @@ def attention_tile_for(
     if large_memory:
         return AttentionTile(pairs=128, warps=8, stages=2)
     return AttentionTile(pairs=32, warps=4, stages=stages_in_small_memory)
-
-
-def delta_channels_for(num_channels: int, device: torch.device) -> int:
-    """Choose how many of the batch's value channels one warp takes. With few, more warps hide more latency."""
-    return 16 if num_channels >= 96 * num_processors(device) else 8

@@ -179,7 +179,8 @@ class DryModel:
     def sample(self, num_requests, num_new_rows):
         """A prefill, or with one new row for each request a decode step, and the draw that follows."""
         sequences = Sequences.whole([num_new_rows] * num_requests, DRY)
-        sequences = replace(sequences, pages=sequences.pages.new_empty(num_requests, CONTEXT))
+        pages = sequences.pages.new_empty(num_requests, CONTEXT)
+        sequences = replace(sequences, pages=pages, is_decode=num_new_rows == 1)
         hidden = self.decoder(torch.empty_like(sequences.positions), sequences, self.pools)
 
         logits = ops.logits(hidden[:num_requests], self.decoder.head)

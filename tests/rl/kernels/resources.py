@@ -8,8 +8,8 @@ from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
 from tests.dry_card import dry_driver
 
-# 65,536 registers hold this many threads at 255 each, the most that one can have. So such a block always launches.
-MAX_THREADS = 256
+MAX_REGISTERS = 65536  # of a block
+MAX_THREAD_REGISTERS = 255
 FEATURES = {  # the operations that only some cards have, and the major versions of those cards
     "ttng.async_tma": {9, 10, 12},
     "ttng.warp_group_dot": {9},
@@ -23,7 +23,7 @@ FEATURES = {  # the operations that only some cards have, and the major versions
 class Needs:
     shared_memory: int
     tensor_memory_columns: int
-    threads: int
+    registers: int  # the most that the assembler may give its threads
     features: frozenset[str]
 
     def beyond(self, card):
@@ -31,7 +31,7 @@ class Needs:
         limits = {
             "bytes of shared memory": (self.shared_memory, card.shared_memory_per_block_optin),
             "tensor-memory columns": (self.tensor_memory_columns, card.tensor_memory_columns),
-            "threads": (self.threads, MAX_THREADS),
+            "registers": (self.registers, MAX_REGISTERS),
         }
         too_much = [f"{needed} {unit} of {limit}" for unit, (needed, limit) in limits.items() if needed > limit]
         lacking = [feature for feature in sorted(self.features) if card.major not in FEATURES[feature]]
@@ -58,6 +58,10 @@ def _source(launch, card):
 def _features(ttgir, options):
     used = {feature for feature in FEATURES if feature in ttgir}
     return frozenset(used | {"launch_pdl"} if options.launch_pdl else used)
+
+
+def _registers(num_warps, options):
+    return 32 * num_warps * (options.maxnreg or MAX_THREAD_REGISTERS)
 
 
 def allocate(launch, card):
@@ -90,7 +94,7 @@ def allocate(launch, card):
     return Needs(
         shared_memory=module.get_int_attr("ttg.shared"),
         tensor_memory_columns=module.get_int_attr("ttg.tensor_memory_size"),
-        threads=32 * module.get_int_attr("ttg.total-num-warps"),
+        registers=_registers(module.get_int_attr("ttg.total-num-warps"), options),
         features=features,
     )
 
@@ -103,6 +107,6 @@ def assemble(launch, card):
     return Needs(
         shared_memory=compiled.metadata.shared,
         tensor_memory_columns=compiled.metadata.tmem_size,
-        threads=32 * compiled.metadata.num_warps,
+        registers=_registers(compiled.metadata.num_warps, options),
         features=_features(compiled.asm["ttgir"], options),
     )

@@ -12,13 +12,14 @@ from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
 from triton.runtime import JITFunction
 
 from lockstep.rl.kernels import gpu
-from lockstep.rl.kernels.gpu import backward, tiles
+from lockstep.rl.kernels.gpu import backward, products, tiles
 from lockstep.rl.kernels.records import Int4
 from lockstep.rl.model.geometry import read_geometry
 from tests.dry_card import B200, CARDS, DRY, H200, L40S, dry_card
@@ -69,9 +70,10 @@ def one_per_tile(launches):
         form = {
             name: value
             for name, value in launch.arguments.items()
-            if re.fullmatch("B[A-Z]", name) or value is None or isinstance(value, bool)
+            if re.fullmatch("B[A-Z]|BLOCKS|STAGES", name) or value is None or isinstance(value, bool)
             if name not in ADAPTER_ARGUMENTS
         }
+        form["blocks"] = [getattr(value, "block_shape", None) for value in launch.arguments.values()]
         found.setdefault((launch.kernel, str(form), str(launch.options)), launch)
     return list(found.values())
 
@@ -81,9 +83,13 @@ def largest_launches(card):
     return distinct(launches_of(LARGEST_RUNS, card, with_fla=False), card)
 
 
+def has_stages(launch):
+    return "num_stages" in launch.options or "STAGES" in launch.arguments
+
+
 def closest_to_limits(card):
-    """The kernels that set `num_stages` are those that keep whole tiles in shared or tensor memory."""
-    return one_per_tile(launch for launch in largest_launches(card) if "num_stages" in launch.options)
+    """The kernels with stages are those that keep whole tiles in shared or tensor memory."""
+    return one_per_tile(filter(has_stages, largest_launches(card)))
 
 
 def describe(launch):
@@ -118,7 +124,7 @@ def test_every_launch_of_every_run_fits_the_card(card):
     assert uses_fla == (card.major <= H200.major)
 
     quick = [allocate(launch, card) for launch in closest_to_limits(card)]
-    for resource in ("shared_memory", "tensor_memory_columns", "threads"):
+    for resource in ("shared_memory", "tensor_memory_columns", "registers"):
         amounts = {launch: getattr(needs[launch], resource) for launch in launches}
         worst = max(launches, key=amounts.get)
         print(f"  most {resource}: {amounts[worst]} in {describe(worst)}")
@@ -151,16 +157,18 @@ def test_the_dry_runs_reach_every_kernel():
 
 
 @pytest.mark.parametrize("card", CARDS, ids=str)
-@pytest.mark.parametrize("packed", [False, True])
-def test_the_dry_runs_reach_every_tile_of_the_cards_table(card, packed):
+def test_the_dry_runs_reach_every_tile_of_the_cards_tables(card):
     launched = set()
-    for launch in largest_launches(card):
-        if launch.name == "_matmul" and (launch.arguments["scales"] is not None) == packed:
-            shape = [launch.arguments[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K")]
-            pipeline = [launch.options[name] for name in ("num_warps", "num_stages")]
-            launched.add(tiles.Tile(*shape, *pipeline, tma=launch.arguments["TMA"]))
+    with mock.patch.object(products, "product_tile_for", lambda *args: noted(launched, tiles.product_tile_for(*args))):
+        list(launches_of(LARGEST_RUNS, card, with_fla=False))
     with dry_card(card=card):
-        assert launched >= set(tiles.product_table_for(packed, DRY).values())
+        for packed in (False, True):
+            assert launched >= set(tiles.product_table_for(packed, DRY, is_usual=True).values())
+
+
+def noted(found, value):
+    found.add(value)
+    return value
 
 
 def test_fla_offers_the_configurations_that_are_fastest_on_hopper():
@@ -192,9 +200,9 @@ def product_launch(card, tile, packed=False):
     [
         (B200, tiles.Tile(128, 128, 128, 8, 3), True, "544 tensor-memory columns of 512"),
         (L40S, tiles.Tile(64, 64, 128, 4, 6), False, "163840 bytes of shared memory of 101376"),
-        (H200, tiles.Tile(64, 64, 64, 16, 2), False, "512 threads of 256"),
+        (H200, tiles.Tile(64, 64, 64, 16, 2), False, "130560 registers of 65536"),
     ],
-    ids=["tensor-memory", "shared-memory", "threads"],
+    ids=["tensor-memory", "shared-memory", "registers"],
 )
 def test_a_tile_that_is_too_large_is_noticed(card, tile, packed, excess):
     assert allocate(product_launch(card, tile, packed), card).beyond(card) == [excess]

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from triton.runtime import Autotuner, JITFunction
 
-from lockstep.rl.kernels import ops
+from lockstep.rl.kernels import ops, reference
 from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.records import Sequences
 from tests.rl.kernels.mixers import MIXERS, assert_gradients_repeat
@@ -36,6 +36,12 @@ def continuing(device, spans):
     return replace(batch, positions=positions, pages=table[owners].int(), written=written, states=owners.int())
 
 
+def decoding(device, positions):
+    """A decode step, given each sequence's position."""
+    spans = [(owner, position, position + 1) for owner, position in positions.items()]
+    return replace(continuing(device, spans), is_decode=True)
+
+
 def test_values_and_gradients_match_fp64(device, mixer):
     x = noise(device, sum(LENGTHS), mixer.width).requires_grad_()
     sequences = Sequences.whole(LENGTHS, device)
@@ -57,8 +63,47 @@ def test_packed_sequences_do_not_see_each_other(device, mixer):
 def test_decoding_equals_one_pass(device, mixer):
     x = noise(device, 200, mixer.width)
     pools = mixer.pools(device)
-    steps = [mixer(x[i : i + 1].clone(), continuing(device, [(1, i, i + 1)]), pools) for i in range(200)]
+    steps = [mixer(x[i : i + 1].clone(), decoding(device, {1: i}), pools) for i in range(200)]
     assert torch.equal(torch.cat(steps), mixer(x, Sequences.whole([200], device)))
+
+
+@torch.no_grad()
+def test_sequences_that_decode_together_after_prompts_of_other_lengths_go_on_as_one_pass(device, mixer):
+    prompts = {0: 5, 2: 16, 3: 31}
+    x = noise(device, 4, 60, mixer.width)
+    whole = mixer(x.flatten(0, 1), Sequences.whole([60] * 4, device)).unflatten(0, (4, 60))
+    pools = mixer.pools(device)
+
+    def rows(tensor, spans):
+        return torch.cat([tensor[owner, first:end] for owner, first, end in spans])
+
+    spans = [(owner, 0, length) for owner, length in prompts.items()]
+    mixer(rows(x, spans), continuing(device, spans), pools)
+    for step in range(20):
+        positions = {owner: length + step for owner, length in prompts.items()}
+        spans = [(owner, position, position + 1) for owner, position in positions.items()]
+        assert torch.equal(mixer(rows(x, spans), decoding(device, positions), pools), rows(whole, spans))
+    spans = [(owner, length + 20, 60) for owner, length in prompts.items()]
+    assert torch.equal(mixer(rows(x, spans), continuing(device, spans), pools), rows(whole, spans))
+
+
+@torch.no_grad()
+def test_the_delta_rule_stays_accurate_when_keys_repeat_and_nothing_decays(device):
+    """Then a chunk's triangle is as far from the identity as it can be, and no rounding of the state fades.
+
+    Products in bf16 make an error of about 0.02 here, in FLA's form too.
+    """
+    length = 500
+    directions = torch.nn.functional.normalize(noise(device, 3, 128, dtype=torch.float32), dim=1).bfloat16()
+    k = directions[torch.arange(length) // 21 % 3]
+    q = directions[torch.arange(length) % 3]
+    v = noise(device, length, 128, seed=1)
+    log_decay = torch.zeros(length, 1, device=device)
+    beta = torch.full_like(log_decay, 0.99)
+    sequences = Sequences.whole([length], device)
+    got = ops.delta_rule(torch.cat([q, k, v], 1), log_decay, beta, 1, 128, sequences)
+    wanted = reference.delta_rule(*(x[:, None].double() for x in (q, k, v)), log_decay, beta, sequences)
+    assert relative_error(got, wanted[:, 0]) < 0.04
 
 
 @settings(max_examples=6)
@@ -89,10 +134,11 @@ def test_decoding_over_several_segments_of_keys_equals_one_pass(device, name):
     assert relative_error(wanted[1024:], mixer.formula(x.double(), whole)[1024:]) < 0.01
 
 
-@pytest.mark.parametrize("kept", [1, 2, 64, 90])
+@pytest.mark.parametrize("name", ["qwen-delta", "odd-delta"])
+@pytest.mark.parametrize("kept", [1, 2, 6, 64, 90])
 @torch.no_grad()
-def test_a_snapshot_resumes_like_the_sequence_it_was_taken_from(device, kept):
-    mixer = MIXERS["odd-delta"]
+def test_a_snapshot_resumes_like_the_sequence_it_was_taken_from(device, name, kept):
+    mixer = MIXERS[name]
     x = noise(device, 120, mixer.width)
     pools = mixer.pools(device)
     mixer(x[:10], continuing(device, [(0, 0, 10)]), pools)
@@ -103,7 +149,7 @@ def test_a_snapshot_resumes_like_the_sequence_it_was_taken_from(device, kept):
 
 
 @torch.no_grad()
-def test_a_snapshot_taken_while_decoding_resumes_too(device):
+def test_a_snapshot_after_a_single_new_row_resumes_too(device):
     mixer = MIXERS["odd-delta"]
     x = noise(device, 20, mixer.width)
     pools = mixer.pools(device)
@@ -120,21 +166,25 @@ def test_a_snapshot_taken_while_decoding_resumes_too(device):
 def test_a_trial_leaves_the_state_and_accepting_some_rows_equals_decoding_them(device, name, width, counts):
     mixer = MIXERS[name]
     counts = [min(count, width) for count in counts]
-    x = noise(device, 3, 5 + width, mixer.width)
+    start = 11  # so that some trials cross into the next chunk of 16
+    x = noise(device, 3, start + width + 1, mixer.width)
     pools = mixer.pools(device)
-    mixer(x[:, :5].flatten(0, 1), continuing(device, [(i, 0, 5) for i in range(3)]), pools)
+    mixer(x[:, :start].flatten(0, 1), continuing(device, [(i, 0, start) for i in range(3)]), pools)
     before, decoded = ([pool.clone() for pool in pools] for _ in range(2))
-    trial = replace(continuing(device, [(i, 5, 5 + width) for i in range(3)]), keeps_state=False)
-    drafts = x[:, 5:].flatten(0, 1).contiguous()
+    trial = replace(continuing(device, [(i, start, start + width) for i in range(3)]), keeps_state=False)
+    drafts = x[:, start:-1].flatten(0, 1).contiguous()
     tried = mixer(drafts, trial, pools).unflatten(0, (3, width))
-    assert all(map(torch.equal, pools, before))
+    for pool, copy in zip(pools, before, strict=True):
+        assert torch.equal(pool.view(torch.uint8), copy.view(torch.uint8))
 
     accepted = torch.tensor(counts, dtype=torch.int32, device=device)
     mixer(drafts, replace(trial, snapshots=trial.states, snapshot_rows=accepted), pools)
     for i, row in ((i, row) for i, count in enumerate(counts) for row in range(count)):
-        plain = mixer(x[i, 5 + row][None].clone(), continuing(device, [(i, 5 + row, 6 + row)]), decoded)
+        plain = mixer(x[i, start + row][None].clone(), decoding(device, {i: start + row}), decoded)
         assert torch.equal(plain[0], tried[i, row])
-    assert all(map(torch.equal, pools, decoded))
+    onward = continuing(device, [(i, start + count, start + count + 20) for i, count in enumerate(counts)])
+    more = noise(device, 3 * 20, mixer.width, seed=1)
+    assert torch.equal(mixer(more, onward, pools), mixer(more, onward, decoded))
 
 
 def test_the_convolution_stops_at_a_sample_boundary(device):
@@ -172,23 +222,6 @@ def test_every_attention_tile_that_can_be_chosen_gives_the_same_bits(name, monke
             import_module("lockstep.rl.kernels.gpu.attention"), "attention_tile_for", lambda *_, tile=tile: tile
         )
         assert torch.equal(mixer(x, sequences), wanted), tile
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen-delta", "odd-delta"])
-@torch.no_grad()
-def test_every_delta_rule_tile_that_can_be_chosen_leaves_the_same_state(name, monkeypatch):
-    from lockstep.rl.kernels.gpu import delta, tiles
-
-    mixer = MIXERS[name]
-    device = torch.device("cuda")
-    results = []
-    for channels in {tiles.delta_channels_for(2**power, device) for power in range(30)}:
-        monkeypatch.setattr(delta, "delta_channels_for", lambda *_, channels=channels: channels)
-        pools = mixer.pools(device)
-        out = mixer(noise(device, 300, mixer.width), continuing(device, [(0, 0, 200), (1, 0, 100)]), pools)
-        results.append(torch.cat([out.flatten().float(), pools[1].flatten()]))
-    assert len(results) > 1 and all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.gpu

@@ -90,7 +90,9 @@ def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
     from lockstep.rl.kernels.gpu import tiles as tables
 
     small = tables.PACKED_IN_SMALL_MEMORY if packed else tables.DENSE_IN_SMALL_MEMORY
-    tiles = {*small.values(), *tables.product_table_for(packed, torch.device("cuda")).values()}
+    tiles = set(small.values())
+    for is_usual in (False, True):
+        tiles |= set(tables.product_table_for(packed, torch.device("cuda"), is_usual).values())
     int4, _ = random_int4("cuda", 2560, 9216, 128)
     dense = for_device(torch.device("cuda")).expand(int4)
     x = noise("cuda", 300, 9216)
@@ -114,6 +116,35 @@ def test_the_copy_engine_changes_no_bit_at_a_tiles_edges_and_leaves_unaligned_ro
     shifted = x.new_empty(x.numel() + 4)[4:].view_as(x)
     assert torch.equal(product(x, w, low_rank), wanted)
     assert torch.equal(product(shifted.copy_(x), w, low_rank), wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "rank", "group_size"),
+    [
+        (3, 8200, 384, 0, 128),
+        (50, 8200, 1024, 400, 32),
+        (200, 72, 1280, 48, 64),
+        (1100, 4104, 200, 80, 0),
+        (4100, 1032, 1024, 0, 0),
+    ],
+)
+def test_hoppers_own_kernels_equal_the_others_at_every_edge(rows, outputs, inputs, rank, group_size, dtype):
+    from lockstep.rl.kernels.gpu import matmul
+    from lockstep.rl.kernels.gpu.tiles import product_tile_for
+
+    x = noise("cuda", rows, inputs)
+    if not product_tile_for(rows, outputs, group_size > 0, x.device, is_usual=True).registers:
+        pytest.skip("needs Hopper")
+    weight = (
+        random_int4("cuda", outputs, inputs, group_size)[0] if group_size else noise("cuda", outputs, inputs, seed=1)
+    )
+    low_rank = (noise("cuda", rows, rank, seed=2), noise("cuda", outputs, rank, seed=3)) if rank else None
+    got, wanted = x.new_zeros(2, rows + 1, outputs + 32, dtype=dtype)
+    matmul(x, weight, got[:-1, 16:-16], low_rank)
+    matmul(x, weight, wanted[:-1, 16:-16], low_rank, tile=product_tile_for(rows, outputs, group_size > 0, x.device))
+    assert wanted.any() and torch.equal(got, wanted)
 
 
 def test_both_ways_of_loading_compile_for_hopper():
