@@ -72,7 +72,7 @@ class TrainerConfig:
     """Expert-parallel ranks: over how many of the dp x tp ranks the routed experts are sharded."""
     resource: str | None = None
     """A Ray resource that its machines must have, such as accelerator_type:H100."""
-    tokens_per_batch: Count = 10240
+    tokens_per_batch: Count = 20480
     """The most tokens in a micro-batch, lowered if memory is short. A long sample or shared prefix may exceed it."""
     recompute: bool | None = None
     """Compute layers again in the backward pass: by default as few as a GPU's memory allows, and all on a CPU."""
@@ -137,7 +137,7 @@ class ModelConfig:
     other_base: bool = False
     """Use --adapter although it was trained on another model than --model."""
     weights: Literal["auto", "packed", "expanded"] = "auto"
-    """How int4 weights are held. The logprobs are the same; auto expands them where memory is plentiful."""
+    """How int4 weights are held. The logprobs are the same; auto expands narrow ones if memory is plentiful."""
     lora: LoraConfig = field(default_factory=LoraConfig)
     mtp: MtpConfig = field(default_factory=MtpConfig)
 

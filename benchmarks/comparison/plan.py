@@ -21,6 +21,7 @@ RELOAD = "reload"  # a work of stock SGLang's that samples nothing
 # What a layer of the 4B model holds, averaged over its two kinds.
 STATE_GIB = 0.0015  # for a request
 TOKEN_GIB = 2**-20
+ACTIVATION_GIB = 2**-13  # for a token of a micro-batch
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def candidates(setup: Setup) -> list[Candidate]:
 def loop_runs(setup: Setup, rounds: int, throughput_steps: int, timeout: float) -> list[LoopRun]:
     dense = Loop(setup.dense, setup.lockstep, setup.scratch, timeout)
     recipe = Loop(setup.recipe_model, setup.lockstep, setup.scratch, timeout)
-    packed = setup.lockstep.get("weights") == "packed"
+    packed = setup.lockstep.get("weights") != "expanded"
 
     def steps(side: str, loop: Loop, name: str) -> LoopRun:
         work = setup.works[name]
@@ -166,14 +167,13 @@ def _sampler(
 ) -> Candidate:
     works = [setup.works[work] for work in (*names, *context)]
     config = as_config({**setup.lockstep, "weights": weights} if weights else setup.lockstep)
-    packed = config.weights == "packed"
-    weights_gib = 0.55 if model.has_experts else 0.07 if packed else 0.22
+    weights_gib = 0.55 if model.has_experts else {"packed": 0.07, "auto": 0.12, "expanded": 0.22}[config.weights]
     states_gib = STATE_GIB * 1.5 * max(work.num_samples for work in works)  # with those of the shared prompts
     return Candidate(
         name,
         model,
         start=partial(ours.Sampler, model, config, works, drawn=setup.scratch / name),
-        cost=partial(rollout_cost, packed=packed),
+        cost=partial(rollout_cost, packed=config.weights != "expanded"),
         settings=setup.lockstep,
         gib=7 + model.num_layers * (weights_gib + states_gib + TOKEN_GIB * ours.cache_tokens(works)),
         works=names,
@@ -191,7 +191,7 @@ def _trainer(setup: Setup, name: str, model: Model, names: Sequence[str]) -> Can
         settings=setup.lockstep,
         gib=6 + (0.6 if model.has_experts else 0.3) * model.num_layers,
         works=names,
-        passing_gib=10 + 1.4 * model.num_layers,
+        passing_gib=10 + ACTIVATION_GIB * model.num_layers * as_config(setup.lockstep).trainer.tokens_per_batch,
         imports=["lockstep.trainer.trainer"],
         is_trainer=True,
     )

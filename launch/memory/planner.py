@@ -18,6 +18,7 @@ from lockstep.rl.task.model import PolicyModel
 from lockstep.rollout.sizing import SamplerSizing
 from lockstep.trainer.sizing import Savings, TrainerSizing
 
+AMPLE_TOKENS = 10240  # a larger micro-batch only keeps a fast GPU from waiting for its host, so it gets spare memory
 SAMPLER_SPARE_BYTES = GIB  # beside the trainer, if there is that much: only a restart makes a sampler's plan smaller
 
 
@@ -120,9 +121,13 @@ class Planner:
         return self._with_max_batch(1)._with_packed_weights()
 
     def _best_plan(self) -> MemoryPlan:
-        """Choose how the weights are held, and for how many requests the graphs are counted."""
+        """Choose the micro-batch, how the weights are held, and for how many requests the graphs are counted."""
+        tokens_per_batch = self.config.trainer.tokens_per_batch
         # A tree beyond the micro-batch is rare, and recomputes layers if it has to.
-        usual_activations = self._activation_bytes(self.config.trainer.tokens_per_batch, self.trainer.choices[0])
+        usual_activations = self._activation_bytes(tokens_per_batch, self.trainer.choices[0])
+        fits_whole = self._peak(self._wanted_caches, usual_activations, side_by_side=True) <= self.budget
+        if tokens_per_batch > AMPLE_TOKENS and not (fits_whole and self.placement.device == "cuda"):
+            return self._with_tokens_per_batch(max(tokens_per_batch // 2, AMPLE_TOKENS))._best_plan()
         wanted_bytes = self._peak(self._wanted_caches, usual_activations, side_by_side=False)
         if self.storage == "auto" and (wanted_bytes > self.budget or not self.fits):
             # Expanded weights are faster, but never worth a request or a recomputed layer.
@@ -167,6 +172,10 @@ class Planner:
 
     def _with_max_batch(self, max_batch: int) -> "Planner":
         return self._for(replace(self.config, rollout=replace(self.config.rollout, max_batch=max_batch)), self.workload)
+
+    def _with_tokens_per_batch(self, tokens_per_batch: int) -> "Planner":
+        trainer = replace(self.config.trainer, tokens_per_batch=tokens_per_batch)
+        return self._for(replace(self.config, trainer=trainer), self.workload)
 
     def _for(self, config: PolicyConfig, workload: Workload) -> "Planner":
         return Planner(config, self.model, workload, self.placement, self.budget, self.trainer.device, self._footprints)

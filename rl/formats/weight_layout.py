@@ -22,13 +22,13 @@ from lockstep.rl.model.names import Entry, NameTable, Shape
 from lockstep.rl.model.sharding import rank_geometry
 
 type Storage = Literal["auto", "packed", "expanded"]
-MAX_EXPANDED_FRACTION = 0.15  # int4 weights are expanded, which is faster, if they then take this much of a device
+MAX_EXPANDED_FRACTION = 0.15  # `auto` expands int4 weights only on a device of which all would take at most this
 ALIGNMENT = 512  # of each tensor, in bytes, as in torch's own allocator
 LAYER = re.compile(r"(decoder|mtp)\.layers\.\d+")
 
 
 def keeps_packed(checkpoint: Checkpoint, storage: Storage, memory: float) -> bool:
-    """Whether int4 projections stay packed on a device with this much memory. Routed experts have their own rule."""
+    """Whether all int4 weights stay packed on a device with this much memory."""
     if storage != "auto":
         return storage == "packed"
     entries = [entry for entry in checkpoint.names.trunk.values() if not entry.is_experts]
@@ -84,8 +84,7 @@ class WeightLayout:
         """`memory` is that of the device. `split` is the number of parts in each row-parallel sum."""
         assert split % tp == 0
         self.checkpoint = checkpoint
-        self.keep_packed = keeps_packed(checkpoint, storage, memory)
-        self.keep_experts_packed = storage != "expanded"
+        self.storage: Storage = "packed" if keeps_packed(checkpoint, storage, memory) else storage
         self.split = split
         self.tp = tp
         self.ep = ep
@@ -99,9 +98,9 @@ class WeightLayout:
     def name(self, segment: Segment, tp_rank: int, ep_rank: int) -> str:
         """Name a rank's segment. Segments of one checkpoint have the same bytes if they have the same name."""
         if segment.is_experts:
-            return f"{segment.group} experts {ep_rank}/{self.ep} packed={self.keep_experts_packed}"
+            return f"{segment.group} experts {ep_rank}/{self.ep} packed={self.storage != 'expanded'}"
         if LAYER.match(segment.group):
-            return f"{segment.group} {tp_rank}/{self.tp} split={self.split} packed={self.keep_packed}"
+            return f"{segment.group} {tp_rank}/{self.tp} split={self.split} {self.storage}"
         return segment.group
 
     def num_bytes(self, segment: Segment) -> int:
@@ -119,6 +118,12 @@ class WeightLayout:
     def is_split(self, key: str) -> bool:
         """Whether a projection's blocks are parts of its inputs. Otherwise they are consecutive runs of its rows."""
         return self.entries[key].is_row_parallel and self.split > 1
+
+    def _stays_packed(self, entry: Entry) -> bool:
+        """Packed weights decode faster, unless they have too few outputs to give every processor some to unpack."""
+        if self.storage == "auto":
+            return entry.is_experts or not entry.is_row_parallel
+        return self.storage == "packed"
 
     def _blocks(self, key: str) -> list[Block]:
         entry = self.entries[key]
@@ -143,20 +148,20 @@ class WeightLayout:
 
         # Interleaved modules cannot be split into two blocks.
         for count in [len(modules)] if entry.heads else range(len(modules), 0, -1):
-            leading = block(modules[:count], self.keep_packed)
+            leading = block(modules[:count], self._stays_packed(entry))
             if leading.group_size:
                 return [leading, block(modules[count:], may_pack=False)] if modules[count:] else [leading]
         return [block(modules, may_pack=False)]
 
     def _split_block(self, whole: Entry) -> Block:
         module, (num_outputs, num_inputs) = whole.only_part()
-        return self._block([module], (num_outputs, num_inputs // self.split), num_inputs, self.keep_packed)
+        return self._block([module], (num_outputs, num_inputs // self.split), num_inputs, self._stays_packed(whole))
 
     def _experts_block(self, whole: Entry, local: Entry) -> Block:
         """The block's modules are those of all ranks: one for each expert's projection, or a single stack."""
         modules = [name.removesuffix(".weight") for name in self.checkpoint.sources(whole)]
         _, (num_experts, num_outputs, num_inputs) = local.only_part()
-        return self._block(modules, (num_experts * num_outputs, num_inputs), num_inputs, self.keep_experts_packed)
+        return self._block(modules, (num_experts * num_outputs, num_inputs), num_inputs, self._stays_packed(whole))
 
     def _block(self, modules: list[str], shape: Shape, num_stored_inputs: int, may_pack: bool) -> Block:
         group_size = self.checkpoint.group_size(modules, num_stored_inputs) if may_pack else 0

@@ -158,6 +158,13 @@ def test_room_for_a_tree_does_not_cost_the_expanded_weights(checkpoints):
     assert plan.estimate.recomputed_layers > 0
 
 
+@pytest.mark.parametrize(("gib", "staleness", "tokens_per_batch"), [(139, 0, 20480), (139, 1, 20480), (79, 0, 10240)])
+def test_a_large_micro_batch_gets_only_spare_memory(checkpoints, gib, staleness, tokens_per_batch):
+    plan = planned(checkpoints(False), Config(gpu_memory=gib, max_staleness=staleness))
+    assert plan.trainer.tokens_per_batch == plan.estimate.tokens_per_batch == tokens_per_batch
+    assert (plan.estimate.recomputed_layers, plan.estimate.takes_turns, plan.storage) == (0, False, "auto")
+
+
 def test_the_plan_says_what_staleness_costs(checkpoints):
     config = Config(gpu_memory=15, max_new_tokens=3744)
     fresh = planned(checkpoints(False), config).estimate

@@ -15,7 +15,7 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.formats import checkpoint, synth
 from lockstep.rl.formats import safetensors_files as shards
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.weight_layout import keeps_packed
+from lockstep.rl.formats.weight_layout import WeightLayout
 from lockstep.rl.formats.weights import Weights
 from lockstep.rl.kernels.records import Int4, Sequences
 from lockstep.rl.model.decoder import Decoder
@@ -68,9 +68,19 @@ def test_adapter_sizes_come_from_the_geometry_not_the_packed_tensor(models):
     assert (shapes[f"{UP}.lora_A.weight"], shapes[f"{UP}.lora_B.weight"]) == ((4, 128), (256, 4))
 
 
-def test_weights_are_expanded_only_where_memory_is_plentiful(models):
-    checkpoint = Checkpoint(models("text", "awq"))
-    assert keeps_packed(checkpoint, "auto", memory=4 << 20) and not keeps_packed(checkpoint, "auto", memory=1 << 30)
+@pytest.mark.parametrize(
+    ("storage", "memory", "packed"),
+    [
+        ("auto", 4 << 20, [True, True]),
+        ("auto", 1 << 30, [True, False]),
+        ("packed", 1 << 30, [True, True]),
+        ("expanded", 4 << 20, [False, False]),
+    ],
+)
+def test_only_narrow_weights_are_expanded_and_only_where_memory_is_plentiful(models, storage, memory, packed):
+    layout = WeightLayout(Checkpoint(models("text", "awq")), storage, memory)
+    blocks = [layout.blocks(f"decoder.layers.0.mlp.{name}")[0] for name in ("linear_fc1", "linear_fc2")]
+    assert [block.group_size > 0 for block in blocks] == packed
 
 
 def test_norms_keep_their_conventions_in_fp32(models, tmp_path):
