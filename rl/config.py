@@ -72,8 +72,8 @@ class TrainerConfig:
     """Expert-parallel ranks: over how many of the dp x tp ranks the routed experts are sharded."""
     resource: str | None = None
     """A Ray resource that its machines must have, such as accelerator_type:H100."""
-    tokens_per_batch: Count = 20480
-    """The most tokens in a micro-batch, lowered if memory is short. A long sample or shared prefix may exceed it."""
+    tokens_per_batch: Count | None = None
+    """A micro-batch's tokens, lowered if memory is short: by default 10240, or 20480 on a GPU with memory to spare."""
     recompute: bool | None = None
     """Compute layers again in the backward pass: by default as few as a GPU's memory allows, and all on a CPU."""
     share_prefixes: bool = True

@@ -20,7 +20,7 @@ from lockstep.launch.cluster.sampler_pool import SamplerPool
 from lockstep.rl.config import MtpConfig, TrainerConfig
 from lockstep.rl.flat_tensors import FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.memory.plans import TrainerPlan
+from lockstep.rl.memory.plans import USUAL_TOKENS_PER_BATCH, TrainerPlan
 from lockstep.rl.protocols import TrainerState
 from lockstep.rollout import server as server_module
 from lockstep.rollout.actor import start_server
@@ -118,7 +118,7 @@ class Hosts:
 
 def make_trainer(host, spec, device, adapter, mtp=None, takes_turns=False, **config):
     config = TrainerConfig(**config)
-    plan = TrainerPlan(config.tokens_per_batch, takes_turns=takes_turns)
+    plan = TrainerPlan(config.tokens_per_batch or USUAL_TOKENS_PER_BATCH, takes_turns=takes_turns)
     trainer = host.create(start_trainer, spec, config, mtp or MtpConfig(), plan, device.type)
     set_adapter(trainer, spec, adapter)
     return trainer

@@ -84,7 +84,7 @@ def logprobs(model, prompt, response, temperature):
 
 @contextmanager
 def breaking_ties_as(model, choices):
-    """Have the routers choose these experts for the first rows. Fails unless they are the best ones or tie with them."""
+    """Have the routers choose these experts for the first rows. Fails unless they are the best, or tie with those."""
 
     def choose(experts, router, inputs, outputs):
         logits, _, own = outputs

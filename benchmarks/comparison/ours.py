@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pynvml
 import torch
 
+from benchmarks.cards import find_cards
 from benchmarks.comparison.profiles import Profile, profile_calls, profile_engine
 from benchmarks.comparison.timing import timed, timed_on
 from benchmarks.comparison.workload import PROMPT_TOKENS, Figures, Model
@@ -23,7 +25,7 @@ from lockstep.rl.exactness import Check, compare_logprobs
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.weights import ModelSpec
-from lockstep.rl.memory.plans import TrainerPlan
+from lockstep.rl.memory.plans import ROOMY_TOKENS_PER_BATCH, USUAL_TOKENS_PER_BATCH, TrainerPlan
 from lockstep.rl.memory.units import GIB
 from lockstep.rl.protocols import Completion, PassOptions, Request, SamplingParams, TrainerState
 from lockstep.rollout.actor import start_sampler
@@ -31,6 +33,7 @@ from lockstep.rollout.sizing import CONTEXT_MARGIN, SamplerSizing
 from lockstep.trainer.actor import start_trainer
 
 TIMEOUT = 900.0
+ROOMY_BYTES = 120 * GIB
 
 
 def generate(sampler: Any, requests: Sequence[Request]) -> list[Completion]:
@@ -104,11 +107,17 @@ class Sampler:
         self.sampler.loop.run_until_complete(self.sampler.load_adapter(self.adapter))
 
 
+def tokens_per_batch(config: Config) -> int:
+    """The micro-batch that `lockstep train` plans for the 4B model on this machine's GPU."""
+    is_roomy = any(pynvml.nvmlDeviceGetMemoryInfo(card).total >= ROOMY_BYTES for card in find_cards())
+    return config.trainer.tokens_per_batch or (ROOMY_TOKENS_PER_BATCH if is_roomy else USUAL_TOKENS_PER_BATCH)
+
+
 def load_trainer(model: Model, config: Config) -> Any:
     """Start a trainer in this process, with the samplers' adapter and no limit on its memory."""
     adapter, tensors = model.adapter()
     spec = ModelSpec(model.folder, adapter, config.weights, config.split or 1)
-    plan = TrainerPlan(config.trainer.tokens_per_batch)
+    plan = TrainerPlan(tokens_per_batch(config))
     trainer = start_trainer(spec, config.trainer, config.mtp, plan, model.device)
     masters = FlatTensors.of(tensors, torch.float32).renamed(Checkpoint(model.folder).names.to_megatron)
     trainer.load_state(TrainerState(masters))

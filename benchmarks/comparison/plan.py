@@ -191,7 +191,7 @@ def _trainer(setup: Setup, name: str, model: Model, names: Sequence[str]) -> Can
         settings=setup.lockstep,
         gib=6 + (0.6 if model.has_experts else 0.3) * model.num_layers,
         works=names,
-        passing_gib=10 + ACTIVATION_GIB * model.num_layers * as_config(setup.lockstep).trainer.tokens_per_batch,
+        passing_gib=10 + ACTIVATION_GIB * model.num_layers * ours.tokens_per_batch(as_config(setup.lockstep)),
         imports=["lockstep.trainer.trainer"],
         is_trainer=True,
     )

@@ -12,13 +12,18 @@ from lockstep.launch.memory.footprint import Footprint
 from lockstep.launch.placement import Placement
 from lockstep.rl.config import Config, PolicyConfig
 from lockstep.rl.formats.weight_layout import Storage, keeps_packed
-from lockstep.rl.memory.plans import DeviceInfo, SamplerPlan, TrainerPlan
+from lockstep.rl.memory.plans import (
+    ROOMY_TOKENS_PER_BATCH,
+    USUAL_TOKENS_PER_BATCH,
+    DeviceInfo,
+    SamplerPlan,
+    TrainerPlan,
+)
 from lockstep.rl.memory.units import GIB
 from lockstep.rl.task.model import PolicyModel
 from lockstep.rollout.sizing import SamplerSizing
 from lockstep.trainer.sizing import Savings, TrainerSizing
 
-AMPLE_TOKENS = 10240  # a larger micro-batch only keeps a fast GPU from waiting for its host, so it gets spare memory
 SAMPLER_SPARE_BYTES = GIB  # beside the trainer, if there is that much: only a restart makes a sampler's plan smaller
 
 
@@ -71,7 +76,8 @@ class Planner:
         self.workload = workload
         self.placement = placement
         self.budget = budget
-        # An engine given `auto` expands the projections if its whole device allows that, so whenever the budget does.
+        self.tokens_per_batch = config.trainer.tokens_per_batch or USUAL_TOKENS_PER_BATCH
+        # An engine given `auto` expands narrow projections if its device allows that, so whenever the budget does.
         is_small = config.weights == "auto" and keeps_packed(model.checkpoint, "auto", budget)
         self.storage: Storage = "packed" if is_small else config.weights
         self._footprints = footprints or {}
@@ -113,7 +119,7 @@ class Planner:
     def plan(self) -> MemoryPlan:
         """Make the plan. The smallest run must fit."""
         assert self.smallest().fits
-        plan = self._best_plan()
+        plan = self._with_roomy_micro_batch()._best_plan()
         return replace(plan, estimate=self._with_cost_of_staleness(plan.estimate))
 
     def smallest(self) -> "Planner":
@@ -121,16 +127,12 @@ class Planner:
         return self._with_max_batch(1)._with_packed_weights()
 
     def _best_plan(self) -> MemoryPlan:
-        """Choose the micro-batch, how the weights are held, and for how many requests the graphs are counted."""
-        tokens_per_batch = self.config.trainer.tokens_per_batch
+        """Choose how the weights are held, and for how many requests the graphs are counted."""
         # A tree beyond the micro-batch is rare, and recomputes layers if it has to.
-        usual_activations = self._activation_bytes(tokens_per_batch, self.trainer.choices[0])
-        fits_whole = self._peak(self._wanted_caches, usual_activations, side_by_side=True) <= self.budget
-        if tokens_per_batch > AMPLE_TOKENS and not (fits_whole and self.placement.device == "cuda"):
-            return self._with_tokens_per_batch(max(tokens_per_batch // 2, AMPLE_TOKENS))._best_plan()
+        usual_activations = self._activation_bytes(self.tokens_per_batch, self.trainer.choices[0])
         wanted_bytes = self._peak(self._wanted_caches, usual_activations, side_by_side=False)
         if self.storage == "auto" and (wanted_bytes > self.budget or not self.fits):
-            # Expanded weights are faster, but never worth a request or a recomputed layer.
+            # Narrow weights are faster in bf16, but that is never worth a request or a recomputed layer.
             return self._with_packed_weights()._best_plan()
         half = self.config.rollout.max_batch // 2
         plan = self._divide_room() if self.fits else None
@@ -152,7 +154,7 @@ class Planner:
 
         sampler = self.sampler.fit(cache_room)
         sampler = replace(sampler, limit=self.sampler_resident + cache_room, takes_turns=takes_turns)
-        most_tokens = self.config.trainer.tokens_per_batch
+        most_tokens = self.tokens_per_batch
         if self._activation_bytes(most_tokens, self.trainer.most_recomputed) > activation_room:
             most_tokens = self.trainer.tokens_per_batch(most_tokens, self.workload.context, activation_room)
         trainer_limit = self.footprint.trainer.adapter + activation_room
@@ -173,9 +175,16 @@ class Planner:
     def _with_max_batch(self, max_batch: int) -> "Planner":
         return self._for(replace(self.config, rollout=replace(self.config.rollout, max_batch=max_batch)), self.workload)
 
-    def _with_tokens_per_batch(self, tokens_per_batch: int) -> "Planner":
-        trainer = replace(self.config.trainer, tokens_per_batch=tokens_per_batch)
-        return self._for(replace(self.config, trainer=trainer), self.workload)
+    def _with_roomy_micro_batch(self) -> "Planner":
+        """Enlarge the default micro-batch on a GPU, if that takes nothing from the sampler and recomputes no more."""
+        if self.config.trainer.tokens_per_batch or self.placement.device == "cpu":
+            return self
+        trainer = replace(self.config.trainer, tokens_per_batch=ROOMY_TOKENS_PER_BATCH)
+        roomy = self._for(replace(self.config, trainer=trainer), self.workload)
+        wanted_bytes = roomy.beside_activations + roomy._wanted_activations
+        if self.is_shared:
+            wanted_bytes += roomy._wanted_caches
+        return roomy if wanted_bytes <= self.budget else self
 
     def _for(self, config: PolicyConfig, workload: Workload) -> "Planner":
         return Planner(config, self.model, workload, self.placement, self.budget, self.trainer.device, self._footprints)
@@ -185,7 +194,7 @@ class Planner:
         spare = room - wanted_caches - wanted_activations
         if spare >= 0:
             return wanted_caches + min(spare // 2, SAMPLER_SPARE_BYTES)
-        recomputing = self._activation_bytes(self.config.trainer.tokens_per_batch, self.trainer.most_recomputed)
+        recomputing = self._activation_bytes(self.tokens_per_batch, self.trainer.most_recomputed)
         activations = max(self._least_activations, min(recomputing, room // 2))
         return max(self._least_caches, min(wanted_caches, room - activations))
 
@@ -239,7 +248,7 @@ class Planner:
 
     @property
     def _wanted_activations(self) -> int:
-        num_tokens = max(self.config.trainer.tokens_per_batch, self.trainer.tokens_per_tree(self.workload.context))
+        num_tokens = max(self.tokens_per_batch, self.trainer.tokens_per_tree(self.workload.context))
         return self._activation_bytes(num_tokens, self.trainer.choices[0])
 
     @property

@@ -102,6 +102,7 @@ class Backend(Protocol):
         """The gated delta rule. On a GPU its products take bf16 operands, the state among them.
 
         `pool` is [slots, value heads, value dim, key dim] in fp32, with slots that are as opaque as the convolution's.
+        A sequence's first position must be the number of tokens that its slot has seen, or 0 if it has none.
         """
 
     def token_logprobs(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from lockstep.rl.errors import WorkerLost
 
+USUAL_TOKENS_PER_BATCH = 10240
+ROOMY_TOKENS_PER_BATCH = 20480  # with fewer, a fast GPU waits for a slow host to launch its kernels
+
 
 @dataclass(frozen=True)
 class DeviceInfo:

@@ -20,7 +20,7 @@ from lockstep.rl.model.names import NameTable
 
 # Of Qwen3.5-4B.
 STEP_BYTES = 2 * 4.206e9
-STATE_BYTES = 2 * 24 * 2**21  # read and written
+STATE_BYTES = 24 * 2**20  # read in bf16
 TOKEN_BYTES = 2**15
 PROJECTION_WEIGHTS = 3.569e9
 HEAD_WEIGHTS = 0.636e9

@@ -10,6 +10,7 @@ import torch
 from lockstep.rl.config import MAX_DRAFTS
 from lockstep.rl.formats.weights import Weights
 from lockstep.rl.kernels import ops
+from lockstep.rl.kernels.gpu import convolution, delta
 from lockstep.rl.kernels.gpu.tiles import attention_tile_for
 from lockstep.rl.model.decoder import Decoder, MtpHead
 from lockstep.rollout.speculation.step import Requests, Speculator
@@ -40,7 +41,7 @@ def test_a_step_never_waits_for_the_card_and_leaves_states_to_the_replay(models,
     assert names["_delta_rule"] == 2 * (g.num_layers - g.num_attention_layers)
     assert names["_attention"] == g.num_attention_layers + num_drafts
     assert not any(launch.arguments.get("KEEPS_STATE") for launch in launches)
-    assert not names["_convolve_and_keep"]
+    assert not {launch.kernel for launch in launches} & {convolution._convolve_step, delta._delta_step}
 
 
 @pytest.mark.parametrize(

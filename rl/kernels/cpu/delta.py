@@ -32,6 +32,9 @@ type Slots = tuple[Array, Array, Array, Array, bool]
 
 def _slots(sequences: Sequences) -> Slots:
     """The fields of `sequences` that the recurrent kernels read, in a form that Numba takes."""
+    if sequences.is_decode:  # a GPU's kernels rely on this
+        assert sequences.max_rows == 1 and sequences.keeps_state
+        assert sequences.states.min() >= 0 and not sequences.snapshot_rows.any()
     return (
         sequences.starts.numpy(),
         sequences.states.numpy(),

@@ -242,16 +242,19 @@ def _delta_rule(
     slot = find_slot(pool, span.slot, part, SIZES)
     state = load_state(slot, span.slot >= 0, SIZES)
 
+    takes_snapshot = snapshot_row > 0
+    keeps_state = (span.slot >= 0) & KEEPS_STATE
     snapshot_end = span.num_pending + snapshot_row
     for leg in range(2):  # up to the snapshot, and from there
+        first = tl.where(leg == 0, 0, snapshot_end)
         end = tl.where(leg == 0, snapshot_end, span.num_tokens)
-        for chunk in tl.range(leg * snapshot_end // SIZES.chunk, end // SIZES.chunk, num_stages=3):
+        for chunk in tl.range(first // SIZES.chunk, end // SIZES.chunk, num_stages=3):
             q, tokens = load_chunk(queries, new, slot, span, chunk, SIZES)
             prepared = _load_prepared(_find_prepared(triangles, decays, span, chunk, part, SIZES))
             outputs, writes = _mix(state.to(tl.bfloat16), q, tokens, prepared)
             state = _advance(state, writes, tokens, prepared)
             _store_outputs(out, outputs * scale, span, chunk, part, SIZES)
-        if tl.where(leg == 0, snapshot_row > 0, span.slot >= 0 if KEEPS_STATE else False):
+        if tl.where(leg == 0, takes_snapshot, keeps_state):
             target = find_slot(pool, tl.where(leg == 0, tl.load(snapshots + sequence), span.slot), part, SIZES)
             unfinished = load_chunk(queries, new, slot, span, end // SIZES.chunk, SIZES)[1]
             tl.debug_barrier()  # every warp has read what this may overwrite

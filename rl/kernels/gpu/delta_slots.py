@@ -3,7 +3,8 @@
 A head's value channels are independent, so it is cut into parts, each with a program and a slot of its own. A slot has
 the state at the last chunk boundary, and the keys, values and gates of the pending tokens since. So most decode steps
 write one token and not a state. The state has 24 bits, which leaves room for those tokens in what fp32 would take. Its
-bf16 rounding, which is all that a token reads, lies apart from its low bytes. Zeros are the empty state.
+bf16 rounding, which is all that a token reads, lies apart from its low bytes. Zeros are the empty state. A slot
+does not say how many tokens are pending: that follows from the position of the next.
 """
 
 from typing import NamedTuple
@@ -52,7 +53,7 @@ def sizes_of(num_key_heads: int, num_heads: int, key_dim: int, value_dim: int) -
 
 
 class Tokens(NamedTuple):
-    """Pointers to what one part of a head has of the first of some tokens."""
+    """What one part of a head needs of some tokens: a tile of each, or pointers to the first token's."""
 
     k: tl.tensor
     v: tl.tensor
@@ -136,7 +137,8 @@ def find_span(
     start = sequence if starts is None else tl.load(starts + sequence)
     end = sequence + 1 if starts is None else tl.load(starts + sequence + 1)
     slot = tl.load(states + sequence)
-    num_pending = tl.load(positions + start, mask=start < end, other=0).to(tl.int32) % SIZES.chunk
+    position = tl.load(positions + start, mask=start < end, other=0).to(tl.int32)
+    num_pending = tl.where(slot >= 0, position % SIZES.chunk, 0)
     first_chunk = start // SIZES.chunk + 2 * sequence  # either end of a sequence may add a chunk
     return Span(slot, num_pending, num_pending + end - start, (start - num_pending).to(tl.int64), first_chunk)
 

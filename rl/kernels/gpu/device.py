@@ -1,7 +1,8 @@
 """The GPU's properties, and the instructions that only some GPUs have.
 
 From Hopper on, a kernel launched with `launch_pdl` may start while the one before it still runs, which hides the gaps
-between a decode step's hundreds of launches. Such a kernel must call `take_turn` before it touches memory.
+between a decode step's hundreds of launches. Such a kernel must call `take_turn` before it writes
+to memory, or reads what the one before it may write.
 """
 
 from functools import cache

@@ -185,10 +185,10 @@ def matmul(
     if tile is None:
         is_packed = isinstance(weight, Int4)
         operands = (x, weight_arguments(weight).w, out, *(low_rank or ()))
-        is_usual = scale is None and all(map(is_aligned, operands))
-        tile = product_tile_for(num_rows, weight.shape[0], is_packed, x.device, is_usual)
+        allows_loader = scale is None and all(map(is_aligned, operands))
+        tile = product_tile_for(num_rows, weight.shape[0], is_packed, x.device, allows_loader)
 
-    if not tile.registers:
+    if not tile.has_loader:
         _tiled_matmul(x, weight, out, low_rank, scale, tile, x_is_ready)
     elif isinstance(weight, Int4):
         streaming_matmul(x, weight, out, low_rank, tile, x_is_ready)

@@ -22,7 +22,12 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     tma: bool = False  # load through the copy engine that GPUs with large shared memory have, if the operands allow
-    registers: int = 0  # for each thread on average, if the tile is for a kernel of Hopper's with a loading warp
+    registers: int = 0  # the mean for each thread, which only a kernel with a loading warp is told
+
+    @property
+    def has_loader(self) -> bool:
+        """Whether the tile is for `streaming` or `persistent`."""
+        return self.registers > 0
 
 
 type Table = dict[tuple[float, float], Tile]  # by the most (outputs, rows); the first entry that fits applies
@@ -57,7 +62,7 @@ PACKED: Table = {
     (ANY, 128): Tile(64, 64, 128, 4, 3),
     (ANY, ANY): Tile(128, 128, 128, 8, 3),
 }
-# `persistent` and `streaming`. With up to 8,192 outputs a program has a processor to itself, and so more registers.
+# With up to 8,192 outputs a program has a processor to itself, and so more registers.
 DENSE_ON_HOPPER: Table = DENSE | {(ANY, ANY): Tile(128, 256, 64, 8, 4, registers=168)}
 PACKED_ON_HOPPER: Table = {
     (8192, 8): Tile(8, 64, 512, 4, 3, registers=128),
@@ -88,9 +93,9 @@ DENSE_IN_SMALL_MEMORY: Table = {
 PACKED_IN_SMALL_MEMORY: Table = {(ANY, 16): Tile(16, 32, 128, 2, 4), (ANY, ANY): Tile(64, 64, 128, 4, 3)}
 
 
-def product_table_for(packed: bool, device: torch.device, is_usual: bool = False) -> Table:
-    """`is_usual` says that a product has aligned operands, one weight and no scale, as Hopper's own kernels need."""
-    if is_usual and is_hopper(device):
+def product_table_for(packed: bool, device: torch.device, allows_loader: bool = False) -> Table:
+    """Hopper's kernels with a loading warp need aligned operands, a single weight and no scale."""
+    if allows_loader and is_hopper(device):
         return PACKED_ON_HOPPER if packed else DENSE_ON_HOPPER
     if not has_large_shared_memory(device):
         return PACKED_IN_SMALL_MEMORY if packed else DENSE_IN_SMALL_MEMORY
@@ -100,9 +105,9 @@ def product_table_for(packed: bool, device: torch.device, is_usual: bool = False
 
 
 def product_tile_for(
-    num_rows: int, num_outputs: int, packed: bool, device: torch.device, is_usual: bool = False
+    num_rows: int, num_outputs: int, packed: bool, device: torch.device, allows_loader: bool = False
 ) -> Tile:
-    return _look_up(product_table_for(packed, device, is_usual), num_rows, num_outputs)
+    return _look_up(product_table_for(packed, device, allows_loader), num_rows, num_outputs)
 
 
 def _look_up(table: Table, num_rows: int, num_outputs: int) -> Tile:

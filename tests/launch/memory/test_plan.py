@@ -142,7 +142,7 @@ def test_a_higher_limit_on_the_batch_never_costs_requests(checkpoints, speculate
 
 def test_the_plan_counts_trees_beyond_the_micro_batch_and_keeps_them_within_the_room(checkpoints):
     def plan(share_prefixes, gib):
-        config = Config(gpu_memory=gib, trainer=TrainerConfig(share_prefixes=share_prefixes))
+        config = Config(gpu_memory=gib, trainer=TrainerConfig(tokens_per_batch=10240, share_prefixes=share_prefixes))
         return planned(checkpoints(False), config, prompt_tokens=11264)
 
     apart, roomy, tight = plan(False, 300), plan(True, 300), plan(True, 12.5)
@@ -158,11 +158,25 @@ def test_room_for_a_tree_does_not_cost_the_expanded_weights(checkpoints):
     assert plan.estimate.recomputed_layers > 0
 
 
-@pytest.mark.parametrize(("gib", "staleness", "tokens_per_batch"), [(139, 0, 20480), (139, 1, 20480), (79, 0, 10240)])
-def test_a_large_micro_batch_gets_only_spare_memory(checkpoints, gib, staleness, tokens_per_batch):
-    plan = planned(checkpoints(False), Config(gpu_memory=gib, max_staleness=staleness))
-    assert plan.trainer.tokens_per_batch == plan.estimate.tokens_per_batch == tokens_per_batch
-    assert (plan.estimate.recomputed_layers, plan.estimate.takes_turns, plan.storage) == (0, False, "auto")
+@pytest.mark.parametrize(
+    ("flags", "tokens_per_batch"),
+    [
+        ("--gpu-memory 139", 20480),
+        ("--gpu-memory 139 --max-staleness 1", 20480),
+        ("--gpu-memory 139 --placement separate --rollout.max-batch 512 --max-new-tokens 8000", 20480),
+        ("--gpu-memory 79", 10240),
+        ("--gpu-memory 139 --max-new-tokens 12000", 10240),
+        ("--gpu-memory 1000 --device cpu", 10240),
+        ("--gpu-memory 79 --trainer.tokens-per-batch 24576", 24576),
+        ("--gpu-memory 139 --trainer.tokens-per-batch 10240", 10240),
+    ],
+)
+def test_the_default_micro_batch_grows_only_into_a_gpus_spare_memory(checkpoints, flags, tokens_per_batch):
+    config = parse_settings(["--model", "lab/model", "--data", "lab/data", *flags.split()])
+    plan = planned(checkpoints(False), config)
+    assert plan.trainer.tokens_per_batch == tokens_per_batch
+    if tokens_per_batch == 20480:
+        assert (plan.estimate.recomputed_layers, plan.estimate.takes_turns) == (0, False)
 
 
 def test_the_plan_says_what_staleness_costs(checkpoints):

@@ -14,6 +14,7 @@ from tests.runs import outcome, read_jsonl, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 SETTINGS = {"save_every": 2, "max_prompt_tokens": 400, "max_new_tokens": 24, "lr": 1e-2, "max_restarts": 6}
+TOKENS_PER_BATCH = 10240  # the default would shrink to fit the cap, and the sides would not take turns
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 ENVIRONMENT["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
 
@@ -26,11 +27,11 @@ def runs(models, device, tmp_path_factory):
     (folder / "reward.py").write_text("def reward(sample): return sum(token % 2 for token in sample.response_tokens)")
     files = {"model": models("wide-moe", "awq"), "data": folder / "train.jsonl", "reward": f"{folder}/reward.py:reward"}
     settings = SETTINGS | files | {"device": device.type, "steps": 80 if device.type == "cuda" else 16}
-    plentiful = lockstep.check(**settings, gpu_memory=12).memory_gib
+    plentiful = lockstep.check(**settings, trainer={"tokens_per_batch": TOKENS_PER_BATCH}, gpu_memory=12).memory_gib
     cap = round(plentiful.peak - plentiful.caches, 1) - 0.05
 
     flags = [text for key, value in settings.items() for text in (f"--{key.replace('_', '-')}", str(value))]
-    flags += ["--wandb.mode", "disabled"]
+    flags += ["--wandb.mode", "disabled", "--trainer.tokens-per-batch", str(TOKENS_PER_BATCH)]
     capped = [*LOCKSTEP, "train", *flags, "--gpu-memory", str(cap)]
     short = [sys.executable, "-m", "tests.launch.short_of_memory", "train", *flags, "--steps", "3"]
     plans = {

@@ -163,7 +163,7 @@ def test_the_dry_runs_reach_every_tile_of_the_cards_tables(card):
         list(launches_of(LARGEST_RUNS, card, with_fla=False))
     with dry_card(card=card):
         for packed in (False, True):
-            assert launched >= set(tiles.product_table_for(packed, DRY, is_usual=True).values())
+            assert launched >= set(tiles.product_table_for(packed, DRY, allows_loader=True).values())
 
 
 def noted(found, value):

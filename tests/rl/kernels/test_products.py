@@ -91,8 +91,8 @@ def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
 
     small = tables.PACKED_IN_SMALL_MEMORY if packed else tables.DENSE_IN_SMALL_MEMORY
     tiles = set(small.values())
-    for is_usual in (False, True):
-        tiles |= set(tables.product_table_for(packed, torch.device("cuda"), is_usual).values())
+    for allows_loader in (False, True):
+        tiles |= set(tables.product_table_for(packed, torch.device("cuda"), allows_loader).values())
     int4, _ = random_int4("cuda", 2560, 9216, 128)
     dense = for_device(torch.device("cuda")).expand(int4)
     x = noise("cuda", 300, 9216)
@@ -135,7 +135,7 @@ def test_hoppers_own_kernels_equal_the_others_at_every_edge(rows, outputs, input
     from lockstep.rl.kernels.gpu.tiles import product_tile_for
 
     x = noise("cuda", rows, inputs)
-    if not product_tile_for(rows, outputs, group_size > 0, x.device, is_usual=True).registers:
+    if not product_tile_for(rows, outputs, group_size > 0, x.device, allows_loader=True).has_loader:
         pytest.skip("needs Hopper")
     weight = (
         random_int4("cuda", outputs, inputs, group_size)[0] if group_size else noise("cuda", outputs, inputs, seed=1)
