@@ -62,8 +62,8 @@ PACKED: Table = {
     (ANY, 128): Tile(64, 64, 128, 4, 3),
     (ANY, ANY): Tile(128, 128, 128, 8, 3),
 }
-# With up to 8,192 outputs a program has a processor to itself, and so more registers.
 DENSE_ON_HOPPER: Table = DENSE | {(ANY, ANY): Tile(128, 256, 64, 8, 4, registers=168)}
+# With up to 8,192 outputs a program has a processor to itself, and so more registers.
 PACKED_ON_HOPPER: Table = {
     (8192, 8): Tile(8, 64, 512, 4, 3, registers=128),
     (8192, 16): Tile(16, 64, 512, 4, 3, registers=128),
