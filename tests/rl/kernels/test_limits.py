@@ -12,14 +12,13 @@ from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from itertools import product
-from unittest import mock
 
 import pytest
 import torch
 from triton.runtime import JITFunction
 
 from lockstep.rl.kernels import gpu
-from lockstep.rl.kernels.gpu import backward, products, tiles
+from lockstep.rl.kernels.gpu import backward, tiles
 from lockstep.rl.kernels.records import Int4
 from lockstep.rl.model.geometry import read_geometry
 from tests.dry_card import B200, CARDS, DRY, H200, L40S, dry_card
@@ -156,19 +155,28 @@ def test_the_dry_runs_reach_every_kernel():
     assert reached == defined
 
 
+def tile_of(launch):
+    """The tile that a product was launched with."""
+    arguments = launch.arguments
+    num_warps = launch.options["num_warps"]
+    if launch.name == "_matmul":
+        shape = [arguments[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K")]
+        return tiles.Tile(*shape, num_warps, launch.options["num_stages"], tma=arguments["TMA"])
+    num_rows, block_inputs = arguments["x"].block_shape
+    shape = [num_rows, arguments["w"].block_shape[0], block_inputs * arguments.get("BLOCKS", 1)]
+    return tiles.Tile(*shape, num_warps, arguments["STAGES"], registers=launch.options["maxnreg"])
+
+
 @pytest.mark.parametrize("card", CARDS, ids=str)
-def test_the_dry_runs_reach_every_tile_of_the_cards_tables(card):
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_dry_runs_reach_every_tile_of_the_cards_table(card, packed):
     launched = set()
-    with mock.patch.object(products, "product_tile_for", lambda *args: noted(launched, tiles.product_tile_for(*args))):
-        list(launches_of(LARGEST_RUNS, card, with_fla=False))
+    for launch in largest_launches(card):
+        is_product = launch.name in ("_matmul", "_streaming_matmul", "_persistent_matmul")
+        if is_product and (launch.arguments.get("scales") is not None) == packed:
+            launched.add(tile_of(launch))
     with dry_card(card=card):
-        for packed in (False, True):
-            assert launched >= set(tiles.product_table_for(packed, DRY, allows_loader=True).values())
-
-
-def noted(found, value):
-    found.add(value)
-    return value
+        assert launched >= set(tiles.product_table_for(packed, DRY, allows_loader=True).values())
 
 
 def test_fla_offers_the_configurations_that_are_fastest_on_hopper():

@@ -167,12 +167,12 @@ def test_a_trial_leaves_the_state_and_accepting_some_rows_equals_decoding_them(d
     mixer = MIXERS[name]
     counts = [min(count, width) for count in counts]
     start = 11  # so that some trials cross into the next chunk of 16
-    x = noise(device, 3, start + width + 1, mixer.width)
+    x = noise(device, 3, start + width, mixer.width)
     pools = mixer.pools(device)
     mixer(x[:, :start].flatten(0, 1), continuing(device, [(i, 0, start) for i in range(3)]), pools)
     before, decoded = ([pool.clone() for pool in pools] for _ in range(2))
     trial = replace(continuing(device, [(i, start, start + width) for i in range(3)]), keeps_state=False)
-    drafts = x[:, start:-1].flatten(0, 1).contiguous()
+    drafts = x[:, start:].flatten(0, 1).contiguous()
     tried = mixer(drafts, trial, pools).unflatten(0, (3, width))
     for pool, copy in zip(pools, before, strict=True):
         assert torch.equal(pool.view(torch.uint8), copy.view(torch.uint8))
@@ -182,6 +182,8 @@ def test_a_trial_leaves_the_state_and_accepting_some_rows_equals_decoding_them(d
     for i, row in ((i, row) for i, count in enumerate(counts) for row in range(count)):
         plain = mixer(x[i, start + row][None].clone(), decoding(device, {i: start + row}), decoded)
         assert torch.equal(plain[0], tried[i, row])
+    if device.type == "cpu":  # a GPU's slots keep the tokens of finished chunks, which nothing reads
+        assert all(map(torch.equal, pools, decoded))
     onward = continuing(device, [(i, start + count, start + count + 20) for i, count in enumerate(counts)])
     more = noise(device, 3 * 20, mixer.width, seed=1)
     assert torch.equal(mixer(more, onward, pools), mixer(more, onward, decoded))
