@@ -16,7 +16,7 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.formats.file_hashes import hash_ranges
 from lockstep.rl.formats.quantization import Format, Quantized, read_format
 from lockstep.rl.formats.safetensors_files import StoredTensor, read, read_headers, read_stacked
-from lockstep.rl.kernels.records import Int4
+from lockstep.rl.kernels.weights import Int4
 from lockstep.rl.model.geometry import read_geometry
 from lockstep.rl.model.names import Entry, NameTable, Shape, is_mtp
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.safetensors_files import DTYPES
-from lockstep.rl.kernels.records import Int4, Weight
+from lockstep.rl.kernels.weights import Int4, Weight
 from lockstep.rl.model.names import Entry, NameTable, Shape
 from lockstep.rl.model.sharding import rank_geometry
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.rl.formats.weight_layout import Block, Segment, WeightLayout
-from lockstep.rl.kernels.records import Int4, Weight
+from lockstep.rl.kernels.weights import Int4, Weight
 from lockstep.rl.model.collectives import Ranks
 from lockstep.rl.model.names import Entry
 from lockstep.rl.model.sharding import Shard, shards_of, take_shard

@@ -11,7 +11,7 @@ from torch import Tensor
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.weight_layout import Segment, Storage, WeightLayout
 from lockstep.rl.formats.weight_reader import WeightReader
-from lockstep.rl.kernels.records import Weight
+from lockstep.rl.kernels.weights import Weight
 from lockstep.rl.memory.shared import shared_memory
 from lockstep.rl.memory.usage import total_memory
 from lockstep.rl.model.adapter import AdapterSpec

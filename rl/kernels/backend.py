@@ -16,7 +16,8 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from lockstep.rl.kernels.records import DeltaPass, Heads, Int4, LowRank, Rotation, Routes, Sequences, Weight
+from lockstep.rl.kernels.records import DeltaPass, Heads, Rotation, Routes, Sequences
+from lockstep.rl.kernels.weights import LowRank, Packed, Weight
 
 
 class Backend(Protocol):
@@ -62,7 +63,7 @@ class Backend(Protocol):
     def combine(self, routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
         """A row's weighted pairs, added in the order of `route`, and then `sigmoid(shared_gate) * shared`."""
 
-    def expand(self, weight: Int4) -> Tensor:
+    def expand(self, weight: Packed) -> Tensor:
         """The bf16 values that `matmul` uses."""
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The records that describe a batch, an attention layout and a weight to the kernels."""
+"""The records that describe a batch and an attention layout to the kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -143,49 +143,3 @@ class Routes:
     @property
     def num_experts(self) -> int:
         return len(self.starts) - 1
-
-
-PLANE = 32  # consecutive inputs whose codes are in the same nibble of consecutive words
-BLOCK = 4 * PLANE
-
-
-@dataclass(frozen=True)
-class Int4:
-    """An [outputs, inputs] weight whose value is `(code - zero) * scale`, rounded once to bf16.
-
-    Word j of each block of 128 inputs holds inputs j, j + 32, j + 64 and j + 96, lowest nibble first. A shift
-    then yields 32 consecutive inputs that share one scale. Words and zeros are 16 bits wide because Triton may
-    reorder the sum of a product whose operand was loaded from bytes.
-    """
-
-    words: Tensor  # [outputs, inputs / 4] int16
-    scales: Tensor  # [outputs, groups], in the checkpoint's float type
-    zeros: Tensor  # [outputs, groups] int16
-
-    @staticmethod
-    def fits(num_inputs: int, group_size: int) -> bool:
-        """Whether a weight with these sizes can be held in this layout."""
-        if group_size <= 0:
-            return False
-        return num_inputs % BLOCK == 0 and group_size % PLANE == 0 and num_inputs % group_size == 0
-
-    @classmethod
-    def pack(cls, codes: Tensor, scales: Tensor, zeros: Tensor) -> "Int4":
-        planes = codes.to(torch.int16).unflatten(1, (-1, 4, PLANE)).unbind(2)
-        words = planes[0] | planes[1] << 4 | planes[2] << 8 | planes[3] << 12
-        return cls(words.flatten(1).contiguous(), scales.contiguous(), zeros.to(torch.int16).contiguous())
-
-    def __getitem__(self, outputs: slice) -> "Int4":
-        return Int4(self.words[outputs], self.scales[outputs], self.zeros[outputs])
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.words.shape[0], self.words.shape[1] * 4
-
-    @property
-    def group_size(self) -> int:
-        return self.shape[1] // self.scales.shape[1]
-
-
-type Weight = Tensor | Int4
-type LowRank = tuple[Tensor, Tensor]  # [rows, rank] and [outputs, rank], both bf16

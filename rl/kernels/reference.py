@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.rl.kernels.records import PLANE, Heads, Int4, Rotation, Sequences
+from lockstep.rl.kernels.records import Heads, Rotation, Sequences
+from lockstep.rl.kernels.weights import PLANE, Fp8, Packed
 
 UNIT_EPS = 1e-6  # under the root when a delta-rule head is given unit length
 
@@ -40,8 +41,15 @@ def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     return values.bfloat16().flatten(-2).contiguous()
 
 
-def expand(weight: Int4) -> Tensor:
+def dequantize_fp8(codes: Tensor, scales: Tensor) -> Tensor:
+    return dequantize(codes, scales, torch.zeros_like(scales))
+
+
+def expand(weight: Packed) -> Tensor:
     words = weight.words.unflatten(1, (-1, PLANE))
+    if isinstance(weight, Fp8):
+        pairs = words.view(torch.float8_e4m3fn).unflatten(2, (PLANE, 2))
+        return dequantize_fp8(pairs.transpose(2, 3).flatten(1), weight.scales)
     codes = torch.stack([words >> shift & 15 for shift in (0, 4, 8, 12)], 2).flatten(1)
     return dequantize(codes, weight.scales, weight.zeros)
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lockstep.rl.kernels.backend import for_device
-from lockstep.rl.kernels.records import Routes, Weight
+from lockstep.rl.kernels.records import Routes
+from lockstep.rl.kernels.weights import Weight
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.names import Entry, factor_name
 from lockstep.rl.model.projection import LoraModule

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.rl.kernels.backend import for_device
-from lockstep.rl.kernels.records import Int4, Weight
+from lockstep.rl.kernels.weights import Weight
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.collectives import Ranks
 from lockstep.rl.model.names import FACTORS, Entry, factor_name, leaf
@@ -225,7 +225,7 @@ class SplitProjection(Projection):
 
 
 def _expanded(weight: Weight) -> Tensor:
-    return for_device(weight.words.device).expand(weight) if isinstance(weight, Int4) else weight
+    return weight if isinstance(weight, Tensor) else for_device(weight.words.device).expand(weight)
 
 
 class _ProjectionFunction(torch.autograd.Function):

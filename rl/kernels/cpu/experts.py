@@ -14,7 +14,8 @@ from torch import Tensor
 from lockstep.rl.kernels import reference
 from lockstep.rl.kernels.cpu.products import matmul, mm
 from lockstep.rl.kernels.cpu.scalar import Array, add_multiple, exp, f32, floats, kernel, rounded, sigmoid
-from lockstep.rl.kernels.records import Int4, LowRank, Routes, Weight
+from lockstep.rl.kernels.records import Routes
+from lockstep.rl.kernels.weights import LowRank, Weight
 
 
 @kernel
@@ -83,7 +84,7 @@ def grouped_mm(grad: Tensor, weight: Weight, routes: Routes) -> Tensor:
     out = grad.new_empty(len(grad), weight.shape[1])
     for pairs, expert_rows in _busy_experts(routes, grad.shape[1]):
         expert = weight[expert_rows]
-        dense = reference.expand(expert) if isinstance(expert, Int4) else expert
+        dense = expert if isinstance(expert, Tensor) else reference.expand(expert)
         out[pairs] = mm(grad[pairs], dense, out.dtype)
     return out
 

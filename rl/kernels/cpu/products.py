@@ -19,13 +19,14 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from lockstep.rl.kernels.cpu.scalar import Array, bits, f32, floats, from_bf16, kernel, to_bf16
-from lockstep.rl.kernels.records import BLOCK, PLANE, Int4, LowRank, Weight
+from lockstep.rl.kernels.weights import BLOCK, PLANE, Fp8, Int4, LowRank, Weight
 
 LANES = 16  # rows of x in one vector
 DEPTH = 6  # outputs in one tile: with AVX2 their sums fill 12 of the 16 registers
 TOGETHER = 4 if binding.get_host_cpu_features().get("avx512f") else 1  # vectors of rows: 24 of AVX-512's 32 registers
 PANELS = 8  # vectors of rows that share one conversion of the weights
 MIN_WORK_PER_THREAD = 1 << 22
+E4M3 = floats(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn))  # the value of each code
 
 
 def _tile_of(num_panels: int) -> Any:
@@ -83,7 +84,7 @@ def _convert(halves: Array, out: Array) -> None:
 
 
 @kernel
-def _unpack(words: Array, scales: Array, zeros: Array, out: Array) -> None:
+def _unpack_int4(words: Array, scales: Array, zeros: Array, out: Array) -> None:
     """Dequantize one output's row of an `Int4` weight."""
     group_size = 4 * len(words) // len(scales)
     for first in range(0, 4 * len(words), PLANE):
@@ -97,16 +98,34 @@ def _unpack(words: Array, scales: Array, zeros: Array, out: Array) -> None:
 
 
 @kernel
+def _unpack_fp8(words: Array, scales: Array, out: Array) -> None:
+    """Dequantize one output's row of an `Fp8` weight."""
+    group_size = 2 * len(words) // len(scales)
+    for first in range(0, 2 * len(words), PLANE):
+        scale = scales[first // group_size]
+        source = words[first // (2 * PLANE) * PLANE :]
+        target = out[first:]
+        shift = first // PLANE % 2 * 8
+        for j in range(PLANE):
+            target[j] = from_bf16(to_bf16(E4M3[source[j] >> shift & 255] * scale))
+
+
+@kernel
 def _multiply(panels: Array, w: Array, scales: Array, zeros: Array, b: Array, out: Array, start: int, end: int) -> None:
-    """Compute the outputs from `start` to `end` for all rows. `scales` is empty if `w` is dense, and `b` if no LoRA."""
+    """Compute the outputs from `start` to `end` for all rows.
+
+    `zeros` is empty unless `w` is int4, `scales` if it is dense, and `b` if there is no LoRA.
+    """
     weights = np.zeros((DEPTH, panels.shape[1]), f32)
     sums = np.empty((TOGETHER, DEPTH, LANES), f32)
     for first_panel in range(0, len(panels), PANELS):
         for first in range(start, end, DEPTH):
             depth = min(DEPTH, end - first)
             for n in range(depth):
-                if scales.size:
-                    _unpack(w[first + n], scales[first + n], zeros[first + n], weights[n])
+                if zeros.size:
+                    _unpack_int4(w[first + n], scales[first + n], zeros[first + n], weights[n])
+                elif scales.size:
+                    _unpack_fp8(w[first + n], scales[first + n], weights[n])
                 else:
                     _convert(w[first + n], weights[n])
                 if b.size:
@@ -153,6 +172,8 @@ def _weight_arrays(weight: Weight) -> tuple[Array, Array, Array]:
     """A weight's words, scales and zeros. A dense one has its bf16 bits and two empty arrays."""
     if isinstance(weight, Int4):
         return weight.words.numpy().view(np.uint16), floats(weight.scales), floats(weight.zeros)
+    if isinstance(weight, Fp8):
+        return weight.words.numpy().view(np.uint16), floats(weight.scales), _NO_FLOATS
     return bits(weight), _NO_FLOATS, _NO_FLOATS
 
 

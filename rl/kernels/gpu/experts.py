@@ -13,7 +13,8 @@ from lockstep.rl.kernels.gpu.int4 import unpack_block, weight_arguments
 from lockstep.rl.kernels.gpu.products import add_low_rank, base_product
 from lockstep.rl.kernels.gpu.rowwise import load_fp32
 from lockstep.rl.kernels.gpu.tiles import expert_gradient_tile_for, expert_tile_for
-from lockstep.rl.kernels.records import BLOCK, LowRank, Routes, Weight
+from lockstep.rl.kernels.records import Routes
+from lockstep.rl.kernels.weights import BLOCK, LowRank, Weight
 
 _BLOCK = tl.constexpr(BLOCK)
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.rl.kernels.records import BLOCK, PLANE, Int4, Weight
+from lockstep.rl.kernels.weights import BLOCK, PLANE, Int4, Weight
 
 _PLANE = tl.constexpr(PLANE)
 _BLOCK = tl.constexpr(BLOCK)

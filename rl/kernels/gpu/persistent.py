@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from lockstep.rl.kernels.gpu.device import num_processors, take_turn
 from lockstep.rl.kernels.gpu.ring import Ring, close_ring, descriptor, make_ring, release, reserve, wait_filled
 from lockstep.rl.kernels.gpu.tiles import Tile
-from lockstep.rl.kernels.records import LowRank
+from lockstep.rl.kernels.weights import LowRank
 
 BAND = tl.constexpr(16)  # the tiles of rows for which programs sweep the outputs, which keeps both operands in L2
 PRODUCER_REGISTERS = tl.constexpr(40)

@@ -20,7 +20,7 @@ from lockstep.rl.kernels.gpu.persistent import persistent_matmul
 from lockstep.rl.kernels.gpu.ring import is_aligned
 from lockstep.rl.kernels.gpu.streaming import streaming_matmul
 from lockstep.rl.kernels.gpu.tiles import Tile, product_tile_for
-from lockstep.rl.kernels.records import BLOCK, PLANE, Int4, LowRank, Weight
+from lockstep.rl.kernels.weights import BLOCK, PLANE, Int4, LowRank, Weight
 
 _PLANE = tl.constexpr(PLANE)
 _BLOCK = tl.constexpr(BLOCK)

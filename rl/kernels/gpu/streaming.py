@@ -17,7 +17,7 @@ from lockstep.rl.kernels.gpu.device import prefetch, release_next, take_turn, wa
 from lockstep.rl.kernels.gpu.int4 import unpack_plane, weight_arguments
 from lockstep.rl.kernels.gpu.ring import Ring, close_ring, descriptor, make_ring, release, reserve, wait_filled
 from lockstep.rl.kernels.gpu.tiles import Tile
-from lockstep.rl.kernels.records import BLOCK, PLANE, Int4, LowRank
+from lockstep.rl.kernels.weights import BLOCK, PLANE, Int4, LowRank
 
 _PLANE = tl.constexpr(PLANE)
 _BLOCK = tl.constexpr(BLOCK)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from lockstep.rl.kernels.gpu.device import has_large_shared_memory, has_tensor_memory, is_hopper, num_processors
-from lockstep.rl.kernels.records import BLOCK
+from lockstep.rl.kernels.weights import BLOCK
 
 
 class Tile(NamedTuple):

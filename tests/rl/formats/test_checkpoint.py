@@ -17,7 +17,8 @@ from lockstep.rl.formats import safetensors_files as shards
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.weight_layout import WeightLayout
 from lockstep.rl.formats.weights import Weights
-from lockstep.rl.kernels.records import Int4, Sequences
+from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.kernels.weights import Int4
 from lockstep.rl.model.decoder import Decoder
 from lockstep.rl.model.geometry import parse_geometry
 from lockstep.rl.model.layers import Norm

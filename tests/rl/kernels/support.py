@@ -1,7 +1,7 @@
 import torch
 
 from lockstep.rl.kernels.backend import for_device
-from lockstep.rl.kernels.records import Int4
+from lockstep.rl.kernels.weights import Int4
 
 
 def noise(device, *shape, seed=0, dtype=torch.bfloat16):

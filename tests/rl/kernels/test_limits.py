@@ -19,7 +19,7 @@ from triton.runtime import JITFunction
 
 from lockstep.rl.kernels import gpu
 from lockstep.rl.kernels.gpu import backward, tiles
-from lockstep.rl.kernels.records import Int4
+from lockstep.rl.kernels.weights import Int4
 from lockstep.rl.model.geometry import read_geometry
 from tests.dry_card import B200, CARDS, DRY, H200, L40S, dry_card
 from tests.rl.kernels.dry_runs import GEOMETRIES, Run, launches_of

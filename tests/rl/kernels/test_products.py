@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.rl.kernels.backend import for_device
-from lockstep.rl.kernels.records import Int4
+from lockstep.rl.kernels.weights import Int4
 from tests.dry_card import DRY, dry_card
 from tests.rl.kernels.support import noise, product, random_int4, relative_error
 
