@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep.rl.kernels.records import Heads, Rotation, Sequences
-from lockstep.rl.kernels.weights import PLANE, Fp8, Packed
+from lockstep.rl.kernels.weights import FP8_PLANE, INT4_PLANE, Fp8, Packed
 
 UNIT_EPS = 1e-6  # under the root when a delta-rule head is given unit length
 
@@ -46,10 +46,10 @@ def dequantize_fp8(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def expand(weight: Packed) -> Tensor:
-    words = weight.words.unflatten(1, (-1, PLANE))
     if isinstance(weight, Fp8):
-        pairs = words.view(torch.float8_e4m3fn).unflatten(2, (PLANE, 2))
+        pairs = weight.words.view(torch.float8_e4m3fn).unflatten(1, (-1, FP8_PLANE, 2))
         return dequantize_fp8(pairs.transpose(2, 3).flatten(1), weight.scales)
+    words = weight.words.unflatten(1, (-1, INT4_PLANE))
     codes = torch.stack([words >> shift & 15 for shift in (0, 4, 8, 12)], 2).flatten(1)
     return dequantize(codes, weight.scales, weight.zeros)
 
@@ -75,18 +75,21 @@ def route_weights(x: Tensor, router: Tensor, choices: Tensor) -> Tensor:
     return logits.gather(1, choices).softmax(1)
 
 
-def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
+def combine(routed: Tensor, weights: Tensor, shared: Tensor | None = None, shared_gate: Tensor | None = None) -> Tensor:
     weighted = routed.unflatten(0, weights.shape) * widen(weights)[..., None]
+    if shared is None or shared_gate is None:
+        return weighted.sum(1)
     return weighted.sum(1) + sigmoid_gate(shared, shared_gate)
 
 
 def split_heads(qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences) -> tuple[Tensor, ...]:
     """Queries, gates, keys and values, each [rows, heads, dim]."""
-    grouped = widen(qkv).unflatten(1, (heads.num_groups, -1, heads.dim))
+    qkv = widen(qkv) if rotation.bias is None else widen(qkv) + rotation.bias
+    grouped = qkv.unflatten(1, (heads.num_groups, -1, heads.dim))
     queries, gates, keys, values = (section.flatten(1, 2) for section in grouped.split(heads.sections, 2))
-    angles = (sequences.positions[:, None, None].float() * rotation.frequencies).to(grouped.dtype)
-    cos = angles.cos()
-    sin = angles.sin()
+    angles = (rotation.positions(sequences)[:, None].float() * rotation.frequencies).to(grouped.dtype)
+    cos = angles.cos() * rotation.scale
+    sin = angles.sin() * rotation.scale
     half = len(rotation.frequencies)
 
     def rotate(x: Tensor, gain: Tensor | None) -> Tensor:

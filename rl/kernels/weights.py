@@ -5,8 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-PLANE = 32  # consecutive inputs whose codes are in the same nibble of consecutive words
-BLOCK = 4 * PLANE
+BLOCK = 128  # the inputs that are packed together
+# A plane is the consecutive inputs of a block whose codes are in the same bits of consecutive words.
+INT4_PLANE = BLOCK // 4
+FP8_PLANE = BLOCK // 2
+MAX_FP8_SCALE = 256  # exclusive: a GPU multiplies it by 2 ** 120
+
+
+def _fits(num_inputs: int, group_size: int, plane: int) -> bool:
+    if group_size <= 0:
+        return False
+    return num_inputs % BLOCK == 0 and group_size % plane == 0 and num_inputs % group_size == 0
 
 
 @dataclass(frozen=True)
@@ -25,13 +34,11 @@ class Int4:
     @staticmethod
     def fits(num_inputs: int, group_size: int) -> bool:
         """Whether a weight with these sizes can be held in this layout."""
-        if group_size <= 0:
-            return False
-        return num_inputs % BLOCK == 0 and group_size % PLANE == 0 and num_inputs % group_size == 0
+        return _fits(num_inputs, group_size, INT4_PLANE)
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, zeros: Tensor) -> "Int4":
-        planes = codes.to(torch.int16).unflatten(1, (-1, 4, PLANE)).unbind(2)
+        planes = codes.to(torch.int16).unflatten(1, (-1, 4, INT4_PLANE)).unbind(2)
         words = planes[0] | planes[1] << 4 | planes[2] << 8 | planes[3] << 12
         return cls(words.flatten(1).contiguous(), scales.contiguous(), zeros.to(torch.int16).contiguous())
 
@@ -51,18 +58,21 @@ class Int4:
 class Fp8:
     """An [outputs, inputs] weight whose value is `code * scale` in fp32, rounded to bf16. Codes are finite e4m3.
 
-    Word j of each run of 64 inputs holds inputs j and j + 32, low byte first, so that it has planes as `Int4` does.
-    Each output has its own scales, also where the checkpoint has one for a block of them.
+    Word j of each block of 128 inputs holds inputs j and j + 64, low byte first. Each output has its own scales, also
+    where the checkpoint has one for a block of outputs. Their magnitudes are below MAX_FP8_SCALE.
     """
 
     words: Tensor  # [outputs, inputs / 2] int16
     scales: Tensor  # [outputs, groups], in the checkpoint's float type
 
-    fits = staticmethod(Int4.fits)
+    @staticmethod
+    def fits(num_inputs: int, group_size: int) -> bool:
+        """Whether a weight with these sizes can be held in this layout."""
+        return _fits(num_inputs, group_size, FP8_PLANE)
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor) -> "Fp8":
-        pairs = codes.view(torch.uint8).unflatten(1, (-1, 2, PLANE)).transpose(2, 3)
+        pairs = codes.view(torch.uint8).unflatten(1, (-1, 2, FP8_PLANE)).transpose(2, 3)
         return cls(pairs.flatten(1).contiguous().view(torch.int16), scales.contiguous())
 
     def __getitem__(self, outputs: slice) -> "Fp8":

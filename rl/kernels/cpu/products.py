@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from lockstep.rl.kernels.cpu.scalar import Array, bits, f32, floats, from_bf16, kernel, to_bf16
-from lockstep.rl.kernels.weights import BLOCK, PLANE, Fp8, Int4, LowRank, Weight
+from lockstep.rl.kernels.weights import BLOCK, FP8_PLANE, INT4_PLANE, Fp8, Int4, LowRank, Weight
 
 LANES = 16  # rows of x in one vector
 DEPTH = 6  # outputs in one tile: with AVX2 their sums fill 12 of the 16 registers
@@ -87,13 +87,13 @@ def _convert(halves: Array, out: Array) -> None:
 def _unpack_int4(words: Array, scales: Array, zeros: Array, out: Array) -> None:
     """Dequantize one output's row of an `Int4` weight."""
     group_size = 4 * len(words) // len(scales)
-    for first in range(0, 4 * len(words), PLANE):
+    for first in range(0, 4 * len(words), INT4_PLANE):
         scale = scales[first // group_size]
         zero = zeros[first // group_size]
-        source = words[first // BLOCK * PLANE :]
+        source = words[first // BLOCK * INT4_PLANE :]
         target = out[first:]
-        shift = first % BLOCK // PLANE * 4
-        for j in range(PLANE):
+        shift = first % BLOCK // INT4_PLANE * 4
+        for j in range(INT4_PLANE):
             target[j] = from_bf16(to_bf16((f32(source[j] >> shift & 15) - zero) * scale))
 
 
@@ -101,12 +101,12 @@ def _unpack_int4(words: Array, scales: Array, zeros: Array, out: Array) -> None:
 def _unpack_fp8(words: Array, scales: Array, out: Array) -> None:
     """Dequantize one output's row of an `Fp8` weight."""
     group_size = 2 * len(words) // len(scales)
-    for first in range(0, 2 * len(words), PLANE):
+    for first in range(0, 2 * len(words), FP8_PLANE):
         scale = scales[first // group_size]
-        source = words[first // (2 * PLANE) * PLANE :]
+        source = words[first // BLOCK * FP8_PLANE :]
         target = out[first:]
-        shift = first // PLANE % 2 * 8
-        for j in range(PLANE):
+        shift = first % BLOCK // FP8_PLANE * 8
+        for j in range(FP8_PLANE):
             target[j] = from_bf16(to_bf16(E4M3[source[j] >> shift & 255] * scale))
 
 

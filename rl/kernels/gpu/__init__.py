@@ -18,7 +18,7 @@ from lockstep.rl.kernels.gpu.gradients import (
     swiglu_gradient,
 )
 from lockstep.rl.kernels.gpu.heads import split_heads, split_heads_gradient
-from lockstep.rl.kernels.gpu.int4 import expand
+from lockstep.rl.kernels.gpu.packed import expand
 from lockstep.rl.kernels.gpu.products import matmul, project
 from lockstep.rl.kernels.gpu.routing import combine, combine_gradients, route, route_gradient, sort_pairs
 from lockstep.rl.kernels.gpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.rl.kernels.gpu.device import can_overlap, take_turn
-from lockstep.rl.kernels.gpu.int4 import unpack_block, weight_arguments
+from lockstep.rl.kernels.gpu.packed import unpack_block, weight_arguments
 from lockstep.rl.kernels.gpu.products import add_low_rank, base_product
 from lockstep.rl.kernels.gpu.rowwise import load_fp32
 from lockstep.rl.kernels.gpu.tiles import expert_gradient_tile_for, expert_tile_for
@@ -95,8 +95,7 @@ def grouped_matmul(
     num_experts = routes.num_experts
     stored = weight_arguments(weight)
     h, b = low_rank or (None, None)
-    is_packed = stored.group_size > 0
-    tile = expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, is_packed, x.device)
+    tile = expert_tile_for(num_pairs // num_experts, num_outputs, num_experts, stored.bits, x.device)
     grid = (_max_tiles(routes, tile.rows) * triton.cdiv(num_outputs, tile.outputs),)
     _grouped_matmul[grid](
         x.contiguous(),

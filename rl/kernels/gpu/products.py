@@ -15,14 +15,20 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lockstep.rl.kernels.gpu.device import can_overlap, prefetch, release_next, take_turn, wait_for_previous
-from lockstep.rl.kernels.gpu.int4 import expand, unpack_plane, weight_arguments
+from lockstep.rl.kernels.gpu.packed import (
+    WeightArguments,
+    expand,
+    load_group,
+    plane_width,
+    unpack_plane,
+    weight_arguments,
+)
 from lockstep.rl.kernels.gpu.persistent import persistent_matmul
 from lockstep.rl.kernels.gpu.ring import is_aligned
 from lockstep.rl.kernels.gpu.streaming import streaming_matmul
 from lockstep.rl.kernels.gpu.tiles import Tile, product_tile_for
-from lockstep.rl.kernels.weights import BLOCK, PLANE, Int4, LowRank, Weight
+from lockstep.rl.kernels.weights import BLOCK, LowRank, Weight
 
-_PLANE = tl.constexpr(PLANE)
 _BLOCK = tl.constexpr(BLOCK)
 EXPAND_ABOVE_ROWS = 256  # with more rows, unpacking once into scratch memory beats unpacking in every tile
 
@@ -68,18 +74,20 @@ def base_product(
     else:
         # One product per plane: given planes joined in registers, Triton reorders the sum in narrow tiles.
         STEP: tl.constexpr = BLOCK_K if K % BLOCK_K == 0 else _BLOCK
-        k = tl.arange(0, _PLANE)
+        PLANE: tl.constexpr = plane_width(zeros is None)
+        PLANES: tl.constexpr = _BLOCK // PLANE
+        k = tl.arange(0, PLANE)
         group_offsets = output[:, None] * (K // GROUP)
-        w_tile = w + output[:, None] * (K // 4) + k[None, :]
+        w_tile = w + output[:, None] * (K // PLANES) + k[None, :]
         x_tile = x + row[None, :] * K + k[:, None]
         for first in range(0, K, STEP):
             for block in tl.static_range(0, STEP, _BLOCK):
-                words = tl.load(w_tile + block // 4)
-                for plane in tl.static_range(4):
-                    group = group_offsets + (first + (block + plane * _PLANE) // SPAN * SPAN) // GROUP
-                    weights = unpack_plane(words, plane, tl.load(scales + group), tl.load(zeros + group))
-                    total = tl.dot(weights, tl.load(x_tile + block + plane * _PLANE, cache_modifier=".cg"), total)
-            w_tile += STEP // 4
+                words = tl.load(w_tile + block // PLANES)
+                for plane in tl.static_range(PLANES):
+                    index = group_offsets + (first + (block + plane * PLANE) // SPAN * SPAN) // GROUP
+                    weights = unpack_plane(words, plane, load_group(scales, zeros, index))
+                    total = tl.dot(weights, tl.load(x_tile + block + plane * PLANE, cache_modifier=".cg"), total)
+            w_tile += STEP // PLANES
             x_tile += STEP
     return total
 
@@ -150,11 +158,11 @@ def _matmul(
     tl.store(out + m.to(tl.int64)[None, :] * out_stride + n[:, None], total.to(out.dtype.element_ty), mask=mask)
 
 
-def _can_use_tma(x: Tensor, weight: Weight, tile: Tile) -> bool:
+def _can_use_tma(x: Tensor, weight: WeightArguments, tile: Tile) -> bool:
     """Whether the tile asks for the copy engine, and the operands are dense, aligned and whole steps long."""
-    if not (tile.tma and isinstance(weight, Tensor)):
+    if not (tile.tma and weight.scales is None):
         return False
-    return x.shape[1] % tile.inputs == 0 and is_aligned(x) and is_aligned(weight)
+    return x.shape[1] % tile.inputs == 0 and is_aligned(x) and is_aligned(weight.w)
 
 
 def _descriptor(matrix: Tensor, block_rows: int, block_columns: int) -> TensorDescriptor:
@@ -178,32 +186,37 @@ def matmul(
     num_rows = len(x)
     if not num_rows:
         return
-    if isinstance(weight, Int4) and num_rows > EXPAND_ABOVE_ROWS and tile is None:
+    if not isinstance(weight, Tensor) and num_rows > EXPAND_ABOVE_ROWS and tile is None:
         weight = expand(weight)
         x_is_ready = False
     x = x.contiguous()
+    stored = weight_arguments(weight)
     if tile is None:
-        is_packed = isinstance(weight, Int4)
-        operands = (x, weight_arguments(weight).w, out, *(low_rank or ()))
+        operands = (x, stored.w, out, *(low_rank or ()))
         allows_loader = scale is None and all(map(is_aligned, operands))
-        tile = product_tile_for(num_rows, weight.shape[0], is_packed, x.device, allows_loader)
+        tile = product_tile_for(num_rows, weight.shape[0], stored.bits, x.device, allows_loader)
 
     if not tile.has_loader:
-        _tiled_matmul(x, weight, out, low_rank, scale, tile, x_is_ready)
-    elif isinstance(weight, Int4):
-        streaming_matmul(x, weight, out, low_rank, tile, x_is_ready)
-    else:
+        _tiled_matmul(x, stored, out, low_rank, scale, tile, x_is_ready)
+    elif isinstance(weight, Tensor):
         persistent_matmul(x, weight, out, low_rank, tile)
+    else:
+        streaming_matmul(x, stored, out, low_rank, tile, x_is_ready)
 
 
 def _tiled_matmul(
-    x: Tensor, weight: Weight, out: Tensor, low_rank: LowRank | None, scale: Tensor | None, tile: Tile, x_is_ready: bool
+    x: Tensor,
+    stored: WeightArguments,
+    out: Tensor,
+    low_rank: LowRank | None,
+    scale: Tensor | None,
+    tile: Tile,
+    x_is_ready: bool,
 ) -> None:
     num_rows, num_inputs = x.shape
-    num_outputs = weight.shape[0]
-    stored = weight_arguments(weight)
+    num_outputs = len(stored.w)
     h, b = low_rank or (None, None)
-    uses_tma = _can_use_tma(x, weight, tile)
+    uses_tma = _can_use_tma(x, stored, tile)
     num_tiles = math.ceil(num_rows / tile.rows) * math.ceil(num_outputs / tile.outputs)
     rank = 0 if h is None else h.shape[1]
     # This is the most frequent launch, so its sizes go by position: keywords would cost the host 2 us more.

@@ -14,12 +14,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from lockstep.rl.kernels.gpu.device import prefetch, release_next, take_turn, wait_for_previous
-from lockstep.rl.kernels.gpu.int4 import unpack_plane, weight_arguments
+from lockstep.rl.kernels.gpu.packed import WeightArguments, join_planes, load_group, unpack_plane
 from lockstep.rl.kernels.gpu.ring import Ring, close_ring, descriptor, make_ring, release, reserve, wait_filled
 from lockstep.rl.kernels.gpu.tiles import Tile
-from lockstep.rl.kernels.weights import BLOCK, PLANE, Int4, LowRank
+from lockstep.rl.kernels.weights import BLOCK, LowRank
 
-_PLANE = tl.constexpr(PLANE)
 _BLOCK = tl.constexpr(BLOCK)
 PRODUCER_REGISTERS = tl.constexpr(24)
 MAX_SPANS = 4  # of a stage, since the scales and zeros of two stages wait in registers
@@ -41,32 +40,35 @@ def _produce(
         for index in gl.static_range(BLOCKS):
             block = step * BLOCKS + index
             buffer = stage * BLOCKS + index
-            tma.async_copy_global_to_shared(w, [first_output, block * _PLANE], filled, ring.w.index(buffer))
+            tma.async_copy_global_to_shared(w, [first_output, block * w.block_shape[1]], filled, ring.w.index(buffer))
             tma.async_copy_global_to_shared(x, [first_row, block * _BLOCK], filled, ring.x.index(buffer))
 
 
 @gluon.jit
 def _load_groups(
-    scales: tl.tensor, zeros: tl.tensor, first: tl.tensor, LENGTH: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    first_groups: tl.tensor,
+    first: tl.tensor,
+    LENGTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> tl.tuple:
-    """Load the scale and the zero of each span in LENGTH inputs, given pointers to the outputs' first groups."""
+    """Load the group of each span in LENGTH inputs, given the index of each output's first group."""
     groups: tl.tuple = ()
     for offset in gl.static_range(0, LENGTH, SPAN):
-        group = (first + offset) // GROUP
-        groups += ((gl.load(scales + group), gl.load(zeros + group)),)
+        groups += (load_group(scales, zeros, first_groups + (first + offset) // GROUP),)
     return groups
 
 
 @gluon.jit
 def _unpack(words: tl.tensor, groups: tl.tuple, FIRST: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
     """Dequantize the block that begins FIRST inputs into `groups`. No value leaves its thread."""
+    PLANE: tl.constexpr = words.shape[1]
     planes: tl.tuple = ()
-    for plane in gl.static_range(4):
-        scale, zero = groups[(FIRST + plane * _PLANE) // SPAN]
-        planes += (unpack_plane(words, plane, scale, zero),)
-    joined = gl.join(gl.join(planes[0], planes[2]), gl.join(planes[1], planes[3]))
-    block = joined.permute(0, 2, 3, 1).reshape(words.shape[0], _BLOCK)
-    return gl.convert_layout(block, words.type.layout, assert_trivial=True)
+    for plane in gl.static_range(_BLOCK // PLANE):
+        planes += (unpack_plane(words, plane, groups[(FIRST + plane * PLANE) // SPAN]),)
+    return gl.convert_layout(join_planes(planes), words.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -89,12 +91,12 @@ def _consume(
     SUMS: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_M, 16])
     WEIGHTS: tl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     output = gl.minimum(first_output + gl.arange(0, BLOCK_N, gl.SliceLayout(1, WEIGHTS)), N - 1)
-    scales += output[:, None].to(gl.int64) * (K // GROUP)
-    zeros += output[:, None].to(gl.int64) * (K // GROUP)
-    groups = _load_groups(scales, zeros, 0, STEP, GROUP, SPAN)
+    first_groups = output[:, None].to(gl.int64) * (K // GROUP)
+    groups = _load_groups(scales, zeros, first_groups, 0, STEP, GROUP, SPAN)
     total = gl.zeros((BLOCK_N, BLOCK_M), gl.float32, SUMS)
     for step in range(K // STEP):
-        next_groups = _load_groups(scales, zeros, gl.minimum((step + 1) * STEP, K - STEP), STEP, GROUP, SPAN)
+        next_first = gl.minimum((step + 1) * STEP, K - STEP)
+        next_groups = _load_groups(scales, zeros, first_groups, next_first, STEP, GROUP, SPAN)
         first_buffer = wait_filled(ring, step) * BLOCKS
         for index in gl.static_range(BLOCKS):
             weights = _unpack(ring.w.index(first_buffer + index).load(WEIGHTS), groups, index * _BLOCK, SPAN)
@@ -190,7 +192,8 @@ def _streaming_matmul(
     first_row = gl.program_id(0) * BLOCK_M
     first_output = gl.program_id(1) * BLOCK_N
     _prefetch_rows(scales, first_output, N, BLOCK_N, K // GROUP)
-    _prefetch_rows(zeros, first_output, N, BLOCK_N, K // GROUP)
+    if zeros is not None:
+        _prefetch_rows(zeros, first_output, N, BLOCK_N, K // GROUP)
     if h is not None:
         _prefetch_rows(b, first_output, N, BLOCK_N, RANK)
     ring = make_ring(x, w, STAGES, BLOCKS)
@@ -221,17 +224,16 @@ def _streaming_matmul(
 
 
 def streaming_matmul(
-    x: Tensor, weight: Int4, out: Tensor, low_rank: LowRank | None, tile: Tile, x_is_ready: bool
+    x: Tensor, stored: WeightArguments, out: Tensor, low_rank: LowRank | None, tile: Tile, x_is_ready: bool
 ) -> None:
     num_rows, num_inputs = x.shape
-    num_outputs = weight.shape[0]
-    stored = weight_arguments(weight)
+    num_outputs = len(stored.w)
     h, b = low_rank or (None, None)
     stage_inputs = math.gcd(tile.inputs, num_inputs, MAX_SPANS * stored.span)
     grid = (triton.cdiv(num_rows, tile.rows), triton.cdiv(num_outputs, tile.outputs))
     _streaming_matmul[grid](
         descriptor(x, tile.rows, BLOCK),
-        descriptor(stored.w, tile.outputs, PLANE),
+        descriptor(stored.w, tile.outputs, BLOCK * stored.bits // 16),
         stored.scales,
         stored.zeros,
         h,

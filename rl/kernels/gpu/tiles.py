@@ -64,7 +64,7 @@ PACKED: Table = {
 }
 DENSE_ON_HOPPER: Table = DENSE | {(ANY, ANY): Tile(128, 256, 64, 8, 4, registers=168)}
 # With up to 8,192 outputs a program has a processor to itself, and so more registers.
-PACKED_ON_HOPPER: Table = {
+INT4_ON_HOPPER: Table = {
     (8192, 8): Tile(8, 64, 512, 4, 3, registers=128),
     (8192, 16): Tile(16, 64, 512, 4, 3, registers=128),
     (8192, 32): Tile(32, 64, 512, 4, 3, registers=128),
@@ -76,6 +76,8 @@ PACKED_ON_HOPPER: Table = {
     (ANY, 32): Tile(32, 64, 256, 4, 3, registers=80),
     (ANY, ANY): Tile(64, 64, 128, 4, 3, registers=80),
 }
+FP8_ON_HOPPER: Table = dict(INT4_ON_HOPPER)
+ON_HOPPER = {16: DENSE_ON_HOPPER, 8: FP8_ON_HOPPER, 4: INT4_ON_HOPPER}  # by the bits of a weight
 PACKED_EXPERTS_ON_HOPPER: Table = {  # by the mean rows of an expert
     (ANY, 2): Tile(8, 64, 256, 4, 2),
     (ANY, 16): Tile(16, 64, 128, 4, 3),
@@ -93,10 +95,11 @@ DENSE_IN_SMALL_MEMORY: Table = {
 PACKED_IN_SMALL_MEMORY: Table = {(ANY, 16): Tile(16, 32, 128, 2, 4), (ANY, ANY): Tile(64, 64, 128, 4, 3)}
 
 
-def product_table_for(packed: bool, device: torch.device, allows_loader: bool = False) -> Table:
+def product_table_for(bits: int, device: torch.device, allows_loader: bool = False) -> Table:
     """Hopper's kernels with a loading warp need aligned operands, a single weight and no scale."""
     if allows_loader and is_hopper(device):
-        return PACKED_ON_HOPPER if packed else DENSE_ON_HOPPER
+        return ON_HOPPER[bits]
+    packed = bits < 16
     if not has_large_shared_memory(device):
         return PACKED_IN_SMALL_MEMORY if packed else DENSE_IN_SMALL_MEMORY
     if not packed:
@@ -105,9 +108,9 @@ def product_table_for(packed: bool, device: torch.device, allows_loader: bool = 
 
 
 def product_tile_for(
-    num_rows: int, num_outputs: int, packed: bool, device: torch.device, allows_loader: bool = False
+    num_rows: int, num_outputs: int, bits: int, device: torch.device, allows_loader: bool = False
 ) -> Tile:
-    return _look_up(product_table_for(packed, device, allows_loader), num_rows, num_outputs)
+    return _look_up(product_table_for(bits, device, allows_loader), num_rows, num_outputs)
 
 
 def _look_up(table: Table, num_rows: int, num_outputs: int) -> Tile:
@@ -117,14 +120,14 @@ def _look_up(table: Table, num_rows: int, num_outputs: int) -> Tile:
     raise AssertionError("every table ends with a tile for any size")
 
 
-def expert_tile_for(mean_rows: int, num_outputs: int, num_experts: int, packed: bool, device: torch.device) -> Tile:
+def expert_tile_for(mean_rows: int, num_outputs: int, num_experts: int, bits: int, device: torch.device) -> Tile:
     """Choose the tile for a stack of experts that get `mean_rows` rows each."""
-    if packed and is_hopper(device):
+    if bits < 16 and is_hopper(device):
         return _look_up(PACKED_EXPERTS_ON_HOPPER, mean_rows, num_outputs)
     # Together the experts fill the GPU as one wide weight does, but an adapter's A is still narrower than a tile.
     width = num_outputs * num_experts if num_outputs > 256 else num_outputs
     num_rows = max(mean_rows, 16)  # some experts get many more rows than the mean
-    return product_tile_for(num_rows, width, packed, device)
+    return product_tile_for(num_rows, width, bits, device)
 
 
 def expert_gradient_tile_for(packed: bool) -> Tile:

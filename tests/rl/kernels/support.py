@@ -1,7 +1,7 @@
 import torch
 
 from lockstep.rl.kernels.backend import for_device
-from lockstep.rl.kernels.weights import Int4
+from lockstep.rl.kernels.weights import Fp8, Int4
 
 
 def noise(device, *shape, seed=0, dtype=torch.bfloat16):
@@ -19,6 +19,15 @@ def random_int4(device, num_outputs, num_inputs, group_size, dtype=torch.float16
     scales = torch.rand(groups, generator=generator).to(dtype)
     zeros = torch.randint(16, groups, generator=generator)
     return Int4.pack(*(t.to(device) for t in (codes, scales, zeros))), (codes, scales, zeros)
+
+
+def random_fp8(device, num_outputs, num_inputs, group_size, dtype=torch.bfloat16):
+    codes = (100 * noise("cpu", num_outputs, num_inputs, seed=1)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = noise("cpu", num_outputs, num_inputs // group_size, seed=2, dtype=dtype).abs() / 64
+    return Fp8.pack(codes.to(device), scales.to(device)), (codes, scales, torch.zeros_like(scales))
+
+
+RANDOM_PACKED = {4: random_int4, 8: random_fp8}  # by the bits of a weight
 
 
 def product(x, weight, low_rank=None, **options):

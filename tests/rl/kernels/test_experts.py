@@ -3,7 +3,7 @@ import torch
 
 from lockstep.rl.kernels import ops, reference
 from lockstep.rl.kernels.backend import for_device
-from tests.rl.kernels.support import noise, product, random_int4, relative_error
+from tests.rl.kernels.support import RANDOM_PACKED, noise, product, relative_error
 
 EXPERTS = 10
 TOP_K = 3
@@ -20,10 +20,10 @@ def routed(device, num_rows):
     return choices.flatten(), ops.sort_pairs(choices, EXPERTS)
 
 
-def stack(device, packed):
-    weight, _ = random_int4(device, EXPERTS * OUTPUTS, INPUTS, 64)
+def stack(device, bits):
+    weight, _ = RANDOM_PACKED[min(bits, 8)](device, EXPERTS * OUTPUTS, INPUTS, 64)
     dense = reference.expand(weight)
-    return weight if packed else dense, dense.unflatten(0, (EXPERTS, OUTPUTS))
+    return weight if bits < 16 else dense, dense.unflatten(0, (EXPERTS, OUTPUTS))
 
 
 def test_router_ties_go_to_the_lower_expert(device):
@@ -69,11 +69,11 @@ def test_routing_and_combining_match_fp64_and_rows_are_independent(device):
     assert torch.equal(alone, got[3:4])
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("bits", [16, 8, 4])
 @pytest.mark.parametrize("num_rows", [1, 9, 40, 300, 1000])
-def test_a_pair_has_the_bits_of_its_own_experts_product(device, packed, num_rows):
+def test_a_pair_has_the_bits_of_its_own_experts_product(device, bits, num_rows):
     experts, routes = routed(device, num_rows)
-    weight, dense = stack(device, packed)
+    weight, dense = stack(device, bits)
     x = noise(device, num_rows, INPUTS)
     h = noise(device, len(experts), 8, seed=1)
     b = noise(device, *dense.shape[:2], 8)
@@ -86,10 +86,10 @@ def test_a_pair_has_the_bits_of_its_own_experts_product(device, packed, num_rows
             assert torch.equal(out[own], product(per_pair[own], dense[e], (h[own], b[e])))
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_the_backward_products_match_fp64(device, packed):
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_the_backward_products_match_fp64(device, bits):
     experts, routes = routed(device, 150)
-    weight, dense = stack(device, packed)
+    weight, dense = stack(device, bits)
     backend = for_device(device)
     grad = noise(device, len(experts), OUTPUTS)
     x = noise(device, 150, 8, seed=1)

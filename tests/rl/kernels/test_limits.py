@@ -176,7 +176,7 @@ def test_the_dry_runs_reach_every_tile_of_the_cards_table(card, packed):
         if is_product and (launch.arguments.get("scales") is not None) == packed:
             launched.add(tile_of(launch))
     with dry_card(card=card):
-        assert launched >= set(tiles.product_table_for(packed, DRY, allows_loader=True).values())
+        assert launched >= set(tiles.product_table_for(4 if packed else 16, DRY, allows_loader=True).values())
 
 
 def test_fla_offers_the_configurations_that_are_fastest_on_hopper():

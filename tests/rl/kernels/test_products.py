@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.rl.kernels.backend import for_device
-from lockstep.rl.kernels.weights import Int4
+from lockstep.rl.kernels.weights import MAX_FP8_SCALE, Fp8, Int4
 from tests.dry_card import DRY, dry_card
-from tests.rl.kernels.support import noise, product, random_int4, relative_error
+from tests.rl.kernels.support import RANDOM_PACKED, noise, product, relative_error
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs", "rank"), [(1, 7, 40, 3), (70, 336, 576, 8), (600, 528, 256, 96)])
@@ -45,10 +45,13 @@ def test_only_the_given_columns_are_written(device):
     assert not out[:, :16].any() and not out[:, 32:].any()
 
 
-@pytest.mark.parametrize(("group_size", "dtype"), [(32, torch.bfloat16), (128, torch.float16)])
-def test_packed_and_expanded_weights_give_the_same_bits(device, group_size, dtype):
-    packed, (codes, scales, zeros) = random_int4(device, 1040, 1024, group_size, dtype)
-    wanted = (codes.unflatten(1, (-1, group_size)) - zeros[..., None]) * scales.double()[..., None]
+@pytest.mark.parametrize(
+    ("bits", "group_size", "dtype"),
+    [(4, 32, torch.bfloat16), (4, 128, torch.float16), (8, 128, torch.bfloat16), (8, 1024, torch.float32)],
+)
+def test_packed_and_expanded_weights_give_the_same_bits(device, bits, group_size, dtype):
+    packed, (codes, scales, zeros) = RANDOM_PACKED[bits](device, 1040, 1024, group_size, dtype)
+    wanted = (codes.double().unflatten(1, (-1, group_size)) - zeros[..., None]) * scales.double()[..., None]
     expanded = for_device(device).expand(packed)
     assert torch.equal(expanded.cpu(), wanted.flatten(1).bfloat16())
     for rows in (1, 16, 100, 300):
@@ -69,6 +72,20 @@ def test_every_code_is_rounded_once_under_every_16_bit_scale(device, dtype):
     assert torch.equal(for_device(device).expand(packed).cpu(), wanted.flatten(1).bfloat16())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_every_fp8_code_has_its_value_under_any_scale(device, dtype):
+    patterns = torch.arange(-(2**15), 2**15, 7).to(torch.int16)
+    scales = patterns.view(torch.float16 if dtype == torch.float16 else torch.bfloat16).to(dtype) * 1.001
+    scales = scales[(scales.abs() < MAX_FP8_SCALE) & (scales.float().abs() > 1e-30)][:, None]
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
+    codes = torch.cat([values, values.roll(64)]).to(torch.float8_e4m3fn).repeat(len(scales), 1)
+    wanted = (codes.float() * scales.float()).bfloat16()
+    packed = Fp8.pack(codes.to(device), scales.to(device))
+    assert torch.equal(for_device(device).expand(packed).cpu(), wanted)
+    picks = torch.eye(512, dtype=torch.bfloat16, device=device)[::3]
+    assert torch.equal(product(picks, packed).cpu().T, wanted[:, ::3].float())
+
+
 def test_the_cpu_sums_in_index_order_with_any_number_of_threads():
     x = noise("cpu", 64, 512)
     w = noise("cpu", 1024, 512, seed=1)
@@ -85,20 +102,23 @@ def test_the_cpu_sums_in_index_order_with_any_number_of_threads():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("packed", [False, True])
-def test_every_tile_that_can_be_chosen_gives_the_same_bits(packed):
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_every_tile_that_can_be_chosen_gives_the_same_bits(bits):
     from lockstep.rl.kernels.gpu import tiles as tables
 
+    packed = bits < 16
     small = tables.PACKED_IN_SMALL_MEMORY if packed else tables.DENSE_IN_SMALL_MEMORY
     tiles = set(small.values())
     for allows_loader in (False, True):
-        tiles |= set(tables.product_table_for(packed, torch.device("cuda"), allows_loader).values())
-    int4, _ = random_int4("cuda", 2560, 9216, 128)
-    dense = for_device(torch.device("cuda")).expand(int4)
+        tiles |= set(tables.product_table_for(bits, torch.device("cuda"), allows_loader).values())
+    weight, _ = RANDOM_PACKED[min(bits, 8)]("cuda", 2560, 9216, 128)
+    dense = for_device(torch.device("cuda")).expand(weight)
     x = noise("cuda", 300, 9216)
     low_rank = noise("cuda", 300, 96, seed=2), noise("cuda", 2560, 96, seed=3)
     wanted = product(x, dense, low_rank)
-    assert [t for t in tiles if not torch.equal(product(x, int4 if packed else dense, low_rank, tile=t), wanted)] == []
+    assert [
+        t for t in tiles if not torch.equal(product(x, weight if packed else dense, low_rank, tile=t), wanted)
+    ] == []
 
 
 @pytest.mark.gpu
@@ -109,7 +129,7 @@ def test_the_copy_engine_changes_no_bit_at_a_tiles_edges_and_leaves_unaligned_ro
     x = noise("cuda", rows, 2560)
     w = noise("cuda", outputs, 2560, seed=1)
     low_rank = noise("cuda", rows, 16, seed=2), noise("cuda", outputs, 16, seed=3)
-    tile = product_tile_for(rows, outputs, False, x.device)
+    tile = product_tile_for(rows, outputs, 16, x.device)
     if not tile.tma:
         pytest.skip("needs a card with large shared memory")
     wanted = product(x, w, low_rank, tile=tile._replace(tma=False))
@@ -121,29 +141,31 @@ def test_the_copy_engine_changes_no_bit_at_a_tiles_edges_and_leaves_unaligned_ro
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs", "rank", "group_size"),
+    ("rows", "outputs", "inputs", "rank", "bits", "group_size"),
     [
-        (3, 8200, 384, 0, 128),
-        (50, 8200, 1024, 400, 32),
-        (200, 72, 1280, 48, 64),
-        (1100, 4104, 200, 80, 0),
-        (4100, 1032, 1024, 0, 0),
+        (3, 8200, 384, 0, 4, 128),
+        (50, 8200, 1024, 400, 4, 32),
+        (200, 72, 1280, 48, 4, 64),
+        (3, 8200, 384, 0, 8, 384),
+        (200, 72, 1280, 48, 8, 64),
+        (1100, 4104, 200, 80, 16, 0),
+        (4100, 1032, 1024, 0, 16, 0),
     ],
 )
-def test_hoppers_own_kernels_equal_the_others_at_every_edge(rows, outputs, inputs, rank, group_size, dtype):
+def test_hoppers_own_kernels_equal_the_others_at_every_edge(rows, outputs, inputs, rank, bits, group_size, dtype):
     from lockstep.rl.kernels.gpu import matmul
     from lockstep.rl.kernels.gpu.tiles import product_tile_for
 
     x = noise("cuda", rows, inputs)
-    if not product_tile_for(rows, outputs, group_size > 0, x.device, allows_loader=True).has_loader:
+    if not product_tile_for(rows, outputs, bits, x.device, allows_loader=True).has_loader:
         pytest.skip("needs Hopper")
-    weight = (
-        random_int4("cuda", outputs, inputs, group_size)[0] if group_size else noise("cuda", outputs, inputs, seed=1)
-    )
+    weight = noise("cuda", outputs, inputs, seed=1)
+    if bits < 16:
+        weight, _ = RANDOM_PACKED[bits]("cuda", outputs, inputs, group_size)
     low_rank = (noise("cuda", rows, rank, seed=2), noise("cuda", outputs, rank, seed=3)) if rank else None
     got, wanted = x.new_zeros(2, rows + 1, outputs + 32, dtype=dtype)
     matmul(x, weight, got[:-1, 16:-16], low_rank)
-    matmul(x, weight, wanted[:-1, 16:-16], low_rank, tile=product_tile_for(rows, outputs, group_size > 0, x.device))
+    matmul(x, weight, wanted[:-1, 16:-16], low_rank, tile=product_tile_for(rows, outputs, bits, x.device))
     assert wanted.any() and torch.equal(got, wanted)
 
 
