@@ -55,6 +55,43 @@ MOE = {key: value for key, value in QWEN.items() if key != "intermediate_size"} 
 # Heads for four ranks, on two key-value heads, and a vocabulary that they cannot share equally.
 WIDE = dict(linear_num_key_heads=4, linear_num_value_heads=8, linear_value_head_dim=64, vocab_size=VOCAB - 1)
 WIDE |= dict(mtp_num_hidden_layers=1)
+# Seven queries on each key-value head, and a window that is switched off, as in the published Qwen2.5.
+QWEN2 = {key: value for key, value in COMMON.items() if key != "head_dim"} | dict(
+    model_type="qwen2",
+    architectures=["Qwen2ForCausalLM"],
+    hidden_size=448,
+    num_attention_heads=14,
+    num_hidden_layers=2,
+    rope_theta=1e4,
+    sliding_window=16,
+    use_sliding_window=False,
+    max_window_layers=1,
+    tie_word_embeddings=True,
+)
+QWEN3 = COMMON | dict(
+    model_type="qwen3",
+    architectures=["Qwen3ForCausalLM"],
+    head_dim=128,
+    num_hidden_layers=2,
+    attention_bias=False,
+    rope_theta=1e4,
+    rope_scaling=None,
+    sliding_window=None,
+    use_sliding_window=False,
+    tie_word_embeddings=False,
+)
+QWEN3_MOE = QWEN3 | dict(
+    model_type="qwen3_moe",
+    architectures=["Qwen3MoeForCausalLM"],
+    head_dim=64,
+    num_experts=8,
+    num_experts_per_tok=3,
+    moe_intermediate_size=128,
+    norm_topk_prob=True,
+    decoder_sparse_step=1,
+    mlp_only_layers=[],
+)
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64)
 EVERYTHING = ("all-linear", "experts", "shared_expert_gate")
 CONFIGS = {
     "moe": dict(
@@ -95,6 +132,14 @@ CONFIGS = {
         tie_word_embeddings=True,
         rope_theta=1e4,
         rope_scaling=LLAMA3_ROPE | dict(original_max_position_embeddings=64),
+    ),
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "qwen3-moe": QWEN3_MOE,
+    "qwen2-yarn": QWEN2 | dict(max_position_embeddings=64, rope_scaling=YARN),
+    "text-yarn": QWEN
+    | dict(
+        architectures=["Qwen3_5ForCausalLM"], max_position_embeddings=64, rope_parameters=QWEN["rope_parameters"] | YARN
     ),
 }
 

@@ -201,7 +201,7 @@ def _megatron_config(geometry: Geometry, layout: TrainerConfig, device: torch.de
     return TransformerConfig(
         num_layers=geometry.num_layers,
         hidden_size=geometry.hidden_size,
-        ffn_hidden_size=geometry.mlp_size,
+        ffn_hidden_size=geometry.mlp_size or None,
         num_attention_heads=geometry.heads.num_query_heads,
         num_query_groups=geometry.heads.num_groups,
         kv_channels=geometry.heads.dim,

@@ -60,8 +60,10 @@ class Backend(Protocol):
     def sort_pairs(self, choices: Tensor, num_experts: int) -> Routes:
         """Sort the pairs by the expert that each has chosen. An expert's pairs keep their order."""
 
-    def combine(self, routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
-        """A row's weighted pairs, added in the order of `route`, and then `sigmoid(shared_gate) * shared`."""
+    def combine(
+        self, routed: Tensor, weights: Tensor, shared: Tensor | None = None, shared_gate: Tensor | None = None
+    ) -> Tensor:
+        """A row's weighted pairs, added in the order of `route`, and then any `sigmoid(shared_gate) * shared`."""
 
     def expand(self, weight: Packed) -> Tensor:
         """The bf16 values that `matmul` uses."""
@@ -149,7 +151,12 @@ class Backend(Protocol):
         """The gradient of `x` from that of `weights`, if `route` made them and `choices` from `x @ router.T`."""
 
     def combine_gradients(
-        self, grad: Tensor, routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor
+        self,
+        grad: Tensor,
+        routed: Tensor,
+        weights: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
     ) -> list[Tensor]: ...
 
     def grouped_mm(self, grad: Tensor, weight: Weight, routes: Routes) -> Tensor:

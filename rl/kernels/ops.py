@@ -95,7 +95,7 @@ class _Attention(torch.autograd.Function):
 def attention(
     qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences, pool: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
-    """Causal attention from a fused projection's output, with its norms, rotary embedding and output gate."""
+    """Causal attention from a fused projection's output, with its bias, norms, rotary embedding and output gate."""
     backend = for_device(qkv.device)
 
     def split(qkv: Tensor) -> tuple[Tensor, ...]:
@@ -180,13 +180,13 @@ def sort_pairs(choices: Tensor, num_experts: int) -> Routes:
     return for_device(choices.device).sort_pairs(choices, num_experts)
 
 
-def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
+def combine(routed: Tensor, weights: Tensor, *shared: Tensor) -> Tensor:
+    """Add up each row's experts. `shared` is the shared expert's output and its gate, if the model has one."""
     backend = for_device(routed.device)
     return _run(
         routed,
         weights,
-        shared,
-        shared_gate,
+        *shared,
         kernel=backend.combine,
         gradients=lambda grads, *inputs: backend.combine_gradients(grads[0], *inputs),
     )

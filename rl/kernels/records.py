@@ -33,6 +33,8 @@ class Sequences:
     # Each recurrent layer appends a function that runs its rows again. Speculation calls it for the accepted rows.
     replays: list[Callable[["Sequences"], Tensor]] | None = None
     tree: "Tree | None" = None  # in the trainer, if the sequences are branches that continue one another
+    # [rows, 3] int64: added to `positions`, they give the rotary embedding each row's time, height and width.
+    rotary_offsets: Tensor | None = None
 
     @classmethod
     def whole(cls, lengths: Sequence[int], device: torch.device) -> "Sequences":
@@ -122,12 +124,30 @@ class Heads:
 
 @dataclass(frozen=True)
 class Rotation:
-    """What happens to queries and keys before attention: an optional RMS norm, then rotary embedding."""
+    """What happens to a fused row before attention.
+
+    It gets an optional bias. Then its queries and keys get an optional RMS norm, and the rotary embedding.
+    """
 
     frequencies: Tensor  # [rotated channels / 2] fp32
     query_gain: Tensor | None  # [dim] fp32
     key_gain: Tensor | None
     eps: float
+    bias: Tensor | None = None  # [the fused row's width] fp32
+    scale: float = 1.0  # of the rotated channels
+    # The frequencies take turns among time, height and width. When an axis has had this many, time takes its turns.
+    mrope_section: tuple[int, int, int] | None = None
+
+    def positions(self, sequences: Sequences) -> Tensor:
+        """Each row's position for each frequency, as [rows, frequencies]."""
+        num_frequencies = len(self.frequencies)
+        positions = sequences.positions[:, None].expand(-1, num_frequencies)
+        if sequences.rotary_offsets is None:
+            return positions
+        section = self.mrope_section
+        assert section is not None
+        axes = [index % 3 if index // 3 < section[index % 3] else 0 for index in range(num_frequencies)]
+        return positions + sequences.rotary_offsets[:, axes]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model.embedding import ImageRows, embed
 from lockstep.rl.model.layers import Attention, GatedDeltaNet, Norm, Pools, join_for_mtp, mlp_class
 from lockstep.rl.model.names import EMBEDDING_KEY, FINAL_NORM_KEY, HEAD_KEY, MTP_KEY
 from lockstep.rl.model.weight_source import WeightSource
@@ -41,9 +42,15 @@ class Decoder(nn.Module):
         self.final_layernorm = Norm(weights, FINAL_NORM_KEY)
         self.head = self.embedding if geometry.tied else weights.tensor(HEAD_KEY)
 
-    def forward(self, tokens: Tensor, sequences: Sequences, pools: Sequence[Pools] | None = None) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        sequences: Sequences,
+        pools: Sequence[Pools] | None = None,
+        images: ImageRows | None = None,
+    ) -> Tensor:
         """Compute the normed hidden states that `head` turns into logits."""
-        x = self.embedding[tokens]
+        x = embed(self.embedding, tokens, images)
         update = None
         for index, layer in enumerate(self.layers):
             x, update = layer(x, update, sequences, pools[index] if pools else None)

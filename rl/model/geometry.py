@@ -1,37 +1,14 @@
 """A model's sizes, read from its `config.json` and from nowhere else."""
 
 import json
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lockstep.rl.errors import UserError
 from lockstep.rl.kernels.records import Heads
-from lockstep.rl.model.rotary import rope_frequencies
-
-
-@dataclass(frozen=True)
-class Family:
-    """What sets a family's blocks apart from Llama's."""
-
-    architecture: str  # the transformers class, whose module names PEFT adapters use
-    prefix: str  # of the language model's modules in that class
-    hybrid: bool  # Gated DeltaNet layers, gated attention, query and key norms, and norms that scale by 1 + w
-    has_experts: bool = False
-
-    def serving_name(self, name: str) -> str:
-        """Give a name this family's prefix. Files come with the text-only class's or the vision-language one's."""
-        return re.sub(r"^model\.(language_model\.)*(?=layers\.|embed_tokens\.|norm\.)", self.prefix, name)
-
-
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM", "model.", hybrid=False),
-    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", "model.language_model.", hybrid=True),
-    "qwen3_5_text": Family("Qwen3_5ForCausalLM", "model.", hybrid=True),
-    "qwen3_5_moe": Family("Qwen3_5MoeForConditionalGeneration", "model.language_model.", hybrid=True, has_experts=True),
-    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", "model.", hybrid=True, has_experts=True),
-}
+from lockstep.rl.model.families import FAMILIES, Family
+from lockstep.rl.model.rotary import parse_rope
 
 SIZE_KEYS = {
     "vocab_size",
@@ -44,6 +21,7 @@ SIZE_KEYS = {
     "linear_key_head_dim",
     "linear_value_head_dim",
     "num_experts",
+    "num_local_experts",
     "num_experts_per_tok",
     "moe_intermediate_size",
     "shared_expert_intermediate_size",
@@ -52,12 +30,17 @@ SIZE_KEYS = {
 SUPPORTED: dict[str, list[Any]] = {
     "hidden_act": ["silu", "swish"],
     "output_gate_type": ["swish", "silu", None],
-    "attention_bias": [False],
     "mlp_bias": [False],
     "is_causal": [True, None],
     "rope_is_neox_style": [True],
+    "use_mrope": [False, None],
     "logit_scale": [1, None],
     "final_logit_softcapping": [None, 0],
+}
+SUPPORTED_WITH_EXPERTS: dict[str, list[Any]] = {
+    "mlp_only_layers": [[], None],
+    "decoder_sparse_step": [1],
+    "norm_topk_prob": [True],
 }
 
 
@@ -101,13 +84,15 @@ class Geometry:
     family: Family
     vocab_size: int
     hidden_size: int
-    mlp_size: int  # beside routed experts, that of the shared expert
+    mlp_size: int  # beside routed experts, that of the shared expert, or 0 if there is none
     experts: Experts | None
     num_layers: int
     attention_interval: int  # every n-th layer is softmax attention, the others Gated DeltaNet
     heads: Heads
     delta: DeltaHeads | None
     rope_frequencies: tuple[float, ...]
+    rope_scale: float  # YaRN's attention factor, or 1
+    mrope_section: tuple[int, int, int] | None  # the frequencies of time, height and width, if images can have them
     norm_eps: float
     max_positions: int
     tied: bool  # the head is the embedding
@@ -146,7 +131,8 @@ def read_geometry(folder: Path) -> Geometry:
 
 def parse_geometry(config: dict[str, Any]) -> Geometry:
     family = _find_family(config)
-    text = config.get("text_config", config)
+    stated = config.get("text_config", config)
+    text = {**family.defaults, **stated}
     _refuse_other_arithmetic(text, family)
     for key in SIZE_KEYS & text.keys():
         if type(text[key]) is not int or text[key] < 1:
@@ -157,21 +143,24 @@ def parse_geometry(config: dict[str, Any]) -> Geometry:
     head_dim = text.get("head_dim") or text["hidden_size"] // num_heads
     if num_heads % num_groups:
         raise UserError(f"{num_heads} attention heads cannot share {num_groups} key-value heads equally.")
+    rope = parse_rope(stated, head_dim, family)
     return Geometry(
         family=family,
         vocab_size=text["vocab_size"],
         hidden_size=text["hidden_size"],
-        mlp_size=text["shared_expert_intermediate_size" if family.has_experts else "intermediate_size"],
+        mlp_size=_mlp_size(text, family),
         experts=_parse_experts(text) if family.has_experts else None,
         num_layers=text["num_hidden_layers"],
-        attention_interval=_attention_interval(text) if family.hybrid else 1,
-        heads=Heads(num_groups, num_heads // num_groups, head_dim, gated=family.hybrid),
-        delta=_parse_delta_heads(text) if family.hybrid else None,
-        rope_frequencies=rope_frequencies(text, head_dim, default_fraction=0.25 if family.hybrid else 1.0),
+        attention_interval=_attention_interval(text) if family.has_delta_layers else 1,
+        heads=Heads(num_groups, num_heads // num_groups, head_dim, gated=family.has_attention_gate),
+        delta=_parse_delta_heads(text) if family.has_delta_layers else None,
+        rope_frequencies=rope.frequencies,
+        rope_scale=rope.scale,
+        mrope_section=rope.mrope_section,
         norm_eps=float(text["rms_norm_eps"]),
-        max_positions=_max_positions(text),
+        max_positions=min([rope.max_positions, *_full_attention_limits(text)]),
         tied=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
-        num_mtp_layers=text.get("mtp_num_hidden_layers") or 0,
+        num_mtp_layers=(text.get("mtp_num_hidden_layers") or 0) if family.has_mtp else 0,
     )
 
 
@@ -182,14 +171,24 @@ def _find_family(config: dict[str, Any]) -> Family:
     declared = FAMILIES[model_type]
     # Some text-only exports keep the wrapper's model_type. The class that they name decides their modules' names.
     for family in FAMILIES.values():
-        has_same_blocks = family.hybrid == declared.hybrid and family.has_experts == declared.has_experts
+        has_same_blocks = replace(declared, architecture=family.architecture, prefix=family.prefix) == family
         if has_same_blocks and config.get("architectures") == [family.architecture]:
             return family
     return declared
 
 
+def _mlp_size(text: dict[str, Any], family: Family) -> int:
+    if not family.has_experts:
+        return text["intermediate_size"]
+    return text["shared_expert_intermediate_size"] if family.has_shared_expert else 0
+
+
 def _parse_experts(text: dict[str, Any]) -> Experts:
-    return Experts(count=text["num_experts"], top_k=text["num_experts_per_tok"], size=text["moe_intermediate_size"])
+    count = text.get("num_local_experts") or text["num_experts"]  # transformers 5 saves Qwen3's under the first name
+    top_k = text["num_experts_per_tok"]
+    if top_k > count:
+        raise UserError(f"num_experts_per_tok is {top_k}, but there are only {count} experts.")
+    return Experts(count, top_k, size=text["moe_intermediate_size"])
 
 
 def _parse_delta_heads(text: dict[str, Any]) -> DeltaHeads:
@@ -203,18 +202,22 @@ def _parse_delta_heads(text: dict[str, Any]) -> DeltaHeads:
 
 
 def _refuse_other_arithmetic(text: dict[str, Any], family: Family) -> None:
-    supported = SUPPORTED | {"attn_output_gate": [family.hybrid]}
+    supported = SUPPORTED | {
+        "attn_output_gate": [family.has_attention_gate],
+        "attention_bias": [False, family.has_qkv_bias],  # in other families it gives o_proj a bias too
+    }
     if family.has_experts:
-        supported |= {"mlp_only_layers": [[], None], "norm_topk_prob": [True]}
+        supported |= SUPPORTED_WITH_EXPERTS
     for key, values in supported.items():
         if key in text and text[key] not in values:
             raise UserError(f"{key} = {text[key]!r} is not supported, only {values[0]!r}.")
 
 
-def _max_positions(text: dict[str, Any]) -> int:
-    """The longest sequence. Lockstep has no sliding-window attention, so a model's window limits the length."""
+def _full_attention_limits(text: dict[str, Any]) -> list[int]:
+    """The lengths up to which a sliding window or dual chunk attention equals full attention, the only kind here."""
     window = text.get("sliding_window") if text.get("use_sliding_window", True) else None
-    return min(text["max_position_embeddings"], window or text["max_position_embeddings"])
+    chunk_size = (text.get("dual_chunk_attention_config") or {}).get("chunk_size")
+    return [length for length in (window, chunk_size) if length]
 
 
 def _attention_interval(text: dict[str, Any]) -> int:

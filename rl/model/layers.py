@@ -1,4 +1,4 @@
-"""The blocks of Qwen3.5 and Llama. Every rounding step between the embedding and the logits is here or in a kernel.
+"""The blocks of every family. Every rounding step between the embedding and the logits is here or in a kernel.
 
 Activations are [rows, hidden] in bf16. `key` is a module's path in Megatron's tree, and attributes have Megatron's
 names. `pools` is the sampler's cache for the layer; the trainer has none. A block has one rank's shard of the heads,
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.records import Rotation, Routes, Sequences
+from lockstep.rl.model.names import Entry, leaf
 from lockstep.rl.model.weight_source import WeightSource
 
 type Pools = tuple[Tensor, Tensor]  # keys and values, or the convolution's history and the recurrent states
@@ -21,8 +22,13 @@ type Pools = tuple[Tensor, Tensor]  # keys and values, or the convolution's hist
 
 def _gain(weights: WeightSource, key: str) -> Tensor:
     """Read a norm's gain. Qwen3.5 scales by 1 + w, which stays in fp32 because bf16 would round a small w away."""
-    offset = 1 if weights.geometry.family.hybrid else 0
+    offset = 1 if weights.geometry.family.zero_centred_norms else 0
     return weights.tensor(f"{key}.weight") + offset
+
+
+def _fused_bias(weights: WeightSource, projection: Entry) -> Tensor:
+    """Read the biases of a projection's modules, in the order of its outputs."""
+    return projection.fuse([weights.tensor(f"{projection.key}.bias.{leaf(module)}") for module in projection.parts])
 
 
 def add_residual(update: Tensor, residual: Tensor) -> Tensor:
@@ -81,12 +87,15 @@ class MixtureOfExperts(nn.Module):
         self.top_k = weights.geometry.experts.top_k
         self.ranks = weights.ranks
         self.router = weights.tensor(f"{key}.router.weight")
-        self.shared_experts = SharedExpert(weights, f"{key}.shared_experts")
+        has_shared_expert = weights.geometry.family.has_shared_expert
+        self.shared_experts = SharedExpert(weights, f"{key}.shared_experts") if has_shared_expert else None
         self.experts = RoutedExperts(weights, f"{key}.experts")
 
     def forward(self, x: Tensor) -> Tensor:
         choices, routing_weights = ops.route(x, self.router, self.top_k)
         routed = self.ranks.route(x, choices, num_experts=len(self.router), run=self.experts)
+        if self.shared_experts is None:
+            return ops.combine(routed, routing_weights)
         shared = self.shared_experts(x)
         shared_gate = self.shared_experts.gate(x)
         return ops.combine(routed, routing_weights, shared, shared_gate)
@@ -98,13 +107,16 @@ class Attention(nn.Module):
         geometry = weights.local_geometry
         self.ranks = weights.ranks
         self.heads = geometry.heads
+        self.linear_qkv = weights.projection(f"{key}.linear_qkv")
         self.rotation = Rotation(
             frequencies=torch.tensor(geometry.rope_frequencies, dtype=torch.float32, device=weights.device),
-            query_gain=_gain(weights, f"{key}.q_layernorm") if geometry.family.hybrid else None,
-            key_gain=_gain(weights, f"{key}.k_layernorm") if geometry.family.hybrid else None,
+            query_gain=_gain(weights, f"{key}.q_layernorm") if geometry.family.has_qk_norm else None,
+            key_gain=_gain(weights, f"{key}.k_layernorm") if geometry.family.has_qk_norm else None,
             eps=geometry.norm_eps,
+            bias=_fused_bias(weights, self.linear_qkv.entry) if geometry.family.has_qkv_bias else None,
+            scale=geometry.rope_scale,
+            mrope_section=geometry.mrope_section,
         )
-        self.linear_qkv = weights.projection(f"{key}.linear_qkv")
         self.linear_proj = weights.projection(f"{key}.linear_proj")
 
     def forward(self, x: Tensor, sequences: Sequences, pools: Pools | None = None) -> Tensor:

@@ -205,11 +205,13 @@ def _layer_entries(geometry: Geometry, is_attention: bool) -> Iterator[Entry]:
     else:
         yield from _delta_entries(geometry)
     yield Entry("pre_mlp_layernorm.weight", {"post_attention_layernorm.weight": (hidden,)})
-    if geometry.experts:
-        yield from _mlp_entries(geometry, "mlp.shared_experts", "mlp.shared_expert")
-        yield from _expert_entries(geometry.experts, hidden)
-    else:
+    if geometry.experts is None:
         yield from _mlp_entries(geometry, "mlp", "mlp")
+        return
+    if geometry.family.has_shared_expert:
+        yield from _mlp_entries(geometry, "mlp.shared_experts", "mlp.shared_expert")
+        yield Entry("mlp.shared_experts.gate", {"mlp.shared_expert_gate": (1, hidden)}, is_projection=True)
+    yield from _expert_entries(geometry.experts, hidden)
 
 
 def _attention_entries(geometry: Geometry) -> Iterator[Entry]:
@@ -224,7 +226,10 @@ def _attention_entries(geometry: Geometry) -> Iterator[Entry]:
         "self_attn.v_proj": (key_width, hidden),
     }
     yield Entry("self_attention.linear_qkv", qkv, is_projection=True, heads=heads)
-    if geometry.family.hybrid:
+    if geometry.family.has_qkv_bias:
+        for module, (num_outputs, _) in qkv.items():
+            yield Entry(f"self_attention.linear_qkv.bias.{leaf(module)}", {f"{module}.bias": (num_outputs,)})
+    if geometry.family.has_qk_norm:
         yield Entry("self_attention.q_layernorm.weight", {"self_attn.q_norm.weight": (heads.dim,)})
         yield Entry("self_attention.k_layernorm.weight", {"self_attn.k_norm.weight": (heads.dim,)})
     yield _row_parallel("self_attention.linear_proj", {"self_attn.o_proj": (hidden, query_width)})
@@ -264,7 +269,6 @@ def _mlp_entries(geometry: Geometry, key: str, name: str) -> Iterator[Entry]:
 def _expert_entries(experts: Experts, hidden: int) -> Iterator[Entry]:
     gate_up_shape = (experts.count, 2 * experts.size, hidden)
     down_shape = (experts.count, hidden, experts.size)
-    yield Entry("mlp.shared_experts.gate", {"mlp.shared_expert_gate": (1, hidden)}, is_projection=True)
     yield Entry("mlp.router.weight", {"mlp.gate.weight": (experts.count, hidden)})
     yield Entry("mlp.experts.linear_fc1", {"mlp.experts.gate_up_proj": gate_up_shape}, is_projection=True)
     yield Entry("mlp.experts.linear_fc2", {"mlp.experts.down_proj": down_shape}, is_projection=True)

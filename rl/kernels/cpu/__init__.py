@@ -2,7 +2,7 @@
 
 from lockstep.rl.kernels.chunked_delta import redo_delta_rule
 from lockstep.rl.kernels.cpu.delta import causal_conv, delta_gates, delta_rule
-from lockstep.rl.kernels.cpu.experts import combine, grouped_matmul, grouped_mm, grouped_outer, route, sort_pairs
+from lockstep.rl.kernels.cpu.experts import grouped_matmul, grouped_mm, grouped_outer
 from lockstep.rl.kernels.cpu.gradients import (
     attention_gradients,
     causal_conv_gradient,
@@ -17,6 +17,7 @@ from lockstep.rl.kernels.cpu.gradients import (
 )
 from lockstep.rl.kernels.cpu.heads import attention, split_heads
 from lockstep.rl.kernels.cpu.products import add_mm, matmul, mm, project
+from lockstep.rl.kernels.cpu.routing import combine, route, sort_pairs
 from lockstep.rl.kernels.cpu.rowwise import add_and_norm, rms_norm, sigmoid_gate, swiglu
 from lockstep.rl.kernels.cpu.sampling import draw, token_logprobs
 from lockstep.rl.kernels.reference import expand

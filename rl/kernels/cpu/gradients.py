@@ -37,9 +37,10 @@ def route_gradient(grad: Tensor, x: Tensor, router: Tensor, choices: Tensor, wei
 
 
 def combine_gradients(
-    grad: Tensor, routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor
+    grad: Tensor, routed: Tensor, weights: Tensor, shared: Tensor | None = None, shared_gate: Tensor | None = None
 ) -> list[Tensor]:
-    return reference.gradients(reference.combine, [grad], routed, weights, shared, shared_gate)
+    inputs = [x for x in (routed, weights, shared, shared_gate) if x is not None]
+    return reference.gradients(reference.combine, [grad], *inputs)
 
 
 def attention_gradients(

@@ -16,7 +16,7 @@ from lockstep.rl.kernels.records import Heads, Rotation, Sequences
 
 
 @kernel
-def _rotate(x: Array, gain: Array, eps: float, frequencies: Array, positions: Array) -> Array:
+def _rotate(x: Array, gain: Array, eps: float, frequencies: Array, positions: Array, scale: float) -> Array:
     """Apply each head's norm, unless `gain` is empty, and then the rotary embedding."""
     out = x.copy()
     half = len(frequencies)
@@ -24,9 +24,9 @@ def _rotate(x: Array, gain: Array, eps: float, frequencies: Array, positions: Ar
         for head in range(x.shape[1] if len(gain) else 0):
             normalize(x[row, head], gain, eps, out[row, head])
         for i in range(half):
-            angle = np.float64(f32(positions[row]) * frequencies[i])
-            cos = f32(math.cos(angle))
-            sin = f32(math.sin(angle))
+            angle = np.float64(f32(positions[row, i]) * frequencies[i])
+            cos = f32(math.cos(angle) * scale)
+            sin = f32(math.sin(angle) * scale)
             for head in range(x.shape[1]):
                 first = out[row, head, i]
                 second = out[row, head, half + i]
@@ -37,17 +37,20 @@ def _rotate(x: Array, gain: Array, eps: float, frequencies: Array, positions: Ar
 def split_heads(
     qkv: Tensor, heads: Heads, rotation: Rotation, sequences: Sequences, keys: Tensor, values: Tensor
 ) -> tuple[Tensor, Tensor]:
+    if rotation.bias is not None:
+        qkv = qkv + rotation.bias  # in fp32
     grouped = qkv.unflatten(1, (heads.num_groups, -1, heads.dim))
     q, gates, k, v = (section.flatten(1, 2) for section in grouped.split(heads.sections, 2))
+    frequencies = floats(rotation.frequencies)
+    positions = rotation.positions(sequences).contiguous().numpy()
 
     def rotate(x: Tensor, gain: Tensor | None) -> Tensor:
         gains = floats(torch.empty(0) if gain is None else gain)
-        positions = sequences.positions.numpy()
-        return rounded(_rotate(floats(x), gains, rotation.eps, floats(rotation.frequencies), positions))
+        return rounded(_rotate(floats(x), gains, rotation.eps, frequencies, positions, rotation.scale))
 
     keys[sequences.written] = rotate(k, rotation.key_gain)
-    values[sequences.written] = v
-    return rotate(q, rotation.query_gain), gates.clone()
+    values[sequences.written] = v.bfloat16()
+    return rotate(q, rotation.query_gain), gates.to(torch.bfloat16, copy=True)
 
 
 @kernel

@@ -156,19 +156,20 @@ def _combine(
     for j in tl.static_range(TOP_K):
         pair = row * TOP_K + j
         total = tl.fma(load_fp32(routed + pair * WIDTH + column, mask), tl.load(weights + pair), total)
-    gate = tl.sigmoid(tl.load(shared_gate + row).to(tl.float32))
-    total = tl.fma(load_fp32(shared + row * WIDTH + column, mask), gate, total)
+    if shared is not None:
+        gate = tl.sigmoid(tl.load(shared_gate + row).to(tl.float32))
+        total = tl.fma(load_fp32(shared + row * WIDTH + column, mask), gate, total)
     tl.store(out + row * WIDTH + column, total, mask=mask)
 
 
-def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
-    out = shared.new_empty(shared.shape)
+def combine(routed: Tensor, weights: Tensor, shared: Tensor | None = None, shared_gate: Tensor | None = None) -> Tensor:
+    out = routed.new_empty(len(weights), routed.shape[1])
     num_rows, width = out.shape
     _combine[num_rows, triton.cdiv(width, COLUMNS_PER_PROGRAM)](
         routed.contiguous(),
         weights.contiguous(),
-        shared.contiguous(),
-        shared_gate.contiguous(),
+        _contiguous(shared),
+        _contiguous(shared_gate),
         out,
         WIDTH=width,
         TOP_K=weights.shape[1],
@@ -176,6 +177,10 @@ def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor
         launch_pdl=can_overlap(out.device),
     )
     return out
+
+
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
 
 
 @triton.jit
@@ -193,7 +198,7 @@ def _combine_gradients(
     TOP_K: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    """Backpropagate to one of a row's pairs or, after the last, to its shared expert."""
+    """Backpropagate to one of a row's pairs or, after the last, to any shared expert."""
     row = tl.program_id(0).to(tl.int64) // (TOP_K + 1)
     j = tl.program_id(0) % (TOP_K + 1)
     column = tl.arange(0, BLOCK_WIDTH)
@@ -204,7 +209,7 @@ def _combine_gradients(
         weight = tl.load(weights + pair)
         tl.store(grad_weights + pair, tl.sum(grad_out * load_fp32(routed + pair * WIDTH + column, mask)))
         tl.store(grad_routed + pair * WIDTH + column, grad_out * weight, mask=mask)
-    else:
+    elif shared is not None:
         logit = tl.load(shared_gate + row).to(tl.float32)
         grad_sigmoid = tl.sum(grad_out * load_fp32(shared + row * WIDTH + column, mask))
         tl.store(grad_gate + row, grad_sigmoid * tl.sigmoid(logit) * tl.sigmoid(-logit))
@@ -212,13 +217,13 @@ def _combine_gradients(
 
 
 def combine_gradients(
-    grad: Tensor, routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor
+    grad: Tensor, routed: Tensor, weights: Tensor, shared: Tensor | None = None, shared_gate: Tensor | None = None
 ) -> list[Tensor]:
-    inputs = [x.contiguous() for x in (routed, weights, shared, shared_gate)]
-    grads = [torch.empty_like(x) for x in inputs]
+    inputs = [_contiguous(x) for x in (routed, weights, shared, shared_gate)]
+    grads = [None if x is None else torch.empty_like(x) for x in inputs]
     num_rows, top_k = weights.shape
-    width = shared.shape[1]
+    width = routed.shape[1]
     _combine_gradients[(num_rows * (top_k + 1),)](
         grad.contiguous(), *inputs, *grads, WIDTH=width, TOP_K=top_k, BLOCK_WIDTH=triton.next_power_of_2(width)
     )
-    return grads
+    return [gradient for gradient in grads if gradient is not None]

@@ -15,6 +15,9 @@ SLOTS = 8
 class Attention:
     heads: Heads
     rotated: int
+    has_norms: bool = True
+    has_bias: bool = False
+    scale: float = 1.0
 
     @property
     def width(self):
@@ -23,7 +26,10 @@ class Attention:
     def rotation(self, device):
         gains = [1 + noise(device, self.heads.dim, seed=s, dtype=torch.float32) / 4 for s in (1, 2)]
         frequencies = 1e4 ** -torch.linspace(0, 1, self.rotated // 2, device=device)
-        return Rotation(frequencies, *(gains if self.heads.gated else (None, None)), 1e-6)
+        bias = noise(device, self.width, seed=3, dtype=torch.float32) / 2 if self.has_bias else None
+        third = len(frequencies) // 3
+        section = (len(frequencies) - 2 * third + 1, third, third - 1)
+        return Rotation(frequencies, *(gains if self.has_norms else (None, None)), 1e-6, bias, self.scale, section)
 
     def pools(self, device):
         shape = (1024, self.heads.num_groups, self.heads.dim)
@@ -80,8 +86,10 @@ class DeltaNet:
 
 MIXERS = {
     "qwen-attention": Attention(Heads(2, 4, 256, gated=True), rotated=64),
-    "llama-attention": Attention(Heads(3, 3, 64, gated=False), rotated=64),
-    "odd-attention": Attention(Heads(1, 2, 24, gated=True), rotated=12),
+    "llama-attention": Attention(Heads(3, 3, 64, gated=False), rotated=64, has_norms=False),
+    "qwen2-attention": Attention(Heads(2, 7, 64, gated=False), rotated=64, has_norms=False, has_bias=True),
+    "qwen3-attention": Attention(Heads(1, 5, 128, gated=False), rotated=128, scale=1.14),
+    "odd-attention": Attention(Heads(1, 2, 24, gated=True), rotated=12, has_bias=True, scale=1.14),
     "qwen-delta": DeltaNet(2, 4, 128, 128),
     "odd-delta": DeltaNet(2, 6, 16, 24),
 }

@@ -200,7 +200,7 @@ def test_gradients_repeat_bit_for_bit(device, mixer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen-attention", "llama-attention"])
+@pytest.mark.parametrize("name", ["qwen-attention", "llama-attention", "qwen2-attention", "qwen3-attention"])
 @torch.no_grad()
 def test_every_attention_tile_that_can_be_chosen_gives_the_same_bits(name, monkeypatch):
     from lockstep.rl.kernels.gpu import tiles
