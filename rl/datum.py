@@ -1,6 +1,6 @@
 """What a policy is trained on, and what a loss function sees of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lockstep.rl.errors import UserError
+from lockstep.rl.vision.records import ImageKey
 
 DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}  # by NumPy's kind
 RESERVED_NAMES = ("arrays", "entropies")
@@ -18,12 +19,14 @@ class Datum:
 
     A number in place of an array stands for every token. Three names have a meaning. `sampled_logprobs` are checked
     against the trainer's, bit for bit, but for the tokens that are `already_checked` under an earlier adapter. `mask`
-    is false for tokens that are only context, such as a tool's output.
+    is false for tokens that are only context, such as a tool's output. `images` are those that its tokens stand for,
+    which `lockstep.Policy` finds by itself.
     """
 
     prompt_tokens: np.ndarray
     response_tokens: np.ndarray
     mask: np.ndarray
+    images: tuple[ImageKey, ...]
     arrays: Mapping[str, np.ndarray]
 
     def __init__(
@@ -32,6 +35,7 @@ class Datum:
         response_tokens: ArrayLike,
         *,
         mask: ArrayLike | None = None,
+        images: Iterable[ImageKey] = (),
         **arrays: ArrayLike,
     ) -> None:
         prompt_tokens = token_array("A datum's prompt", prompt_tokens)
@@ -41,7 +45,13 @@ class Datum:
         if not mask.any():
             raise UserError("A datum's mask leaves no token to train on.")
         named = {name: _per_token(name, values, length) for name, values in arrays.items()}
-        vars(self).update(prompt_tokens=prompt_tokens, response_tokens=response_tokens, mask=mask, arrays=named)
+        vars(self).update(
+            prompt_tokens=prompt_tokens,
+            response_tokens=response_tokens,
+            mask=mask,
+            images=_images(images),
+            arrays=named,
+        )
 
     def __getattr__(self, name: str) -> np.ndarray:
         return _look_up(vars(self).get("arrays", {}), name)
@@ -51,6 +61,10 @@ class Datum:
         if name in vars(self):
             raise UserError(f"A datum's {name} cannot be replaced. Make another Datum.")
         vars(self)["arrays"] = {**self.arrays, name: _per_token(name, values, len(self.response_tokens))}
+
+    @property
+    def all_tokens(self) -> np.ndarray:
+        return np.concatenate([self.prompt_tokens, self.response_tokens])
 
     @property
     def input_tokens(self) -> np.ndarray:
@@ -67,7 +81,12 @@ class Datum:
 
     def with_arrays(self, **arrays: ArrayLike) -> "Datum":
         """Return a copy with these arrays added or replaced."""
-        return Datum(self.prompt_tokens, self.response_tokens, mask=self.mask, **{**self.arrays, **arrays})
+        arrays = {**self.arrays, **arrays}
+        return Datum(self.prompt_tokens, self.response_tokens, mask=self.mask, images=self.images, **arrays)
+
+    def with_images(self, images: Iterable[ImageKey]) -> "Datum":
+        """Return a copy with these images in place of its own."""
+        return Datum(self.prompt_tokens, self.response_tokens, mask=self.mask, images=images, **self.arrays)
 
 
 class DatumTensors:
@@ -100,6 +119,13 @@ def token_array(what: str, tokens: ArrayLike) -> np.ndarray:
     if array.ndim != 1 or array.dtype != np.int64 or array.min() < 0:
         raise UserError(f"{what} must be a list of token ids, as `render` returns, not {tokens!r:.100}.")
     return array
+
+
+def _images(images: Iterable[ImageKey]) -> tuple[ImageKey, ...]:
+    listed = tuple(images) if isinstance(images, Iterable) else (images,)
+    if not all(isinstance(image, ImageKey) for image in listed):
+        raise UserError("A datum takes no pictures, and no array named images. Give `render` messages with images.")
+    return listed
 
 
 def _per_token(name: str, values: ArrayLike, length: int) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from lockstep.rl.datum import Datum, Loss
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
+from lockstep.rl.vision.records import ImageKey
 
 type FinishReason = Literal["stop_token", "stop_string", "length"]
 type OnTokens = Callable[[Sequence[int], Sequence[float]], None]  # takes a response's next tokens and their logprobs
@@ -32,6 +33,7 @@ class Request:
     seed: int
     group: int = 0  # the requests of one group go to one replica, which has their prefix
     num_response_tokens: int = 0  # the prompt's last tokens that are the response so far, where a stop string may begin
+    images: Sequence[ImageKey] = ()  # a `Policy` takes any `PromptImage`s, and gives an engine the prompt's, encoded
 
 
 @dataclass(frozen=True)

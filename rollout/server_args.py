@@ -81,7 +81,7 @@ def engine_arguments(
         "dtype": "bfloat16",
         "skip_tokenizer_init": True,
         "grammar_backend": "none",
-        "attention_backend": attention_backend(config.attention_backend, capability, geometry.family.hybrid),
+        "attention_backend": attention_backend(config.attention_backend, capability, geometry.delta is not None),
         "enable_deterministic_inference": True,  # without it, requests' seeds are silently dropped
         "page_size": 1,
         "max_running_requests": plan.max_batch,

@@ -201,10 +201,14 @@ class FakeTrainer:
         return scored
 
 
-def as_workers(trainer, sampler, takes_turns=False):
+def as_workers(trainer, sampler, takes_turns=False, encoder=None):
     """Return what `launch.start.running_workers` yields."""
     return SimpleNamespace(
-        trainer=trainer, sampler=sampler, takes_turns=takes_turns, reservation=SimpleNamespace(num_lost=0)
+        trainer=trainer,
+        sampler=sampler,
+        encoder=encoder,
+        takes_turns=takes_turns,
+        reservation=SimpleNamespace(num_lost=0),
     )
 
 

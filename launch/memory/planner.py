@@ -39,9 +39,10 @@ class Workload:
     usual_length: int | None = None  # of a request, if that is far below the context
     num_episodes: int = 0  # an agent's that are under way together on one replica
     longest_example: int = 0  # in SFT. It sets the context, unless a prompt and its response may be longer
+    with_images: bool = False  # the data has some, so the plan makes room for the vision tower
 
     @classmethod
-    def of(cls, config: Config, context: int) -> "Workload":
+    def of(cls, config: Config, context: int, with_images: bool = False) -> "Workload":
         group_sizes = [size for size in (config.samples_per_prompt, config.eval_samples_per_prompt) if size > 1]
         num_samples = config.prompts_per_step * config.samples_per_prompt
         num_on_a_replica = math.ceil(config.prompts_per_step / config.rollout.replicas) * config.samples_per_prompt
@@ -52,6 +53,7 @@ class Workload:
             is_multi_turn=config.environment is not None or config.agent is not None,
             overlaps=config.max_staleness > 0,
             num_episodes=min(num_on_a_replica, config.agent_workers or num_samples) if config.agent else 0,
+            with_images=with_images,
         )
 
 
