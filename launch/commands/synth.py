@@ -16,8 +16,8 @@ class Options:
     """A folder with a config.json. Its tokenizer is copied; without one, the model gets a byte-level tokenizer."""
     dest: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DEST")]
     """The folder to create."""
-    quant: Literal["awq", "compressed-tensors", "gptq"] | None = None
-    """Store the projections in int4."""
+    quant: Literal["awq", "compressed-tensors", "gptq", "fp8", "fp8-dynamic"] | None = None
+    """Store the projections in int4, in FP8 with a scale for each block, or in FP8 with one for each output."""
     layers: int | None = None
     """Keep only this many layers."""
     seed: int = 0

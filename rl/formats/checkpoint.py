@@ -14,14 +14,14 @@ from torch import Tensor
 
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.file_hashes import hash_ranges
-from lockstep.rl.formats.quantization import Format, Quantized, read_format
-from lockstep.rl.formats.safetensors_files import StoredTensor, read, read_headers, read_stacked
-from lockstep.rl.kernels.weights import Int4
+from lockstep.rl.formats.quantization import Format, Packing, Quantized, read_format
+from lockstep.rl.formats.quantization.expert_stacks import unstack_experts
+from lockstep.rl.formats.quantization.format import FLOATS
+from lockstep.rl.formats.safetensors_files import DTYPES, StoredTensor, read, read_headers, read_stacked
 from lockstep.rl.model.geometry import read_geometry
-from lockstep.rl.model.names import Entry, NameTable, Shape, is_mtp
+from lockstep.rl.model.names import Entry, NameTable, Shape, is_mtp, leaf
 
 UNUSED = re.compile(r"(model\.)?(language_model\.)?visual\.|mtp\.|.*\.rotary_emb\.inv_freq$")
-FLOATS = ("BF16", "F16", "F32")
 FINGERPRINT_BYTES = 4096
 
 
@@ -39,6 +39,9 @@ class Checkpoint:
         self.format = read_format(folder)
         if headers is None:
             headers = read_headers(folder)
+        if self.format is not None:
+            in_use = {name: stored for name, stored in headers.items() if leaf(name) not in self.format.UNUSED_PARTS}
+            headers = unstack_experts(in_use, self.format)
         self.stored = {geometry.family.serving_name(name): stored for name, stored in headers.items()}
         self.modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)  # each module's tensors, by last name
         for name, stored in self.stored.items():
@@ -49,6 +52,8 @@ class Checkpoint:
         self.names = NameTable(self.geometry)
 
         self.used = self.require_tensors(self.names.trunk.values())
+        if self.format is not None and self.format.WRITES_ZERO_BIASES:
+            self._drop_zero_biases()
         unknown = [stored for name, stored in self.stored.items() if name not in self.used and not UNUSED.match(name)]
         if unknown:
             raise UserError(
@@ -56,14 +61,23 @@ class Checkpoint:
             )
 
     def is_quantized(self, module: str) -> bool:
-        return self.format is not None and self.format.CODES in self.modules.get(module, ())
+        return self.format is not None and self.format.is_quantized(self.modules.get(module, {}))
 
     def format_of(self, module: str) -> Format:
         """The format of a quantized module, with the settings that the config gives that one."""
         assert self.format is not None
-        codes = self.modules[module][self.format.CODES]
-        name_in_file = codes.name.rpartition(".")[0]
-        return self.format.for_module(name_in_file)
+        return self.format.for_module(self.name_in_file(module))
+
+    def name_in_file(self, module: str) -> str:
+        any_part = next(iter(self.modules[module].values()))
+        return any_part.name.rpartition(".")[0]
+
+    def part_names(self, module: str) -> list[str]:
+        """The last names of a module's tensors, as it would have them unquantized."""
+        parts = self.modules[module]
+        if not self.is_quantized(module):
+            return list(parts)
+        return ["weight", "bias"] if "bias" in parts else ["weight"]
 
     def sources(self, entry: Entry) -> dict[str, Shape]:
         """An entry's weights as this checkpoint lays them out, by the names they would have unquantized."""
@@ -74,25 +88,22 @@ class Checkpoint:
     def require_tensors(self, entries: Iterable[Entry]) -> dict[str, Shape]:
         """Check that the files hold these entries' tensors in the right shapes and types, and return the shapes."""
         shapes: dict[str, Shape] = {}
-        integer_dtypes: dict[str, tuple[str, ...]] = {}
+        dtypes: dict[str, tuple[str, ...]] = {}
         for name, shape in self._all_sources(entries):
             module = name.removesuffix(".weight")
             if len(shape) != 2 or not self.is_quantized(module):
                 shapes[name] = shape
                 continue
             form = self.format_of(module)
-            stored_shapes = {part: stored.shape for part, stored in self.modules[module].items()}
-            num_groups = form.num_groups(shape[1], stored_shapes)
-            for part, part_shape in form.shapes(shape, num_groups, stored_shapes).items():
+            for part, part_shape in form.expected_shapes(shape, self._weight_shapes(module)).items():
                 shapes[f"{module}.{part}"] = part_shape
-                if part != form.SCALES:
-                    integer_dtypes[f"{module}.{part}"] = form.dtypes(part)
+                dtypes[f"{module}.{part}"] = form.dtypes(part)
 
         missing = [name for name in shapes if name not in self.stored]
         if missing:
             raise UserError(f"{self.folder} lacks {missing[0]}{_and_more(missing)}, which its config.json calls for.")
         for name, shape in shapes.items():
-            _check_tensor(self.stored[name], shape, integer_dtypes.get(name, FLOATS))
+            _check_tensor(self.stored[name], shape, dtypes.get(name, FLOATS))
         return shapes
 
     def require_mtp(self, purpose: str) -> None:
@@ -100,7 +111,7 @@ class Checkpoint:
         problem = None
         if not any(map(is_mtp, self.stored)):
             problem = "has no mtp.* tensors"
-        elif not (self.names.mtp and self.geometry.family.hybrid):
+        elif not self.names.mtp:
             problem = "has mtp.* tensors, but its config.json declares no Qwen3.5 head by mtp_num_hidden_layers"
         if problem:
             raise UserError(f"{purpose} needs the model's MTP head, and {self.folder} {problem}. Use one that has it.")
@@ -109,19 +120,22 @@ class Checkpoint:
         if unknown:
             raise UserError(f"{unknown[0].file} holds {unknown[0].name}{_and_more(unknown)}, unknown to an MTP head.")
 
-    def group_size(self, modules: Sequence[str], num_inputs: int) -> int:
-        """The group size of these modules, or 0 unless all are quantized in the same way and so can be joined."""
+    def packing(self, modules: Sequence[str], num_inputs: int, width: int | None = None) -> Packing | None:
+        """How these modules are held as one packed weight, or as parts of it with `width` inputs each.
+
+        It is None unless all are quantized in the same way, and in sizes that the kernels take.
+        """
         if self.format is None or not all(map(self.is_quantized, modules)):
-            return 0
-        group_counts = set()
+            return None
+        group_sizes = set()
         layouts = set()
         for module in modules:
-            parts = self.modules[module]
-            group_counts.add(parts[self.format.SCALES].shape[self.format.GROUP_AXIS])
-            layouts.add(frozenset((part, stored.dtype) for part, stored in parts.items()))
-        if len(group_counts) != 1 or len(layouts) != 1:
-            return 0
-        return num_inputs // group_counts.pop()
+            group_sizes.add(self.format.group_size(num_inputs, self._weight_shapes(module)))
+            layouts.add(frozenset((part, stored.dtype) for part, stored in self._weight_parts(module).items()))
+        if len(group_sizes) != 1 or len(layouts) != 1:
+            return None
+        scale_dtype = DTYPES[self.modules[modules[0]][self.format.SCALES].dtype]
+        return Packing.fitting(self.format.RECORD, width or num_inputs, group_sizes.pop(), scale_dtype)
 
     def tensor(self, name: str, device: torch.device | str) -> Tensor:
         """Read a tensor in its stored type. The `weight` of a quantized module is expanded to bf16."""
@@ -133,27 +147,25 @@ class Checkpoint:
     def quantized(self, modules: Sequence[str], device: torch.device | str) -> Quantized:
         """Read quantized modules of one shape, stacked along a new first axis."""
         forms = [self.format_of(module) for module in modules]
-        if len({form.symmetric for form in forms}) > 1:
-            return Quantized.cat([self.quantized([module], device) for module in modules])
-        form = forms[0]
-        first_module = self.modules[modules[0]]
-        stacks = {}
-        for part in first_module:
-            stacks[part] = read_stacked([self.modules[module][part] for module in modules], device)
-        try:
-            return form.unpack(stacks)
-        except UserError as error:
-            raise UserError(f"{first_module[form.CODES].file}, {modules[0]}: {error}.") from None
+        shapes = {frozenset(self._weight_shapes(module).items()) for module in modules}
+        if len(shapes) == 1 and len({form.symmetric for form in forms}) == 1:
+            parts = self._weight_parts(modules[0])
+            stacks = {part: read_stacked([self.modules[module][part] for module in modules], device) for part in parts}
+            try:
+                return forms[0].unpack(stacks)
+            except UserError as error:
+                if len(modules) == 1:  # or else reading them one by one names the module at fault
+                    raise UserError(f"{parts[forms[0].CODES].file}, {modules[0]}: {error}.") from None
+        return Quantized.join([self.quantized([module], device) for module in modules], torch.cat)
 
     def num_bytes(self, entries: Iterable[Entry], packed: bool) -> int:
-        """The bytes that these entries take on a device: 2 a value or, packed, half a byte a value and 4 a group."""
-        total = 0.0
+        """The bytes that these entries take on a device, in bf16 or, where they can be, packed."""
+        total = 0
         for name, shape in self._all_sources(entries):
-            num_inputs = shape[-1]
-            group_size = self.group_size([name.removesuffix(".weight")], num_inputs) if packed else 0
-            bytes_per_value = 0.5 + 4 / group_size if Int4.fits(num_inputs, group_size) else 2
-            total += math.prod(shape) * bytes_per_value
-        return int(total)
+            packing = self.packing([name.removesuffix(".weight")], shape[-1]) if packed else None
+            tensors = packing.tensors(shape) if packing else [(shape, torch.bfloat16)]
+            total += sum(math.prod(sizes) * dtype.itemsize for sizes, dtype in tensors)
+        return total
 
     def fingerprint(self) -> str:
         """Hash the config's constants and the start of every tensor of the policy. Every stored run holds this."""
@@ -189,15 +201,33 @@ class Checkpoint:
                 lines.append(f"{name} {stored.dtype} {list(stored.shape)} {content}")
         for module in filter(self.is_quantized, self.modules):
             if not UNUSED.match(module) or is_mtp(module):
-                lines.append(f"{module} {self.format_of(module).zeros_convention()}")
+                lines.append(f"{module} {self.format_of(module).convention()}")
         return self._hash_with_constants(sorted(lines))
 
     def _hash_with_constants(self, lines: list[str]) -> str:
         """Hash these lines, after the settings that change the arithmetic and no tensor's shape."""
         geometry = self.geometry
         top_k = geometry.experts.top_k if geometry.experts else 0
-        constants = [f"{number:.6e}" for number in (geometry.norm_eps, top_k, *geometry.rope_frequencies)]
+        numbers = [geometry.norm_eps, top_k, *geometry.rope_frequencies]
+        if geometry.rope_scale != 1:
+            numbers.append(geometry.rope_scale)
+        constants = [f"{number:.6e}" for number in numbers]
         return xxhash.xxh3_128_hexdigest("\n".join(constants + lines).encode())
+
+    def _drop_zero_biases(self) -> None:
+        """Pass over the biases of quantized modules that have none in the model. Any that are not zero stay unknown."""
+        for module, parts in self.modules.items():
+            name = f"{module}.bias"
+            is_extra = name in self.stored and name not in self.used and (is_mtp(name) or not UNUSED.match(name))
+            if is_extra and self.is_quantized(module) and not (self.has_weights and read(parts["bias"]).any()):
+                del self.stored[name]
+                del parts["bias"]
+
+    def _weight_parts(self, module: str) -> dict[str, StoredTensor]:
+        return {part: stored for part, stored in self.modules[module].items() if part != "bias"}
+
+    def _weight_shapes(self, module: str) -> dict[str, Shape]:
+        return {part: stored.shape for part, stored in self._weight_parts(module).items()}
 
     def _all_sources(self, entries: Iterable[Entry]) -> Iterator[tuple[str, Shape]]:
         for entry in entries:

@@ -1,8 +1,7 @@
 """Writes checkpoints, and makes up random ones of a given geometry."""
 
 import json
-import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from itertools import batched
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,14 +17,20 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.files import new_output
 from lockstep.rl.formats.quantization import CONFIG_KEYS, FORMATS, Format, find_format
 from lockstep.rl.formats.safetensors_files import write_shards
+from lockstep.rl.formats.synth_vision import (
+    TOWER_PREFIX,
+    tower_shapes,
+    tower_tensor,
+    write_processor,
+    write_seeing_tokenizer,
+)
 from lockstep.rl.formats.tokenizer_files import copy_tokenizer
 from lockstep.rl.model.geometry import layer_types, parse_geometry, read_geometry, read_json
 from lockstep.rl.model.names import Entry, NameTable, Shape, leaf
 from lockstep.rl.seeds import derive_seed
 
 GROUP_SIZES = (128, 64, 32)
-UNIFORM_CODE_STD = 4.7  # the standard deviation of code - zero
-KEPT_DENSE = ("in_proj_a", "in_proj_b", "shared_expert_gate")  # too narrow for other servers' int4 kernels
+KEPT_DENSE = ("in_proj_a", "in_proj_b", "shared_expert_gate")  # too narrow for other servers' kernels
 
 
 def synthesize(source: Path, destination: Path, quant: str | None, num_layers: int | None, seed: int = 0) -> None:
@@ -40,12 +44,17 @@ def synthesize(source: Path, destination: Path, quant: str | None, num_layers: i
         text["num_hidden_layers"] = num_layers
         if "layer_types" in text:
             text["layer_types"] = layer_types(num_layers, geometry.attention_interval)
+    sees = bool(config.get("vision_config"))
     with new_output(destination) as folder:
         if any((source / name).exists() for name in ("tokenizer.json", "vocab.json")):
             copy_tokenizer(source, folder)
+        elif sees:
+            config |= write_seeing_tokenizer(folder, geometry.vocab_size)
         else:
             write_byte_tokenizer(folder, geometry.vocab_size)
-        write_checkpoint(folder, config, RandomWeights(geometry.family.hybrid, seed), quant)
+        if sees:
+            write_processor(source, folder, config)
+        write_checkpoint(folder, config, RandomWeights(geometry.family.zero_centred_norms, seed), quant)
 
 
 @dataclass(frozen=True)
@@ -59,17 +68,7 @@ class RandomWeights:
         return random_tensor(name, shape, self.zero_centred, self.seed)
 
     def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]:
-        """Draw a quantized weight as it is stored. Any bits are valid codes, and that is quicker than quantizing."""
-        generator = np.random.default_rng(derive_seed(self.seed, name))
-        num_outputs, num_inputs = shape
-        num_groups = num_inputs // group_size
-        groups_shape = (num_outputs, num_groups)
-        words = generator.bit_generator.random_raw(math.prod(shape) // 16).view(np.int32)  # 16 codes in each 64 bits
-        scales = generator.uniform(0.75, 1.25, groups_shape) * _weight_std(name, num_inputs) / UNIFORM_CODE_STD
-        zeros = torch.from_numpy(generator.integers(6, 10, groups_shape, np.uint8))
-        codes_shape = form.shapes(shape, num_groups, stored={})[form.CODES]
-        codes = torch.from_numpy(words).view(codes_shape)
-        return {form.CODES: codes} | form.pack_groups(torch.from_numpy(scales).half(), zeros, num_inputs)
+        return form.random(shape, _weight_std(name, shape[1]), group_size, derive_seed(self.seed, name))
 
 
 def _weight_std(name: str, num_inputs: int) -> float:
@@ -85,6 +84,10 @@ def _weight_std(name: str, num_inputs: int) -> float:
 def random_tensor(name: str, shape: Shape, zero_centred: bool, seed: int) -> Tensor:
     """Draw an unquantized tensor. None gets its default value, which would hide a wrong convention."""
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+    if name.startswith(TOWER_PREFIX):
+        return tower_tensor(name, noise)
+    if name.endswith(".bias"):
+        return noise.bfloat16()
     if name.endswith("A_log"):
         return noise / 2
     if name.endswith("dt_bias"):
@@ -113,23 +116,25 @@ def write_checkpoint(
 ) -> None:
     """Write every tensor that `config` implies, with the trunk's projections in the format `quant`.
 
-    As in published checkpoints, bf16 experts are stacked and quantized ones are stored one by one.
+    As in published checkpoints, quantized experts are stored one by one, and bf16 ones as their family has them.
     """
     written = deepcopy(dict(config))
     for section in (written, written.get("text_config", {})):
         for key in CONFIG_KEYS:
             section.pop(key, None)
-    names = NameTable(parse_geometry(written))
-    shapes = dict(_vision_shapes(written))
+    geometry = parse_geometry(written)
+    names = NameTable(geometry)
+    shapes = tower_shapes(written) if written.get("vision_config") else {}
     packed_shapes: dict[str, Shape] = {}
     for entry in names.entries.values():
         is_quantized = quant and entry.is_projection and (packs_mtp or entry.key in names.trunk)
-        if not is_quantized:
+        is_unstacked = entry.is_experts and not geometry.family.stacks_experts
+        if not (is_quantized or is_unstacked):
             shapes |= entry.tensors()
             continue
         for module, shape in _separate_modules(entry).items():
             shapes[f"{module}.weight"] = shape
-            if leaf(module) not in KEPT_DENSE:
+            if is_quantized and leaf(module) not in KEPT_DENSE:
                 packed_shapes[f"{module}.weight"] = shape
     group_size = _largest_group_size(packed_shapes.values())
     if quant:
@@ -163,14 +168,3 @@ def _largest_group_size(shapes: Collection[Shape]) -> int:
         if all(num_outputs % 8 == 0 and num_inputs % group_size == 0 for num_outputs, num_inputs in shapes):
             return group_size
     raise UserError("To be quantized, projections need a multiple of 32 inputs and of 8 outputs.")
-
-
-def _vision_shapes(config: Mapping[str, Any]) -> Iterator[tuple[str, Shape]]:
-    if "vision_config" in config:
-        from transformers import Qwen3_5VisionConfig, Qwen3_5VisionModel
-
-        sizes = {key: value for key, value in config["vision_config"].items() if key != "model_type"}
-        with torch.device("meta"):
-            tower = Qwen3_5VisionModel(Qwen3_5VisionConfig(**sizes))
-        for name, tensor in tower.state_dict().items():
-            yield f"model.visual.{name}", tuple(tensor.shape)

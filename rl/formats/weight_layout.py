@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.safetensors_files import DTYPES
-from lockstep.rl.kernels.weights import Int4, Weight
+from lockstep.rl.formats.quantization import Packing
+from lockstep.rl.kernels.weights import Fp8, Weight
 from lockstep.rl.model.names import Entry, NameTable, Shape
 from lockstep.rl.model.sharding import rank_geometry
 
@@ -28,9 +28,11 @@ LAYER = re.compile(r"(decoder|mtp)\.layers\.\d+")
 
 
 def keeps_packed(checkpoint: Checkpoint, storage: Storage, memory: float) -> bool:
-    """Whether all int4 weights stay packed on a device with this much memory."""
+    """Whether all quantized weights stay packed on a device with this much memory."""
     if storage != "auto":
         return storage == "packed"
+    if checkpoint.format is not None and checkpoint.format.RECORD is Fp8:
+        return True
     entries = [entry for entry in checkpoint.names.trunk.values() if not entry.is_experts]
     return checkpoint.num_bytes(entries, packed=False) > MAX_EXPANDED_FRACTION * memory
 
@@ -41,8 +43,8 @@ class Block:
 
     modules: Sequence[str]  # the serving names that it is made of
     shape: Shape
-    dtype: torch.dtype  # of its values or, if it is packed, of its scales
-    group_size: int = 0  # unless it is packed
+    dtype: torch.dtype = torch.bfloat16  # unless it is packed
+    packing: Packing | None = None
 
     @property
     def num_bytes(self) -> int:
@@ -54,14 +56,10 @@ class Block:
         for shape, dtype in self._tensors():
             tensors.append(data[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
             data = data[_aligned_bytes(shape, dtype) :]
-        return Int4(*tensors) if self.group_size else tensors[0]
+        return self.packing.record(*tensors) if self.packing else tensors[0]
 
     def _tensors(self) -> list[tuple[Shape, torch.dtype]]:
-        if not self.group_size:
-            return [(self.shape, self.dtype)]
-        num_outputs, num_inputs = self.shape
-        groups = (num_outputs, num_inputs // self.group_size)
-        return [((num_outputs, num_inputs // 4), torch.int16), (groups, self.dtype), (groups, torch.int16)]
+        return self.packing.tensors(self.shape) if self.packing else [(self.shape, self.dtype)]
 
 
 @dataclass(frozen=True)
@@ -149,7 +147,7 @@ class WeightLayout:
         # Interleaved modules cannot be split into two blocks.
         for count in [len(modules)] if entry.heads else range(len(modules), 0, -1):
             leading = block(modules[:count], self._stays_packed(entry))
-            if leading.group_size:
+            if leading.packing:
                 return [leading, block(modules[count:], may_pack=False)] if modules[count:] else [leading]
         return [block(modules, may_pack=False)]
 
@@ -164,11 +162,8 @@ class WeightLayout:
         return self._block(modules, (num_experts * num_outputs, num_inputs), num_inputs, self._stays_packed(whole))
 
     def _block(self, modules: list[str], shape: Shape, num_stored_inputs: int, may_pack: bool) -> Block:
-        group_size = self.checkpoint.group_size(modules, num_stored_inputs) if may_pack else 0
-        if not Int4.fits(shape[1], group_size):
-            return Block(modules, shape, torch.bfloat16)
-        scales = self.checkpoint.modules[modules[0]][self.checkpoint.format_of(modules[0]).SCALES]
-        return Block(modules, shape, DTYPES[scales.dtype], group_size)
+        packing = self.checkpoint.packing(modules, num_stored_inputs, width=shape[1]) if may_pack else None
+        return Block(modules, shape, packing=packing)
 
 
 def _aligned_bytes(shape: Shape, dtype: torch.dtype) -> int:

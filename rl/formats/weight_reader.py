@@ -1,13 +1,16 @@
 """Reads one rank's shard of the base weights from a checkpoint, into the blocks of its layout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import partial
 from itertools import batched
 
 import torch
 from torch import Tensor
 
+from lockstep.rl.formats.quantization import Quantized
 from lockstep.rl.formats.weight_layout import Block, Segment, WeightLayout
-from lockstep.rl.kernels.weights import Int4, Weight
+from lockstep.rl.kernels.weights import Packed, Weight
 from lockstep.rl.model.collectives import Ranks
 from lockstep.rl.model.names import Entry
 from lockstep.rl.model.sharding import Shard, shards_of, take_shard
@@ -49,38 +52,31 @@ class WeightReader:
 
     def _read_block(self, entry: Entry, block: Block) -> Weight:
         shards = self.shards(entry.key)
-        if block.group_size:
-            return self._packed(entry, block.modules, shards)
+        if block.packing:
+            weights = [self._quantized(module).map(partial(take_shard, shards.get(module))) for module in block.modules]
+            return Quantized.join(weights, entry.fuse).packed()
         if not entry.is_projection:
             (name,) = block.modules
             return take_shard(shards.get(name), self._dense(name))
         parts = [take_shard(shards.get(module), self._dense(f"{module}.weight")) for module in block.modules]
         return entry.fuse([part.to(self.device).bfloat16() for part in parts])
 
-    def _packed(self, entry: Entry, modules: Sequence[str], shards: Mapping[str, Shard]) -> Int4:
-        codes = []
-        scales = []
-        zeros = []
-        for module in modules:
-            stack = self.checkpoint.quantized([module], self.device)
-            shard = shards.get(module)
-            codes.append(take_shard(shard, stack.codes[0]))
-            scales.append(take_shard(shard, stack.scales[0]))
-            zeros.append(take_shard(shard, stack.zeros[0]))
-        return Int4.pack(entry.fuse(codes), entry.fuse(scales), entry.fuse(zeros))
-
     def _read_split_parts(self, block: Block, targets: Sequence[Weight]) -> None:
         """Read this rank's parts of a row-parallel weight, whose inputs are split into equal parts."""
         (module,) = block.modules
         first = self.ranks.tp_rank * len(targets)
-        if block.group_size:
-            stack = self.checkpoint.quantized([module], self.device)
-            wholes = [stack.codes[0], stack.scales[0], stack.zeros[0]]
+        parts: Sequence[Weight]
+        if block.packing:
+            whole = self._quantized(module).regrouped(block.packing.group_size)
+            indices = range(first, first + len(targets))
+            parts = [whole.map(partial(self._split_part, index)).packed() for index in indices]
         else:
-            wholes = [self._dense(f"{module}.weight")]
-        for index, target in enumerate(targets, first):
-            parts = [whole.chunk(self.layout.split, 1)[index] for whole in wholes]
-            _copy(Int4.pack(*parts) if block.group_size else parts[0], target)
+            parts = self._dense(f"{module}.weight").chunk(self.layout.split, 1)[first : first + len(targets)]
+        for part, target in zip(parts, targets, strict=True):
+            _copy(part, target)
+
+    def _split_part(self, index: int, whole: Tensor) -> Tensor:
+        return whole.chunk(self.layout.split, 1)[index]
 
     def _read_experts(self, entry: Entry, block: Block, target: Weight) -> None:
         if len(block.modules) == 1 and block.modules[0] in entry.parts:  # they are stored as one stack
@@ -92,17 +88,20 @@ class WeightReader:
         first = self.ranks.ep_rank * num_local
         num_rows, num_inputs = block.shape
         rows_per_module = num_rows // num_local
-        modules_per_read = max(1, VALUES_PER_READ // (rows_per_module * num_inputs)) if block.group_size else 1
+        modules_per_read = max(1, VALUES_PER_READ // (rows_per_module * num_inputs)) if block.packing else 1
         row = 0
         for modules in batched(block.modules[first : first + num_local], modules_per_read):
-            weight = self._packed_experts(modules) if block.group_size else self._dense(f"{modules[0]}.weight")
+            weight = self._packed_experts(modules) if block.packing else self._dense(f"{modules[0]}.weight")
             _copy(weight, target[row : row + weight.shape[0]])
             row += weight.shape[0]
         assert row == num_rows
 
-    def _packed_experts(self, modules: Sequence[str]) -> Int4:
+    def _packed_experts(self, modules: Sequence[str]) -> Packed:
         stack = self.checkpoint.quantized(modules, self.device)
-        return Int4.pack(stack.codes.flatten(0, 1), stack.scales.flatten(0, 1), stack.zeros.flatten(0, 1))
+        return stack.map(lambda tensor: tensor.flatten(0, 1)).packed()
+
+    def _quantized(self, module: str) -> Quantized:
+        return self.checkpoint.quantized([module], self.device).map(lambda stack: stack[0])
 
     def _dense(self, name: str) -> Tensor:
         """Read a tensor. Unless it must be expanded it stays on the host, so that the device never holds it twice."""
@@ -116,8 +115,9 @@ def _copy(source: Weight, target: Weight) -> None:
         assert isinstance(target, Tensor)
         target.copy_(source)
         return
-    assert isinstance(target, Int4)
-    assert (source.scales.shape, source.scales.dtype) == (target.scales.shape, target.scales.dtype)
-    target.words.copy_(source.words)
-    target.scales.copy_(source.scales)
-    target.zeros.copy_(source.zeros)
+    assert type(target) is type(source)
+    for field in fields(source):
+        source_tensor = getattr(source, field.name)
+        target_tensor = getattr(target, field.name)
+        assert (source_tensor.shape, source_tensor.dtype) == (target_tensor.shape, target_tensor.dtype)
+        target_tensor.copy_(source_tensor)

@@ -25,7 +25,7 @@ def is_synthetic(checkpoint: Checkpoint) -> bool:
 
 def _has_gains_of_either_sign(checkpoint: Checkpoint) -> bool:
     name, _ = checkpoint.names.trunk[f"{FINAL_NORM_KEY}.weight"].only_part()
-    offset = 1 if checkpoint.geometry.family.hybrid else 0
+    offset = 1 if checkpoint.geometry.family.zero_centred_norms else 0
     gains = checkpoint.tensor(name, "cpu").float() + offset
     negative_fraction = (gains < 0).float().mean().item()
     return MIN_FRACTION_OF_A_SIGN < negative_fraction < 1 - MIN_FRACTION_OF_A_SIGN

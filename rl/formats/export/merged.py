@@ -44,9 +44,12 @@ class Update:
 
 def merge_obstacle(base: Checkpoint) -> str | None:
     """Why this checkpoint cannot be merged into, if so. A merge reads the tensors that training passes over too."""
-    for stored in base.stored.values():
+    for name, stored in base.stored.items():
         if stored.dtype not in DTYPES:
             return f"{stored.name} is {stored.dtype}, which Lockstep does not read."
+        parts = base.modules[name.rpartition(".")[0]]
+        if stored.dtype == "F8_E4M3" and not (base.format and base.format.SCALES in parts):
+            return f"{stored.name} is {stored.dtype}, and has no scales in a format that config.json declares."
     if any(map(is_mtp, base.stored)):
         try:
             base.require_tensors(base.names.mtp.values())
@@ -84,17 +87,13 @@ def _write_config(folder: Path, base: Checkpoint) -> None:
 def _tensors(adapter: Adapter, base: Checkpoint, tally: Tally) -> Iterator[dict[str, Tensor]]:
     """Yield each tensor of the merged model, by its name in the base's files."""
     updates = dict(_updates(adapter, base))
-    for module, parts in base.modules.items():
-        stored_module = next(iter(parts.values())).name.rpartition(".")[0]
-        dense_parts = list(parts)
-        if base.is_quantized(module):
-            dense_parts = ["weight", "bias"] if "bias" in parts else ["weight"]
-        for part in dense_parts:
+    for module in base.modules:
+        for part in base.part_names(module):
             name = f"{module}.{part}"
             tensor = _as_trained(name, base.tensor(name, "cpu"))
             if name in updates:
                 _add(name, tensor, updates.pop(name), tally)
-            yield {f"{stored_module}.{part}": tensor}
+            yield {f"{base.name_in_file(module)}.{part}": tensor}
     assert not updates
 
 

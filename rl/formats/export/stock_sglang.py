@@ -82,7 +82,7 @@ def _cannot_carry(lost: dict[str, str], spec: AdapterSpec) -> str:
 
 
 def _is_text_only(geometry: Geometry) -> bool:
-    return geometry.family.hybrid and geometry.family.architecture.endswith("ForCausalLM")
+    return geometry.delta is not None and geometry.family.architecture.endswith("ForCausalLM")
 
 
 def _modules_to_keep(spec: AdapterSpec, base: Checkpoint, lossy: bool) -> set[str]:

@@ -1,4 +1,4 @@
-"""The int4 formats of checkpoints. A new one is a file with a `Format`, and a row of `FORMATS`."""
+"""The int4 and FP8 formats of checkpoints. A new one is a file with a `Format`, and a row of `FORMATS`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,14 +6,22 @@ from typing import Any
 
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.quantization.awq import AutoAwq
+from lockstep.rl.formats.quantization.compressed_fp8 import CompressedFp8
 from lockstep.rl.formats.quantization.compressed_tensors import CompressedTensors
-from lockstep.rl.formats.quantization.format import Format, Quantized
+from lockstep.rl.formats.quantization.format import Format, Packing, Quantized
+from lockstep.rl.formats.quantization.fp8 import BlockFp8
 from lockstep.rl.formats.quantization.gptq import Gptq
 from lockstep.rl.model.geometry import read_json
 
-__all__ = ["CONFIG_KEYS", "FORMATS", "SIDE_FILE", "Format", "Quantized", "find_format", "read_format"]
+__all__ = ["CONFIG_KEYS", "FORMATS", "SIDE_FILE", "Format", "Packing", "Quantized", "find_format", "read_format"]
 
-FORMATS: dict[str, type[Format]] = {"awq": AutoAwq, "compressed-tensors": CompressedTensors, "gptq": Gptq}
+FORMATS: dict[str, type[Format]] = {  # by their names in `lockstep synth --quant`
+    "awq": AutoAwq,
+    "compressed-tensors": CompressedTensors,
+    "gptq": Gptq,
+    "fp8": BlockFp8,
+    "fp8-dynamic": CompressedFp8,
+}
 CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' earlier name
 SIDE_FILE = "quantize_config.json"  # GPTQ's quantizers write their settings here too, and read them from here
 UNCHECKED_BY_SHAPES = ("sym", "checkpoint_format")
@@ -25,16 +33,15 @@ def find_format(config: Mapping[str, Any], side_config: Mapping[str, Any] | None
     if not declared:
         return None
     method = declared.get("quant_method") if isinstance(declared, Mapping) else None
+    advice = f"Use bf16, or int4 or FP8 as {', '.join(dict.fromkeys(form.METHOD for form in FORMATS.values()))}."
     if not isinstance(method, str):
-        raise UserError(f"Its quantization_config names no quant_method. Use bf16, or int4 as {', '.join(FORMATS)}.")
-    if method.lower() not in FORMATS:
+        raise UserError(f"Its quantization_config names no quant_method. {advice}")
+    candidates = [form for form in FORMATS.values() if method.lower() == form.METHOD]
+    if not candidates:
         algorithm = f" ({declared['quant_algo']})" if "quant_algo" in declared else ""
-        raise UserError(
-            f"The quantization method {method!r}{algorithm} is not supported. "
-            f"Use bf16, or int4 as {', '.join(FORMATS)}."
-        )
-    format_class = FORMATS[method.lower()]
+        raise UserError(f"The quantization method {method!r}{algorithm} is not supported. {advice}")
     try:
+        (format_class,) = [form for form in candidates if form.claims(declared)]
         if format_class is Gptq and side_config:
             declared = _merge_gptq_settings(declared, side_config)
         return format_class(declared)

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lockstep.rl.errors import UserError
-from lockstep.rl.formats.quantization.format import Format, Quantized, pack_nibbles, unpack_nibbles
+from lockstep.rl.formats.quantization.format import Quantized
+from lockstep.rl.formats.quantization.int4 import Int4Format, pack_nibbles, unpack_nibbles
 from lockstep.rl.model.names import Shape
 
 
@@ -22,7 +23,8 @@ def _pack(nibbles: Tensor) -> Tensor:
     return pack_nibbles(even_then_odd.flatten(1))
 
 
-class AutoAwq(Format):
+class AutoAwq(Int4Format):
+    METHOD = "awq"
     CODES = "qweight"
     SCALES = "scales"
     GROUP_AXIS = 0

@@ -12,37 +12,33 @@ import torch
 from torch import Tensor
 
 from lockstep.rl.errors import UserError
-from lockstep.rl.formats.quantization.format import (
-    SYMMETRIC_ZERO,
-    Format,
-    Quantized,
-    compile_pattern,
-    pack_nibbles,
-    unpack_nibbles,
-)
+from lockstep.rl.formats.quantization.format import Quantized, compile_pattern
+from lockstep.rl.formats.quantization.int4 import SYMMETRIC_ZERO, Int4Format, pack_nibbles, unpack_nibbles
 from lockstep.rl.model.names import Shape
 
+SUPPORTED_IN_ANY_FORM: dict[str, list[Any]] = {
+    "actorder": [None, False, "weight", "static"],  # these leave the inputs in order
+    "transform_config": [None, {}],
+}
 SUPPORTED: dict[str, list[Any]] = {
     "format": ["pack-quantized"],
     "type": ["int"],
     "num_bits": [4],
     "strategy": ["group", "channel"],
-    "actorder": [None, False, "weight", "static"],  # these leave the inputs in order
     "input_activations": [None],
     "output_activations": [None],
-    "transform_config": [None, {}],
 }
 
 
-class CompressedTensors(Format):
+class CompressedTensors(Int4Format):
+    METHOD = "compressed-tensors"
     CODES = "weight_packed"
     SCALES = "weight_scale"
     GROUP_AXIS = 1
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        groups = list((config.get("config_groups") or {}).values())
-        for group in groups or [{}]:
-            _refuse_unsupported(config, group)
+        refuse_unsupported(config, SUPPORTED)
+        groups = config_groups(config)
         self.group_sizes = {group["weights"].get("group_size") for group in groups}
         symmetries = {_is_symmetric(group) for group in groups}
         if len(symmetries) == 1:
@@ -50,6 +46,10 @@ class CompressedTensors(Format):
         else:
             self.symmetric = None  # a module that no target names has zeros if they are stored
             self.rules = _rules(groups)
+
+    @classmethod
+    def claims(cls, config: Mapping[str, Any]) -> bool:
+        return not holds_fp8(config)
 
     @staticmethod
     def config(group_size: int, dense_modules: list[str]) -> dict[str, Any]:
@@ -101,15 +101,29 @@ class CompressedTensors(Format):
         }
 
 
-def _refuse_unsupported(config: Mapping[str, Any], group: Mapping[str, Any]) -> None:
-    """Check one of the `config_groups`. Its weights' settings override its own, and those override the config's."""
-    group_settings = {key: value for key, value in group.items() if value is not None}
-    weight_settings = group.get("weights") or {}
-    settings = {**config, **group_settings, **weight_settings}
-    for key, allowed in SUPPORTED.items():
-        value = settings.get(key)
-        if value not in allowed:
-            raise UserError(f"compressed-tensors with {key} = {value!r} is not supported, only int4 weights.")
+def config_groups(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return list((config.get("config_groups") or {}).values())
+
+
+def holds_fp8(config: Mapping[str, Any]) -> bool:
+    """Whether any group's weights are in FP8."""
+    weights = [group.get("weights") or {} for group in config_groups(config)]
+    return any((settings.get("type"), settings.get("num_bits")) == ("float", 8) for settings in weights)
+
+
+def refuse_unsupported(config: Mapping[str, Any], supported: Mapping[str, list[Any]]) -> None:
+    """Check each of the `config_groups`. Its weights' settings override its own, and those override the config's."""
+    for group in config_groups(config) or [{}]:
+        group_settings = {key: value for key, value in group.items() if value is not None}
+        weight_settings = group.get("weights") or {}
+        settings = {**config, **group_settings, **weight_settings}
+        for key, allowed in {**supported, **SUPPORTED_IN_ANY_FORM}.items():
+            value = settings.get(key)
+            if value not in allowed:
+                raise UserError(
+                    f"compressed-tensors with {key} = {value!r} is not supported, "
+                    "only weights that are all int4 or all FP8."
+                )
 
 
 def _is_symmetric(group: Mapping[str, Any]) -> bool:

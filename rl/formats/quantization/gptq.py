@@ -12,24 +12,20 @@ import torch
 from torch import Tensor
 
 from lockstep.rl.errors import UserError
-from lockstep.rl.formats.quantization.format import (
-    SYMMETRIC_ZERO,
-    Format,
-    Quantized,
-    compile_pattern,
-    pack_nibbles,
-    unpack_nibbles,
-)
+from lockstep.rl.formats.quantization.format import Quantized, compile_pattern
+from lockstep.rl.formats.quantization.int4 import SYMMETRIC_ZERO, Int4Format, pack_nibbles, unpack_nibbles
 from lockstep.rl.model.names import Shape
 
 ONES = 0x11111111  # 1 in each nibble of a word
 REFUSED = {"desc_act": "activation order", "rotation": "rotated weights", "is_marlin_format": "Marlin's layout"}
 
 
-class Gptq(Format):
+class Gptq(Int4Format):
+    METHOD = "gptq"
     CODES = "qweight"
     SCALES = "scales"
     GROUP_AXIS = 0
+    WRITES_ZERO_BIASES = True
     SGLANG_ADAPTS_EXPERTS = False
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -64,7 +60,7 @@ class Gptq(Format):
             "dynamic": {f"-:.*{module}.*": {} for module in dense_modules},
         }
 
-    def zeros_convention(self) -> str:
+    def convention(self) -> str:
         return "symmetric" if self.symmetric else f"{self.variant} sym={self.symmetric} borrows={self.borrows}"
 
     def shapes(self, weight: Shape, num_groups: int, stored: Mapping[str, Shape]) -> dict[str, Shape]:

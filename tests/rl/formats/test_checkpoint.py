@@ -81,7 +81,7 @@ def test_adapter_sizes_come_from_the_geometry_not_the_packed_tensor(models):
 def test_only_narrow_weights_are_expanded_and_only_where_memory_is_plentiful(models, storage, memory, packed):
     layout = WeightLayout(Checkpoint(models("text", "awq")), storage, memory)
     blocks = [layout.blocks(f"decoder.layers.0.mlp.{name}")[0] for name in ("linear_fc1", "linear_fc2")]
-    assert [block.group_size > 0 for block in blocks] == packed
+    assert [block.packing is not None for block in blocks] == packed
 
 
 def test_norms_keep_their_conventions_in_fp32(models, tmp_path):
@@ -142,7 +142,7 @@ def test_a_truncated_or_missing_shard_is_named(tmp_path, monkeypatch):
         ({"num_key_value_heads": 3}, "cannot share 3"),
         ({"attention_bias": True}, "attention_bias"),
         ({"layer_types": ["full_attention"] + 3 * ["linear_attention"]}, "layer_types"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "'default' in rope_parameters and 'yarn' in rope_scaling"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e7}}}, "settings of its own for full_attention"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5 in the config itself and 0.25"),
@@ -150,8 +150,8 @@ def test_a_truncated_or_missing_shard_is_named(tmp_path, monkeypatch):
         ({"rope_is_neox_style": False}, "rope_is_neox_style"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"is_causal": False}, "is_causal"),
-        ({"compression_config": {"quant_method": "fp8"}}, "'fp8' is not supported"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "'fp8' is not supported"),
+        ({"compression_config": {"quant_method": "mxfp8"}}, "'mxfp8' is not supported"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported"),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
     ],
 )

@@ -155,7 +155,7 @@ def test_a_file_that_the_hub_fails_to_send_is_not_taken_for_absent(hub):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights(hub, models, tmp_path):
-    hub.commits[FIRST] = edited_copy(models("llama"), tmp_path / "m", quantization_config={"quant_method": "fp8"})
-    with pytest.raises(UserError, match="'fp8' is not supported"):
+    hub.commits[FIRST] = edited_copy(models("llama"), tmp_path / "m", quantization_config={"quant_method": "mxfp4"})
+    with pytest.raises(UserError, match="'mxfp4' is not supported"):
         open_model("lab/model")
     assert not list((tmp_path / "cache").rglob("*.safetensors"))

@@ -16,6 +16,8 @@ from lockstep.rl.formats.quantization import FORMATS, Quantized, find_format
 from tests import peft_reference
 from tests.models import edited_copy
 
+INT4 = ["awq", "compressed-tensors", "gptq"]
+
 
 def form(name, **changes):
     return find_format({"quantization_config": FORMATS[name].config(32, []) | changes})
@@ -161,7 +163,7 @@ def test_quantize_config_fills_the_gaps_of_the_config_and_may_not_contradict_it(
 
 
 @given(
-    name=st.sampled_from(list(FORMATS)), outputs=st.integers(1, 4), groups=st.integers(1, 3), seed=st.integers(0, 99)
+    name=st.sampled_from(INT4), outputs=st.integers(1, 4), groups=st.integers(1, 3), seed=st.integers(0, 99)
 )
 def test_a_stack_unpacks_to_what_was_packed(name, outputs, groups, seed):
     torch.manual_seed(seed)

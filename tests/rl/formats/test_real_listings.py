@@ -8,6 +8,7 @@ import pytest
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.quantization import find_format
+from lockstep.rl.formats.quantization.int4 import Int4Format
 from lockstep.rl.formats.safetensors_files import StoredTensor
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.geometry import read_geometry, read_json
@@ -32,8 +33,12 @@ def imagined(folder, is_packed=lambda module: False, group_size=lambda module: 1
         for module, shape in modules.items():
             tensors = {module + ".weight" * entry.is_projection: ("BF16", shape)}
             if entry.is_projection and is_packed(module):
-                parts = form.shapes(shape, shape[1] // group_size(module), {"weight_shape": (2,)})
-                tensors = {f"{module}.{p}": ("F16" if p == form.SCALES else "I32", s) for p, s in parts.items()}
+                stored = {"weight_shape": (2,)}
+                if isinstance(form, Int4Format):
+                    stored |= form.shapes(shape, shape[1] // group_size(module), stored)
+                parts = form.expected_shapes(shape, stored)
+                dtypes = {part: form.dtypes(part)[0] for part in parts} | {form.SCALES: "F16"}
+                tensors = {f"{module}.{part}": (dtypes[part], sizes) for part, sizes in parts.items()}
             headers |= {name: StoredTensor(folder, name, *about) for name, about in tensors.items()}
     return headers
 
@@ -80,7 +85,6 @@ def test_every_config_is_planned_or_refused_for_its_format(real):
         except UserError as error:
             refused[path.parent.name] = re.search(r"method (.*) is not supported", str(error))[1]
     assert refused == {
-        "Qwen3.5-122B-A10B-FP8": "'fp8'",
         "nvidia--Qwen3.5-122B-A10B-NVFP4": "'modelopt' (NVFP4)",
         "nvidia--Qwen3.6-27B-NVFP4": "'modelopt' (MIXED_PRECISION)",
     }
@@ -130,7 +134,7 @@ def test_a_fused_projection_is_dense_if_its_parts_are(real, tmp_path):
     checkpoint = quanttrio(real, "27B", tmp_path)
     layer = "decoder.layers.3.self_attention"
     qkv, out = (list(checkpoint.names.trunk[f"{layer}.{key}"].parts) for key in ("linear_qkv", "linear_proj"))
-    assert (checkpoint.group_size(qkv, 5120), checkpoint.group_size(out, 6144)) == (0, 128)
+    assert (checkpoint.packing(qkv, 5120), checkpoint.packing(out, 6144).group_size) == (None, 128)
 
 
 def test_every_quoted_int4_config_is_accepted(real):
