@@ -15,6 +15,7 @@ from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 from tests.models import edited_copy
 from tests.rl.kernels.support import relative_error
 
+SCALES = (".scales", ".weight_scale", ".weight_scale_inv")
 SHIFTS = torch.arange(0, 32, 4)
 MAX_TIE_GAP = 0.1  # between a random router's logits, whose standard deviation is about 1
 
@@ -41,17 +42,33 @@ def expand_compressed(module, **arguments):
     ]
 
 
+def expand_fp8(module, **arguments):
+    """By transformers or, given the arguments of its weights, by the compressed-tensors library."""
+    from compressed_tensors.compressors.naive_quantized.base import FloatQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    if not arguments:
+        return Fp8Dequantize(None)._dequantize_one(module["weight"], module["weight_scale_inv"], torch.float32)
+    scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
+    in_fp32 = module | {"weight_scale": module["weight_scale"].float()}
+    return FloatQuantizationCompressor.decompress(in_fp32, scheme)["weight"]
+
+
 def dense_copy(folder, destination):
-    """A bf16 copy of a checkpoint, unpacked by SGLang, by the compressed-tensors library or by GPTQ's formula."""
+    """A bf16 copy of a checkpoint, unpacked by the libraries that serve its format, or by GPTQ's formula."""
     config = json.loads((folder / "config.json").read_text())
     declared = config.pop("quantization_config", {})
     weights = declared.get("config_groups", {}).get("group_0", {}).get("weights", {})
     readers = {"awq": expand_awq, "gptq": expand_gptq, "compressed-tensors": partial(expand_compressed, **weights)}
+    is_fp8 = declared.get("quant_method") == "fp8" or weights.get("type") == "float"
+    read = partial(expand_fp8, **weights) if is_fp8 else readers.get(declared.get("quant_method"))
 
     def expand(tensors):
-        for stem in [name.rpartition(".")[0] + "." for name in tensors if name.endswith(("qweight", "weight_packed"))]:
-            module = {name.removeprefix(stem): tensors.pop(name) for name in list(tensors) if name.startswith(stem)}
-            tensors[stem + "weight"] = readers[declared["quant_method"]](module).bfloat16().contiguous()
+        for stem in [name.rpartition(".")[0] + "." for name in tensors if name.endswith(SCALES)]:
+            names = [name for name in tensors if name.startswith(stem) and not name.endswith(".bias")]
+            module = {name.removeprefix(stem): tensors.pop(name) for name in names}
+            tensors[stem + "weight"] = read(module).bfloat16().contiguous()
 
     (edited_copy(folder, destination, expand) / "config.json").write_text(json.dumps(config))
     return destination
@@ -94,7 +111,7 @@ def breaking_ties_as(model, choices):
         assert (logits.float().gather(1, own).sum(1) - chosen_logits.sum(1)).max() < MAX_TIE_GAP
         return logits, chosen_logits.softmax(1).to(logits.dtype), chosen
 
-    routers = [module for module in model.modules() if isinstance(module, modeling_qwen3_5_moe.Qwen3_5MoeTopKRouter)]
+    routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
     with ExitStack() as hooks:
         for router, experts in zip(routers, choices, strict=True):
             hooks.enter_context(router.register_forward_hook(partial(choose, experts)))

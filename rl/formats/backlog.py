@@ -59,7 +59,7 @@ def write_backlog(path: Path, backlog: Backlog) -> None:
     arrays: dict[str, np.ndarray] = {}
     groups = []
     for number, group in enumerate(backlog.groups):
-        arrays[f"{number}.prompt_tokens"] = np.array(group.prompt_tokens, np.int32)
+        arrays[f"{number}.prompt_tokens"] = np.array(group.prompt_tokens, np.int64)  # an image's ids are that wide
         for index, sample in enumerate(group.samples):
             arrays[f"{number}.{index}.tokens"] = np.array(sample.tokens, np.int32)
             arrays[f"{number}.{index}.logprobs"] = np.array(sample.logprobs, np.float32)

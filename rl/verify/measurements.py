@@ -32,6 +32,7 @@ class Measurements:
     block_gaps: list[Gap]
     update_gaps: Mapping[str, float]  # to PEFT, for each adapted weight
     int4_means: Mapping[str, float]
+    transposed_scales: list[str]
     rotary: RotaryFit | None  # None unless the model can read
 
     def problems(self) -> list[str]:
@@ -40,6 +41,7 @@ class Measurements:
             self._update_problem(),
             self._gap_problem(),
             self._int4_problem(),
+            self._fp8_problem(),
             self._perplexity_problem(),
             self.rotary.problem if self.rotary else None,
         ]
@@ -88,6 +90,12 @@ class Measurements:
                 return f"{found}, so their zeros are not stored as quantization_config says. Use another quantization."
         return None
 
+    def _fp8_problem(self) -> str | None:
+        if not self.transposed_scales:
+            return None
+        found = f"The scales in {self.transposed_scales[0]} fit their codes far better when they are transposed"
+        return f"{found}, so they are not stored as [outputs, inputs]. Use another quantization."
+
     def _perplexity_problem(self) -> str | None:
         problem = self.perplexity.problem
         if self.is_synthetic or problem is None:
@@ -123,5 +131,6 @@ def measure(model: LocalModel, reference: Reference, chat: ChatFormat) -> Measur
         block_gaps=comparison.gaps,
         update_gaps=update_gaps(lockstep_updates(model.adapter), reference.updates),
         int4_means=reference.stored.int4_means(),
+        transposed_scales=reference.stored.transposed_scales,
         rotary=RotaryFit.of(comparison.reference_logprobs, distance) if can_read else None,
     )

@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from lockstep.rl.verify import fp8
 from lockstep.rl.verify.int4 import Settings, unpack
 
 PREFIX = re.compile(r"^model\.(language_model\.)*")
@@ -35,6 +36,7 @@ class StoredTensors:
         self.quantization = _quantization_settings(folder)
         self.modules: dict[str, dict[str, tuple[Any, str]]] = defaultdict(dict)  # each part's file and stored name
         self.sums: dict[str, _Sums] = {}
+        self.transposed_scales: list[str] = []  # of the FP8 weights that were read
         for path in _weight_files(folder):
             file = safe_open(path, framework="pt", backend="pread")
             for stored_name in file.offset_keys():
@@ -43,12 +45,15 @@ class StoredTensors:
 
     def __contains__(self, name: str) -> bool:
         module, _, part = name.rpartition(".")
-        return part in self.modules.get(module, {}) or self._is_packed(module)
+        return part in self.modules.get(module, {}) or (part == "weight" and self._is_packed(module))
 
     def read(self, name: str, device: torch.device) -> Tensor:
-        """A tensor in its stored type, or the `weight` of an int4 module in fp32."""
+        """A tensor in its stored type, or a quantized weight in fp32. A quantized stack of experts is in bf16."""
         module, _, part = name.rpartition(".")
-        if not self._is_packed(module):
+        if part != "weight" or not self._is_packed(module):
+            for scales_part in (part + suffix for suffix in fp8.SCALE_SUFFIXES):
+                if scales_part in self.modules[module]:
+                    return self._read_fp8(module, part, scales_part, device)
             return self._read_part(module, part).to(device)
         parts = {part: self._read_part(module, part).to(device) for part in self.modules[module]}
         unpacked = unpack(parts, self.quantization)
@@ -70,6 +75,23 @@ class StoredTensors:
             if scales > 0 and sum(member.count for member in members) >= MIN_WEIGHTS_FOR_A_MEAN:
                 means[module] = sum(member.weights for member in members) / scales
         return means
+
+    def _read_fp8(self, module: str, part: str, scales_part: str, device: torch.device) -> Tensor:
+        codes = self._read_part(module, part).to(device)
+        scales = self._read_part(module, scales_part).to(device)
+        if codes.dim() == 2:
+            if fp8.looks_transposed(codes, scales):
+                self.transposed_scales.append(f"{module}.{scales_part}")
+            return fp8.dequantize(codes, scales, self.quantization)
+
+        stack = torch.empty_like(codes, dtype=torch.bfloat16)
+        for weight, expert_codes, expert_scales in zip(stack, codes, scales, strict=True):
+            # The gate and the up projection have blocks of their own, unless they have one scale between them.
+            num_modules = 2 if part == "gate_up_proj" and expert_scales.numel() > 1 else 1
+            pieces = (torch.atleast_1d(tensor).chunk(num_modules) for tensor in (weight, expert_codes, expert_scales))
+            for rows, row_codes, row_scales in zip(*pieces, strict=True):
+                rows.copy_(fp8.dequantize(row_codes, row_scales, self.quantization))
+        return stack
 
     def _is_packed(self, module: str) -> bool:
         return not CODES.isdisjoint(self.modules.get(module, {}))

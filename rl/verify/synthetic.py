@@ -1,7 +1,7 @@
 """Recognizes the random checkpoints of `lockstep synth` and the demo, which have no perplexity to judge.
 
 They carry no mark, and a mark could be copied into a real model's folder. So the weights decide, and only two that no
-int4 format, rotary setting or tokenizer has a say in: the embedding and the final norm.
+quantization, rotary setting or tokenizer has a say in: the embedding and the final norm.
 """
 
 import torch

@@ -162,9 +162,7 @@ def test_quantize_config_fills_the_gaps_of_the_config_and_may_not_contradict_it(
         Checkpoint(folder)
 
 
-@given(
-    name=st.sampled_from(INT4), outputs=st.integers(1, 4), groups=st.integers(1, 3), seed=st.integers(0, 99)
-)
+@given(name=st.sampled_from(INT4), outputs=st.integers(1, 4), groups=st.integers(1, 3), seed=st.integers(0, 99))
 def test_a_stack_unpacks_to_what_was_packed(name, outputs, groups, seed):
     torch.manual_seed(seed)
     codes, zeros = (torch.randint(16, (2, 8 * outputs, n * groups), dtype=torch.uint8) for n in (32, 1))
@@ -199,6 +197,16 @@ def test_a_stack_unpacks_to_what_was_packed(name, outputs, groups, seed):
 def test_other_variants_are_refused_by_name(name, changes, message):
     with pytest.raises(UserError, match=message):
         form(name, **changes)
+
+
+def test_autogptqs_biases_are_passed_over_only_if_they_are_zero(models, tmp_path):
+    source = models("qwen2", "gptq")
+    name = "model.layers.0.self_attn.o_proj.bias"
+    zero = Checkpoint(edited_copy(source, tmp_path / "a", lambda t: t.update({name: torch.zeros(448).half()})))
+    assert zero.digest() == Checkpoint(source).digest()
+    assert zero.part_names(name.removesuffix(".bias")) == ["weight"]
+    with pytest.raises(UserError, match=f"holds {re.escape(name)}"):
+        Checkpoint(edited_copy(source, tmp_path / "b", lambda t: t.update({name: torch.eye(448)[-1].half()})))
 
 
 def test_an_undeclared_activation_order_or_missing_zeros_are_not_misread(models, tmp_path):

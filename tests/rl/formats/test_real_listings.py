@@ -1,6 +1,7 @@
 """Published configs and tensor lists: each is planned in full or refused with the reason."""
 
 import json
+import math
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.quantization import find_format
 from lockstep.rl.formats.quantization.int4 import Int4Format
-from lockstep.rl.formats.safetensors_files import StoredTensor
+from lockstep.rl.formats.safetensors_files import DTYPES, StoredTensor
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.geometry import read_geometry, read_json
 from lockstep.rl.model.names import NameTable
@@ -104,6 +105,46 @@ def test_the_compressed_tensors_listing_is_packed_where_its_ignore_list_says_oth
     assert headers[f"{layer}.in_proj_qkv.weight_packed"].shape == (10240, 640)
     adapter = AdapterSpec.for_targets(checkpoint.names, ["in_proj_qkv"], 8, 8)
     assert adapter.shapes()[f"{layer}.in_proj_qkv.lora_A.weight"] == (8, 5120)
+
+
+def as_qwens_fp8(config_folder, folder):
+    """Qwen's FP8 files have every projection in FP8, the MTP head's too, but for the narrow ones and mtp.fc."""
+    declared = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    config = {"quantization_config": declared} | read_json(config_folder / "config.json")
+    (folder / "config.json").write_text(json.dumps(config))
+    return imagined(folder, lambda module: not module.endswith(("in_proj_a", "in_proj_b", "expert_gate", "mtp.fc")))
+
+
+@pytest.mark.parametrize(
+    ("config", "listing", "num_tensors", "num_scales", "gigabytes"),
+    [
+        ("Qwen3.6-27B", "dense-27B", 1606, 407, 30.87),  # Qwen/Qwen3.8-27B-FP8, which has this geometry
+        ("Qwen3.6-35B-A3B", "Qwen3.6-35B-A3B", 64_196, 30_970 + 775, 37.45),  # Qwen/Qwen3.6-35B-A3B-FP8
+    ],
+)
+def test_qwens_fp8_listings_have_the_published_counts_and_sizes(
+    real, tmp_path, config, listing, num_tensors, num_scales, gigabytes
+):
+    """The figures are third parties' counts of the hub's headers. The second model's 775 scales of MTP are inferred."""
+    tower = {name: stored for name, stored in listed(real, listing).items() if ".visual." in name}
+    headers = as_qwens_fp8(real / "configs" / config, tmp_path) | tower
+    checkpoint = Checkpoint(tmp_path, headers)
+    checkpoint.require_mtp("A test")
+    num_bytes = sum(math.prod(stored.shape) * DTYPES[stored.dtype].itemsize for stored in headers.values())
+    assert len(headers) == num_tensors
+    assert sum(name.endswith(".weight_scale_inv") for name in headers) == num_scales
+    assert round(num_bytes / 1e9, 2) == gigabytes
+
+
+def test_the_published_fp8_config_leaves_dense_what_its_listing_does(real, tmp_path):
+    source = real / "quant/Qwen3.5-122B-A10B-FP8"
+    checkpoint = Checkpoint(tmp_path, as_qwens_fp8(source, tmp_path))
+    left_dense = set(read_json(source / "config.json")["quantization_config"]["modules_to_not_convert"])
+    matrices = {name.removesuffix(".weight") for name, stored in checkpoint.stored.items() if name.endswith(".weight")}
+    matrices = {module for module in matrices if len(checkpoint.modules[module]["weight"].shape) > 1}
+    assert {module for module in matrices if not checkpoint.is_quantized(module)} == left_dense & matrices
+    scales = checkpoint.stored["model.language_model.layers.0.linear_attn.in_proj_qkv.weight_scale_inv"]
+    assert scales.shape == (12288 // 128, 3072 // 128)
 
 
 def quanttrio(real, size, folder):

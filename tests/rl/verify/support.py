@@ -22,6 +22,13 @@ def verify(folder, device="cpu", adapter=None, **settings):
     return run_verification(Config(model=str(folder), adapter=adapter and str(adapter), device=device_type, **settings))
 
 
+def first_departure(verdict):
+    block = next(gap.block for gap in verdict.measurements.block_gaps if gap.departs)
+    assert verdict.problems[0].startswith(f"{block} is the first block that departs")
+    assert str(verdict).endswith("failed")
+    return block
+
+
 def read_config(folder):
     return json.loads((folder / "config.json").read_text())
 

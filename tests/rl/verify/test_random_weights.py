@@ -29,14 +29,7 @@ from lockstep.rl.verify.perplexity import measure_perplexity, text_tokens
 from lockstep.rl.verify.reference import Reference
 from lockstep.rl.verify.synthetic import is_synthetic
 from tests.models import CONFIGS, edited_copy, make_model
-from tests.rl.verify.support import FORMATS, read_config, rounded_copy, symmetric_gptq_copy, verify
-
-
-def first_departure(verdict):
-    block = next(gap.block for gap in verdict.measurements.block_gaps if gap.departs)
-    assert verdict.problems[0].startswith(f"{block} is the first block that departs")
-    assert str(verdict).endswith("failed")
-    return block
+from tests.rl.verify.support import FORMATS, first_departure, read_config, rounded_copy, symmetric_gptq_copy, verify
 
 
 def misread_geometry(monkeypatch, change):
@@ -53,6 +46,21 @@ def test_each_layout_and_format_passes(models, device, config, quant):
     assert bool(verdict.measurements.int4_means) == bool(quant)
     assert "not judged" in str(verdict)
     assert str(verdict).endswith("passed")
+
+
+@pytest.mark.parametrize(
+    ("config", "quant"),
+    [("qwen2", None), ("qwen2-yarn", "gptq"), ("qwen3", "awq"), ("qwen3-moe", None), ("text-yarn", None)],
+)
+def test_the_other_families_and_yarn_pass(models, device, config, quant):
+    verdict = verify(models(config, quant), device, weights="packed")
+    assert verdict.problems == []
+    assert 0 < verdict.measurements.logprob_gap < 0.02
+
+
+def test_yarn_without_its_attention_factor_fails(models, monkeypatch):
+    misread_geometry(monkeypatch, lambda geometry: replace(geometry, rope_scale=1.0))
+    assert first_departure(verify(models("qwen2-yarn"))) == "layers.0.self_attn"
 
 
 @torch.no_grad()

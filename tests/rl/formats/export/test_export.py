@@ -16,7 +16,7 @@ from lockstep.rl.formats.export.run import export_obstacles
 from lockstep.rl.formats.peft_format import read_adapter
 from lockstep.rl.formats.safetensors_files import read_headers
 from tests import peft_reference
-from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens
+from tests.models import EVERYTHING, edited_copy, model_spec, random_adapter, random_tokens, targets_for
 from tests.rl.formats.export.support import saved_run
 
 PAIR = random_tokens(10), random_tokens(40)
@@ -47,16 +47,20 @@ def test_merging_a_zero_adapter_keeps_every_name_and_byte(models, tmp_path, conf
     assert export(saved_run(tmp_path / "run", spec, spec.adapter.fresh(0)), tmp_path / "out", "--merge") == 0
     names = load_file(tmp_path / "out/model.safetensors")
     assert any(name.startswith("mtp.") for name in names) and any(name.startswith("model.visual.") for name in names)
-    for name in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+    for name in ("model.safetensors", "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"):
         assert (tmp_path / "out" / name).read_bytes() == (base / name).read_bytes()
 
 
 @pytest.mark.parametrize(
-    ("config", "quant"), [("vision", "awq"), ("moe", None), ("moe", "compressed-tensors"), ("moe-text", "gptq")]
+    ("config", "quant"),
+    [
+        *[("vision", "awq"), ("moe", None), ("moe", "compressed-tensors"), ("moe-text", "gptq")],
+        *[("moe", "fp8+mtp"), ("qwen2-yarn", "fp8-dynamic"), ("qwen2", "gptq"), ("qwen3", "fp8"), ("qwen3-moe", None)],
+    ],
 )
 @torch.no_grad()
 def test_transformers_loads_the_merged_model_as_the_adapted_one(models, tmp_path, config, quant):
-    spec = model_spec(models(config, quant), EVERYTHING if "moe" in config else ("all-linear",))
+    spec = model_spec(models(config, quant), targets_for(config))
     run = saved_run(tmp_path / "run", spec, random_adapter(spec))
     assert export(run, tmp_path / "out", "--merge") == 0
     assert Checkpoint(tmp_path / "out").format is None
@@ -103,6 +107,24 @@ def test_the_sglang_export_loses_modules_only_when_told_to(models, tmp_path, cap
     assert "cannot carry in_proj_b, in_proj_a, shared_expert_gate, routed experts" in capsys.readouterr().err
     assert export(run, tmp_path / "out", "--sglang", "--lossy") == 0
     assert "Left out in_proj_b, in_proj_a, shared_expert_gate, routed experts (8 of 21" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("config", "quant", "others"),
+    [
+        ("qwen2", "fp8", ["down_proj", "gate_proj", "up_proj"]),
+        ("qwen3-moe", "fp8", []),
+        ("moe", "fp8", ["down_proj", "gate_proj", "up_proj", "in_proj_qkvz", "out_proj"]),
+        ("moe", "fp8-dynamic", ["in_proj_qkvz", "out_proj"]),  # SGLang has no LoRA around such experts
+    ],
+)
+def test_the_default_targets_of_an_fp8_base_are_exported_for_sglang(models, tmp_path, config, quant, others):
+    spec = model_spec(models(config, quant), ("auto",))
+    run = saved_run(tmp_path / "run", spec, random_adapter(spec))
+    assert export(run, tmp_path / "out", "--sglang") == 0
+    exported = json.loads((tmp_path / "out/adapter_config.json").read_text())["target_modules"]
+    assert exported == sorted(["q_proj", "k_proj", "v_proj", "o_proj", *others])
+    assert export(run, tmp_path / "other", "--sglang", "--model", models(config)) == 2  # its bf16 twin is another base
 
 
 def test_export_needs_the_runs_own_base_and_an_empty_destination(models, tmp_path, capsys):
