@@ -154,6 +154,13 @@ def make_model(folder, config, quant=None, seed=0):
     return folder
 
 
+def targets_for(config):
+    """Every kind of module that this one of `CONFIGS` can adapt."""
+    if "moe" not in config:
+        return ("all-linear",)
+    return ("all-linear", "experts") if config == "qwen3-moe" else EVERYTHING
+
+
 def model_spec(folder, targets=("all-linear",), rank=4, storage="auto"):
     checkpoint = Checkpoint(folder)
     adapter = AdapterSpec.for_targets(checkpoint.names, targets, rank, 2 * rank, 3, checkpoint.format)

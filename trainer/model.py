@@ -15,6 +15,7 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from lockstep.rl.config import TrainerConfig
@@ -22,6 +23,7 @@ from lockstep.rl.formats.weights import Weights
 from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.model import layers
+from lockstep.rl.model.embedding import ImageRows, embed
 from lockstep.rl.model.geometry import Geometry
 from lockstep.rl.model.names import EMBEDDING_KEY, FINAL_NORM_KEY, HEAD_KEY
 from lockstep.trainer.batching import MicroBatch
@@ -93,9 +95,11 @@ class Embedding(torch.nn.Module):
         self.weight = weight
         self.ranks = MegatronRanks.current()
 
-    def forward(self, input_ids: Tensor, **_: Any) -> Tensor:
+    def forward(self, input_ids: Tensor, images: ImageRows | None = None, **_: Any) -> Tensor:
         tokens = self.ranks.local_rows(input_ids[0])
-        embedded = self.weight[tokens].unsqueeze(1)
+        if images:
+            images = ImageRows(images.embeddings, self.ranks.local_rows(images.index))
+        embedded = embed(self.weight, tokens, images).unsqueeze(1)
         # Recompute passes gradients only to layers whose input asks for one. Without this all would silently be zero.
         return embedded.requires_grad_(torch.is_grad_enabled())
 
@@ -251,9 +255,13 @@ def score_responses(
             observe(batch, hidden_states.detach())
         return output_layer(hidden_states, batch, temperature, with_entropy)
 
+    embedded = None  # Megatron then embeds the tokens itself
+    if batch.images and unwrap_model(model).pre_process:
+        embedded = unwrap_model(model).embedding(batch.tokens[None], batch.images)
     return model(
         batch.tokens[None],
         position_ids=batch.sequences.positions[None],
+        decoder_input=embedded,
         attention_mask=None,
         packed_seq_params=packed_seq_params(batch.sequences),
         output_processor=run_head,

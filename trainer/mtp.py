@@ -122,19 +122,29 @@ class MtpLearner:
         The last d rows of a sample read any tokens, but no target depends on them.
         """
         positions = batch.sequences.positions
-        packing = packed_seq_params(batch.sequences)
         loss = self.gradients.new_zeros(())
         for depth in range(1, self.depth + 1):
-            next_tokens = batch.tokens[_rows_at(batch.sequences, depth)][None]
-            hidden = self.layer.forward_single_position(
-                hidden, next_tokens, positions[None], self.embedding, packed_seq_params=packing
-            )
+            hidden = self._draft(batch, hidden, _rows_at(batch.sequences, depth))
             shifted = replace(batch, rows=_rows_at(batch.sequences, -depth)[batch.rows])
             (logprobs,) = self.head(hidden, shifted, temperature, False)
             is_target = positions[batch.rows] >= depth
             loss = loss - logprobs.where(is_target, 0).sum() / num_targets
         loss.backward()
         self.loss += loss.detach()
+
+    def _draft(self, batch: MicroBatch, hidden: Tensor, next_rows: Tensor) -> Tensor:
+        """Run the layer on each row's hidden state and on the token, or the part of an image, in its `next_rows`."""
+        sequences = batch.sequences
+        if sequences.rotary_offsets is not None:
+            sequences = replace(sequences, rotary_offsets=sequences.rotary_offsets[next_rows])
+        images = batch.images.select(next_rows) if batch.images else None
+        return self.layer.forward_single_position(
+            hidden,
+            batch.tokens[next_rows][None],
+            sequences.positions[None],
+            partial(self.embedding, images=images),
+            packed_seq_params=packed_seq_params(sequences),
+        )
 
 
 def _rows_at(sequences: Sequences, offset: int) -> Tensor:

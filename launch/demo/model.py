@@ -16,7 +16,7 @@ from torch import Tensor
 from lockstep.rl.chat.byte_tokenizer import BYTE_VOCAB_SIZE, write_byte_tokenizer
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.quantization import Format, Quantized
+from lockstep.rl.formats.quantization import Format
 from lockstep.rl.formats.synth import random_tensor, write_checkpoint
 from lockstep.rl.formats.weights import ModelSpec, Weights
 from lockstep.rl.kernels import ops
@@ -92,7 +92,7 @@ class _Student:
         return (start + self.updates.get(name, 0)).bfloat16()
 
     def packed(self, name: str, shape: Shape, form: Format, group_size: int) -> dict[str, Tensor]:
-        return form.pack(Quantized.nearest(self.dense(name, shape), group_size))
+        return form.quantize(self.dense(name, shape), group_size)
 
 
 def _teacher(number: str, generator: random.Random) -> str:

@@ -25,10 +25,6 @@ class Family:
     # The values that transformers gives to keys that a config leaves out, where they are not Llama's.
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
-    @property
-    def hybrid(self) -> bool:
-        return self.has_delta_layers
-
     def serving_name(self, name: str) -> str:
         """Give a name this family's prefix. Files come with the text-only class's or the vision-language one's."""
         return re.sub(r"^model\.(language_model\.)*(?=layers\.|embed_tokens\.|norm\.)", self.prefix, name)

@@ -1,26 +1,24 @@
 """Runs the real layers at real sizes on a dry card, to learn which kernels a run launches and with what."""
 
 import sys
-from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 from lockstep.rl.config import MAX_DRAFTS
 from lockstep.rl.formats import weights as weights_module
-from lockstep.rl.formats.quantization import Quantized
-from lockstep.rl.formats.safetensors_files import DTYPES
+from lockstep.rl.formats.quantization import Packing, Quantized
 from lockstep.rl.formats.weights import ModelSpec, Weights
 from lockstep.rl.kernels import chunked_delta, ops
 from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.gpu import backward
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.kernels.tree_layout import lay_out
+from lockstep.rl.kernels.weights import Fp8, Int4
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.collectives import Ranks
 from lockstep.rl.model.decoder import Decoder, MtpHead
@@ -63,8 +61,8 @@ def qwen(hidden, heads, kv_heads, value_heads, mlp, experts=0):
     return parse_geometry(config)
 
 
-def llama(hidden, heads, kv_heads, mlp, vocab):
-    """A Llama geometry, cut down to one layer."""
+def llama(hidden, heads, kv_heads, mlp, vocab, **changes):
+    """A geometry of Llama, or of another family with attention in every layer, cut down to one layer."""
     config = {
         "model_type": "llama",
         "vocab_size": vocab,
@@ -76,8 +74,13 @@ def llama(hidden, heads, kv_heads, mlp, vocab):
         "rms_norm_eps": 1e-5,
         "max_position_embeddings": CONTEXT,
     }
-    return parse_geometry(config)
+    return parse_geometry(config | changes)
 
+
+qwen2 = partial(llama, model_type="qwen2", vocab=151936)
+qwen3 = partial(llama, model_type="qwen3", vocab=151936, head_dim=128)
+qwen3_moe = partial(qwen3, model_type="qwen3_moe", num_experts=128, num_experts_per_tok=8, norm_topk_prob=True)
+YARN = {"rope_type": "yarn", "factor": 4.0}
 
 GEOMETRIES = {
     "Qwen3.5-0.8B": qwen(hidden=1024, heads=8, kv_heads=2, value_heads=16, mlp=3584),
@@ -90,7 +93,12 @@ GEOMETRIES = {
     "SmolLM2-135M": llama(hidden=576, heads=9, kv_heads=3, mlp=1536, vocab=49152),
     "SmolLM2-360M": llama(hidden=960, heads=15, kv_heads=5, mlp=2560, vocab=49152),
     "SmolLM2-1.7B": llama(hidden=2048, heads=32, kv_heads=32, mlp=8192, vocab=49152),
-    "Llama-3.1-8B": llama(hidden=4096, heads=32, kv_heads=8, mlp=14336, vocab=128256),  # for heads of 128
+    "Llama-3.1-8B": llama(hidden=4096, heads=32, kv_heads=8, mlp=14336, vocab=128256),
+    "Qwen2.5-0.5B": qwen2(hidden=896, heads=14, kv_heads=2, mlp=4864),
+    "Qwen2.5-7B": qwen2(hidden=3584, heads=28, kv_heads=4, mlp=18944, vocab=152064, rope_scaling=YARN),
+    "Qwen3-8B": qwen3(hidden=4096, heads=32, kv_heads=8, mlp=12288),
+    "Qwen3-14B": qwen3(hidden=5120, heads=40, kv_heads=8, mlp=17408, rope_scaling=YARN),
+    "Qwen3-30B-A3B": qwen3_moe(hidden=2048, heads=32, kv_heads=4, mlp=6144, moe_intermediate_size=768),
 }
 
 
@@ -100,9 +108,10 @@ class Run:
 
     model: str
     rank: int  # of every projection's adapter, the experts' too; 0 for none
-    group_size: int = 0  # of int4 weights; 0 for bf16
+    group_size: int = 0  # of packed weights; 0 for bf16
     scale_dtype: torch.dtype = torch.float16
     tp: int = 1
+    record: type = Int4  # or Fp8
 
 
 class DryCheckpoint:
@@ -115,11 +124,6 @@ class DryCheckpoint:
         self.shapes = {}
         for entry in self.names.entries.values():
             self.shapes |= self.sources(entry)
-        scales = SimpleNamespace(dtype=next(name for name, dtype in DTYPES.items() if dtype == run.scale_dtype))
-        self.modules = defaultdict(lambda: {"scales": scales})
-
-    def format_of(self, module):
-        return SimpleNamespace(SCALES="scales")
 
     def is_quantized(self, module):
         return False
@@ -129,9 +133,11 @@ class DryCheckpoint:
             return entry.tensors()
         return {f"{module}.weight": shape for expert in entry.single_experts() for module, shape in expert.items()}
 
-    def group_size(self, modules, num_inputs):
+    def packing(self, modules, num_inputs, width=None):
         stays_dense = any(leaf(module) in ("in_proj_a", "in_proj_b", "shared_expert_gate") for module in modules)
-        return 0 if stays_dense else self.run.group_size
+        if stays_dense or not self.run.group_size:
+            return None
+        return Packing.fitting(self.run.record, width or num_inputs, self.run.group_size, self.run.scale_dtype)
 
     def tensor(self, name, device):
         return torch.empty(self.shapes[name], dtype=torch.bfloat16, device=DRY)
@@ -142,7 +148,7 @@ class DryCheckpoint:
         return Quantized(
             codes=torch.empty(len(modules), num_outputs, num_inputs, dtype=torch.uint8, device=device),
             scales=torch.empty(groups, dtype=self.run.scale_dtype, device=device),
-            zeros=torch.empty(groups, dtype=torch.uint8, device=device),
+            zeros=None if self.run.record is Fp8 else torch.empty(groups, dtype=torch.uint8, device=device),
         )
 
 
@@ -160,7 +166,10 @@ class DryModel:
         checkpoint = DryCheckpoint(run)
         adapter = AdapterSpec({})
         if run.rank:
-            targets = ["all-linear", "experts", "shared_expert_gate"] if checkpoint.geometry.experts else ["all-linear"]
+            family = checkpoint.geometry.family
+            targets = (
+                ["all-linear"] + ["experts"] * family.has_experts + ["shared_expert_gate"] * family.has_shared_expert
+            )
             adapter = AdapterSpec.for_targets(checkpoint.names, targets, run.rank, run.rank)
             adapter |= AdapterSpec.for_mtp(checkpoint.names, run.rank, run.rank)
         spec = ModelSpec(Path(), adapter, "packed", split=run.tp)
@@ -206,8 +215,10 @@ class DryModel:
         )
         speculator.step(requests)
 
-    def train(self, lengths, shared):
+    def train(self, lengths, shared, with_images=False):
         sequences, _ = lay_out(lengths, shared, DRY)
+        if with_images:
+            sequences = replace(sequences, rotary_offsets=sequences.positions.new_empty(len(sequences.positions), 3))
         tokens = torch.empty_like(sequences.positions)
         hidden = self.decoder(tokens, sequences)
         ops.token_logprobs(hidden, self.decoder.head.detach(), tokens, 1.0).sum().backward()
@@ -228,6 +239,8 @@ def launches_of(runs, card, with_fla):
                     model.speculate(num_requests=64, num_drafts=MAX_DRAFTS)
                 model.train([3000, 1096], shared=[0, 0])
                 model.train([3000, 1096, 600], shared=[0, 1000, 500])
+                if model.geometry.mrope_section:
+                    model.train([3000, 1096], shared=[0, 0], with_images=True)
             yield from launches
 
 
