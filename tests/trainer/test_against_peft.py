@@ -11,12 +11,16 @@ from safetensors.torch import load_file
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.peft_format import write_adapter
 from tests import peft_reference
-from tests.models import EVERYTHING, model_spec, random_adapter, random_tokens
+from tests.models import model_spec, random_adapter, random_tokens, targets_for
 from tests.trainer.inside import expert_choices, gradients
 
 PAIRS = [(random_tokens(n), random_tokens(30, seed=n)) for n in (1, 63, 64, 65, 130)]
 PAIRS += [(random_tokens(100), random_tokens(30, seed)) for seed in range(2)]  # a group, whose prompt is trained once
 ADVANTAGES = [1.0, -0.5, 0.25, -1.5, 0.75, 1.0, -0.5]
+OTHER_FORMS = [
+    *[("qwen2", None), ("qwen2", "gptq"), ("qwen2", "fp8-dynamic"), ("qwen3", "compressed-tensors")],
+    *[("qwen3", "fp8"), ("qwen3-moe", "awq"), ("qwen3-moe", "fp8"), ("qwen3-moe", "fp8-dynamic")],
+]
 
 
 def peft_results(model_folder, adapter_folder, dtype, choices):
@@ -34,11 +38,14 @@ def peft_results(model_folder, adapter_folder, dtype, choices):
     [
         *[("vision", "awq"), ("text", None), ("real-heads", None), ("llama", "awq")],
         *[("moe", "awq"), ("moe", None), ("moe-text", "compressed-tensors"), ("moe-text", "gptq")],
+        *[("qwen2-yarn", "awq"), ("qwen3", None), ("qwen3-moe", None), ("text-yarn", None)],
+        *[("moe", "fp8"), ("text", "fp8-dynamic")],
+        *[pytest.param(*case, marks=pytest.mark.slow) for case in OTHER_FORMS],
     ],
 )
 def test_logprobs_and_gradients_are_as_close_as_bf16_allows(build, models, tmp_path, config, quant):
     folder = models(config, quant)
-    spec = model_spec(folder, EVERYTHING if "moe" in config else ("all-linear",), storage="packed")
+    spec = model_spec(folder, targets_for(config), storage="packed")
     checkpoint = Checkpoint(folder)
     adapter = random_adapter(spec)
     policy = build(spec, tokens_per_batch=200, share_prefixes=True, max_grad_norm=0.0)
