@@ -30,7 +30,7 @@ class RlJob:
 
     @property
     def workload(self) -> Workload:
-        return Workload.of(self.task.config, self.task.context)
+        return Workload.of(self.task.config, self.task.context, self.task.has_images)
 
     @property
     def rewarded(self) -> Task:
@@ -76,7 +76,7 @@ class SftJob:
 
     @property
     def workload(self) -> Workload:
-        workload = Workload.of(self.task.config, self.task.context)
+        workload = Workload.of(self.task.config, self.task.context, self.task.has_images)
         return replace(workload, step_tokens=math.inf, longest_example=self.task.longest_example)
 
     @property

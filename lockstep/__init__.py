@@ -11,6 +11,7 @@ from lockstep.launch.settings.keywords import Settings
 from lockstep.rl.agent.task import AgentTask
 from lockstep.rl.chat.tool_calls import ToolCall, read_tool_calls
 from lockstep.rl.errors import ExactnessError, RunError, UserError
+from lockstep.rl.images.image import Image
 from lockstep.rl.rewards.miles import MilesSample
 from lockstep.rl.rewards.text import final_text
 from lockstep.rl.samples import Sample
@@ -28,6 +29,7 @@ __all__ = [
     "Environment",
     "Event",
     "ExactnessError",
+    "Image",
     "MilesSample",
     "Policy",
     "Response",

@@ -140,7 +140,9 @@ class ModelConfig:
     other_base: bool = False
     """Use --adapter or --teacher-adapter although it was trained on another model than the one it is put on."""
     weights: Literal["auto", "packed", "expanded"] = "auto"
-    """How int4 weights are held. The logprobs are the same; auto expands narrow ones if memory is plentiful."""
+    """How int4 and FP8 weights are held. The logprobs are the same; auto expands narrow int4 ones if there is room."""
+    images: bool = False
+    """Plan memory for images that only an environment, an agent or a client will bring. The data's always are."""
     lora: LoraConfig = field(default_factory=LoraConfig)
     mtp: MtpConfig = field(default_factory=MtpConfig)
 
@@ -177,6 +179,10 @@ class DataConfig:
     """The prompt over a row's columns, such as '{context} {question}'. One column alone leaves the others out."""
     label_key: str | None = None
     """The label's column, dotted if nested. By default label, reward_model.ground_truth, answer or ground_truth."""
+    image_key: str | None = None
+    """The column with a row's image or list of images. By default image or images."""
+    fetch_image_urls: bool = False
+    """Download the images that the data gives as HTTP or HTTPS URLs, when it is read. Without this they are refused."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,9 +230,11 @@ class ChatConfig:
     system_prompt: str | None = None
     """Put before every conversation that has no system message."""
     thinking: bool | None = None
-    """Qwen3.5's thinking mode. By default the chat template's choice."""
+    """Qwen3's and Qwen3.5's thinking mode. By default the chat template's choice."""
     date: str = "2026-01-01"
     """The day, as YYYY-MM-DD, that a chat template takes for today. It is fixed, so that prompts never change."""
+    max_image_pixels: Count = 1024 * 1024
+    """A larger image is scaled down to this many pixels. Qwen3.5 takes a token for every 1,024."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -423,6 +431,8 @@ OPERATIONAL = (
     "device",
     "gpu_memory",
     "weights",
+    "images",
+    "fetch_image_urls",
     "split",
     "placement",
     "max_restarts",

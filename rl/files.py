@@ -51,11 +51,11 @@ def require_empty(path: Path) -> None:
             raise UserError(f"{path} cannot be made, because {parent} is a file.")
 
 
-def write_file(path: Path, text: str) -> None:
-    """Replaces a file's text in one step."""
+def write_file(path: Path, content: str | bytes) -> None:
+    """Replaces a file's content in one step."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
         flush(partial)
         partial.replace(path)
     finally:

@@ -1,11 +1,22 @@
 """The records of a task: rows, prompts, and samples with their rewards."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from lockstep.rl.images.image import Image
+
+if TYPE_CHECKING:  # it imports NumPy, which a reward's worker has no other use for
+    from lockstep.rl.images.placed import PlacedImage
 
 type Messages = Sequence[Mapping[str, Any]]
 type Tokens = tuple[int, ...]
+
+
+def with_pad_tokens(tokens: Sequence[int], images: Sequence["PlacedImage"]) -> Tokens:
+    """Return tokens as users see them. The engines' ids for images are beyond any tokenizer's."""
+    pads = {image.token: image.pad_token for image in images}
+    return tuple(pads.get(token, token) for token in tokens)
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class Prompt:
     row: Row
     rendered: str
     tokens: Tokens
+    images: tuple["PlacedImage", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,7 +77,7 @@ class Trace:
 class Sample:
     """What a reward function receives."""
 
-    prompt: str | Messages  # as in the data file
+    prompt: str | Messages  # as in the data file. With images it is messages, which have them as parts
     rendered_prompt: str  # after the chat template
     response: str  # without the stop token; of several turns, the last
     label: Any
@@ -83,6 +95,12 @@ class Sample:
     spans: tuple[Span, ...] = ()  # with partial rollouts, the parts of the response in order
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row, named and valued as in the data
     trace: Trace | None = None  # with an agent. One that got no reply has no tokens
+    placed_images: tuple["PlacedImage", ...] = field(default=(), repr=False)  # what the engines need of `images`
+
+    @property
+    def images(self) -> list[Image]:
+        """The prompt's images, and then those of later turns."""
+        return [placed.image for placed in self.placed_images]
 
     @property
     def branches(self) -> Sequence[Branch]:
@@ -101,6 +119,19 @@ class Sample:
     def num_tokens_before(self, step: int) -> int:
         """Return how many of the response's first tokens were drawn, and checked, by the steps before this one."""
         return sum(span.num_tokens for span in self.spans if span.step < step)
+
+    def for_users(self) -> Self:
+        """Return it as rewards, environments and files get it: with the model's pad token for each of an image's."""
+        if not self.placed_images:
+            return self
+
+        def padded(line: Any) -> Any:
+            prompt_tokens = with_pad_tokens(line.prompt_tokens, self.placed_images)
+            response_tokens = with_pad_tokens(line.response_tokens, self.placed_images)
+            return replace(line, prompt_tokens=prompt_tokens, response_tokens=response_tokens)
+
+        trace = self.trace and replace(self.trace, branches=tuple(map(padded, self.branches)))
+        return replace(padded(self), trace=trace)
 
 
 @dataclass(frozen=True)

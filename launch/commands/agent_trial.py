@@ -76,7 +76,7 @@ class _MadeUpReplies:
     chat: ChatFormat
 
     async def sample(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
-        is_thinking = opens_thinking(self.chat.codec.decode(request.prompt_tokens[-LAST_TOKENS:].tolist()))
+        is_thinking = opens_thinking(self.chat.decode_context(request.prompt_tokens[-LAST_TOKENS:].tolist()))
         whole = self.chat.encode(f"</think>\n\n{WRONG}" if is_thinking else WRONG) + self.chat.stop_tokens[-1:]
         tokens = np.array(whole[: request.params.max_new_tokens])
         reason: FinishReason = "stop_token" if len(tokens) == len(whole) else "length"

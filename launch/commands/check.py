@@ -20,7 +20,6 @@ from lockstep.launch.memory.estimate import Estimate
 from lockstep.launch.memory.plan import plan_memory
 from lockstep.launch.placement import Placement
 from lockstep.rl.chat.format import QUESTION
-from lockstep.rl.chat.pieces import opens_thinking
 from lockstep.rl.config import ClusterConfig, Config
 from lockstep.rl.data.example_survey import ExampleSurvey
 from lockstep.rl.data.prompts import Survey
@@ -49,7 +48,7 @@ class Findings:
     example: str | None  # in SFT, a row with brackets around the text that is trained
     rendered_prompt: str | None  # None if nothing is sampled
     label: Any
-    thinking: bool  # the prompt leaves the model inside <think>
+    thinking: bool  # the model thinks before it answers
     stop_tokens: Mapping[str, int]
     data: Survey | ExampleSurvey
     eval_prompts: Mapping[str, int]
@@ -125,7 +124,7 @@ def run_check(config: Config, code: UserCode | None = None) -> Findings:
             example=_first_example(job) if isinstance(job, SftJob) else None,
             rendered_prompt=prompt.rendered if prompt else None,
             label=prompt.row.label if prompt else None,
-            thinking=opens_thinking(prompt.rendered if prompt else chat.render(QUESTION)),
+            thinking=chat.thinks_after(prompt.rendered if prompt else chat.render(QUESTION)),
             stop_tokens={chat.tokenizer.convert_ids_to_tokens(id_) or f"id {id_}": id_ for id_ in chat.stop_tokens},
             data=job.survey(),
             eval_prompts=job.task.eval_sizes,

@@ -39,7 +39,9 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
         with (
             running_workers(config, model, job.workload, job.evaluates_on_trainer, job.rewarded is not None) as workers,
             closing(
-                Policy(model, workers.trainer, workers.sampler, config, speculates, takes_turns=workers.takes_turns)
+                Policy(
+                    model, workers.trainer, workers.sampler, config, speculates, 0, workers.takes_turns, workers.encoder
+                )
             ) as policy,
         ):
             policy.reset()

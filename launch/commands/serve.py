@@ -16,10 +16,11 @@ from lockstep.launch.settings.flags import ServeOptions
 from lockstep.launch.settings.resolve import settings_of_adapter
 from lockstep.launch.start import running_workers
 from lockstep.rl.chat.checks import check_settings
+from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.config import PolicyConfig
 from lockstep.rl.endpoint.app import create_app
 from lockstep.rl.endpoint.errors import ApiError
-from lockstep.rl.endpoint.limits import Limits
+from lockstep.rl.endpoint.limits import IMAGE_REQUEST_BYTES, TEXT_REQUEST_BYTES, Limits
 from lockstep.rl.endpoint.sampling import SamplingBackend, behind_key
 from lockstep.rl.endpoint.server import listen, serve_in_background
 from lockstep.rl.errors import RunError, UserError
@@ -65,15 +66,17 @@ def running_server(config: PolicyConfig, options: ServeOptions, key: str | None)
         config = replace(config, max_new_tokens=min(config.max_new_tokens, geometry.max_positions - 1))
         context = longest_prompt(config, model.checkpoint, chat) + config.max_new_tokens
         name = options.name or _default_name(config)
+        speculates = config.rollout.speculate > 0
         workload = Workload(context, usual_length=USUAL_LENGTH)
         with (
             running_workers(config, model, workload, with_trainer=False) as workers,
-            closing(Policy(model, None, workers.sampler, config, config.rollout.speculate > 0)) as policy,
+            closing(Policy(model, None, workers.sampler, config, speculates, encoder=workers.encoder)) as policy,
         ):
             policy.reset()
             sampler = _WatchedSampler(policy, workers.reservation)
             backend = SamplingBackend(name, chat, sampler.sample, config, context, geometry.vocab_size)
-            app = create_app(behind_key(backend, key), Limits(max_open_requests=options.max_open_requests))
+            limits = Limits(_max_request_bytes(chat), options.max_open_requests)
+            app = create_app(behind_key(backend, key), limits)
             freeze_garbage_collector()
             with serve_in_background(app, policy.background, listener) as base_url:
                 access = "any key" if key is None else f"the key in {KEY_VARIABLE}"
@@ -99,6 +102,10 @@ class _WatchedSampler:
             raise ApiError(503, "The sampler has failed, and the server is stopping.") from None
         self._reservation.num_lost = 0
         return completion
+
+
+def _max_request_bytes(chat: ChatFormat) -> int:
+    return TEXT_REQUEST_BYTES if chat.images.why_blind() else IMAGE_REQUEST_BYTES
 
 
 def _take_key() -> str | None:

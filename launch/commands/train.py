@@ -111,6 +111,7 @@ def _train_on_ray(job: Job, folder: RunFolder, callbacks: Sequence[Callback], ex
                 speculates,
                 config.max_staleness,
                 workers.takes_turns,
+                workers.encoder,
             )
         ) as policy,
         ProgressLine(folder.position.step, config.steps, shown=job.shown_metrics) as progress,

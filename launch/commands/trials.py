@@ -71,7 +71,10 @@ def _sample(task: Task, prompt: Prompt, response: str) -> Sample:
     """A sample with this response, as if the model had drawn it."""
     tokens = task.chat.encode(response) + task.chat.stop_tokens[-1:]
     sample = replace(
-        blank_sample(prompt, 0, 0), response=response, response_tokens=tokens, logprobs=(-1.0,) * len(tokens)
+        blank_sample(prompt, 0, 0).for_users(),
+        response=response,
+        response_tokens=tokens,
+        logprobs=(-1.0,) * len(tokens),
     )
     turns = [{"role": "assistant", "content": response}]
     return replace(sample, turns=turns, loss_mask=(1,) * len(tokens)) if task.environment else sample

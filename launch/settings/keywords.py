@@ -117,7 +117,9 @@ class Settings(TypedDict, total=False):
     other_base: bool
     """Use --adapter or --teacher-adapter although it was trained on another model than the one it is put on."""
     weights: Literal["auto", "packed", "expanded"]
-    """How int4 weights are held. The logprobs are the same; auto expands narrow ones if memory is plentiful."""
+    """How int4 and FP8 weights are held. The logprobs are the same; auto expands narrow int4 ones if there is room."""
+    images: bool
+    """Plan memory for images that only an environment, an agent or a client will bring. The data's always are."""
     lora: LoraSettings
     mtp: MtpSettings
     teacher: Location | None
@@ -138,6 +140,10 @@ class Settings(TypedDict, total=False):
     """The prompt over a row's columns, such as '{context} {question}'. One column alone leaves the others out."""
     label_key: str | None
     """The label's column, dotted if nested. By default label, reward_model.ground_truth, answer or ground_truth."""
+    image_key: str | None
+    """The column with a row's image or list of images. By default image or images."""
+    fetch_image_urls: bool
+    """Download the images that the data gives as HTTP or HTTPS URLs, when it is read. Without this they are refused."""
     reward: Function | Sequence[Function]
     """math, exact, f1, regex:PATTERN, a URL, file.py:function or module:function. Empty with a teacher or an agent."""
     reward_weights: float | Sequence[float]
@@ -167,9 +173,11 @@ class Settings(TypedDict, total=False):
     system_prompt: str | None
     """Put before every conversation that has no system message."""
     thinking: bool | None
-    """Qwen3.5's thinking mode. By default the chat template's choice."""
+    """Qwen3's and Qwen3.5's thinking mode. By default the chat template's choice."""
     date: str
     """The day, as YYYY-MM-DD, that a chat template takes for today. It is fixed, so that prompts never change."""
+    max_image_pixels: int
+    """A larger image is scaled down to this many pixels. Qwen3.5 takes a token for every 1,024."""
     seed: int
     """Decides the adapter's start, the order of the prompts and every sample."""
     max_prompt_tokens: int

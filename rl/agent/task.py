@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.rl.chat.tool_calls import plain_call
+from lockstep.rl.images.parts import with_data_urls
 from lockstep.rl.samples import Messages
 
 MODEL = "policy"  # the endpoint of an episode answers to any name
@@ -18,7 +19,7 @@ class AgentTask:
     base_url: str
     api_key: str = field(repr=False)
     model: str
-    messages: list[Any]  # the row's prompt, in OpenAI's form
+    messages: list[Any]  # the row's prompt, in OpenAI's form, with any images as data URLs
     label: Any
     metadata: Mapping[str, Any]  # the row's other columns
     seed: int  # for the agent's own random choices
@@ -31,7 +32,7 @@ def openai_messages(prompt: str | Messages) -> list[dict[str, Any]]:
     messages = []
     unanswered: list[str] = []
     for index, given in enumerate(prompt):
-        message = {key: value for key, value in given.items() if value is not None}
+        message = {key: value for key, value in with_data_urls(given).items() if value is not None}
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [_openai_call(call, f"call_{index}_{place}") for place, call in enumerate(calls)]
             unanswered = [call["id"] for call in message["tool_calls"]]

@@ -2,22 +2,29 @@
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
 import xxhash
 
+from lockstep.rl.chat.images import PAD, ImageFormat, count_images, with_pads
 from lockstep.rl.chat.markup import WELL_KNOWN, Markup, own_markup
+from lockstep.rl.chat.pieces import CLOSE_THINKING, opens_thinking
 from lockstep.rl.chat.quoting import Quoter, is_quoted
 from lockstep.rl.chat.template import ChatTemplate, parse_date
 from lockstep.rl.chat.tokenizer import Codec
 from lockstep.rl.chat.tool_calls import Schemas, plain_call
 from lockstep.rl.config import Config
 from lockstep.rl.errors import UserError
+from lockstep.rl.images.parts import SEEING_ROLES, images_in, is_image_part, joined_content, text_part, with_images_read
+from lockstep.rl.images.placed import PlacedImage
+from lockstep.rl.images.reading import read_image
 from lockstep.rl.model.geometry import read_json
 from lockstep.rl.samples import Messages, Tokens
+from lockstep.rl.vision.records import is_image_token
 
 # A conversation to probe a template with.
 QUESTION = "THE QUESTION"
@@ -43,6 +50,7 @@ class ChatFormat:
         thinking: bool | None = None,
         tools: Schemas = (),
         date: str = Config.date,
+        max_image_pixels: int = Config.max_image_pixels,
     ) -> None:
         self.codec = Codec(folder)
         self.tokenizer = self.codec.tokenizer
@@ -69,6 +77,7 @@ class ChatFormat:
         in_results = self._control | in_template  # in a tool's result, the template's other tags stay text too
         self._quoted_in = {"assistant": self._control - ASSISTANT_TAGS, "tool": in_results, "ipython": in_results}
         self._quoter = Quoter(self.codec.backend, {name: added_ids[name] for name in in_results})
+        self.images = ImageFormat(folder, max_image_pixels, {name: added_ids[name] for name in self._control})
 
         control_ids = {added_ids[name] for name in self._control}
         end_of_turn = control_ids.intersection(self.codec.encode(self._after_answer())[:1])
@@ -93,17 +102,30 @@ class ChatFormat:
         if self.template is None:
             if tools or not isinstance(prompt, str):
                 raise UserError(
-                    "The model has no chat template, so prompts must be text: no messages, tools or system column."
+                    "The model has no chat template, so prompts must be text: no messages, images, tools or system "
+                    "column."
                 )
             return prompt
-        messages = [self.quoted(message) for message in self.messages(prompt)]
-        return self.template.apply(
-            messages, self._quoter.quote(tools or self.tools, self._control), add_generation_prompt
-        )
+        messages = self.messages(prompt)
+        quoted_tools = self._quoter.quote(tools or self.tools, self._control)
+        rendered = self.template.apply(list(map(self.quoted, messages)), quoted_tools, add_generation_prompt)
+        _check_images_shown(messages, rendered)
+        return rendered
+
+    def encode_with_images(
+        self, prompt: str | Messages, tools: Schemas | None = None
+    ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
+        """Return the tokens and the images of a program's prompt, whose images may be in any spelling."""
+        read = prompt if isinstance(prompt, str) else with_images_read(prompt, read_image)
+        return self.encode(self.render_quoted(read, tools)), self.place_images(read)
+
+    def place_images(self, prompt: str | Messages) -> tuple[PlacedImage, ...]:
+        """Return what the engines need beside the tokens of these messages."""
+        return self.images.place(images_in(prompt))
 
     def unquote(self, quoted: str) -> str:
         """Put the names of tokens back in place of their placeholders."""
-        return self._quoter.unquote(quoted)
+        return self._quoter.unquote(with_pads(quoted))
 
     def messages(self, prompt: str | Messages) -> list[dict[str, Any]]:
         """Return the conversation as the template gets it, with the system prompt."""
@@ -116,17 +138,20 @@ class ChatFormat:
     def observation(self, messages: Messages, after: int) -> Tokens:
         """Return all that lies between a turn that stopped on the token `after` and the model's next one."""
         assert self.template is not None
-        readable = [{**message, "content": self._readable(message["content"])} for message in messages]
+        readable = [_with_text_changed(message, self._readable) for message in messages]
         rendered = self.template.apply([*EXCHANGE, *map(self.quoted, readable)])
         _, found, rest = rendered.partition(ANSWER)
         if not found:
             raise UserError("The chat template does not show a turn and then its observation.")
+        _check_images_shown(messages, rest)
         tokens = self.encode(rest)
         stripped = self.encode(rest.lstrip()) if rest[:1].isspace() else tokens
         return stripped[1:] if stripped[:1] == (after,) else tokens
 
     def encode(self, rendered: str) -> Tokens:
         """Tokenize a template's output, or a raw prompt. A token's name becomes that token unless it is quoted."""
+        if is_quoted(rendered) and count_images(rendered):
+            return self.images.encode(rendered, self.encode)
         if is_quoted(rendered):
             return self._quoter.encode(rendered)
         return self.codec.encode(rendered, add_special_tokens=self.template is None)
@@ -135,6 +160,15 @@ class ChatFormat:
         """Return a response's text without its stop token. Ids that only pad the logits have no text."""
         kept = response[:-1] if response and response[-1] in self.stop_tokens else response
         return self.codec.decode(kept)
+
+    def decode_context(self, tokens: Sequence[int]) -> str:
+        """Return the text of tokens among which there may be images. Each is written as in `render`."""
+        runs = groupby(tokens, is_image_token)
+        return "".join(PAD if is_image else self.codec.decode(list(run)) for is_image, run in runs)
+
+    def thinks_after(self, rendered: str) -> bool:
+        """Whether the model answers this prompt by thinking first. Qwen3 opens its thinking itself."""
+        return opens_thinking(rendered) or (self.can_switch_thinking and not rendered.rstrip().endswith(CLOSE_THINKING))
 
     @cached_property
     def markups(self) -> tuple[Markup, ...]:
@@ -150,10 +184,18 @@ class ChatFormat:
         return xxhash.xxh3_64_hexdigest(repr((self.codec.digest(), self.stop_tokens)).encode())
 
     def quoted(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a message with placeholders for the token names that stay text in its role."""
+        """Return a message with placeholders for the token names that stay text in its role, and for its images."""
         quoted = self._quoter.quote({**message, "content": ""}, self._control)
         names = self._quoted_in.get(message["role"], self._control)
-        return quoted | {"content": self._quoter.quote(message["content"], names)}
+        if isinstance(message["content"], str):
+            return quoted | {"content": self._quoter.quote(message["content"], names)}
+        if message["role"] not in SEEING_ROLES:
+            raise UserError(f"The {message['role']} message has an image. Only a user's or a tool's can.")
+        pieces = [
+            self.images.markup(part["image"]) if is_image_part(part) else self._quoter.quote(part["text"], names)
+            for part in message["content"]
+        ]
+        return quoted | {"content": "".join(pieces)}
 
     def _readable(self, text: str) -> str:
         """Put a question mark for what the tokenizer cannot hold, since an observation is too late to refuse."""
@@ -184,12 +226,24 @@ class ChatFormat:
         return {token for token in declared if token is not None}
 
 
+def _check_images_shown(messages: Messages, rendered: str) -> None:
+    if (images := images_in(messages)) and count_images(rendered) != len(images):
+        raise UserError("The chat template leaves out or repeats a message that has an image.")
+
+
+def _with_text_changed(message: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    content = joined_content(message["content"])
+    if isinstance(content, str):
+        return {**message, "content": change(content)}
+    return {
+        **message,
+        "content": [part if is_image_part(part) else text_part(change(part["text"])) for part in content],
+    }
+
+
 def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
     """Join content that comes in parts, which few templates know, and give tool calls the form that they all read."""
-    content = message["content"]
-    parts = content if isinstance(content, list) else [content]
-    texts = [part["text"] if isinstance(part, dict) else part or "" for part in parts]
-    normalized = {**message, "content": "".join(texts)}
+    normalized = {**message, "content": joined_content(message["content"])}
     try:
         calls = [{"type": "function", "function": plain_call(call)} for call in message.get("tool_calls") or ()]
     except (ValueError, KeyError, TypeError, AttributeError):

@@ -58,7 +58,7 @@ class SequenceBuilder:
 
     def show(self, sequence: TrainingSequence) -> str:
         """Return a sequence as text, with brackets around the trained parts."""
-        decode = self._chat.codec.decode
+        decode = self._chat.decode_context
         texts = [decode(sequence.prompt_tokens)]
         masked = zip(sequence.response_tokens, sequence.mask, strict=True)
         for is_trained, run in groupby(masked, key=lambda pair: pair[1]):

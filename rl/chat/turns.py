@@ -31,7 +31,7 @@ class Turn:
 
     @property
     def opens_thinking(self) -> bool:
-        return opens_thinking(self.prompt)
+        return opens_thinking(self.prompt) or self.response.startswith("<think>")  # Qwen3 writes the tag itself
 
     @property
     def closes_thinking(self) -> bool:

@@ -11,6 +11,7 @@ from lockstep.rl.data.conversations import (
     is_messages,
     trained_indexes,
 )
+from lockstep.rl.data.image_places import count_places, place_images
 from lockstep.rl.data.layout import PROMPT_KEYS, choose_key, without_nulls
 from lockstep.rl.data.messages import decoded_prompt
 from lockstep.rl.data.question_parts import is_blank
@@ -63,11 +64,21 @@ class CompletionLayout:
         return cls(prompt, completion, () if alpaca_input == completion else alpaca_input)
 
     def split(self, row: FileRow) -> tuple[FileRow, list[Record]]:
-        """Return the row as a prompt for RL, and the messages that follow that prompt."""
+        """Return the row as a prompt for RL, and the messages that follow that prompt, with their images."""
+        row, completion, untrained = self.cut(row)
+        later = completion + untrained
+        if num_later := count_places(later) if row.column_images else 0:
+            completion = place_images(later, row.column_images[-num_later:])[: len(completion)]
+            row = replace(row, column_images=row.column_images[:-num_later])
+        return row, checked_completion(completion)
+
+    def cut(self, row: FileRow) -> tuple[FileRow, list[Record], list[Record]]:
+        """Return the row as a prompt, the messages up to the last one that is trained, and any after that."""
         prompt = decoded_prompt(_cell(row, self.prompt)) if self.prompt else None
         if self.completion:
             messages = completion_messages(_cell(row, self.completion))
             completion = messages[: trained_indexes(messages)[-1] + 1]
+            untrained = messages[len(completion) :]
             prompt = as_messages(prompt) if is_messages(prompt) else self._with_input(prompt, row.record)
         else:
             messages = as_messages(prompt)
@@ -76,8 +87,9 @@ class CompletionLayout:
                 raise BadRow('begins with a message of the assistant, which answers nothing. Give it "weight": 0.')
             prompt = messages[: trained[-1]]
             completion = [messages[trained[-1]]]
+            untrained = messages[trained[-1] + 1 :]
         record = row.record | {".".join(self.prompt): prompt} if self.prompt else row.record
-        return replace(row, record=record), checked_completion(completion)
+        return replace(row, record=record), completion, untrained
 
     def _with_input(self, instruction: Any, record: Record) -> Any:
         text = record.get(self.alpaca_input[0]) if self.alpaca_input else None

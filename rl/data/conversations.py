@@ -5,7 +5,7 @@ from typing import Any
 
 from lockstep.rl.data.messages import decoded_prompt, describe_messages, without_null_fields
 from lockstep.rl.data.records import BadRow, Record, load_json
-from lockstep.rl.data.row_checks import check_backslashes
+from lockstep.rl.data.row_checks import check_backslashes, check_images_given
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -62,6 +62,7 @@ def trained_indexes(messages: list[Record]) -> list[int]:
 def checked_completion(messages: list[Record]) -> list[Record]:
     """Check the messages that follow a prompt as a prompt's are checked. Return them, each with a content."""
     texts, _, _ = describe_messages(messages)
+    check_images_given(messages)
     for text in texts:
         check_backslashes("completion", text)
     return [{"content": ""} | message for message in messages]

@@ -1,16 +1,17 @@
 """The rows of supervised training as conversations, read and checked before the model is known."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xxhash import xxh3_128_hexdigest
 
 from lockstep.rl.data.completion_layout import SFT_PROMPT_KEYS, CompletionLayout
 from lockstep.rl.data.conversations import trained_indexes
+from lockstep.rl.data.image_cells import ImageOptions
 from lockstep.rl.data.layout import PROMPT_KEYS
 from lockstep.rl.data.records import BadRow, FileRow, Record
-from lockstep.rl.data.rows import Rows, check_rows, header_names
+from lockstep.rl.data.rows import Rows, Supervision, check_rows, header_names
 from lockstep.rl.data.sources import OpenSource, key_for, open_source, template_for
 from lockstep.rl.data.tables import Source
 from lockstep.rl.errors import UserError
@@ -68,6 +69,7 @@ def read_demonstrations(
     label_key: str | None = None,
     split: str = "train",
     prompt_template: str | None = None,
+    images: ImageOptions | None = None,
 ) -> tuple[Demonstrations, ...]:
     """Read and check every row of each source. A key or a template applies to the sources that have its columns."""
     names = [*header_names(prompt_key, prompt_template), *SFT_PROMPT_KEYS]
@@ -79,6 +81,7 @@ def read_demonstrations(
             completion_key=key_for(source, opened, completion_key),
             label_key=key_for(source, opened, label_key),
             prompt_template=template_for(source, opened, prompt_template),
+            images=images,
         )
         for source in opened
     )
@@ -90,27 +93,25 @@ def _check_demonstrations(
     completion_key: str | None,
     label_key: str | None,
     prompt_template: str | None,
+    images: ImageOptions | None,
 ) -> Demonstrations:
     try:
         layout = CompletionLayout.of(source.first, prompt_key, completion_key, bool(prompt_template))
-        first, _ = layout.split(source.first)
+        first, _, _ = layout.cut(source.first)
     except BadRow as problem:
         raise UserError(f"{source.first.source} {problem}") from None
     completions = []
 
-    def prompts() -> Iterator[FileRow]:
-        for row in source.rows:
-            try:
-                prompt, completion = layout.split(row)
-            except BadRow as problem:
-                raise UserError(f"{row.source} {problem}") from None
-            completions.append(pickle.dumps(completion))
-            yield prompt
+    def as_prompt(row: FileRow) -> FileRow:
+        prompt, completion = layout.split(row)
+        completions.append(pickle.dumps(completion))
+        return prompt
 
     # RL would guess the same column, and it looks harder at the columns beside a guessed one.
     name = ".".join(layout.prompt)
     is_guessed = prompt_key is None and bool(layout.completion) and name in PROMPT_KEYS
-    as_prompts = replace(source, first=first, rows=prompts())
-    rows = check_rows(as_prompts, None if is_guessed else name, label_key, prompt_template, layout.completion)
+    supervision = Supervision(layout.prompt, layout.completion, as_prompt)
+    key = None if is_guessed else name
+    rows = check_rows(replace(source, first=first), key, label_key, prompt_template, images, supervision)
     metadata_only = [column for column in rows.metadata_only if (column,) != layout.alpaca_input]
     return Demonstrations(replace(rows, metadata_only=metadata_only), completions, layout)

@@ -9,6 +9,7 @@ import numpy as np
 from lockstep.rl.chat.sequences import TrainingSequence
 from lockstep.rl.chat.turns import Turn
 from lockstep.rl.data.demonstrations import Demonstrations
+from lockstep.rl.data.image_survey import ImageSurvey
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ class RowSize:
     num_sequences: int
     num_trained_tokens: int
     num_turns: int
-    num_empty_thoughts: int  # turns with no reasoning, after a prompt that opens the thinking
+    num_empty_thoughts: int  # turns with no reasoning, of a model that is set to think
     num_dropped_thoughts: int  # turns whose reasoning --thinking false leaves out
 
     @classmethod
@@ -53,14 +54,16 @@ class ExampleSurvey:
     max_tokens: int
     columns: str  # which are read as what; empty if several sources are mixed
     parts: tuple["ExampleSurvey", ...]  # of each source, if several are mixed
+    images: ImageSurvey | None = None
 
     def __str__(self) -> str:
         parts = "".join(f"\n  {part}" for part in self.parts)
+        images = f"\n  {self.images}" if self.images else ""
         return (
             f"{self.name}: {self.num_rows:,} rows, {self.num_too_long:,} skipped as over {self.length_limit:,} tokens; "
             f"{self.num_trained_tokens:,} trained tokens in {self.num_turns:,} turns and {self.num_sequences:,} "
             f"sequences; tokens a row: min {self.min_tokens:,}, median {self.median_tokens:,}, "
-            f"p95 {self.p95_tokens:,}, max {self.max_tokens:,}{parts or f'; {self.columns}'}"
+            f"p95 {self.p95_tokens:,}, max {self.max_tokens:,}{parts or f'; {self.columns}'}{images}"
         )
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import batched
 
@@ -18,8 +18,10 @@ from lockstep.rl.chat.turns import Turn, TurnSplitter
 from lockstep.rl.data.demonstrations import Demonstration, Demonstrations
 from lockstep.rl.data.epochs import shuffled_index
 from lockstep.rl.data.example_survey import ExampleSurvey, RowSize, survey_of, warn_about_reasoning
+from lockstep.rl.data.image_survey import survey_images
 from lockstep.rl.data.prompts import blaming, check_prompts
 from lockstep.rl.errors import UserError
+from lockstep.rl.images.placed import PlacedImage
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class Example:
 
     source: str  # the file and the line, for messages
     sequences: tuple[TrainingSequence, ...]
+    images: tuple[PlacedImage, ...] = ()
 
     @property
     def num_trained_tokens(self) -> int:
@@ -98,7 +101,8 @@ class ExampleSet:
         return whole_epochs * math.ceil(len(self) / rows_per_step) + math.ceil(rest * len(self) / rows_per_step)
 
     def survey(self) -> ExampleSurvey:
-        return survey_of(self.parts, self._sizes, self.max_tokens)
+        images = survey_images((part.rows for part in self.parts), self.chat.images)
+        return replace(survey_of(self.parts, self._sizes, self.max_tokens), images=images)
 
     def show(self, example: Example) -> str:
         """Return an example's sequences as text, with brackets around the trained parts."""
@@ -110,7 +114,10 @@ class ExampleSet:
     def _examples(self, indexes: Iterable[int]) -> list[Example]:
         rows = [part[index] for part, index in map(self._usable.__getitem__, indexes)]
         built = self._builder.build(list(map(self._turns, rows)))
-        return [Example(one.row.source, sequences) for one, sequences in zip(rows, built, strict=True)]
+        return [
+            Example(one.row.source, sequences, self.chat.place_images(one.messages))
+            for one, sequences in zip(rows, built, strict=True)
+        ]
 
     def _turns(self, one: Demonstration) -> list[Turn]:
         with blaming(one.row):

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -15,6 +17,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from lockstep.rl.data.spec import OnHub
 from lockstep.rl.errors import UserError
 from lockstep.rl.files import write_file
+from lockstep.rl.images.decoding import BadImage
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,17 @@ class Repository:
     def fetch(self, name: str) -> Path:
         with _reporting(self.repo):
             return Path(HfApi().hf_hub_download(self.repo, name, repo_type="dataset", revision=self.commit))
+
+    def fetch_beside(self, file: str, image: str) -> Path:
+        """Download an image that a row of `file` names. Someone else's data set cannot name a file on this machine."""
+        name = posixpath.normpath(posixpath.join(posixpath.dirname(file), image))
+        if name not in self._known_names:
+            raise BadImage(f"is not among the files of {self.repo}. If it is in an archive, download and unpack that.")
+        return self.fetch(name)
+
+    @cached_property
+    def _known_names(self) -> frozenset[str]:
+        return frozenset(self.names)
 
 
 def _listing(repo: str, revision: str) -> Path:

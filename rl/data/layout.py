@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from lockstep.rl.data.columns import Key, find_key, fold, listed, no_such_column, value_at
+from lockstep.rl.data.image_places import IMAGE_KEYS, place_images
 from lockstep.rl.data.messages import checked_tools, content_text, decoded_prompt
 from lockstep.rl.data.prompt_template import PromptTemplate
-from lockstep.rl.data.question_parts import MEDIA, SYSTEM, is_blank, is_within, question_parts
+from lockstep.rl.data.question_parts import MEDIA, MOVING, SYSTEM, is_blank, is_within, question_parts
 from lockstep.rl.data.records import BadRow, Record
+from lockstep.rl.images.image import Image
 from lockstep.rl.samples import Row
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
@@ -29,10 +31,17 @@ class Layout:
     ends_like_gsm8k: bool  # the label may be a worked solution with the answer on its last line
     is_prompt_guessed: bool
     completion: Key  # empty except in supervised training
+    image_key: str | None = None  # the user's, folded
 
     @classmethod
     def of(
-        cls, first: Record, prompt_key: str | None, label_key: str | None, template: str | None, completion: Key
+        cls,
+        first: Record,
+        prompt_key: str | None,
+        label_key: str | None,
+        template: str | None,
+        completion: Key,
+        image_key: str | None = None,
     ) -> "Layout":
         """Work out a file's layout from its first record and the user's flags."""
         prompt = choose_key(first, prompt_key, PROMPT_KEYS, "--prompt-key")
@@ -40,14 +49,17 @@ class Layout:
         if not prompt and template is None:
             raise BadRow(f"has no prompt column among {listed(first)}. Name it with --prompt-key or --prompt-template.")
         (tools,) = find_key(first, "tools") or ("tools",)
+        image_key = fold(image_key) if image_key else None
+        image_keys = (image_key, *IMAGE_KEYS) if image_key else IMAGE_KEYS
         return cls(
             prompt=prompt,
             label=label,
             tools=tools,
-            template=None if template is None else PromptTemplate.parse(template, first, prompt),
+            template=None if template is None else PromptTemplate.parse(template, first, prompt, image_keys),
             ends_like_gsm8k=label_key is None and fold(".".join(label)) == "answer",
             is_prompt_guessed=prompt_key is None,
             completion=completion,
+            image_key=image_key,
         )
 
     @property
@@ -71,6 +83,18 @@ class Layout:
         template = self.template
         return template is not None and (template.is_one_column or any(map(MEDIA.fullmatch, template.omitted)))
 
+    def image_column(self, names: Collection[str]) -> str | None:
+        """Return the column among `names` whose images the model is shown."""
+        placed = [field.key[0] for field in self.template.fields if field.is_image] if self.template else []
+        named = [name for name in names if name in placed] + [name for name in names if fold(name) == self.image_key]
+        usual = [name for key in IMAGE_KEYS for name in names if fold(name) == key and self._is_unmentioned(name)]
+        return next(iter(named + usual), None)
+
+    def how_to_omit(self, column: str) -> str:
+        if self.template:
+            return f"add {{{column}:omit}} to --prompt-template"
+        return f"pass --prompt-template '{{prompt}}{{{column}:omit}}'"
+
     def system_columns(self, names: Collection[str]) -> list[str]:
         """Return the columns among `names` that become the system message."""
         return [name for name in names if SYSTEM.fullmatch(fold(name)) and self._is_unmentioned(name)]
@@ -78,16 +102,15 @@ class Layout:
     def unshown_columns(self, names: Collection[str]) -> list[str]:
         """Return the columns among `names` that may be part of the question, and that no setting speaks of."""
         parts = question_parts(names)
-        return [
-            name for name in names if (name in parts or self._may_be_the_question(name)) and self._is_unmentioned(name)
-        ]
+        unused = [name for name in names if name != self.image_column(names) and self._is_unmentioned(name)]
+        return [name for name in unused if name in parts or self._may_be_the_question(name)]
 
     def metadata_only(self, names: Collection[str]) -> list[str]:
         """Return the columns among `names` that the model is not shown, apart from the label's."""
         used = {*self.shown, *self.label[:1], *self.completion[:1], self.tools, *self.system_columns(names)}
-        return [name for name in names if name not in used]
+        return [name for name in names if name not in used and name != self.image_column(names)]
 
-    def read(self, record: Record) -> tuple[Any, Any, list[Record] | None]:
+    def read(self, record: Record, images: Sequence[Image] = ()) -> tuple[Any, Any, list[Record] | None]:
         """Return the prompt, the label and the tools, with JSON text decoded. `describe_prompt` checks the prompt."""
         if not self.label and not record.keys().isdisjoint(LABEL_KEYS):
             stray = next(key for key in LABEL_KEYS if key in record)
@@ -97,7 +120,7 @@ class Layout:
         if self.template:
             self.template.check_label(record, label)
         tools = record.get(self.tools)
-        return prompt, label, checked_tools(tools) if tools else None
+        return place_images(prompt, images), label, checked_tools(tools) if tools else None
 
     def label_of(self, record: Record) -> Any:
         """Return the label as a reward gets it."""
@@ -111,8 +134,10 @@ class Layout:
         media = [name for name in filled if MEDIA.fullmatch(fold(name))]
         words = [name for name in filled if name not in media]
         problem = f"has {', '.join(map(repr, filled))}, which would not reach the model."
-        if media:
-            problem += " Only text is trained."
+        if any(MOVING.search(fold(name)) for name in media):
+            problem += " Video and audio are not trained."
+        elif media:
+            problem += f" If {media[0]!r} holds all the row's images, pass --image-key {media[0]}."
         omissions = "".join(f"{{{name}:omit}}" for name in media)
         if self.template:
             showing = f"Add {{{words[0]}}} to --prompt-template to show it, or" if words else "Add"
@@ -131,9 +156,9 @@ class Layout:
             for name, value in record.items()
         }
 
-    def row(self, record: Record, source: str, column_names: Sequence[str]) -> Row:
+    def row(self, record: Record, source: str, column_names: Sequence[str], images: Sequence[Image] = ()) -> Row:
         """Build the `Row` of a checked record. Its `columns` have None for those of `column_names` that it lacks."""
-        prompt, label, tools = self.read(record)
+        prompt, label, tools = self.read(record, images)
         prompt = with_system(prompt, record, self.system_columns(record))
         if not isinstance(prompt, str):
             prompt = [_with_content(message) for message in prompt]

@@ -7,6 +7,7 @@ from typing import Any
 from lockstep.rl.backslashes import strings_in
 from lockstep.rl.chat.tool_calls import plain_call
 from lockstep.rl.data.records import BadRow, Record, load_json
+from lockstep.rl.images.parts import SEEING_ROLES, as_parts, is_image_part
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 MESSAGES_AS_TEXT = re.compile(
@@ -55,13 +56,13 @@ def describe_prompt(prompt: Any) -> tuple[list[str], tuple[str, ...]]:
 
 
 def content_text(content: Any) -> str:
-    """Return a message's content, which may come in parts, as one text."""
+    """Return a message's content, which may come in parts, as one text without its images."""
     if content is None or isinstance(content, str):
         return content or ""
-    parts = content if isinstance(content, list) else [content]
+    parts = [part for part in (content if isinstance(content, list) else [content]) if not is_image_part(part)]
     texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
-        raise BadRow("has a message that holds something other than text. Only text is trained.")
+        raise BadRow("has a message that holds something other than text and images. Video and audio are not trained.")
     return "".join(texts)
 
 
@@ -108,6 +109,11 @@ def describe_messages(messages: list[Any]) -> tuple[list[str], tuple[str, ...], 
             raise BadRow(f"has a message with the role {role!r:.40}. The roles are {', '.join(ROLES)}.")
         text = content_text(message.get("content"))
         texts.append(text)
+        if not isinstance(message.get("content"), str) and any(map(is_image_part, as_parts(message.get("content")))):
+            if role not in SEEING_ROLES:
+                raise BadRow(f"has an image in the {role} message. Only a user's or a tool's can have one.")
+            role += " with images"
+            is_empty = False
         if len(message) > 2 or "content" not in message:
             calls = _checked_extras(message)
             texts += strings_in(calls)
@@ -122,7 +128,7 @@ def describe_messages(messages: list[Any]) -> tuple[list[str], tuple[str, ...], 
 def _checked_extras(message: Record) -> list[Record]:
     """Check what a message has beside its role and its content. Return its tool calls."""
     if unshown := sorted(key for key in UNSHOWN_KEYS.intersection(message) if message[key]):
-        raise BadRow(f"has a message with {unshown[0]!r}. Only its text and its tool_calls would reach the model.")
+        raise BadRow(f"has a message with {unshown[0]!r}. Only its content and its tool_calls would reach the model.")
     if not message.get("tool_calls") and "content" not in message:
         raise BadRow(f"has a prompt that {MESSAGES}")
     try:

@@ -6,6 +6,7 @@ from itertools import chain
 
 from xxhash import xxh3_128_hexdigest
 
+from lockstep.rl.data.image_cells import ImageOptions
 from lockstep.rl.data.layout import PROMPT_KEYS
 from lockstep.rl.data.rows import Rows, check_rows, header_names
 from lockstep.rl.data.sources import key_for, open_source, template_for
@@ -56,6 +57,7 @@ def read_mixture(
     label_key: str | None = None,
     split: str = "train",
     prompt_template: str | None = None,
+    images: ImageOptions | None = None,
 ) -> Mixture:
     """Read and check every row of each source. A key or a template applies to the sources that have its columns."""
     names = header_names(prompt_key, prompt_template)
@@ -68,6 +70,7 @@ def read_mixture(
             prompt_key=key_for(source, opened, prompt_key),
             label_key=key_for(source, opened, label_key),
             prompt_template=template_for(source, opened, prompt_template),
+            images=images,
         )
         for source in opened
     ]

@@ -5,17 +5,21 @@ single ones, as in Python, and `\n` is a line break unless it begins a LaTeX com
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
+from lockstep.rl.chat.quoting import MARK
 from lockstep.rl.data.cell_text import as_choices, cell_text
 from lockstep.rl.data.columns import Key, find_key, fold, no_such_column, value_at
+from lockstep.rl.data.image_places import TAG, items_of
 from lockstep.rl.data.messages import content_text, decoded_prompt, describe_prompt
 from lockstep.rl.data.question_parts import CHOICES, MEDIA, TEXT
 from lockstep.rl.data.records import BadRow, Record
 from lockstep.rl.errors import UserError
+from lockstep.rl.images.parts import as_parts, is_image_part, text_part
 
 FLAG = "--prompt-template"
 OMIT = "omit"
@@ -33,11 +37,12 @@ class Field:
 
     key: Key
     style: str  # A, 0 or 1 to mark a list's items from; empty for the default
+    is_image: bool = False  # it marks where the row's images go
 
     @cached_property
     def is_optional(self) -> bool:
         """Whether a row may lack it, as rows of JSON do that have no context to give."""
-        return _is_optional(self.key[0])
+        return self.is_image or _is_optional(self.key[0])
 
     def value(self, record: Record) -> Any:
         return None if self.is_optional and self.key[0] not in record else value_at(record, self.key)
@@ -57,9 +62,9 @@ class PromptTemplate:
     prompt: Key  # the file's own prompt column, if it has one
 
     @classmethod
-    def parse(cls, text: str, first: Record, prompt: Key) -> "PromptTemplate":
+    def parse(cls, text: str, first: Record, prompt: Key, image_keys: Collection[str]) -> "PromptTemplate":
         """Resolve the template's names against a file's first record. `{prompt}` stands for the column `prompt`."""
-        parser = _Parser(first, prompt)
+        parser = _Parser(first, prompt, image_keys)
         with_breaks = LINE_BREAK.sub(lambda found: "\n" if found[1] else found[0], text)
         parts = tuple(part for part in parser.parts(with_breaks) if part != "")
         fields = tuple(part for part in parts if isinstance(part, Field))
@@ -76,12 +81,13 @@ class PromptTemplate:
         """Return the row's prompt. If a column holds messages, the template rewrites the user's last one."""
         texts = []
         messages: list[Record] = []
+        image_parts: list[Record] = []  # of the message that is rewritten. Each stands in the text as a mark
         has_content = False
         for part in self.parts:
             if isinstance(part, str):
                 texts.append(part)
                 continue
-            value = decoded_prompt(part.value(record))
+            value = TAG * len(items_of(part.value(record))) if part.is_image else decoded_prompt(part.value(record))
             if part.key == self.prompt and not isinstance(value, int | float):
                 describe_prompt(value)
             if _is_conversation(value):
@@ -91,14 +97,17 @@ class PromptTemplate:
                 if messages and value != messages:
                     raise BadRow(f"has messages in two columns that {FLAG} names. It can rewrite only one.")
                 messages = value
-                value = content_text(messages[_last_question(messages)].get("content"))
+                question = as_parts(messages[_last_question(messages)].get("content"))
+                image_parts = list(filter(is_image_part, question))
+                value = "".join(MARK if is_image_part(piece) else content_text([piece]) for piece in question)
             texts.append(cell_text(value, part.first_mark))
             has_content = has_content or bool(texts[-1].strip())
         text = "".join(texts) if has_content else ""
         if not messages:
             return text
         last = _last_question(messages)
-        return [message | {"content": text} if index == last else message for index, message in enumerate(messages)]
+        rewritten = messages[last] | {"content": _with_parts(text, image_parts) if image_parts else text}
+        return [*messages[:last], rewritten, *messages[last + 1 :]]
 
     def check_label(self, record: Record, label: Any) -> None:
         """Refuse a label that counts the choices while the prompt would letter them, unless the template says so."""
@@ -121,6 +130,15 @@ def names_in(template: str) -> list[str]:
     return [name.partition(":")[0] for name in re.findall(r"\{([^{}]+)\}", template)]
 
 
+def _with_parts(text: str, image_parts: list[Record]) -> list[Record]:
+    """Put the image parts back in place of their marks. A template may repeat the question."""
+    first, *others = text.split(MARK)
+    parts = [text_part(first)]
+    for part, after in zip(cycle(image_parts), others):
+        parts += [part, text_part(after)]
+    return [part for part in parts if part != text_part("")]
+
+
 def _is_optional(name: str) -> bool:
     return bool(TEXT.fullmatch(fold(name)) or CHOICES.fullmatch(fold(name)))
 
@@ -138,7 +156,8 @@ def _last_question(messages: list[Record]) -> int:
 
 
 class _Parser:
-    def __init__(self, first: Record, prompt: Key) -> None:
+    def __init__(self, first: Record, prompt: Key, image_keys: Collection[str]) -> None:
+        self.image_keys = image_keys
         self.first = first
         self.prompt = prompt
         self.omitted: set[str] = set()
@@ -207,8 +226,13 @@ class _Parser:
 
     def _field(self, name: str, style: str) -> Field:
         key = self._key(name)
+        if len(key) == 1 and fold(key[0]) in self.image_keys:
+            return Field(key, style, is_image=True)
         if MEDIA.fullmatch(fold(key[0])):
-            raise UserError(f"{FLAG} names {name!r}, and only text is trained. If that column holds text, rename it.")
+            raise UserError(
+                f"{FLAG} names {name!r}, which is not the images' column. If it holds images, name it with "
+                "--image-key; if it holds text, rename it."
+            )
         return Field(key, style)
 
 

@@ -12,9 +12,11 @@ from lockstep.rl.backslashes import strings_in
 from lockstep.rl.chat.checks import check_shown, check_text
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.data.epochs import num_steps, shuffled_index
+from lockstep.rl.data.image_survey import ImageSurvey, survey_images
 from lockstep.rl.data.mixture import Mixture
 from lockstep.rl.data.rows import Rows
 from lockstep.rl.errors import UserError
+from lockstep.rl.images.parts import images_in
 from lockstep.rl.samples import Prompt, Row
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ class Survey:
     is_max_estimate: bool  # the longest prompt was measured from its start alone
     metadata_only: tuple[str, ...] = ()  # the columns that the model is not shown
     parts: tuple["Survey", ...] = ()  # of each source, if several are mixed
+    images: ImageSurvey | None = None
 
     def __str__(self) -> str:
         sample = f" in a sample of {self.num_measured:,}" if self.is_estimate else ""
@@ -58,12 +61,13 @@ class Survey:
         names = ", ".join(map(repr, self.metadata_only))
         unshown = f"; not shown to the model: {names:.300}" if names else ""
         columns = f"; prompts from {self.prompt_key!r}, {labels}{unshown}"
-        parts = "".join(f"\n  {part}" for part in self.parts)
+        images = f"\n  {self.images}" if self.images else ""
+        parts = "".join(f"\n  {replace(part, images=None)}" for part in self.parts)
         return (
             f"{self.name}: {self.num_rows:,} rows, {self.num_unique:,} unique prompts; tokens{sample}: "
             f"min {self.min_tokens:,}, median {self.median_tokens:,}, p95 {self.p95_tokens:,}, "
             f"max {longest}; {about}{self.num_too_long:,} skipped as over {self.max_prompt_tokens:,}"
-            f"{parts or columns}"
+            f"{parts or columns}{images}"
         )
 
 
@@ -95,9 +99,10 @@ class PromptSet:
             position += 1
             if not prompts and position - first >= min(2 * len(self.rows), MAX_SKIPPED):
                 which = "Every prompt" if position - first < MAX_SKIPPED else "Nearly every prompt"
-                raise UserError(
-                    f"{which} in {self.rows.spec} has over {self.max_tokens} tokens. Raise --max-prompt-tokens."
-                )
+                fix = "Raise --max-prompt-tokens"
+                if any(part.has_images for part in self.rows.parts):
+                    fix += ", or lower --max-image-pixels"
+                raise UserError(f"{which} in {self.rows.spec} has over {self.max_tokens} tokens. {fix}.")
         return prompts, position
 
     @cached_property
@@ -126,7 +131,8 @@ class PromptSet:
                 return Measured(row, num_tokens * len(quoted) // size, None)
             size *= 2
         tokens = self.chat.encode(quoted)
-        return Measured(row, len(tokens), Prompt(row, self.chat.unquote(quoted), tokens))
+        prompt = Prompt(row, self.chat.unquote(quoted), tokens, self.chat.place_images(row.prompt))
+        return Measured(row, len(tokens), prompt)
 
     def survey(self) -> Survey:
         """Count the rows, and measure all of them or, in a large file, a fixed sample."""
@@ -160,6 +166,7 @@ class PromptSet:
             is_max_estimate=has_huge_rows,
             metadata_only=tuple(dict.fromkeys(name for part in parts for name in part.metadata_only)),
             parts=tuple(replace(self, rows=part).survey() for part in parts) if len(parts) > 1 else (),
+            images=survey_images(parts, self.chat.images),
         )
 
     def _render(self, row: Row) -> str:
@@ -168,7 +175,8 @@ class PromptSet:
 
     def _fits(self, row: Row) -> bool:
         """Whether a draw would keep the row. No token is less than a byte, so most rows need no tokenizing."""
-        if len(self.chat.codec.normalized(self._render(row)).encode()) + ADDED_TOKENS <= self.max_tokens:
+        num_bytes = len(self.chat.codec.normalized(self._render(row)).encode())
+        if num_bytes + ADDED_TOKENS <= self.max_tokens and not images_in(row.prompt):
             return True
         return self.measure(row, self.max_tokens).num_tokens <= self.max_tokens
 

@@ -9,8 +9,12 @@ from typing import Any
 from uuid import UUID
 
 import numpy as np
+import PIL.Image
 
 from lockstep.rl.data.records import MAX_DEPTH, TOO_DEEP, BadRow, bytes_text, finite_or_none
+from lockstep.rl.images import spool
+from lockstep.rl.images.decoding import BadImage, as_shown, digest_of, encode_png
+from lockstep.rl.images.image import Image
 
 TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 WRITTEN_AS_TEXT = (*TIMES, Decimal, Fraction, PurePath, UUID)
@@ -37,6 +41,10 @@ def json_value(value: Any, column: str = "", depth: int = 1) -> Any:
         return finite_or_none(str(value))  # float32's 0.1 stays 0.1
     if isinstance(value, bytes):
         return bytes_text(value)
+    if isinstance(value, PIL.Image.Image):
+        return _kept_pixels(value, column)
+    if isinstance(value, Image):
+        return spool.refer_to(value.digest, value.to_bytes())
     if isinstance(value, WRITTEN_AS_TEXT):
         return str(value) if value == value else None  # NaT and NaN differ from themselves
     if hasattr(value, "tolist"):  # NumPy's other scalars, and tensors
@@ -50,3 +58,11 @@ def json_value(value: Any, column: str = "", depth: int = 1) -> Any:
         f"has a {type(value).__name__} in {column!r}, which JSON cannot hold. "
         "Make it text, a number, a list or a dict, or drop the column."
     )
+
+
+def _kept_pixels(image: PIL.Image.Image, column: str) -> str:
+    try:
+        pixels = as_shown(image)
+    except BadImage as problem:
+        raise BadRow(f"has an image in {column!r} that {problem}") from None
+    return spool.refer_to(digest_of(pixels), encode_png(pixels))

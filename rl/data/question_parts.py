@@ -13,6 +13,8 @@ MEDIA = re.compile(
     r"(decoded_|question_|input_)?(image|img|picture|photo|figure|diagram|audio|video)s?"
     r"(_?(\d+|urls?|paths?|files?|filename|bytes|base64|data))?"
 )
+MOVING = re.compile("audio|video")  # among the media
+NOT_TRAINED = "and video and audio are not trained. Remove such rows,"
 TEXT = re.compile(
     r"(context|passage|paragraph|article|document|instruction|table|premise|sentence|snippet|excerpt)s?"
     r"|(sql|question|problem|input)_(context|text)|input|story|body|ctx|hypothesis|history|background|starter_code"
@@ -54,11 +56,13 @@ def is_within(value: Any, texts: Sequence[str]) -> bool:
     return any("".join(piece.split()) in "".join(text.split()) for text in texts)
 
 
-def check_placeholders(text: str) -> None:
-    """Refuse text that points to a picture or a sound. HTML, whose tags close, does not."""
-    found = PLACEHOLDER.search(text)
-    if found and f"</{found[0].strip()[1:]}" not in text:
+def check_placeholders(text: str, has_images: bool) -> None:
+    """Refuse text that points to a film, a sound, or an image that the row lacks. HTML, whose tags close, does not."""
+    for tag in (found[0].strip() for found in PLACEHOLDER.finditer(text)):
+        is_of_image = not MOVING.search(tag)
+        if f"</{tag[1:]}" in text or (is_of_image and has_images):
+            continue
+        problem = "and no image. Name their column with --image-key," if is_of_image else NOT_TRAINED
         raise BadRow(
-            f"has {found[0].strip()} in its prompt, and only text is trained. Remove such rows, or pass "
-            "--prompt-template '{prompt}' to train on the text as it is."
+            f"has {tag} in its prompt, {problem} or pass --prompt-template '{{prompt}}' to train on the text as it is."
         )

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from lockstep.rl.images.image import Image
+
 MAX_ROW_SIZE = 16_000_000  # characters; in Parquet, bytes
 MAX_DEPTH = 64
 TOO_LARGE = f"is over the limit of {MAX_ROW_SIZE:,} characters a row. Keep large data elsewhere, and its path here."
@@ -24,6 +26,8 @@ class FileRow:
     source: str  # the file and the line, for messages
     delimiter: str | None = None  # of a CSV file
     is_padded: bool = False  # an object has every field that any object in its column has, as in Parquet
+    column_images: tuple[Image, ...] = ()  # these two are filled in once the layout is known
+    images: tuple[Image, ...] = ()  # also those in its messages
 
 
 def finite_or_none(number: str | float) -> float | None:

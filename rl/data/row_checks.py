@@ -8,20 +8,23 @@ from typing import Any
 
 from lockstep.rl.backslashes import lost_backslash, strings_in
 from lockstep.rl.chat.markup import clues
+from lockstep.rl.data.image_places import count_empty_parts
 from lockstep.rl.data.layout import Layout, with_system
 from lockstep.rl.data.messages import describe_prompt
 from lockstep.rl.data.question_parts import check_placeholders
-from lockstep.rl.data.records import BadRow, FileRow
+from lockstep.rl.data.records import BadRow, FileRow, Record
+from lockstep.rl.images.image import Image
 
 PRINTABLE_ASCII = (string.ascii_letters + string.digits + string.punctuation + " \n").encode()
 
 
 @dataclass(frozen=True, slots=True)
 class CheckedRow:
-    pickled: bytes  # the record and its source: half the memory of the objects, and each reader gets its own copy
+    pickled: bytes  # the arguments of its `Row`: half the memory of the objects, and each reader gets its own copy
     prompt_hash: int  # the hashes hold within one process only
     shape_hash: int  # of the order of roles, and whether there are tools
     num_characters: int
+    images: tuple[Image, ...]
 
 
 class RowChecker:
@@ -37,16 +40,18 @@ class RowChecker:
         """Return the row as it is kept, or raise `BadRow`."""
         record = self.layout.without_padding(row.record) if row.is_padded else row.record
         names = tuple(record)
-        prompt, label, tools = self.layout.read(record)
+        prompt, label, tools = self.layout.read(record, row.column_images)
         texts, roles = describe_prompt(prompt)
         if system := self._system_columns(names):
             texts, roles = describe_prompt(with_system(prompt, record, system))
+        if any("images" in role for role in roles):
+            check_images_given(prompt)
         if unshown := self._unshown_columns(names):
             self.layout.check_nothing_lost(record, unshown, texts)
         for text in texts:
             check_backslashes("prompt", text)
             if "<" in text and not self.layout.allows_placeholders:
-                check_placeholders(text)
+                check_placeholders(text, bool(row.images))
         check_backslashes("label", label)
         check_backslashes("tool", tools)
 
@@ -55,11 +60,17 @@ class RowChecker:
         self.markup_clues |= clues(shown)
         self.column_names.update(dict.fromkeys(names))
         return CheckedRow(
-            pickled=pickle.dumps((record, row.source)),
-            prompt_hash=hash((*texts, roles)),
+            pickled=pickle.dumps((record, row.source, row.column_images)),
+            prompt_hash=hash((*texts, roles, row.images)),
             shape_hash=hash((roles, not tools)),
             num_characters=sum(map(len, texts)),
+            images=row.images,
         )
+
+
+def check_images_given(messages: list[Record]) -> None:
+    if count_empty_parts(messages):
+        raise BadRow("has an empty image part, and no image for it. Name their column with --image-key.")
 
 
 def check_backslashes(what: str, value: Any) -> None:

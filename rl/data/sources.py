@@ -1,8 +1,9 @@
 """Opens a source as far as its first row, which decides the columns that are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 
 from xxhash import xxh3_128
 
@@ -11,7 +12,7 @@ from lockstep.rl.data.formats import read_file
 from lockstep.rl.data.prompt_template import names_in
 from lockstep.rl.data.records import BadRow, FileRow
 from lockstep.rl.data.spec import data_name
-from lockstep.rl.data.splits import find_files
+from lockstep.rl.data.splits import DataFile, find_files
 from lockstep.rl.data.tables import Source, Table
 from lockstep.rl.errors import UserError
 
@@ -24,6 +25,11 @@ class OpenSource:
     rows: Iterator[FileRow]  # from the first on
     digest: xxh3_128  # of the rows that have been read so far
     is_stand_in: bool  # the data set's only split was read in place of the one that was looked for
+    files: Mapping[str, DataFile]  # by name; none for a table
+
+    def locate(self, row: FileRow, name: str) -> Path:
+        """Find a file that a row names: beside the row's own file, or from Python in the working directory."""
+        return self.files[row.source.rpartition(", ")[0]].locate(name) if self.files else Path(name)
 
     def has_column(self, name: str) -> bool:
         try:
@@ -40,6 +46,7 @@ def open_source(source: Source, split: str, header_names: Sequence[str]) -> Open
         name = source.name
         rows = source.read(digest)
         is_stand_in = False
+        files = []
     else:
         spec = str(source)
         name = data_name(spec)
@@ -49,7 +56,7 @@ def open_source(source: Source, split: str, header_names: Sequence[str]) -> Open
     first = next(rows, None)
     if first is None:
         raise UserError(f"{spec} has no rows.")
-    return OpenSource(spec, name, first, chain([first], rows), digest, is_stand_in)
+    return OpenSource(spec, name, first, chain([first], rows), digest, is_stand_in, {file.name: file for file in files})
 
 
 def key_for(source: OpenSource, among: Sequence[OpenSource], key: str | None) -> str | None:

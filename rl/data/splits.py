@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import DatasetCardData, metadata_load
@@ -27,6 +28,7 @@ NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "sta
 class DataFile:
     path: Path
     name: str  # for messages
+    locate: Callable[[str], Path]  # finds a file that a row names
     is_stand_in: bool = False  # its split is the only one, and not the one that was looked for
 
 
@@ -45,15 +47,19 @@ def find_files(spec: str, split: str) -> list[DataFile]:
     if isinstance(location, OnHub):
         hub = Repository.open(location)
         chosen = _choose_files(hub.repo, hub.names, hub.fetch, location.choice, split)
-        return [DataFile(hub.fetch(name), f"{hub.repo}:{name}", chosen.is_stand_in) for name in chosen.files]
+        return [
+            DataFile(hub.fetch(name), f"{hub.repo}:{name}", partial(hub.fetch_beside, name), chosen.is_stand_in)
+            for name in chosen.files
+        ]
     if "://" in spec:
         raise UserError(f"{spec} is neither a path nor a data set on the hub. Download it and give its path.")
     path = location.path
     if not os.path.isdir(path):  # noqa: PTH112 (Path's own raises where it may not look)
-        return [DataFile(path, str(path))]
+        return [DataFile(path, str(path), path.parent.joinpath)]
     names = [str(file.relative_to(path)) for file in path.rglob("*") if not file.is_dir()]
     chosen = _choose_files(str(path), names, path.joinpath, location.choice, split)
-    return [DataFile(path / name, str(path / name), chosen.is_stand_in) for name in chosen.files]
+    files = [path / name for name in chosen.files]
+    return [DataFile(file, str(file), file.parent.joinpath, chosen.is_stand_in) for file in files]
 
 
 def _choose_files(home: str, names: Sequence[str], fetch: Callable[[str], Path], choice: str, split: str) -> Split:

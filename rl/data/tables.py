@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from lockstep.rl.data.python_values import json_value
 from lockstep.rl.data.records import MAX_ROW_SIZE, TOO_LARGE, BadRow, FileRow, json_problem
 from lockstep.rl.errors import UserError
+from lockstep.rl.images import spool
 
+ROWS_PER_BATCH = 32  # of a Dataset with images
 ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
@@ -123,7 +125,34 @@ def _records(table: Any, name: str) -> Iterator[tuple[Any, bool]]:
         )
     if table.format["type"] not in (None, "custom"):  # a transform stays, but tensors would round the numbers
         table = table.with_format(None, columns=table.format["columns"])
-    yield from ((record, True) for record in table)
+    is_plain = table.format["type"] is None
+    with_images = [name for name, feature in table.features.items() if is_plain and _has_images(feature)]
+    yield from ((record, True) for record in (_undecoded(table, with_images) if with_images else table))
+
+
+def _has_images(feature: Any) -> bool:
+    import datasets
+
+    if isinstance(feature, Mapping):
+        return any(map(_has_images, feature.values()))
+    return _has_images(feature.feature) if hasattr(feature, "feature") else isinstance(feature, datasets.Image)
+
+
+def _undecoded(table: Any, with_images: list[str]) -> Iterator[dict[str, Any]]:
+    """Yield a Dataset's rows with the images as they are stored. Decoding them would be slow, and lose their files."""
+    for batch in table.with_format("arrow", columns=table.format["columns"]).iter(ROWS_PER_BATCH):
+        for stored in batch.to_pylist():
+            kept = {name: _with_bytes_kept(stored[name]) for name in with_images if name in stored}
+            others = {name: value for name, value in stored.items() if name not in kept}
+            yield stored | table.features.decode_example(others) | kept
+
+
+def _with_bytes_kept(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return spool.refer_to(xxh3_128_hexdigest(value), value)
+    if isinstance(value, dict):
+        return {key: _with_bytes_kept(item) for key, item in value.items()}
+    return list(map(_with_bytes_kept, value)) if isinstance(value, list) else value
 
 
 def _line(record: Any) -> bytes:

@@ -44,7 +44,7 @@ class AnswerReader:
         self._stop = Cutter(request.params.stop)
         self._splitter = None
         if call.messages and call.chat.knows_thinking:
-            tail = call.chat.codec.decode(request.prompt_tokens[-PROMPT_TAIL:].tolist())
+            tail = call.chat.decode_context(request.prompt_tokens[-PROMPT_TAIL:].tolist())
             self._splitter = ReasoningSplitter(in_thinking=opens_thinking(tail))
         self._calls = None
         if call.call_style:

@@ -1,7 +1,9 @@
 """The routes of the API."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
 
@@ -20,8 +22,11 @@ from lockstep.rl.endpoint.generation import Generation
 from lockstep.rl.endpoint.limits import Limits
 from lockstep.rl.endpoint.parameters import ChatParameters, Parameters, TextParameters
 from lockstep.rl.endpoint.replies import ChatReply, Json, Reply, TextReply
+from lockstep.rl.images.parts import has_image_parts
 
 ROUTES = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+
+_decoders = ThreadPoolExecutor(4, "images")  # few, since each may hold a large image's pixels
 
 
 def create_app(find_backend: FindBackend, limits: Limits | None = None) -> FastAPI:
@@ -67,7 +72,10 @@ async def _complete[P: Parameters](
     try:
         parameters = kind.parse(_decoded(admission.body))
         model = _served_model(backend, parameters.model)
-        call = to_call(parameters, backend.chat)
+        if isinstance(parameters, ChatParameters) and any(map(has_image_parts, parameters.messages)):
+            call = await asyncio.get_running_loop().run_in_executor(_decoders, to_call, parameters, backend.chat)
+        else:
+            call = to_call(parameters, backend.chat)
         admission.count_as(call.num_choices)
         generation = Generation(call, await backend.start(call))
         reply = reply_kind(parameters, model, generation)

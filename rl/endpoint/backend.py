@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.chat.tool_calls import CallStyle
 from lockstep.rl.endpoint.errors import ContextLengthExceeded
+from lockstep.rl.images.placed import PlacedImage
 from lockstep.rl.protocols import Completion, OnTokens, Request
 from lockstep.rl.samples import Tokens
 
@@ -37,6 +38,10 @@ class Call:
     @property
     def num_choices(self) -> int:
         return self.n * (len(self.prompts) or 1)
+
+    @property
+    def images(self) -> tuple[PlacedImage, ...]:
+        return self.chat.place_images(self.messages)
 
     def stop_beside(self, own: Sequence[str]) -> tuple[str, ...]:
         """Return the backend's own stop strings, and then the client's."""

@@ -11,6 +11,7 @@ from lockstep.rl.chat.tool_calls import Schemas
 from lockstep.rl.config import TINY
 from lockstep.rl.endpoint.backend import Call
 from lockstep.rl.endpoint.errors import invalid, unsupported
+from lockstep.rl.endpoint.images import RequestImages
 from lockstep.rl.endpoint.limits import MAX_CHOICES
 from lockstep.rl.endpoint.messages import normalized, with_results_in_order
 from lockstep.rl.endpoint.parameters import ChatParameters, Parameters, TextParameters
@@ -29,7 +30,9 @@ def text_call(parameters: TextParameters, chat: ChatFormat) -> Call:
 def chat_call(parameters: ChatParameters, chat: ChatFormat) -> Call:
     if chat.template is None:
         raise unsupported("messages", "the model has no chat template. Use /v1/completions.")
-    messages = tuple(normalized(message, f"messages[{index}]") for index, message in enumerate(parameters.messages))
+    images = RequestImages(chat)
+    numbered = enumerate(parameters.messages)
+    messages = tuple(normalized(message, f"messages[{index}]", images.read) for index, message in numbered)
     lengths = {parameters.max_tokens, parameters.max_completion_tokens} - {None}
     if len(lengths) > 1:
         raise invalid("max_tokens", "differs from max_completion_tokens. Give one of them.")

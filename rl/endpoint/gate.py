@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lockstep.rl.endpoint.backend import Backend, FindBackend
 from lockstep.rl.endpoint.errors import ApiError, as_api_error
-from lockstep.rl.endpoint.limits import Limits
+from lockstep.rl.endpoint.limits import TEXT_REQUEST_BYTES, Limits
 
 HOST = re.compile(r"\[?(.*?)\]?(:\d*)?")
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
@@ -55,7 +56,9 @@ class Gate:
         try:
             backend = self._admit(request.headers)
             count_as(1)
-            request.state.admission = Admission(backend, await self._read_body(request), count_as)
+            body = await self._read_body(request, count_as)
+            least = own_count
+            request.state.admission = Admission(backend, body, lambda count: count_as(max(count, least)))
             await self._run_while_connected(scope, receive, send)
         except ApiError as error:
             await error_response(error)(scope, receive, send)
@@ -79,7 +82,8 @@ class Gate:
             )
         return backend
 
-    async def _read_body(self, request: Request) -> bytes:
+    async def _read_body(self, request: Request, count_as: Callable[[int], None]) -> bytes:
+        """A large body counts as several requests, so that the limit on those bounds the server's memory."""
         self._check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
@@ -87,6 +91,8 @@ class Gate:
                 async for chunk in request.stream():
                     self._check_size(len(body) + len(chunk))
                     body += chunk
+                    if len(body) > TEXT_REQUEST_BYTES:
+                        count_as(min(math.ceil(len(body) / TEXT_REQUEST_BYTES), self._limits.max_open_requests))
         except TimeoutError:
             raise ApiError(408, f"The request did not arrive in {self._limits.client_timeout:g} s.") from None
         media_type = request.headers.get("content-type", "").partition(";")[0]

@@ -1,12 +1,16 @@
 """A client's messages, in one form whichever library wrote them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from lockstep.rl.endpoint.backend import Message
 from lockstep.rl.endpoint.errors import invalid, unsupported
+from lockstep.rl.images.image import Image
+from lockstep.rl.images.parts import SEEING_ROLES, image_part, is_image_part, joined_content, text_part
+
+type ReadImage = Callable[[Mapping[str, Any], str], Image]  # from a part, and its name in an error
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 TEXT_FIELDS = {
@@ -19,9 +23,10 @@ TEXT_FIELDS = {
 NOTES = frozenset({"annotations", "cache_control", "parsed", "provider_specific_fields"})
 
 
-def normalized(given: Mapping[str, Any], where: str) -> Message:
+def normalized(given: Mapping[str, Any], where: str, read_image: ReadImage | None = None) -> Message:
     """Return a message with its `role`, its `content` as one text, and those of its other fields that are not empty.
 
+    With images, which need `read_image`, the content is parts.
     Tool calls' arguments are decoded, so that two spellings of one call are equal. `where` names it in an error.
     """
     role = given.get("role")
@@ -29,7 +34,8 @@ def normalized(given: Mapping[str, Any], where: str) -> Message:
         raise invalid(f"{where}.role", f"must be one of {', '.join(ROLES)}.")
     if role != "assistant" and given.get("content") is None:
         raise invalid(f"{where}.content", "is required.")
-    message: Message = {"role": ROLES[role], "content": _text(given.get("content"), f"{where}.content")}
+    content = _content(given.get("content"), f"{where}.content", read_image if role in SEEING_ROLES else None)
+    message: Message = {"role": ROLES[role], "content": content}
     for key, value in given.items():
         if key in ("role", "content") or key in NOTES or not value:
             continue
@@ -63,15 +69,20 @@ def tool_call(call_id: str, name: str, arguments: Mapping[str, Any]) -> dict[str
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _text(content: Any, where: str) -> str:
+def _content(content: Any, where: str, read_image: ReadImage | None) -> str | list[dict[str, Any]]:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
-        raise invalid(where, "must be a string or a list of text parts.")
+        raise invalid(where, "must be a string or a list of parts.")
+    parts = []
     for index, part in enumerate(content):
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise unsupported(f"{where}[{index}]", 'the model reads only parts such as {"type": "text", "text": "Hi"}.')
-    return "".join(part["text"] for part in content)
+        if read_image and is_image_part(part):
+            parts.append(image_part(read_image(part, f"{where}[{index}]")))
+        elif isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
+            parts.append(text_part(part["text"]))
+        else:
+            raise unsupported(f"{where}[{index}]", "a part must be text or, in a user's or a tool's message, an image.")
+    return joined_content(parts)
 
 
 def _tool_call(given: Any, where: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from lockstep.rl.endpoint.answers import Delta
 from lockstep.rl.endpoint.generation import Generation
 from lockstep.rl.endpoint.parameters import Parameters
+from lockstep.rl.samples import with_pad_tokens
 
 type Json = dict[str, Any]
 
@@ -64,7 +65,10 @@ class Reply:
         if self._parameters.return_token_ids:
             choice["token_ids"] = delta.tokens
             if delta.index not in self._started:
-                choice["prompt_token_ids"] = self._generation.choices[delta.index].request.prompt_tokens.tolist()
+                request = self._generation.choices[delta.index].request
+                choice["prompt_token_ids"] = with_pad_tokens(
+                    request.prompt_tokens.tolist(), self._generation.call.images
+                )
         self._started.add(delta.index)
         return choice
 

@@ -50,12 +50,14 @@ class SamplingBackend:
         """The seeds are those of `Policy.sample`, so both draw the same tokens."""
         prompts = await asyncio.get_running_loop().run_in_executor(self._renderer, call.render, self._context)
         seed = secrets.randbits(63) if call.seed is None else call.seed
+        images = call.images
         choices = []
         for prompt in prompts:
             params = self._params(call, prompt)
             tokens = np.array(prompt, np.int64)
             group = self._group(call)
-            requests = [Request(tokens, params, derive_seed(seed, index), group) for index in range(call.n)]
+            seeds = [derive_seed(seed, index) for index in range(call.n)]
+            requests = [Request(tokens, params, own_seed, group, images=images) for own_seed in seeds]
             choices += [_Choice(request, self._sample) for request in requests]
         return choices
 
@@ -63,7 +65,7 @@ class SamplingBackend:
         room = self._context - len(prompt)
         if room < (call.max_new_tokens or 1):
             raise ContextLengthExceeded(len(prompt), call.max_new_tokens or 1, self._context)
-        if not prompt or max(prompt) >= self._vocab_size:
+        if not prompt or (max(prompt) >= self._vocab_size and not call.images):
             raise invalid("prompt", f"must have at least one token, and only ids below {self._vocab_size}.")
         return SamplingParams(
             max_new_tokens=call.max_new_tokens or min(room, self._defaults.max_new_tokens),
@@ -77,7 +79,7 @@ class SamplingBackend:
     def _group(self, call: Call) -> int:
         """Keep a conversation on one replica, which has its earlier turns. Its first question names it."""
         questions = (message["content"] for message in call.messages if message["role"] == "user")
-        return derive_seed(next(questions, "")) if call.messages else next(self._groups)
+        return derive_seed(str(next(questions, ""))) if call.messages else next(self._groups)
 
 
 def behind_key(backend: Backend, key: str | None) -> FindBackend:

@@ -57,7 +57,7 @@ class MilesSample:
     reward: None = None
     index: None = None
     group_index: None = None
-    multimodal_inputs: None = None
+    multimodal_inputs: dict[str, Any] | None = None  # "images" holds PIL images
 
     @property
     def effective_response_length(self) -> int:
@@ -77,6 +77,7 @@ def miles_sample(sample: Sample) -> MilesSample:
         weight_versions=[str(version) for version in sample.weight_versions],
         status=MilesSample.Status.TRUNCATED if sample.truncated else MilesSample.Status.COMPLETED,
         turns=sample.turns,
+        multimodal_inputs={"images": [image.to_pil() for image in sample.images]} if sample.images else None,
     )
 
 

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from lockstep.rl.errors import UserError
+from lockstep.rl.images.image import Image
+from lockstep.rl.images.parts import with_data_urls
 from lockstep.rl.redaction import MARKER, has_hidden_secrets, hide_secrets, query_values, scrub
 from lockstep.rl.rewards.miles import miles_metadata
 from lockstep.rl.rewards.results import BadResult, Result, read_result
@@ -141,5 +143,7 @@ def _body(sample: Sample) -> str:
         "metadata": miles_metadata(sample.metadata),
     }
     if sample.turns:
-        fields["turns"] = sample.turns
-    return json.dumps(fields, default=str)
+        fields["turns"] = list(map(with_data_urls, sample.turns))
+    if sample.images:
+        fields["images"] = sample.images
+    return json.dumps(fields, default=lambda value: value.to_data_url() if isinstance(value, Image) else str(value))

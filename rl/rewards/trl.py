@@ -7,9 +7,12 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from statistics import fmean
 from typing import Any
 
+from lockstep.rl.images.image import Image
+from lockstep.rl.images.parts import images_in, map_images
 from lockstep.rl.rewards.keywords import Keywords, Needs, keys_looked_up
 from lockstep.rl.rewards.results import Result, as_json, one_for_each, read_each, then
 from lockstep.rl.samples import Messages, Row, Sample
@@ -53,6 +56,10 @@ def call(
         "log_metric": logged.log_metric,
     }
 
+    arguments = keywords.select(offered)
+    if any(images_in(sample.prompt) or sample.images for sample in samples):
+        arguments = map_images(arguments, cache(Image.to_pil))  # a group's samples share each one, as in TRL
+
     def read(returned: Any) -> list[Result]:
         items = [None if _is_nan(item) else item for item in one_for_each(returned, len(samples))]
         return logged.added_to(read_each(items))
@@ -62,7 +69,7 @@ def call(
             return await pending
 
     with _explaining_text(samples[0]):
-        returned = function(**keywords.select(offered))
+        returned = function(**arguments)
     return then(awaited(returned) if inspect.isawaitable(returned) else returned, read)
 
 

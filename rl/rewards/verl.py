@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from lockstep.rl.images.parts import text_of
 from lockstep.rl.rewards.keywords import Keywords, Needs, keys_looked_up, reads
 from lockstep.rl.rewards.results import Result, as_json, one_for_each, read_each, read_result, then
 from lockstep.rl.samples import Row, Sample
@@ -51,7 +52,7 @@ def _has_default(keywords: Keywords, name: str) -> bool:
 
 
 def _arguments(sample: Sample) -> dict[str, Any]:
-    turns = [turn["content"] for turn in sample.turns] or [sample.response]
+    turns = [text_of(turn["content"]) for turn in sample.turns] or [sample.response]
     return {
         "data_source": sample.columns.get("data_source"),
         "solution_str": "\n".join(turns),

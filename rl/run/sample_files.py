@@ -1,12 +1,15 @@
 """The samples of a step or an evaluation, as JSONL."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from lockstep.rl.files import write_file
+from lockstep.rl.images.image import Image
+from lockstep.rl.run.thumbnails import write_thumbnail
 from lockstep.rl.samples import Group, Scored
 
 SAMPLES = "samples"
@@ -17,11 +20,11 @@ type Line = dict[str, Any]
 
 def write_samples(run: Path, step: int, groups: Sequence[Group], advantages: Sequence[float | None]) -> None:
     lines = [line | {"advantage": advantage} for line, advantage in zip(_lines(groups), advantages, strict=True)]
-    _write(run / SAMPLES / f"step-{step:06}.jsonl", lines)
+    _write(run, f"{SAMPLES}/step-{step:06}.jsonl", lines)
 
 
 def write_evaluation(run: Path, step: int, name: str, groups: Sequence[Group]) -> None:
-    _write(run / EVALUATIONS / f"step-{step:06}-{name}.jsonl", _lines(groups))
+    _write(run, f"{EVALUATIONS}/step-{step:06}-{name}.jsonl", _lines(groups))
 
 
 def _lines(groups: Sequence[Group]) -> list[Line]:
@@ -29,7 +32,7 @@ def _lines(groups: Sequence[Group]) -> list[Line]:
 
 
 def _line(scored: Scored, group: int) -> Line:
-    sample = scored.sample
+    sample = scored.sample.for_users()
     optional = {
         "reward_parts": {**scored.parts, **scored.metrics},
         "reward_extras": scored.extras,
@@ -58,7 +61,9 @@ def _line(scored: Scored, group: int) -> Line:
     }
 
 
-def _write(path: Path, lines: Sequence[Line]) -> None:
-    """Write the lines. A float gets the digits that give it back exactly."""
+def _write(run: Path, name: str, lines: Sequence[Line]) -> None:
+    """Write the lines. A float gets the digits that give it back exactly, and an image the path of its thumbnail."""
+    path = run / name
+    thumbnail: Callable[[Image], str] = cache(partial(write_thumbnail, run))
     path.parent.mkdir(exist_ok=True)
-    write_file(path, "".join(json.dumps(line) + "\n" for line in lines))
+    write_file(path, "".join(json.dumps(line, default=thumbnail) + "\n" for line in lines))

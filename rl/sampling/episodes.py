@@ -58,6 +58,7 @@ def blank_sample(prompt: Prompt, seed: int, weight_version: int) -> Sample:
         seed=seed,
         source=prompt.row.source,
         columns=prompt.row.columns,
+        placed_images=prompt.images,
     )
 
 
@@ -69,7 +70,7 @@ async def play(episode: Episode, task: Task, sampler: Sampler, params: SamplingP
             return episode
 
         try:
-            step = task.pool.submit(take_step, episode.environment, episode.sample)
+            step = task.pool.submit(take_step, episode.environment, episode.sample.for_users())
             episode.environment, messages = await asyncio.wrap_future(step)
         except CallFailed as failure:
             episode.failure = f"{IN_A_STEP}{failure}"
@@ -83,6 +84,8 @@ async def play(episode: Episode, task: Task, sampler: Sampler, params: SamplingP
             episode.sample = replace(episode.sample, truncated=True)
             return episode
         episode.append(observation, [0.0] * len(observation), messages, is_sampled=False)
+        images = episode.sample.placed_images + task.chat.place_images(messages)
+        episode.sample = replace(episode.sample, placed_images=images)
 
 
 async def play_span(episode: Episode, task: Task, sampler: Sampler, params: SamplingParams, limit: Span) -> Episode:
@@ -142,6 +145,7 @@ async def _complete(
         seed=sample.seed,
         group=episode.group,
         num_response_tokens=num_drawn,
+        images=sample.placed_images,
     )
     completion = await sampler.sample(request)
     if completion.weight_version != weight_version:

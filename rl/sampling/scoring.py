@@ -27,14 +27,14 @@ class BatchScorer:
         elif episode.result:
             self._record(episode, episode.result.of(episode.sample))
         else:
-            episode.scores = await self._rewards.score_sample(episode.sample, episode.environment)
+            episode.scores = await self._rewards.score_sample(episode.sample.for_users(), episode.environment)
             self._record(episode, self._rewards.total(episode.sample, episode.scores))
         group = self._group_of[episode]
         if all(member.scored for member in group):
             await self._score_group([member for member in group if member.failure is None and not member.result])
 
     async def _score_group(self, episodes: Sequence[Episode]) -> None:
-        group_scores = await self._rewards.score_group([episode.sample for episode in episodes])
+        group_scores = await self._rewards.score_group([episode.sample.for_users() for episode in episodes])
         for episode, scores in zip(episodes, group_scores, strict=True):
             self._record(episode, self._rewards.total(episode.sample, {**episode.scores, **scores}))
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from lockstep.rl.config import DataConfig
+from lockstep.rl.data.columns import fold, no_such_column
+from lockstep.rl.data.image_cells import ImageOptions
 from lockstep.rl.data.mixture import Mixture, read_mixture
 from lockstep.rl.data.rows import Rows, read_rows
 from lockstep.rl.data.tables import Source, Table
@@ -31,18 +33,32 @@ def sources_of(specs: Sequence[str], tables: Mapping[str, Table]) -> list[Source
 
 def read_data(config: DataConfig, tables: Mapping[str, Table]) -> tuple[Mixture | None, dict[str, Rows]]:
     """Read the training rows, and all of each evaluation file's by its name."""
+    keys = (config.prompt_key, config.label_key)
+    images = image_options(config)
     training = None
     if config.data:
         sources = sources_of(config.data, tables)
-        training = read_mixture(sources, config.prompt_key, config.label_key, "train", config.prompt_template)
+        training = read_mixture(sources, *keys, "train", config.prompt_template, images)
     parts = training.parts if training else ()
 
     held_out: dict[str, Rows] = {}
     for source in sources_of(config.eval_data, tables):
-        rows = read_rows(source, config.prompt_key, config.label_key, "test", config.prompt_template)
+        rows = read_rows(source, *keys, "test", config.prompt_template, images)
         check_held_out(rows, parts, taken_names=list(held_out))
         held_out[rows.name] = rows
+    check_image_key(config.image_key, parts)
     return training, held_out
+
+
+def image_options(config: DataConfig) -> ImageOptions:
+    return ImageOptions(config.image_key, config.fetch_image_urls)
+
+
+def check_image_key(key: str | None, parts: Sequence[Rows]) -> None:
+    """Refuse a column that no training source has. Single sources, and evaluation files, may be text alone."""
+    names = list(dict.fromkeys(name for part in parts for name in part.column_names))
+    if key and parts and fold(key) not in map(fold, names):
+        raise UserError(f"{parts[0].spec} {no_such_column(dict.fromkeys(names), key, '--image-key')}")
 
 
 def check_held_out(rows: Rows, training: Sequence[Rows], taken_names: Sequence[str]) -> None:

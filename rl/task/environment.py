@@ -2,14 +2,19 @@
 
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, get_type_hints
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from lockstep.rl.chat.tool_arguments import convert_argument
 from lockstep.rl.chat.tool_calls import CallStyle, ToolCall, read_tool_calls
+from lockstep.rl.images.image import Image
+from lockstep.rl.images.parts import image_part, joined_content, with_images_read
 from lockstep.rl.samples import Messages, Sample
 
-type Observation = str | Messages | None
+if TYPE_CHECKING:
+    import PIL.Image
+
+type Observation = str | Image | PIL.Image.Image | Sequence[Any] | None  # a list holds messages, or texts and images
 
 
 class ToolError(Exception):
@@ -35,6 +40,7 @@ class Environment:
     def step(self, sample: Sample) -> Observation | Awaitable[Observation]:
         """Answer the turn in `sample.response` with the user's text or with messages, or end the episode with None.
 
+        An image, or a list of texts and images, stands for a message too, here and as a tool's result.
         By default the turn's tool calls are run, and a turn without any is the last.
         """
         in_thinking = sample.rendered_prompt.rstrip().endswith("<think>")
@@ -55,9 +61,7 @@ class Environment:
                     result = await result
             except ToolError as error:
                 result = f"Error: {error}"
-            if isinstance(result, dict | list):
-                result = json.dumps(result, ensure_ascii=False, default=str)
-            messages.append({"role": "tool", "content": str(result)})
+            messages.append({"role": "tool", "content": _as_parts(result) or _as_text(result)})
         return messages
 
     def _call(self, call: ToolCall) -> Any:
@@ -100,12 +104,38 @@ def _as_messages(observation: Any) -> Messages:
         return []
     if isinstance(observation, str):
         return [{"role": "user", "content": observation}]
-    if isinstance(observation, list | tuple) and all(map(_is_message, observation)):
-        return [{"role": message["role"], "content": message["content"]} for message in observation]
-    raise TypeError(f"step returned {observation!r:.200}, not text, a list of tool or user messages, or None")
+    messages = [{"role": "user", "content": parts}] if (parts := _as_parts(observation)) else observation
+    if isinstance(messages, list | tuple) and all(map(_is_message, messages)):
+        read = with_images_read(messages, _read_image)
+        return [{"role": message["role"], "content": joined_content(message["content"])} for message in read]
+    raise TypeError(f"step returned {observation!r:.200}, not text, an image, a list of tool or user messages, or None")
+
+
+def _as_parts(value: Any) -> list[Any]:
+    """Return an image, or a list with images among other things, as a message's content. Anything else gives none."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not any(map(_is_image, items)):
+        return []
+    return [image_part(item) if _is_image(item) else _as_text(item) for item in items]
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
+
+
+def _is_image(value: Any) -> bool:
+    import PIL.Image  # `import lockstep` stays quick
+
+    return isinstance(value, Image | PIL.Image.Image)
+
+
+def _read_image(value: Any) -> Image:
+    from lockstep.rl.images.reading import read_image  # it imports NumPy
+
+    return read_image(value)
 
 
 def _is_message(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
-    return value.get("role") in ("tool", "user") and isinstance(value.get("content"), str)
+    return value.get("role") in ("tool", "user") and isinstance(value.get("content"), str | list)

@@ -15,9 +15,9 @@ from lockstep.rl.data.rows import Rows, read_rows
 from lockstep.rl.data.tables import Source, Table
 from lockstep.rl.datum import Datum
 from lockstep.rl.errors import UserError
-from lockstep.rl.task.data import check_held_out, sources_of
+from lockstep.rl.task.data import check_held_out, check_image_key, image_options, sources_of
 from lockstep.rl.task.model import PolicyModel, open_model_and_chat
-from lockstep.rl.task.task import Task, UserCode, is_resumed, model_digests, open_task
+from lockstep.rl.task.task import Task, UserCode, is_resumed, model_digests, open_task, tower_digests
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,12 @@ class SupervisedTask:
         return max(self.longest_example, self.rewarded.context if self.rewarded else 0)
 
     @property
+    def has_images(self) -> bool:
+        in_training = self.training is not None and any(part.rows.has_images for part in self.training.parts)
+        in_held_out = any(datum.images for data in self.held_out.values() for datum in data)
+        return in_training or in_held_out or (self.rewarded is not None and self.rewarded.has_images)
+
+    @property
     def examples(self) -> ExampleSet:
         assert self.training is not None
         return self.training
@@ -50,12 +56,16 @@ class SupervisedTask:
         """Hashes of the inputs that can change under an unchanged setting, by the names that messages give them."""
         digests = self.rewarded.digests() if self.rewarded else model_digests(self.policy_model, self.chat)
         digests |= {f"evaluation file {name}": digest for name, digest in self.eval_digests.items()}
+        digests |= tower_digests(self.policy_model) if self.has_images else {}
         return digests | {"training data": self.examples.digest}
 
 
 def to_data(examples: Iterable[Example]) -> list[Datum]:
-    sequences = [sequence for example in examples for sequence in example.sequences]
-    return [Datum(sequence.prompt_tokens, sequence.response_tokens, mask=sequence.mask) for sequence in sequences]
+    return [
+        Datum(sequence.prompt_tokens, sequence.response_tokens, mask=sequence.mask, images=example.images)
+        for example in examples
+        for sequence in example.sequences
+    ]
 
 
 @contextmanager
@@ -68,6 +78,7 @@ def open_supervised_task(
         what = "an agent" if config.agent else "a reward or an environment"
         raise UserError(f"In SFT {what} only scores --eval-data. Give that, or leave them out.")
     parts = _read(config, sources_of(config.data, code.tables), "train") if config.data else ()
+    check_image_key(config.image_key, [part.rows for part in parts])
     eval_rows, eval_parts = _read_held_out(config, code.tables, [part.rows for part in parts])
 
     with ExitStack() as held:
@@ -110,9 +121,8 @@ def open_supervised_task(
 
 
 def _read(config: Config, sources: list[Source], split: str) -> tuple[Demonstrations, ...]:
-    return read_demonstrations(
-        sources, config.prompt_key, config.completion_key, config.label_key, split, config.prompt_template
-    )
+    keys = (config.prompt_key, config.completion_key, config.label_key)
+    return read_demonstrations(sources, *keys, split, config.prompt_template, image_options(config))
 
 
 def _read_held_out(
@@ -129,7 +139,8 @@ def _read_held_out(
         except NoCompletions:
             if not config.has_reward:
                 raise
-            rows = read_rows(source, config.prompt_key, config.label_key, "test", config.prompt_template)
+            keys = (config.prompt_key, config.label_key)
+            rows = read_rows(source, *keys, "test", config.prompt_template, image_options(config))
         check_held_out(rows, training, taken_names=list(prompts))
         prompts[rows.name] = rows
     return prompts, examples

@@ -80,6 +80,12 @@ class Task:
     def eval_sizes(self) -> dict[str, int]:
         return {name: len(prompts) for name, prompts in self.eval_prompts.items()}
 
+    @property
+    def has_images(self) -> bool:
+        """Whether the data has any. An environment or an agent may bring others."""
+        in_training = self.training is not None and any(part.has_images for part in self.training.rows.parts)
+        return in_training or any(prompt.images for prompts in self.eval_prompts.values() for prompt in prompts)
+
     def digests(self) -> dict[str, str]:
         """Hashes of the inputs that can change under an unchanged setting, by the names that messages give them."""
         inputs = {
@@ -95,6 +101,7 @@ class Task:
         digests = {"training data": self.training.rows.digest} if self.training else {}
         digests |= {f"evaluation file {name}": digest for name, digest in self.eval_digests.items()}
         digests |= model_digests(self.policy_model, self.chat)
+        digests |= tower_digests(self.policy_model) if self.has_images or self.config.images else {}
         digests |= {name: xxhash.xxh3_64_hexdigest(content) for name, content in inputs.items()}
         if urls := [spec for spec in self.config.reward if hide_secrets(spec) != spec]:
             digests["reward's URL"] = hashlib.sha256(" ".join(urls).encode()).hexdigest()[:4]  # too few to give it away
@@ -184,6 +191,10 @@ def model_digests(model: PolicyModel, chat: ChatFormat) -> dict[str, str]:
         inputs["starting adapter"] = Adapter(model.adapter.policy, model.given).digest()
     digests = {name: xxhash.xxh3_64_hexdigest(content.encode()) for name, content in inputs.items()}
     return digests | (model.teacher.digests() if model.teacher else {})
+
+
+def tower_digests(model: PolicyModel) -> dict[str, str]:
+    return {"vision tower": model.towers().digest()}
 
 
 def _refuse_conflicts(config: Config, has_environment: bool, has_agent: bool) -> None:

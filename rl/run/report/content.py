@@ -14,6 +14,7 @@ from lockstep.rl.run.report.curves import Curve, make_curves
 from lockstep.rl.run.report.evaluation_samples import evaluation_batches
 from lockstep.rl.run.report.headline import Tile, difference_tile, loss_tiles, score_tiles, step_tile
 from lockstep.rl.run.report.history import read_history
+from lockstep.rl.run.report.images import embed_images
 from lockstep.rl.run.report.lines import as_text, to_json
 from lockstep.rl.run.report.secrets import without_secrets
 from lockstep.rl.run.report.series import MB, Budget, SampleFile, Series, list_sample_files
@@ -35,6 +36,7 @@ class Content:
     num_curves_left_out: int
     num_damaged_lines: int
     series: Sequence[Series]
+    images: Mapping[str, str]  # data URLs, by the names that messages have
     settings: Sequence[tuple[str, str]]
 
 
@@ -56,6 +58,7 @@ def read_content(run: Path) -> Content:
             headline = [step, *loss_tiles(history, changes), *headline]
         else:
             headline = [step, *headline, difference_tile(history, status)]
+    series = _read_series(sample_files)
     return Content(
         name=as_text(run.resolve().name),
         banner=banner,
@@ -65,7 +68,8 @@ def read_content(run: Path) -> Content:
         charts=main_charts(curves, history.evaluations),
         num_curves_left_out=len(history.names) - len(curves),
         num_damaged_lines=history.num_damaged_lines,
-        series=_read_series(sample_files),
+        series=series,
+        images=embed_images(run, series),
         settings=list(settings.items()),
     )
 

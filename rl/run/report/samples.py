@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,10 +12,12 @@ import xxhash
 
 from lockstep.rl.run.report.lines import as_text, finite, parse_line, to_json
 from lockstep.rl.run.report.secrets import without_secrets
+from lockstep.rl.run.thumbnails import is_thumbnail
 
 MAX_MESSAGES = 40
 MAX_BRANCHES = 8
 MAX_PARTS = 32
+MAX_IMAGES = 16  # of a message
 MAX_NAME = 200  # characters
 MAX_GROUP_SIZE = 500_000  # bytes of JSON
 LOGPROBS = b'"logprobs": ['
@@ -26,7 +29,8 @@ type Outcome = Literal["scored", "penalized", "left out"]
 @dataclass(frozen=True)
 class Message:
     role: str  # empty for plain text
-    content: str
+    content: str  # with a numbered mark in the place of each image
+    images: tuple[str, ...] = ()  # their thumbnails
 
 
 @dataclass(frozen=True)
@@ -211,13 +215,31 @@ def _messages(value: object, limit: int) -> tuple[Message, ...]:
     roles = [clip(message.get("role"), MAX_NAME) for message in value]
     texts = [_content(message) for message in value]
     share = _length_limit([len(text) for text in texts], limit)
-    return tuple(Message(role, clip(text, share)) for role, text in zip(roles, texts, strict=True))
+    return tuple(
+        Message(role, clip(text, share), tuple(_images(message)[:MAX_IMAGES]))
+        for role, text, message in zip(roles, texts, value, strict=True)
+    )
+
+
+def _images(message: dict[str, Any]) -> list[str]:
+    content = message.get("content")
+    names = [part.get("image") for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    return [str(name) for name in names if is_thumbnail(name)]
+
+
+def _with_marks(message: dict[str, Any]) -> Any:
+    """Returns a message's content, as one text if it has images."""
+    if not _images(message):
+        return message.get("content")
+    numbers = count(1)
+    parts = [part if isinstance(part, dict) else {"text": part} for part in message["content"]]
+    return "".join(f"[image {next(numbers)}]" if part.get("image") else as_text(part.get("text")) for part in parts)
 
 
 def _content(message: dict[str, Any]) -> str:
     reasoning = message.get("reasoning_content")
     calls = message.get("tool_calls")
-    texts = [reasoning and f"<think>\n{as_text(reasoning).strip()}\n</think>", message.get("content")]
+    texts = [reasoning and f"<think>\n{as_text(reasoning).strip()}\n</think>", _with_marks(message)]
     texts += map(_call, calls) if isinstance(calls, list) else [calls]
     return "\n".join(as_text(text) for text in texts if text)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lockstep.rl.run.report.excerpts import Limits, read_excerpt
 from lockstep.rl.run.report.history import evaluations_in
@@ -10,6 +11,7 @@ from lockstep.rl.run.report.samples import Answer, Group, Message
 
 LIMITS = Limits(search=32 * 10**6, text=4_000, size=200_000, samples=32)
 MAX_TABLES = 100
+MAX_IMAGES = 8  # of a row
 LEAST_INTERVAL = 10
 
 
@@ -39,12 +41,19 @@ class Schedule:
         return due
 
 
-def table_rows(path: Path, step: int) -> list[dict[str, object]]:
-    """Returns a row for each sample of the file's excerpt, with its values by column."""
+def table_rows(path: Path, step: int) -> list[dict[str, Any]]:
+    """Returns a row for each sample of the file's excerpt, with its values by column. Its `images` are files."""
     groups = read_excerpt(path, LIMITS).groups
     answers = [(group, answer) for group in groups for answer in group.answers]
     has_agent = any(answer.num_calls for _, answer in answers)
-    return [_row(step, group, answer) | (_agent_columns(answer) if has_agent else {}) for group, answer in answers]
+    rows = [_row(step, group, answer) | (_agent_columns(answer) if has_agent else {}) for group, answer in answers]
+    images = [_thumbnails(path.parent.parent, group, answer) for group, answer in answers]
+    return [row | {"images": own} for row, own in zip(rows, images, strict=True)] if any(images) else rows
+
+
+def _thumbnails(run: Path, group: Group, answer: Answer) -> list[Path]:
+    paths = [run / name for message in (*group.prompt, *answer.messages) for name in message.images]
+    return [path for path in paths if path.is_file()][:MAX_IMAGES]
 
 
 def _row(step: int, group: Group, answer: Answer) -> dict[str, object]:

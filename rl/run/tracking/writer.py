@@ -115,6 +115,8 @@ def log(metrics: dict[str, float], tables: dict[str, Path]) -> None:
     step = int(metrics["step"])
     for name, path in tables.items():
         if rows := table_rows(path, step):
+            for row in (row for row in rows if "images" in row):
+                row["images"] = [wandb.Image(str(image)) for image in row["images"]]
             table = wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
             try:
                 run.log({name: table}, step, commit=False)

@@ -38,9 +38,12 @@ def as_sample(blank: Sample, turns: Sequence[Turn], main: Turn, chat: ChatFormat
 
     first = branches[0]
     opening = main.path()[0].messages
+    shown = [*first.turns, *(message for branch in branches[1:] for message in branch.turns)]
+    added = [image for image in dict.fromkeys(chat.place_images(shown)) if image not in blank.placed_images]
     return replace(
         blank,
-        rendered_prompt=chat.codec.decode(first.prompt_tokens),
+        placed_images=(*blank.placed_images, *added),
+        rendered_prompt=chat.decode_context(first.prompt_tokens),
         response=chat.decode(main.completion.tokens.tolist()),
         prompt_tokens=first.prompt_tokens,
         response_tokens=first.response_tokens,

@@ -9,6 +9,7 @@ import xxhash
 
 from lockstep.rl.chat.tool_calls import Schemas
 from lockstep.rl.endpoint.backend import Message
+from lockstep.rl.images.image import Image
 
 
 def message_key(message: Message) -> bytes:
@@ -57,7 +58,7 @@ def without_ids(message: Message) -> Message:
 
 
 def digest(value: Any) -> bytes:
-    """Hash a JSON value, whatever the order of its keys. 1.0 is 1, as JavaScript writes it back."""
+    """Hash a JSON value with any images, whatever the order of its keys. 1.0 is 1, as JavaScript writes it back."""
     return xxhash.xxh3_128_digest(json.dumps(_with_whole_numbers(value), sort_keys=True).encode())
 
 
@@ -66,13 +67,17 @@ def _with_whole_numbers(value: Any) -> Any:
         return {key: _with_whole_numbers(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_with_whole_numbers(item) for item in value]
+    if isinstance(value, Image):
+        return value.digest
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _reasoning_and_text(message: Message) -> tuple[str, str]:
+def _reasoning_and_text(message: Message) -> tuple[str, Any]:
     """A client may have put the reasoning back into the assistant's content, between its tags."""
     reasoning = message.get("reasoning_content", "")
     text = message["content"]
+    if not isinstance(text, str):  # parts, with images
+        return reasoning.strip(), text
     if message["role"] == "assistant" and "</think>" in text:
         inline, _, text = text.rpartition("</think>")
         reasoning = reasoning or inline.strip().removeprefix("<think>")

@@ -10,8 +10,10 @@ from dataclasses import replace
 
 from lockstep.rl.agent.task import MODEL, AgentTask, openai_messages
 from lockstep.rl.endpoint.app import create_app
-from lockstep.rl.endpoint.limits import Limits
+from lockstep.rl.endpoint.limits import IMAGE_REQUEST_BYTES, Limits
 from lockstep.rl.endpoint.server import listen, serving
+from lockstep.rl.images.image import Image
+from lockstep.rl.images.parts import map_images
 from lockstep.rl.protocols import Sampler, SamplingParams
 from lockstep.rl.rewards.failures import IN_THE_AGENT
 from lockstep.rl.rewards.results import Result
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 LEAST_WORKERS = 64  # by default, so that a small step does not slow an evaluation
 TICK = 0.05  # the fewest seconds between looks at an episode's clock
 # Which call met a limit on open requests or on waiting would depend on timing. An episode has its own limits.
-LIMITS = Limits(max_open_requests=10**9, client_timeout=10**6)
+LIMITS = Limits(IMAGE_REQUEST_BYTES, max_open_requests=10**9, client_timeout=10**6)
 NO_CALL = "it ended without a reply from the model. Does its client use task.base_url and task.api_key?"
 NO_REWARD = "it returned None. Have it return a reward, or pass --reward to score its last reply."
 REPEATED = (
@@ -68,12 +70,13 @@ class AgentPlayer:
         """Run the agent to its end. Only an error of the sampler is raised."""
         sample = episode.sample
         key = f"sk-{secrets.token_hex(24)}"
-        messages = openai_messages(sample.prompt)
-        task = AgentTask(self._base_url, key, MODEL, messages, sample.label, sample.metadata, sample.seed)
         rules = self._rules
         if tools := sample.metadata.get("tools"):  # the row's, which go before --tools
             rules = replace(rules, chat=rules.chat.with_options(rules.chat.thinking, tools))
         async with self._workers:
+            messages = openai_messages(sample.prompt)
+            metadata = map_images(sample.metadata, Image.to_data_url)
+            task = AgentTask(self._base_url, key, MODEL, messages, sample.label, metadata, sample.seed)
             record = Record(rules, sampler, sample.seed, episode.group, sample.weight_version)
             self._records[key] = record
             running = asyncio.create_task(self._agent.run(task))

@@ -120,7 +120,8 @@ class Record:
         self.num_repeated_calls += call.n * bool(choices.draw.num_callers)
         choices.draw.num_callers += call.n
         choices.draw.asked_at = max(choices.draw.asked_at, asked_at)
-        requests = [Request(prompt, params, turn.seed, self._group) for turn in choices.turns]
+        images = call.images
+        requests = [Request(prompt, params, turn.seed, self._group, images=images) for turn in choices.turns]
         return [_Choice(self, call, choices, requests, index) for index in range(call.n)]
 
     async def close(self) -> None:

@@ -32,8 +32,7 @@ def read(tmp_path_factory):
 
 
 PARTS = [
-    "images",
-    "Image",
+    "picture",
     "image_1",
     "audio",
     "video_path",
@@ -73,7 +72,7 @@ def test_a_text_column_that_holds_the_whole_example_is_no_part_of_the_question(r
         {"A": "1", "B": "2", "C": "3"},
         {"question": "What is it really?"},
         {"choices": {"label": ["A"], "text": ["red"]}},
-        {"image": {"bytes": "AAAA", "path": None}},
+        {"video": {"bytes": "AAAA", "path": None}},
     ],
 )
 def test_a_part_that_only_a_later_row_has_is_noticed(read, extra):
@@ -82,7 +81,7 @@ def test_a_part_that_only_a_later_row_has_is_noticed(read, extra):
 
 
 def test_the_template_that_the_refusal_suggests_works(read):
-    records = [{"question": "Who?", "choices": ["Ann", "Bo"], "context": "Ann ran.", "image": "a.png"}]
+    records = [{"question": "Who?", "choices": ["Ann", "Bo"], "context": "Ann ran.", "photo": "a.png"}]
     with pytest.raises(UserError) as refusal:
         read(records)
     suggested = str(refusal.value).split("--prompt-template '")[1].partition("'")[0]
@@ -105,9 +104,9 @@ def test_columns_that_are_empty_repeated_or_for_the_reward_are_harmless(read, sa
 @pytest.mark.parametrize(
     "text", ["<image>Find x.", "Find x.\n<image>", "In <image 1>, find x.", "<video>\nWhat moves?"]
 )
-def test_a_placeholder_for_a_picture_is_refused(read, text):
+def test_a_placeholder_for_a_picture_that_the_row_lacks_is_refused(read, text):
     for template in (None, "{prompt} Think."):
-        with pytest.raises(UserError, match="only text is trained"):
+        with pytest.raises(UserError, match=r"in its prompt, and (no image|video and audio are not trained)"):
             read([{"prompt": [user(text)]}], template)
     assert read([{"prompt": text}], "{prompt}")[0].prompt == text
 
@@ -117,11 +116,11 @@ def test_a_question_about_html_is_no_placeholder(read):
     assert [row.prompt for row in read([{"prompt": text} for text in texts])] == texts
 
 
-def test_a_picture_cannot_be_put_in_the_prompt(read):
-    with pytest.raises(UserError, match="only text is trained"):
-        read([{"prompt": "Q", "image": "a.png"}], "{image} {prompt}")
-    with pytest.raises(UserError, match="has a message with 'images'"):
-        read([{"prompt": [user("Q") | {"images": ["a.png"]}]}])
+def test_a_file_of_media_is_never_put_in_the_prompt_as_text(read):
+    with pytest.raises(UserError, match="names 'photo', which is not the images' column"):
+        read([{"prompt": "Q", "photo": "a.png"}], "{photo} {prompt}")
+    with pytest.raises(UserError, match="has a message with 'videos'"):
+        read([{"prompt": [user("Q") | {"videos": ["a.mp4"]}]}])
 
 
 @pytest.mark.parametrize(

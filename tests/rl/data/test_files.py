@@ -282,7 +282,7 @@ BAD_FILES = [
     ("jsonl", [{"prompt": []}], "line 1 has an empty prompt"),
     ("jsonl", [{"prompt": 5}], "must be text or a list of messages"),
     ("jsonl", [{"prompt": [{"from": "human", "value": "Q"}]}], "must be text or a list of messages"),
-    ("jsonl", [{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "other than text"),
+    ("jsonl", [{"prompt": [{"role": "user", "content": [{"type": "video"}]}]}], "other than text"),
     ("jsonl", [{"prompt": [*MESSAGES, {"role": "assistant", "content": "7"}]}], "ends with the assistant's answer"),
     ("jsonl", [{"prompt": [{"role": "assistant", "tool_calls": [5]}, *MESSAGES]}], "line 1 has tool_calls"),
     ("jsonl", [{"prompt": "a"}, {"prompt": "b", "tools": [{"type": "function"}]}], "line 2 has tools that must be"),

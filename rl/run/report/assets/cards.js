@@ -9,6 +9,18 @@ function message(role, text, classes, query) {
   return html("div", `message ${classes}`, role && html("span", "role", role), html("pre", "", marked));
 }
 
+function thumbnail(name, index) {
+  const alt = `image ${index + 1}`;
+  if (!run.images[name]) return html("span", "note", `Thinned: ${alt} is ${name} in the run's folder.`);
+  return fill(html("img", ""), { src: run.images[name], alt, title: alt }, []);
+}
+
+// A message, and below it its images.
+function turn(role, { content, images }, classes, query) {
+  const text = message(role, content, classes, query);
+  return images.length ? html("div", "", text, html("div", "images", images.map(thumbnail))) : text;
+}
+
 const fact = (text, classes = "") => html("span", classes, text);
 
 function rewardFacts(answer) {
@@ -37,10 +49,11 @@ function answerCard(answer, group, query, hasRewards) {
     answer.num_branches > 1 && fact(`${whole(answer.num_branches)} branches`),
     answer.truncated && fact("cut off", "bad"),
   );
-  const turns = answer.messages.map(({ role, content }) => {
+  const turns = answer.messages.map((one) => {
+    const { role } = one;
     const isGiven = role && role !== "assistant";
     const classes = /^branch \d+$/.test(role) ? "given branch" : isGiven ? "given" : "";
-    return message(role, content, classes, query);
+    return turn(role, one, classes, query);
   });
   const failure = answer.failure && message("failure", answer.failure, "given failure", query);
   return html("article", `answer ${edge}`, facts, turns, failure);
@@ -85,7 +98,7 @@ function groupCard(group, sides, isOpen, query) {
   function expand() {
     if (card.childElementCount > 1) return;
     fill(card, {}, [
-      group.prompt.map(({ role, content }) => message(role || "prompt", content, "given", query)),
+      group.prompt.map((one) => turn(one.role || "prompt", one, "given", query)),
       group.label && message("label", group.label, "given", query),
       sides.length > 1 ? sideBySide(sides, query) : answerList(sides[0], query),
       group.source && html("p", "note", group.source),
