@@ -85,6 +85,12 @@ class Placement:
         )
 
     @property
+    def tower(self) -> Slot:
+        """The vision tower runs beside the first sampler, or else beside the first trainer."""
+        first = (self.replicas or self.trainer)[0]
+        return Slot(first.bundle, first.gpus[:1])
+
+    @property
     def num_gpus(self) -> int:
         return int(sum(bundle.get("GPU", 0) for bundle in self.bundles))
 

@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from lockstep.launch.cluster.connect import check_own_gpus
@@ -22,14 +23,18 @@ from lockstep.rl.chat.checks import check_settings
 from lockstep.rl.chat.stop_strings import check_stop_strings
 from lockstep.rl.chat.tool_calls import Schemas
 from lockstep.rl.config import TINY, to_table
-from lockstep.rl.datum import token_array
+from lockstep.rl.datum import Datum, token_array
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.saved_policy import read_policy, write_policy
+from lockstep.rl.images import spool
+from lockstep.rl.images.image import PlacedImage
 from lockstep.rl.interrupts import uninterrupted
 from lockstep.rl.protocols import Completion, FinishReason, OptimStats, Request, SamplingParams
 from lockstep.rl.samples import Messages
 from lockstep.rl.seeds import derive_seed
 from lockstep.rl.task.model import longest_prompt, open_model_and_chat
+from lockstep.rl.vision.layout import check_same, find_spans, largest_text_token
+from lockstep.rl.vision.records import FIRST_IMAGE_TOKEN, ImageKey
 
 
 @dataclass(frozen=True)
@@ -90,12 +95,15 @@ class Policy(policy.Policy):
         self._context = longest_prompt(config, model.checkpoint, self._chat) + config.max_new_tokens
         self._groups = count()
         self._num_unseeded_calls = 0  # under the present version
+        self._rendered_images: dict[int, PlacedImage] = {}  # by their token
 
         with ExitStack() as resources:
             self._workers = resources.enter_context(running_workers(config, model, Workload(self._context)))
             speculates = config.rollout.speculate > 0
             workers = self._workers
-            super().__init__(model, workers.trainer, workers.sampler, config, speculates, 0, workers.takes_turns)
+            super().__init__(
+                model, workers.trainer, workers.sampler, config, speculates, 0, workers.takes_turns, workers.encoder
+            )
             resources.callback(super().close)
             self.reset()
             self._resources = resources.pop_all()
@@ -111,10 +119,16 @@ class Policy(policy.Policy):
         self._resources.close()
 
     def render(self, prompt: str | Messages, tools: Schemas | None = None) -> list[int]:
-        """Return the token ids of a user's text, or of a list of messages, in the model's chat template."""
+        """Return the token ids of a user's text, or of a list of messages, in the model's chat template.
+
+        An image becomes a run of ids above the vocabulary. They stand for its pixels, in this policy's other calls.
+        """
         if not isinstance(prompt, str) and not _is_conversation(prompt):
             raise UserError(f"render takes text, or messages that each have a role and content, not {prompt!r:.100}.")
-        return list(self._chat.encode(self._chat.render_quoted(prompt, tools)))
+        tokens, images = self._chat.encode_with_images(prompt, tools)
+        for image in images:
+            self._keep(image)
+        return list(tokens)
 
     def sample(self, prompt: ArrayLike, **options: Unpack[SampleOptions]) -> list[Response]:
         """Draw `n` responses to a prompt's token ids. They depend only on the adapter, the prompt and the options."""
@@ -150,6 +164,22 @@ class Policy(policy.Policy):
             self.load_state(saved.trainer, saved.position.step)
         self._num_unseeded_calls = 0
 
+    def _keep(self, placed: PlacedImage) -> None:
+        """Keep a copy of a rendered image on disk, since its tokens may be used after its file has changed."""
+        if known := self._rendered_images.get(placed.token):
+            check_same(known, placed)
+            return
+        image = placed.image
+        kept = replace(image, encoded=spool.keep(image.digest, image.to_bytes()))
+        self._rendered_images[placed.token] = kept.placed_by(self._chat.images.sight)
+
+    def _images_in(self, tokens: np.ndarray) -> list[PlacedImage]:
+        ids = np.unique(tokens[tokens >= FIRST_IMAGE_TOKEN]).tolist()
+        return [self._rendered_images[id_] for id_ in ids if id_ in self._rendered_images]
+
+    def _images_of(self, datum: Datum) -> Sequence[ImageKey]:
+        return [*datum.images, *self._images_in(datum.all_tokens)]
+
     def _prepare_sampling(self, prompt: ArrayLike, options: SampleOptions) -> Coroutine[Any, Any, list[Response]]:
         """Check the options and fix the seeds and the adapter, on the caller's thread."""
         self._require_open()
@@ -165,8 +195,9 @@ class Policy(policy.Policy):
         )
         check_stop_strings(params.stop)
         vocab_size = self.model.checkpoint.geometry.vocab_size
-        if tokens.max() >= vocab_size:
-            raise UserError(f"The prompt has the token {tokens.max()}, and the model has only {vocab_size}.")
+        if (largest := largest_text_token(tokens)) >= vocab_size:
+            raise UserError(f"The prompt has the token {largest}, and the model has only {vocab_size}.")
+        images = [span.image for span in find_spans(tokens, self._images_in(tokens))]
         if len(tokens) + params.max_new_tokens > self._context:
             raise UserError(
                 f"A prompt of {len(tokens)} tokens and {params.max_new_tokens} new ones exceed the sampler's "
@@ -178,7 +209,8 @@ class Policy(policy.Policy):
             seed = derive_seed(self._config.seed, "sample", self.weight_version, self._num_unseeded_calls)
             self._num_unseeded_calls += 1
         group = next(self._groups)
-        requests = [Request(tokens, params, derive_seed(seed, index), group) for index in range(chosen.get("n", 1))]
+        seeds = [derive_seed(seed, index) for index in range(chosen.get("n", 1))]
+        requests = [Request(tokens, params, own_seed, group, images=images) for own_seed in seeds]
         return self._sample_all(self.serving(), requests)
 
     async def _sample_all(self, serving: policy.Serving, requests: Sequence[Request]) -> list[Response]:

@@ -2,10 +2,11 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,13 +14,16 @@ from torch import Tensor
 
 from lockstep.rl.config import SamplingConfig
 from lockstep.rl.datum import Datum, Loss
+from lockstep.rl.encoding.cache import Embeddings, SeeingSampler
 from lockstep.rl.errors import RunError, UserError, WorkerLost
 from lockstep.rl.event_loop import BackgroundLoop
 from lockstep.rl.exactness import Check, compare_logprobs, indices_to_check
 from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
-from lockstep.rl.protocols import OptimStats, PassOptions, Sampler, SamplerUsage, Trainer, TrainerState
+from lockstep.rl.protocols import Encoder, OptimStats, PassOptions, Sampler, SamplerUsage, Trainer, TrainerState
 from lockstep.rl.sync.service import AdapterLoader, gather_adapter
 from lockstep.rl.task.model import PolicyModel
+from lockstep.rl.vision.layout import by_token, find_spans, largest_text_token
+from lockstep.rl.vision.records import FIRST_IMAGE_TOKEN, ImageKey
 
 type Serving = AbstractAsyncContextManager[Sampler]
 
@@ -48,7 +52,7 @@ class Policy:
 
     `weight_version` counts the syncs. The sampler can still draw under the `max_staleness` versions before it.
     If the engines take turns with their memory, a pass waits for the requests that are running, and new ones for it.
-    A policy without a trainer can only sample, and one without a sampler can do all else.
+    A policy without a trainer can only sample, and one without a sampler can do all else. Images need an `encoder`.
     Call `reset` or `load_state` first.
     """
 
@@ -61,13 +65,15 @@ class Policy:
         speculates: bool = False,
         max_staleness: int = 0,
         takes_turns: bool = False,
+        encoder: Encoder | None = None,
     ) -> None:
         self.model = model
         self.weight_version = 0
         self.background = BackgroundLoop()  # every coroutine that samples runs on it
         self._optional_trainer = trainer
         self._sampler = sampler
-        self._optional_loader = None if sampler is None else AdapterLoader(sampler)
+        self._embeddings = Embeddings(encoder, model.towers)
+        self._optional_loader = None if sampler is None else AdapterLoader(SeeingSampler(sampler, self._embeddings))
         self._config = config
         self._names = model.checkpoint.names
         self._served = model.adapter.served(speculates)
@@ -95,6 +101,7 @@ class Policy:
         if teacher:
             data = self._for_teacher(data)
         temperature = self._temperature(temperature)
+        data = self._encoded(data, for_teacher=teacher)
         with self.trainers_turn():
             if teacher:
                 self._load_teacher()
@@ -143,8 +150,9 @@ class Policy:
             trains_mtp=trains_mtp,
         )
 
+        encoded = self._encoded(data, only={*backward, *scored})
         with self.trainers_turn():
-            output = self._trainer.forward_backward(data, loss, options)
+            output = self._trainer.forward_backward(encoded, loss, options)
         comparison = compare_logprobs(data, {index: output.logprobs[index] for index in checked}) if checked else None
         if comparison and comparison.failure:
             self._status.failed_check = comparison
@@ -161,8 +169,9 @@ class Policy:
         adapter = None  # the trainer's own
         if weight_version != self.weight_version or self._status.num_unsynced_steps:
             adapter = FlatTensors.joined(self._versions[weight_version].buckets).renamed(self._names.to_megatron)
+        chosen = self._encoded([data[index] for index in only])
         with self.trainers_turn():
-            scored = self._trainer.logprobs([data[index] for index in only], self._config.temperature, adapter)
+            scored = self._trainer.logprobs(chosen, self._config.temperature, adapter)
         comparison = compare_logprobs(data, dict(zip(only, scored, strict=True)), names)
         comparison.raise_if_failed()
         return comparison
@@ -277,6 +286,7 @@ class Policy:
         """Cancel all sampling."""
         self._is_open = False
         self.background.close()
+        self._embeddings.close()
 
     @property
     def _trainer(self) -> Trainer:
@@ -334,6 +344,29 @@ class Policy:
         _check_lengths(data, teacher.checkpoint.geometry.max_positions, "teacher")
         return [teacher.readable(datum) for datum in data]
 
+    def _images_of(self, datum: Datum) -> Sequence[ImageKey]:
+        """Return images among which are those that the datum's tokens stand for."""
+        return datum.images
+
+    def _encoded(
+        self, data: Sequence[Datum], only: Container[int] | None = None, for_teacher: bool = False
+    ) -> Sequence[Datum]:
+        """Give the data their images' embeddings. Those outside `only` go through no pass, and get none."""
+        self._require_open()
+        shown: dict[int, list[ImageKey]] = {}
+        for index, datum in enumerate(data):
+            if datum.images or _largest_token(datum) >= FIRST_IMAGE_TOKEN:
+                spans = find_spans(datum.all_tokens, self._images_of(datum))
+                shown[index] = [span.image for span in spans if only is None or index in only]
+        if not shown:
+            return data
+        images = by_token(chain.from_iterable(shown.values()))
+        encoded = by_token(self.background.run(self._embeddings.encode(images.values(), for_teacher)) if images else ())
+        return [
+            datum.with_images(encoded[image.token] for image in shown[index]) if index in shown else datum
+            for index, datum in enumerate(data)
+        ]
+
     def _temperature(self, temperature: float | None) -> float:
         """Return the temperature of the logprobs. Those of a greedy sample are at 1."""
         if temperature is None:
@@ -348,10 +381,17 @@ class Policy:
             raise UserError(f"The data must be a list of at least one lockstep.Datum, not {data!r:.100}.")
         geometry = self.model.checkpoint.geometry
         for index, datum in enumerate(data):
-            largest = max(datum.prompt_tokens.max(), datum.response_tokens.max())
-            if largest >= geometry.vocab_size:
+            if _largest_token(datum) < geometry.vocab_size:
+                continue
+            if (datum.response_tokens[datum.mask] >= FIRST_IMAGE_TOKEN).any():
+                raise UserError(f"Datum {index} has an image in its response. Set `mask` to false for its tokens.")
+            if (largest := largest_text_token(datum.all_tokens)) >= geometry.vocab_size:
                 raise UserError(f"Datum {index} has the token {largest}, and the model has only {geometry.vocab_size}.")
         _check_lengths(data, geometry.max_positions, "model")
+
+
+def _largest_token(datum: Datum) -> int:
+    return max(datum.prompt_tokens.max(), datum.response_tokens.max())
 
 
 def _check_lengths(data: Sequence[Datum], max_positions: int, reader: str) -> None:

@@ -1,4 +1,4 @@
-"""What a `Policy` asks of its two engines, and the records that pass between them."""
+"""What a `Policy` asks of its engines, and the records that pass between them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -71,6 +71,13 @@ class Sampler(Protocol):
 
     def usage(self) -> SamplerUsage:
         """Return what it had used by the last `load_adapter`."""
+
+
+class Encoder(Protocol):
+    """The frozen vision tower. Its arrays are int16, and hold the bits of bf16 values."""
+
+    def encode(self, patches: np.ndarray, rows: int, columns: int, for_teacher: bool = False) -> np.ndarray:
+        """Return the embeddings of one image's rows and columns of tokens. Any thread may call it."""
 
 
 @dataclass(frozen=True)

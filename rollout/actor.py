@@ -36,6 +36,7 @@ ENVIRONMENT = {
     "SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP": "0",  # no state may be evicted between a match and its pass
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
     "SGLANG_USE_CPU_ENGINE": "0",  # 1 asks for a build with Intel's kernels
+    "SGLANG_USE_PICKLE_IPC": "1",  # a request carries its images as arrays
     "TQDM_DISABLE": "1",
     "TORCH_LOGS": "-torch.utils.cpp_extension",  # it looks for a CUDA compiler, which Lockstep does not need
     "PYTHONWARNINGS": "ignore::UserWarning",  # it warns of every format that this machine could not serve

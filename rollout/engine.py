@@ -7,7 +7,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Awaitable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput, ResumeMemoryOccupationReqInput
 
 from lockstep.rl.config import RolloutConfig
+from lockstep.rl.encoding.inputs import Spans
 from lockstep.rl.errors import RunError, SyncError, WorkerLost
 from lockstep.rl.flat_tensors import AdapterUpdate
 from lockstep.rl.formats.checkpoint import Checkpoint
@@ -23,8 +24,11 @@ from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.memory.plans import OutOfMemory, SamplerPlan
 from lockstep.rl.model.sharding import rank_geometry
 from lockstep.rl.protocols import Completion, FinishReason, OnTokens, Request, SamplerUsage
+from lockstep.rl.vision.layout import find_spans
+from lockstep.rl.vision.records import encoded_only
 from lockstep.rollout import server_args
 from lockstep.rollout.patches.hooks import HookedEngine
+from lockstep.rollout.patches.images import IMAGES, ImageNumbers
 from lockstep.rollout.patches.prefix_cache import SHARED_PROMPT
 from lockstep.rollout.patches.scheduler_processes import SpareProcesses
 from lockstep.rollout.patches.stop_strings import custom_params
@@ -89,12 +93,16 @@ class SglangSampler:
         self._busy_since = 0.0
         self._admission = asyncio.Semaphore(ADMITTED_BATCHES * plan.max_batch)
         self._prompts: dict[bytes, _SharedPrompt] = {}  # of the requests that have not ended
+        self._image_numbers = ImageNumbers(geometry.vocab_size)
 
     async def sample(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
         """Draw one completion. It is admitted as soon as any other request ends, whatever their groups."""
         assert self.weight_version >= 0, "no adapter has been loaded"
         assert 0 < len(request.prompt_tokens) <= self.plan.context - request.params.max_new_tokens
         assert 0 <= request.num_response_tokens <= len(request.prompt_tokens)
+        spans = find_spans(request.prompt_tokens, encoded_only(request.images)) if request.images else []
+        if spans:
+            request = replace(request, prompt_tokens=self._image_numbers.renumbered(request.prompt_tokens, spans))
         if not self._prompts:
             self._busy_since = time.time()
         key = request.prompt_tokens.tobytes()
@@ -104,11 +112,11 @@ class SglangSampler:
             await asyncio.sleep(0)  # the requests that arrived with this one count themselves too
             await self._acquire_caches()
             async with self._admission:
-                await self._prefill_once(request.prompt_tokens, shared)
+                await self._prefill_once(request.prompt_tokens, spans, shared)
                 if on_tokens is None:
-                    return await self._generate(request)
+                    return await self._generate(request, spans)
                 with self.engine.token_receiver.streaming(on_tokens) as request_id:
-                    return await self._generate(request, request_id)
+                    return await self._generate(request, spans, request_id)
         finally:
             shared.num_requests -= 1
             if not shared.num_requests:
@@ -205,19 +213,21 @@ class SglangSampler:
         message = f"The sampler ran out of memory with {self.plan.max_batch} requests, and goes on with smaller caches."
         raise OutOfMemory(message, smaller)
 
-    async def _prefill_once(self, prompt: np.ndarray, shared: _SharedPrompt) -> None:
+    async def _prefill_once(self, prompt: np.ndarray, spans: Spans, shared: _SharedPrompt) -> None:
         """Put a prompt that several requests have in the prefix cache. Arriving together, each would prefill it."""
         if shared.prefill is None and shared.num_requests > 1 and len(prompt) >= MIN_SHARED_PROMPT:
             prefix = prompt[:-1].tolist()  # each request needs the last token for its logits
+            params = {"max_new_tokens": 1, "custom_params": {IMAGES: spans} if spans else None}
             generating = self.engine.async_generate(
-                input_ids=prefix, sampling_params={"max_new_tokens": 1}, rid=SHARED_PROMPT + uuid.uuid4().hex
+                input_ids=prefix, sampling_params=params, rid=SHARED_PROMPT + uuid.uuid4().hex
             )
             shared.prefill = asyncio.create_task(generating)
         if shared.prefill:
             await asyncio.shield(shared.prefill)
 
-    async def _generate(self, request: Request, request_id: str | None = None) -> Completion:
+    async def _generate(self, request: Request, spans: Spans, request_id: str | None = None) -> Completion:
         params = request.params
+        custom = custom_params(request) | ({IMAGES: spans} if spans else {})
         sampling_params = {
             "max_new_tokens": params.max_new_tokens,
             "stop_token_ids": list(params.stop_tokens),
@@ -225,7 +235,7 @@ class SglangSampler:
             "top_p": params.top_p,
             "top_k": params.top_k or -1,
             "sampling_seed": request.seed,
-            "custom_params": custom_params(request),
+            "custom_params": custom or None,
         }
         output = await self.engine.async_generate(
             input_ids=request.prompt_tokens.tolist(),

@@ -40,9 +40,12 @@ class ServedModel(torch.nn.Module):
         """Compute the logits of each request's next token."""
         batch_reader = get_attn_backend()
         sequences = batch_reader.sequences(batch)
-        hidden = self.decoder(input_ids, sequences, batch_reader.pools)
+        images = batch_reader.images
+        if images is not None:
+            input_ids = input_ids.where(images.index < 0, 0)  # an image's ids are above the vocabulary
+        hidden = self.decoder(input_ids, sequences, batch_reader.pools, images)
         if self.speculator:
-            self.speculator.fill_cache(input_ids, hidden, sequences)
+            self.speculator.fill_cache(input_ids, hidden, sequences, images)
         if not batch.forward_mode.is_decode():
             last_rows = sequences.starts[1:] - 1
             hidden = hidden.index_select(0, last_rows)

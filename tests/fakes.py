@@ -5,6 +5,7 @@ differentiates it and steps with Adam. So a wrong adapter, version, moment or co
 """
 
 import asyncio
+import threading
 from contextlib import contextmanager
 from functools import cached_property
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ import torch
 from lockstep.rl.chat.stop_strings import finish_reason
 from lockstep.rl.chat.tokenizer import Codec
 from lockstep.rl.datum import DatumTensors
+from lockstep.rl.encoding.encoder import TowerEncoder
 from lockstep.rl.errors import RunError
 from lockstep.rl.flat_tensors import FlatTensors, split_flat
 from lockstep.rl.protocols import Completion, OptimStats, PassOutput, SamplerUsage, TrainerState
@@ -87,7 +89,7 @@ class FakeSampler:
         tokens = []
         logprobs = []
         for _ in range(params.max_new_tokens):
-            row = table[(request.prompt_tokens.sum() + sum(tokens)) % NUM_CONTEXTS]
+            row = table[((request.prompt_tokens % NUM_CONTEXTS).sum() + sum(tokens)) % NUM_CONTEXTS]
             noise = generator.gumbel(size=self.vocab_size) if params.temperature else 0
             token = int(np.argmax(row + noise))
             tokens.append(token)
@@ -196,9 +198,29 @@ class FakeTrainer:
         table = logprob_table(adapter, self.vocab_size, temperature)
         scored = []
         for datum in data:
-            contexts = datum.input_tokens.cumsum()[len(datum.prompt_tokens) - 1 :] % NUM_CONTEXTS
+            contexts = (datum.input_tokens % NUM_CONTEXTS).cumsum()[len(datum.prompt_tokens) - 1 :] % NUM_CONTEXTS
             scored.append(table[contexts[datum.mask], datum.response_tokens[datum.mask]])
         return scored
+
+
+class LocalEncoder:
+    """The real towers in this process, loaded at the first image. It lists the images that it has encoded."""
+
+    def __init__(self, model, device="cpu"):
+        self.model = model
+        self.device = torch.device(device)
+        self.encoded = []
+        self._one_call_at_a_time = threading.Lock()
+
+    @cached_property
+    def _encoder(self):
+        towers = self.model.towers()
+        return TowerEncoder(towers.policy, towers.teacher, self.device)
+
+    def encode(self, patches, rows, columns, for_teacher=False):
+        with self._one_call_at_a_time:
+            self.encoded.append((rows, columns, for_teacher))
+            return self._encoder.encode(patches, rows, columns, for_teacher)
 
 
 def as_workers(trainer, sampler, takes_turns=False, encoder=None):
@@ -215,4 +237,6 @@ def as_workers(trainer, sampler, takes_turns=False, encoder=None):
 @contextmanager
 def fake_workers(config, model, workload, with_trainer=True, with_sampler=True):
     """Stands in for `launch.start.running_workers`."""
-    yield as_workers(FakeTrainer(model) if with_trainer else None, FakeSampler(model) if with_sampler else None)
+    trainer = FakeTrainer(model) if with_trainer else None
+    sampler = FakeSampler(model) if with_sampler else None
+    yield as_workers(trainer, sampler, encoder=LocalEncoder(model))

@@ -47,14 +47,24 @@ class IdleSampler:
 class HostedPolicy(Policy):
     """Its reference is the bare model. It starts with the adapter that the trainer has; `restart` gives it another."""
 
-    def __init__(self, spec, trainer, server=None, speculates=False, max_staleness=0, takes_turns=False, teacher=None):
+    def __init__(
+        self,
+        spec,
+        trainer,
+        server=None,
+        speculates=False,
+        max_staleness=0,
+        takes_turns=False,
+        teacher=None,
+        encoder=None,
+    ):
         self.spec = spec
         self.trainer = trainer
         self.server = server
         self.sampler = as_sampler(server) if server else IdleSampler()
         model = PolicyModel(Checkpoint(spec.folder), spec.adapter, given={}, teacher=teacher)
         config = SamplingConfig(temperature=TEMPERATURE)
-        super().__init__(model, trainer, self.sampler, config, speculates, max_staleness, takes_turns)
+        super().__init__(model, trainer, self.sampler, config, speculates, max_staleness, takes_turns, encoder)
 
     def restart(self, adapter, version=0):
         self.load_state(TrainerState(FlatTensors.of(adapter, torch.float32)), version)
@@ -184,7 +194,14 @@ def with_stop_string(request, free, folder, length):
 
 def as_data(requests, completions):
     return [
-        Datum(request.prompt_tokens, drawn.tokens, sampled_logprobs=drawn.logprobs, advantages=1.0, weights=1.0)
+        Datum(
+            request.prompt_tokens,
+            drawn.tokens,
+            images=request.images,
+            sampled_logprobs=drawn.logprobs,
+            advantages=1.0,
+            weights=1.0,
+        )
         for request, drawn in zip(requests, completions, strict=True)
     ]
 
@@ -206,7 +223,7 @@ def with_flipped_bit(data, index, position=0):
 
 
 def with_mask(datum, mask):
-    return Datum(datum.prompt_tokens, datum.response_tokens, mask=mask, **datum.arrays)
+    return Datum(datum.prompt_tokens, datum.response_tokens, mask=mask, images=datum.images, **datum.arrays)
 
 
 def fingerprint(state):

@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.rl.datum import Datum, Loss, is_tokenwise
+from lockstep.rl.encoding.inputs import ImageInputs, Window
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.kernels.tree_layout import lay_out
+from lockstep.rl.model.embedding import ImageRows
+from lockstep.rl.vision.layout import find_spans
+from lockstep.rl.vision.records import encoded_only
 from lockstep.trainer.prefixes import Pack
 
 FILLER = Datum([0], [0])  # stands in an empty micro-batch, and never reaches the loss
@@ -26,6 +30,8 @@ class MicroBatch:
     rows: Tensor  # for each scored token, the row that predicts it
     targets: Tensor  # the scored tokens
     arrays: list[dict[str, Tensor]]  # for each call of the loss: one datum's, or all data's if it is tokenwise
+    image_inputs: ImageInputs | None = None
+    images: ImageRows | None = None  # only in the copy that `with_images` makes
 
     @classmethod
     def of(
@@ -44,6 +50,10 @@ class MicroBatch:
         tokens = np.empty(len(sequences.positions), np.int64)
         for path, own_tokens in zip(paths, inputs, strict=True):
             tokens[path] = own_tokens
+        image_inputs = None
+        if any(datum.images for datum in members):
+            image_inputs = ImageInputs.of(map(_window, members, paths), len(tokens))
+            tokens[image_inputs.index >= 0] = 0
         rows = []
         for path, datum in zip(paths, members, strict=False):
             rows.append(path[len(datum.prompt_tokens) - 1 :][datum.mask])
@@ -59,7 +69,20 @@ class MicroBatch:
             rows=_joined(rows, device),
             targets=_joined([datum.response_tokens[datum.mask] for datum in members], device),
             arrays=arrays,
+            image_inputs=image_inputs,
         )
+
+    def with_images(self) -> "MicroBatch":
+        """Return the batch as the model reads it. Its images are on the device for as long as that copy lives."""
+        if self.image_inputs is None:
+            return self
+        device = self.tokens.device
+        sequences = replace(self.sequences, rotary_offsets=self.image_inputs.offsets_on(device))
+        return replace(self, sequences=sequences, images=self.image_inputs.rows_on(device))
+
+
+def _window(datum: Datum, path: np.ndarray) -> Window:
+    return Window(find_spans(datum.all_tokens, encoded_only(datum.images)), 0, path)
 
 
 def _loss_arrays(data: Sequence[Datum], device: torch.device) -> list[dict[str, Tensor]]:

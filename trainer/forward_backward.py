@@ -98,7 +98,7 @@ class PassRunner:
         model.config.recompute_num_layers = savings.num_recomputed
         on_host = torch.autograd.graph.save_on_cpu(pin_memory=self.device.type == "cuda")
         with on_host if savings.offloads else nullcontext():
-            scores = score_responses(model, batch, pass_.temperature, pass_.with_entropies, pass_.observe)
+            scores = score_responses(model, batch.with_images(), pass_.temperature, pass_.with_entropies, pass_.observe)
         return scores, partial(_loss_step, pass_, batch)
 
 

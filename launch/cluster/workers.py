@@ -15,17 +15,19 @@ import ray
 
 from lockstep.launch.cluster.actor_group import ActorGroup, load_side_by_side, measure_side_by_side
 from lockstep.launch.cluster.actors import wait_for
+from lockstep.launch.cluster.remote_encoder import RemoteEncoder
 from lockstep.launch.cluster.remote_trainer import RemoteTrainer
 from lockstep.launch.cluster.reservation import Reservation, reserve
 from lockstep.launch.cluster.sampler_pool import SamplerPool
-from lockstep.launch.memory.footprint import teacher_storage
+from lockstep.launch.memory.footprint import teacher_storage, tower_limit
 from lockstep.launch.memory.plan import plan_memory
 from lockstep.launch.memory.planner import Workload
 from lockstep.rl.config import MtpConfig, PolicyConfig
+from lockstep.rl.encoding.encoder import start_encoder
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.formats.weights import ModelSpec
 from lockstep.rl.layouts import split_of
-from lockstep.rl.protocols import Trainer
+from lockstep.rl.protocols import Encoder, Trainer
 from lockstep.rl.task.model import PolicyModel
 from lockstep.rl.task.teacher import Teacher
 from lockstep.rollout.actor import start_server
@@ -43,6 +45,7 @@ class Workers:
     reservation: Reservation
     trainer: RemoteTrainer | None
     sampler: SamplerPool | None
+    encoder: RemoteEncoder
     takes_turns: bool  # with their memory
 
 
@@ -51,6 +54,7 @@ def start_workers(
     config: PolicyConfig, model: PolicyModel, workload: Workload, with_trainer: bool, with_sampler: bool
 ) -> Iterator[Workers]:
     """Start the engines, and stop them after the block."""
+    towers = model.towers() if workload.has_tower(config) else None
     with (
         reserve(config, with_trainer, with_sampler) as reservation,
         ThreadPoolExecutor(config.rollout.replicas) as restarts,
@@ -58,7 +62,11 @@ def start_workers(
         placement = reservation.placement
         replicas = _sampler_replicas(reservation)
         ranks = ActorGroup(reservation, "trainer", placement.trainer, partial(_trainer_factories, config.mtp))
+        tower = ActorGroup(reservation, "vision tower", [placement.tower], partial(_tower_factories, model))
         groups: list[ActorGroup[Any]] = [ranks, *replicas] if with_trainer else [*replicas]
+        if towers:
+            tower.plan = tower_limit(towers)
+            groups.append(tower)
         engines = ["the Megatron trainer"] * with_trainer + ["the SGLang sampler"] * with_sampler
         log.info("Starting %s on %s.", " and ".join(engines), placement)
         try:
@@ -68,6 +76,7 @@ def start_workers(
             spec = ModelSpec(model.checkpoint.folder, model.adapter, plan.storage, split, secrets.token_hex())
             ranks.spec = replace(spec, teacher=_teacher_spec(model.teacher, spec) if model.teacher else None)
             ranks.plan = plan.trainer
+            tower.spec = ranks.spec
             for replica in replicas:
                 replica.spec = replace(spec, adapter=model.adapter.served(config.rollout.speculate > 0))
                 replica.plan = plan.sampler
@@ -77,6 +86,7 @@ def start_workers(
                 reservation=reservation,
                 trainer=RemoteTrainer(ranks) if with_trainer else None,
                 sampler=SamplerPool(replicas, config.rollout.stall_timeout, restarts) if with_sampler else None,
+                encoder=RemoteEncoder(tower, model, plan.estimate),
                 takes_turns=plan.trainer.takes_turns,
             )
             with suppress(WorkerLost):
@@ -84,7 +94,7 @@ def start_workers(
                 wait_for(closing, "sampler", "closing", ANSWER_TIMEOUT)
         finally:
             reservation.is_open = False
-            for group in groups:
+            for group in {*groups, tower}:
                 group.stop()
 
 
@@ -128,6 +138,15 @@ def _trainer_factories(
         partial(start_trainer, spec, config.trainer, mtp, ranks.plan, device, rank, rendezvous)
         for rank, spec in enumerate(specs)
     ]
+
+
+def _tower_factories(
+    model: PolicyModel, tower: ActorGroup[Encoder], specs: Sequence[ModelSpec]
+) -> list[Callable[[], Encoder]]:
+    (spec,) = specs
+    teachers_folder = spec.teacher.folder if spec.teacher and model.towers().teacher else None
+    device = tower.reservation.placement.device
+    return [partial(start_encoder, spec.folder, teachers_folder, model.max_image_pixels, tower.plan, device)]
 
 
 def _log_readiness(replicas: Sequence[ActorGroup[SamplerServer]]) -> None:

@@ -23,6 +23,7 @@ class Estimate:
     recomputed_layers: int
     offloads: bool
     teacher: float | None = None  # its weights and its adapter, which `trainer` includes
+    tower: float | None = None  # the vision tower with its process and one image, if the plan makes room for it
     without_staleness: "Estimate | None" = None  # if --max-staleness costs requests or recompute
 
     def __str__(self) -> str:
@@ -39,6 +40,8 @@ class Estimate:
         ]
         if self.teacher is not None:
             lines.append(f"the teacher adds {self.teacher} to the trainer's weights and adapter")
+        if self.tower is not None:
+            lines.append(f"the vision tower adds {self.tower}")
         if self.without_staleness:
             lines.append(f"--max-staleness keeps both in memory at once. Without it: {self.without_staleness._work()}")
         return "\n".join(lines)

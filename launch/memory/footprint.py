@@ -7,6 +7,7 @@ from itertools import zip_longest
 
 from lockstep.launch.placement import Placement
 from lockstep.rl.config import PolicyConfig, TrainerConfig
+from lockstep.rl.encoding.towers import Towers
 from lockstep.rl.flat_tensors import BUCKET_BYTES
 from lockstep.rl.formats.weight_layout import Segment, Storage, WeightLayout
 from lockstep.rl.layouts import split_of
@@ -100,6 +101,15 @@ class Footprint:
             ),
             teacher=teacher,
         )
+
+
+def tower_limit(towers: Towers) -> int:
+    """The most bytes of tensors in the vision tower's process."""
+    return towers.num_bytes + WORKSPACE_BYTES
+
+
+def tower_bytes(towers: Towers, device: str) -> int:
+    return tower_limit(towers) + PROCESS_BYTES[device]
 
 
 def teacher_storage(students: Storage) -> Storage:

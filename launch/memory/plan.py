@@ -17,6 +17,7 @@ from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.task.model import PolicyModel
 
 SHORTEST_ADVISED = 16  # new tokens
+ADVISED_PIXELS = (2048**2, 1024**2, 512**2)
 
 
 def plan_memory(
@@ -43,7 +44,7 @@ def plan_memory(
     teachers_weights = footprint.teacher.weights if footprint.teacher else 0
     weights = footprint.sampler.weights if planner.sampler else footprint.trainer.weights - teachers_weights
     if model.checkpoint.format is None and planner.least_bytes - 2 * weights // 3 <= planner.budget:
-        advice += " An int4 checkpoint has about a third of the weights."
+        advice += " An int4 checkpoint has about a third of the weights, and an FP8 one half."
     held = f"{weights / GIB:.1f} of them for weights"
     if model.teacher and teachers_weights:
         held += f" and {teachers_weights / GIB:.1f} for the teacher's"
@@ -52,6 +53,8 @@ def plan_memory(
             and planner.least_bytes - 2 * teachers_weights // 3 <= planner.budget
         ):
             advice += " An int4 teacher has about a third of the weights."
+    if planner.tower:
+        held += f" and {planner.tower / GIB:.1f} for the vision tower"
     raise UserError(f"The run needs {least} GiB on {placement}, {held}, and {limit}.{advice}")
 
 
@@ -76,6 +79,13 @@ def _remedies(planner: Planner) -> Iterator[str]:
         yield "--rollout.speculate 0"
     if workload.overlaps and fits(overlaps=False):
         yield "--max-staleness 0"
+
+    if config.images and not workload.with_images and fits(replace(config, images=False)):
+        yield "no --images"
+    if planner.tower:
+        limits = (limit for limit in ADVISED_PIXELS if limit < model.max_image_pixels)
+        if pixels := next((limit for limit in limits if fits(model=replace(model, max_image_pixels=limit))), None):
+            yield f"--max-image-pixels {pixels}"
 
     is_of_examples = workload.longest_example == workload.context or not planner.sampler
     longest = workload.context if is_of_examples else config.max_new_tokens  # the part that the user can shorten

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from lockstep.launch.memory.estimate import Estimate
-from lockstep.launch.memory.footprint import Footprint
+from lockstep.launch.memory.footprint import Footprint, tower_bytes
 from lockstep.launch.placement import Placement
 from lockstep.rl.config import Config, PolicyConfig
 from lockstep.rl.formats.weight_layout import Storage, keeps_packed
@@ -55,6 +55,10 @@ class Workload:
             num_episodes=min(num_on_a_replica, config.agent_workers or num_samples) if config.agent else 0,
             with_images=with_images,
         )
+
+    def has_tower(self, config: PolicyConfig) -> bool:
+        """Whether the vision tower starts with the engines."""
+        return self.with_images or config.images
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,11 @@ class Planner:
             in_common = sampler.weights + trainer.weights - self.footprint.shared_weights
             self.beside_caches += self.beside_activations - in_common
             self.beside_activations = self.beside_caches
+        self.tower = tower_bytes(model.towers(), placement.device) if workload.has_tower(config) else 0
+        if self.sampler:  # the tower is on the first sampler's device, or else on the first trainer's
+            self.beside_caches += self.tower
+        if self.is_shared or not self.sampler:
+            self.beside_activations += self.tower
 
     @property
     def least_bytes(self) -> int:
@@ -221,12 +230,12 @@ class Planner:
         tokens_per_batch = max(trainer.tokens_per_batch, trainer.tokens_per_tree)
         savings = self.trainer.savings(self._micro_batch(tokens_per_batch), trainer.room)
         weights = footprint.sampler.weights
-        beside_room = self.beside_caches
+        beside_room = self.beside_caches - (self.tower if self.sampler else 0)
         if self.is_shared:
             weights = footprint.shared_weights
         elif self.with_trainer and self.beside_activations + activations > self.beside_caches + caches:
             weights = footprint.trainer.weights
-            beside_room = self.beside_activations
+            beside_room = self.beside_activations - (0 if self.sampler else self.tower)
         max_batch = 0
         full_length_batch = 0
         if sampler and self.sampler:
@@ -250,6 +259,7 @@ class Planner:
             recomputed_layers=savings.num_recomputed * self.with_trainer,
             offloads=savings.offloads and self.with_trainer,
             teacher=_gib(footprint.teacher.weights + footprint.teacher.adapter) if footprint.teacher else None,
+            tower=_gib(self.tower) if self.tower else None,
         )
 
     def _with_cost_of_staleness(self, estimate: Estimate) -> Estimate:

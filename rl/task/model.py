@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from lockstep.rl.chat.stop_strings import check_stop_strings
 from lockstep.rl.chat.template import parse_date
 from lockstep.rl.chat.tool_calls import Schemas
 from lockstep.rl.config import PolicyConfig, SamplingConfig
+from lockstep.rl.encoding.towers import Towers
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.adapter_folder import check_adapter_folder, load_adapter
 from lockstep.rl.formats.base_check import check_base
@@ -35,10 +37,20 @@ class PolicyModel:
     adapter: AdapterSpec
     given: Mapping[str, Tensor]  # the tensors of --adapter
     teacher: Teacher | None = None
+    max_image_pixels: int = PolicyConfig.max_image_pixels
 
     def first_adapter(self, seed: int) -> dict[str, Tensor]:
         """The LoRA factors of --adapter, and fresh ones for every other adapted module."""
         return self.adapter.fresh(seed) | dict(self.given)
+
+    def towers(self) -> Towers:
+        """Open the vision towers that images need, or raise a `UserError` that says why there are none."""
+        return self._towers
+
+    @cached_property
+    def _towers(self) -> Towers:
+        teachers = self.teacher.checkpoint if self.teacher and not self.teacher.shares_base else None
+        return Towers.open(self.checkpoint, teachers, self.max_image_pixels)
 
 
 def open_model_and_chat(
@@ -53,7 +65,8 @@ def open_model_and_chat(
     parse_date(config.date)
     tools = [*(read_tools(Path(config.tools)) if config.tools else ()), *more_tools]
     model = open_policy_model(config, is_trained, with_weights, is_resumed=is_resumed)
-    return model, ChatFormat(model.checkpoint.folder, config.system_prompt, config.thinking, tools, config.date)
+    folder = model.checkpoint.folder
+    return model, ChatFormat(folder, config.system_prompt, config.thinking, tools, config.date, config.max_image_pixels)
 
 
 def open_policy_model(
@@ -76,7 +89,7 @@ def open_policy_model(
     teacher = open_teacher(config, checkpoint, adapter, with_weights) if is_trained else None
     teacher_geometry = teacher.checkpoint.geometry if teacher else None
     check_layout(config, checkpoint.geometry, adapter.spec.policy, is_trained, teacher_geometry)
-    return PolicyModel(checkpoint, adapter.spec, adapter.tensors, teacher)
+    return PolicyModel(checkpoint, adapter.spec, adapter.tensors, teacher, config.max_image_pixels)
 
 
 def longest_prompt(config: SamplingConfig, checkpoint: Checkpoint, chat: ChatFormat) -> int:

@@ -18,6 +18,7 @@ from lockstep.rl.formats.peft_format import Adapter
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.model.geometry import read_geometry
 from lockstep.rl.model.names import factor_name
+from lockstep.rl.vision.records import FIRST_IMAGE_TOKEN
 
 NO_ADAPTER = Adapter(AdapterSpec({}), {})
 
@@ -39,7 +40,11 @@ class Teacher:
         last = self.checkpoint.geometry.vocab_size - 1
         if max(datum.prompt_tokens.max(), datum.response_tokens.max()) <= last:
             return datum
-        return Datum(np.minimum(datum.prompt_tokens, last), np.minimum(datum.response_tokens, last), mask=datum.mask)
+        prompt, response = (
+            np.where(tokens < FIRST_IMAGE_TOKEN, np.minimum(tokens, last), tokens)
+            for tokens in (datum.prompt_tokens, datum.response_tokens)
+        )
+        return Datum(prompt, response, mask=datum.mask, images=datum.images)
 
     def __str__(self) -> str:
         geometry = self.checkpoint.geometry

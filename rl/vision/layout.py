@@ -21,12 +21,16 @@ class ImageSpan[T: ImageKey]:
         return self.start + self.image.num_tokens
 
 
+def check_same(one: ImageKey, other: ImageKey) -> None:
+    """Refuse two images that have the same id only by chance, at odds of 1 in 2**62."""
+    if one.key != other.key:
+        raise RunError(f"Two different images have the id {one.token}. Change a pixel of one.")
+
+
 def by_token[T: ImageKey](images: Iterable[T]) -> dict[int, T]:
-    """Index images by their id. Two that have the same, at odds of 1 in 2**62, must not pass for each other."""
     indexed: dict[int, T] = {}
     for image in images:
-        if indexed.setdefault(image.token, image).key != image.key:
-            raise RunError(f"Two different images have the id {image.token}. Change a pixel of one.")
+        check_same(indexed.setdefault(image.token, image), image)
     return indexed
 
 
@@ -47,6 +51,10 @@ def find_spans[T: ImageKey](tokens: np.ndarray, images: Iterable[T]) -> list[Ima
         spans.append(span)
         num_seen += image.num_tokens
     return spans
+
+
+def largest_text_token(tokens: np.ndarray) -> int:
+    return int(tokens.max(initial=0, where=tokens < FIRST_IMAGE_TOKEN))
 
 
 def rotary_offsets(spans: Sequence[ImageSpan[ImageKey]], start: int, end: int) -> np.ndarray:

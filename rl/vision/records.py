@@ -51,6 +51,11 @@ class EncodedImage(ImageKey):
     embeddings: np.ndarray = field(compare=False, repr=False)  # [tokens, hidden] int16: the bits of bf16 values
 
 
+def encoded_only(images: Iterable[ImageKey]) -> list[EncodedImage]:
+    """The images that an engine can read."""
+    return [image for image in images if isinstance(image, EncodedImage)]
+
+
 def digest_pixels(pixels: np.ndarray) -> bytes:
     hashed = hashlib.sha256(repr(pixels.shape).encode())
     hashed.update(np.ascontiguousarray(pixels).data)

@@ -1,15 +1,23 @@
 """Describes SGLang's batches to our kernels. It takes the place of an attention backend, and computes nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 
+from lockstep.rl.encoding.inputs import ImageInputs, Window
 from lockstep.rl.kernels.records import Sequences
+from lockstep.rl.model.embedding import ImageRows
 from lockstep.rl.model.geometry import Geometry
 from lockstep.rl.model.layers import Pools
+from lockstep.rl.vision.layout import rotary_offsets
+from lockstep.rollout.offsets import DecodeOffsets
 
 SNAPSHOT_SLOT = 0  # it belongs to no request, and only a decode step pads its batch with it
 
@@ -35,6 +43,35 @@ class BatchReader(AttentionBackend):
         self.graph_tables: SlotTables | None = None  # the buffers that CUDA graphs read
         self.snapshot: tuple[int, int] | None = None  # a request of the next prefill, and a number of its rows
         self.tables: SlotTables  # of the present batch
+        num_slots = len(self.req_to_token_pool.req_to_token)
+        self.decode_offsets = DecodeOffsets(num_slots, self.device, can_see=geometry.mrope_section is not None)
+        self.prefill_offsets: Tensor | None = None  # these two only within `showing_images`
+        self.images: ImageRows | None = None
+
+    @contextmanager
+    def showing_images(self, batch: ScheduleBatch) -> Iterator[None]:
+        """Describe the images of a prefill, and record where its requests' rotary positions go on."""
+        if not any(request.image_spans for request in batch.reqs):
+            self.decode_offsets.clear(batch.req_pool_indices)
+            yield
+            return
+        windows = []
+        after_prompts = []
+        num_rows = 0
+        for request in batch.reqs:
+            start = len(request.prefix_indices)
+            rows = num_rows + np.arange(request.extend_range.end - start)
+            windows.append(Window(request.image_spans, start, rows))
+            length = len(request.origin_input_ids)
+            after_prompts.append(rotary_offsets(request.image_spans, length, length + 1)[0])
+            num_rows += len(rows)
+        inputs = ImageInputs.of(windows, num_rows)
+        self.decode_offsets.store(batch.req_pool_indices, after_prompts)
+        self.prefill_offsets = inputs.offsets_on(self.device)
+        self.images = inputs.rows_on(self.device)
+        yield
+        self.prefill_offsets = None
+        self.images = None
 
     def init_forward_metadata(self, batch: ForwardBatch) -> None:
         self.tables = self._read_tables(batch)
@@ -83,6 +120,7 @@ class BatchReader(AttentionBackend):
             snapshots=torch.full_like(states, SNAPSHOT_SLOT),
             snapshot_rows=snapshot_rows,
             is_decode=is_decode,
+            rotary_offsets=self.decode_offsets.rows(len(states)) if is_decode else self.prefill_offsets,
         )
 
     def _layer_pools(self, geometry: Geometry, layer: int) -> Pools:
@@ -107,6 +145,7 @@ class BatchReader(AttentionBackend):
     def _read_tables(self, batch: ForwardBatch) -> SlotTables:
         """Copy the slots of the batch's requests. Rows that pad a graph use slot 0, which belongs to no request."""
         requests = batch.req_pool_indices
+        self.decode_offsets.gather(requests)
         pool = self.req_to_token_pool
         max_length = int(batch.seq_lens_cpu.max())
         pages = pool.req_to_token[:, :max_length].index_select(0, requests)

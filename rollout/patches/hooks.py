@@ -31,6 +31,7 @@ from lockstep.rollout.caches import CacheMemory
 from lockstep.rollout.draw import ExactSampler
 from lockstep.rollout.model import ServedModel
 from lockstep.rollout.patches.batch_reader import BatchReader
+from lockstep.rollout.patches.images import ImageReceiver
 from lockstep.rollout.patches.memory_hooks import Hooks, memory_hooks
 from lockstep.rollout.patches.outbox import Outbox
 from lockstep.rollout.patches.scheduler_processes import Mailbox, SpareProcesses
@@ -197,6 +198,7 @@ def _run_scheduler(spec: ModelSpec, plan: SamplerPlan, mailbox: Mailbox, argumen
     apply({"managers.scheduler.Scheduler.flush_cache": _flush_prefixes_only}, HookType.AROUND)
     stop_strings = StopStrings(spec.folder)
     apply({"managers.schedule_batch.Req.update_finish_state": stop_strings.update_finish_state}, HookType.AROUND)
+    apply({"managers.schedule_batch.Req.__init__": ImageReceiver().init_request}, HookType.AROUND)
     stream_output = "managers.scheduler_components.output_streamer.SchedulerOutputStreamer.stream_output"
     apply({stream_output: TokenSender(mailbox).stream_output}, HookType.AFTER)
     apply({"managers.scheduler.Scheduler.get_init_info": _report}, HookType.AFTER)

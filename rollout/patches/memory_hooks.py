@@ -48,7 +48,7 @@ def memory_hooks(plan: SamplerPlan, caches: CacheMemory, mailbox: Mailbox, specu
     wrappers: Hooks = {
         "mem_cache.memory_pool.MambaPool.__init__": in_cache_memory,
         "mem_cache.memory_pool.MHATokenToKVPool._create_buffers": in_cache_memory,
-        "managers.tp_worker.TpModelWorker.forward_batch_generation": _with_saved_states,
+        "managers.tp_worker.TpModelWorker.forward_batch_generation": _around_a_prefill,
         "managers.scheduler.Scheduler.__init__": partial(_start, plan, caches, mailbox),
         "managers.scheduler.Scheduler.run_event_loop": partial(_serve, mailbox),
     }
@@ -67,12 +67,14 @@ def _acquire(caches: CacheMemory, _updater: Any, _request: Any) -> Any:
     return ResumeMemoryOccupationReqOutput()
 
 
-def _with_saved_states(forward: Callable[..., Any], worker: Any, batch: Any, *args: Any, **options: Any) -> Any:
-    """Run a prefill under the prefix cache, which copies recurrent states in before it and out after it."""
-    if batch.forward_mode.is_decode() or not isinstance(batch.tree_cache, PrefixCache):
-        return forward(worker, batch, *args, **options)
+def _around_a_prefill(forward: Callable[..., Any], worker: Any, batch: Any, *args: Any, **options: Any) -> Any:
+    """Run a prefill with its images, and under the prefix cache, which copies recurrent states in and out."""
+    run = partial(forward, worker, batch, *args, **options)
+    if batch.forward_mode.is_decode():
+        return run()
     reader = worker.model_runner.attn_backend
-    return batch.tree_cache.run_prefill(batch, reader, partial(forward, worker, batch, *args, **options))
+    with reader.showing_images(batch):
+        return batch.tree_cache.run_prefill(batch, reader, run) if isinstance(batch.tree_cache, PrefixCache) else run()
 
 
 def _start(plan: SamplerPlan, caches: CacheMemory, mailbox: Mailbox, start: Callable[..., None], *args: Any) -> None:

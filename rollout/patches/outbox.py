@@ -7,6 +7,8 @@ from typing import Any
 
 from sglang.srt.managers.io_struct import BatchTokenizedGenerateReqInput, TokenizedGenerateReqInput
 
+from lockstep.rollout.patches.images import ImageSender
+
 
 class Outbox:
     """Holds generation requests until the event loop has no more ready, and sends them as one batch.
@@ -17,6 +19,7 @@ class Outbox:
 
     def __init__(self, send: Callable[[Any], None]) -> None:
         self.send = send
+        self.images = ImageSender()
         self.held: list[TokenizedGenerateReqInput] = []
 
     def post(self, message: Any) -> None:
@@ -34,6 +37,8 @@ class Outbox:
         if self.held:
             requests = self.held
             self.held = []
+            for request in requests:
+                self.images.pack(request.sampling_params)
             self.send(BatchTokenizedGenerateReqInput(batch=requests))
 
     def _flush_when_quiet(self, num_seen: int) -> None:

@@ -16,10 +16,10 @@ from lockstep.rl.chat.tokenizer import Codec
 from lockstep.rl.protocols import Request
 
 
-def custom_params(request: Request) -> dict[str, Any] | None:
+def custom_params(request: Request) -> dict[str, Any]:
     """The value of SGLang's `custom_params` that brings a request's stop strings to the scheduler."""
     if not request.params.stop:
-        return None
+        return {}
     return {"stop": list(request.params.stop), "num_response_tokens": request.num_response_tokens}
 
 

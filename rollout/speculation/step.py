@@ -17,8 +17,10 @@ from torch import Tensor
 from lockstep.rl.kernels.backend import for_device
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.model.decoder import Decoder, MtpHead
+from lockstep.rl.model.embedding import ImageRows, embed
 from lockstep.rl.model.layers import Pools
 from lockstep.rollout.draw import narrow
+from lockstep.rollout.offsets import DecodeOffsets
 
 
 class Requests(NamedTuple):
@@ -65,6 +67,7 @@ class Speculator:
         attention_pools: Pools,
         num_drafts: int,
         zeros: Callable[[Sequence[int], torch.dtype], Tensor],
+        offsets: DecodeOffsets | None = None,
     ) -> None:
         """`attention_pools` are those of any attention layer. The head's have their shape, and come from `zeros`."""
         self.decoder = decoder
@@ -72,15 +75,18 @@ class Speculator:
         self.logits = logits
         self.pools = pools
         self.num_drafts = num_drafts
+        self.offsets = offsets
+        if offsets:
+            offsets.reserve(num_drafts + 1)
         keys, values = attention_pools
         self.head_pools = (zeros(keys.shape, keys.dtype), zeros(values.shape, values.dtype))
         self.hidden_pool = zeros((len(keys), decoder.embedding.shape[1]), keys.dtype)
 
-    def fill_cache(self, tokens: Tensor, hidden: Tensor, sequences: Sequences) -> None:
+    def fill_cache(self, tokens: Tensor, hidden: Tensor, sequences: Sequences, images: ImageRows | None = None) -> None:
         """Fill the head's cache for rows that the model has computed."""
         self.hidden_pool[sequences.written] = hidden
         previous_hidden = self._previous_hidden(sequences)
-        embedded = self.decoder.embedding[tokens]
+        embedded = embed(self.decoder.embedding, tokens, images)
         self.head.fill_cache(embedded, previous_hidden, _for_head(sequences), self.head_pools)
 
     def step(self, requests: Requests, is_narrowed: bool = False) -> Verified:
@@ -88,7 +94,7 @@ class Speculator:
         chain_length = self.num_drafts + 1
         chain = self.draft(requests, is_narrowed)
 
-        sequences = _new_rows(requests, offset=0, num_rows=chain_length)
+        sequences = _new_rows(requests, self.offsets, offset=0, num_rows=chain_length)
         replays: list[Callable[[Sequences], Tensor]] = []
         trial = replace(sequences, replays=replays)
         hidden = self.decoder(chain.flatten(), trial, self.pools)
@@ -111,7 +117,7 @@ class Speculator:
         """Draft a chain for each request: its last token, followed by the drafts."""
         chain = [requests.tokens]
         for offset in range(self.num_drafts):
-            sequences = _new_rows(requests, offset, num_rows=1)
+            sequences = _new_rows(requests, self.offsets, offset, num_rows=1)
             if offset == 0:
                 hidden = self._previous_hidden(sequences)
             embedded = self.decoder.embedding[chain[-1]]
@@ -126,7 +132,7 @@ class Speculator:
         return self.hidden_pool[slots]
 
 
-def _new_rows(requests: Requests, offset: int, num_rows: int) -> Sequences:
+def _new_rows(requests: Requests, rotary: DecodeOffsets | None, offset: int, num_rows: int) -> Sequences:
     """Describe `num_rows` new rows for each request, which begin `offset` positions after its cached tokens."""
     total_rows = len(requests.tokens) * num_rows
     boundaries = torch.arange(total_rows + 1, dtype=torch.int32, device=requests.tokens.device)
@@ -145,6 +151,7 @@ def _new_rows(requests: Requests, offset: int, num_rows: int) -> Sequences:
         snapshots=requests.states,
         snapshot_rows=torch.zeros_like(requests.states),
         keeps_state=False,
+        rotary_offsets=rotary.rows(len(requests.tokens), num_rows) if rotary else None,
     )
 
 

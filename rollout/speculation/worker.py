@@ -79,6 +79,7 @@ class SpecWorker(BaseSpecWorker):
             attention_pools=pools[first_attention_layer],
             num_drafts=self.chain_length - 1,
             zeros=model.caches.zeros,
+            offsets=self.model_runner.attn_backend.decode_offsets,
         )
         model.speculator = self.speculator
         sizes = graph_sizes(self.model_runner.max_running_requests)
@@ -97,6 +98,7 @@ class SpecWorker(BaseSpecWorker):
             return result
 
         requests = self._requests(batch)
+        self.model_runner.attn_backend.decode_offsets.gather(batch.req_pool_indices)
         info = batch.sampling_info
         # Sorting the vocabulary would tie up gigabytes in every graph, for the sake of evaluation alone.
         is_narrowed = not info.is_all_greedy and (info.need_top_k_sampling or info.need_top_p_sampling)

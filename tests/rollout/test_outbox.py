@@ -14,7 +14,8 @@ def sent_by(script):
 
     def request(name):
         kind = io_struct.TokenizedGenerateReqInput
-        return kind(**{field.name: None for field in msgspec.structs.fields(kind) if field.required} | {"rid": name})
+        required = {field.name: None for field in msgspec.structs.fields(kind) if field.required}
+        return kind(**required | {"rid": name, "sampling_params": io_struct.SamplingParams()})
 
     async def main():
         for step in script.split():
