@@ -120,7 +120,7 @@ class Rewards:
         """Sum the scores that a sample has so far. It fails if a reward that has a weight failed on it."""
         if list(self._weights.values()) == [1] and scores:
             (only,) = scores.values()
-            return only
+            return replace(only, sample=sample)  # the reward had its own view of it
         scores = {name: scores[name] for name in self._weights if name in scores}
         scored = self._logged(sample, scores)
         failed = [name for name, one in scores.items() if one.failure is not None and self._weights[name]]
