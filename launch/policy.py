@@ -27,7 +27,7 @@ from lockstep.rl.datum import Datum, token_array
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.saved_policy import read_policy, write_policy
 from lockstep.rl.images import spool
-from lockstep.rl.images.image import PlacedImage
+from lockstep.rl.images.placed import PlacedImage
 from lockstep.rl.interrupts import uninterrupted
 from lockstep.rl.protocols import Completion, FinishReason, OptimStats, Request, SamplingParams
 from lockstep.rl.samples import Messages
@@ -171,7 +171,7 @@ class Policy(policy.Policy):
             return
         image = placed.image
         kept = replace(image, encoded=spool.keep(image.digest, image.to_bytes()))
-        self._rendered_images[placed.token] = kept.placed_by(self._chat.images.sight)
+        self._rendered_images[placed.token] = PlacedImage.of(kept, self._chat.images.sight)
 
     def _images_in(self, tokens: np.ndarray) -> list[PlacedImage]:
         ids = np.unique(tokens[tokens >= FIRST_IMAGE_TOKEN]).tolist()

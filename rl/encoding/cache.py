@@ -1,6 +1,7 @@
 """Encodes each image once, and hands the same embeddings to the sampler and to the trainer."""
 
 import asyncio
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,13 @@ import psutil
 from lockstep.rl.encoding.towers import Towers
 from lockstep.rl.errors import UserError
 from lockstep.rl.flat_tensors import AdapterUpdate
+from lockstep.rl.memory.units import GIB
 from lockstep.rl.protocols import Completion, Encoder, OnTokens, Request, Sampler, SamplerUsage
 from lockstep.rl.vision.layout import find_spans
 from lockstep.rl.vision.records import EncodedImage, ImageKey, PromptImage
 
-HOST_FRACTION = 1 / 16  # of the driver's machine. An image that was evicted is encoded again, to the same bits.
+# The driver keeps this much. An image that was evicted is encoded again, to the same bits.
+CAPACITY = min(8 * GIB, psutil.virtual_memory().total // 16)
 NUM_THREADS = 4  # that decode and resize images while the tower works
 
 type Key = tuple[ImageKey, bool]  # and whether the teacher's tower encodes it
@@ -24,11 +27,12 @@ type Key = tuple[ImageKey, bool]  # and whether the teacher's tower encodes it
 class Embeddings:
     """The least recently used make room. All its coroutines run on one loop."""
 
-    def __init__(self, encoder: Encoder | None, towers: Callable[[], Towers], capacity: float | None = None) -> None:
+    def __init__(self, encoder: Encoder | None, towers: Callable[[], Towers], capacity: int = CAPACITY) -> None:
         """`towers` is first called at the first image. `capacity` is in bytes."""
         self._encoder = encoder
-        self._towers = towers
-        self._capacity = HOST_FRACTION * psutil.virtual_memory().total if capacity is None else capacity
+        self._open_towers = towers
+        self._opening = threading.Lock()
+        self._capacity = capacity
         self._threads = ThreadPoolExecutor(NUM_THREADS, "images")
         self._cached: OrderedDict[Key, EncodedImage] = OrderedDict()
         self._encoding: dict[Key, asyncio.Task[EncodedImage]] = {}
@@ -65,6 +69,10 @@ class Embeddings:
             _, evicted = self._cached.popitem(last=False)
             self._num_bytes -= evicted.embeddings.nbytes
         return encoded
+
+    def _towers(self) -> Towers:
+        with self._opening:
+            return self._open_towers()
 
     def _run_tower(self, image: PromptImage, for_teacher: bool) -> EncodedImage:
         towers = self._towers()

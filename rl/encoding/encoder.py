@@ -6,6 +6,8 @@ in a resumed run. So each image is encoded alone, by kernels that are chosen fro
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,18 +39,10 @@ class TowerEncoder:
         model = self.teacher if for_teacher else self.policy
         assert model is not None
         merge_size = model.config.spatial_merge_size
-        try:
+        with _explaining_out_of_memory(), sdpa_kernel(ATTENTION_KERNELS):
             grid = torch.tensor([[1, rows * merge_size, columns * merge_size]], device=self.device)
             pixel_values = torch.tensor(patches, device=self.device).view(torch.bfloat16)
-            with sdpa_kernel(ATTENTION_KERNELS):
-                embeddings = model(pixel_values, grid_thw=grid).pooler_output
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunError(
-                f"The vision tower ran out of memory on an image of {rows * columns} tokens. See whether another "
-                "program has taken some of the GPU, pass --images, or lower --max-image-pixels."
-            ) from None
+            embeddings = model(pixel_values, grid_thw=grid).pooler_output
         if not embeddings.isfinite().all():
             raise RunError("The vision tower's output is not finite. Its weights may be damaged.")
         return embeddings.view(torch.int16).cpu().numpy()
@@ -82,11 +76,26 @@ class _PatchProduct(nn.Module):
         return F.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
-@torch.no_grad()
+@contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "The vision tower ran out of memory. See whether another program has taken some of the GPU, "
+            f"pass --images, or lower --max-image-pixels.\n{error}"
+        ) from None
+
+
 def _load(tower: Tower, device: torch.device) -> Any:
-    with device:
-        model: Any = empty_tower(tower.sight.config)
-    for name, parameter in model.state_dict().items():
-        parameter.copy_(tower.checkpoint.tensor(tower.names[name], "cpu"))
+    model = empty_tower(tower.sight.config)
+    weights = {own: tower.checkpoint.tensor(name, "cpu").bfloat16() for own, name in tower.names.items()}
+    model.load_state_dict(weights, assign=True)
+    model.set_attn_implementation("sdpa")
     model.patch_embed.proj = _PatchProduct(model.patch_embed.proj)
-    return model.eval()
+    rotary = model.rotary_pos_emb
+    model.rotary_pos_emb = type(rotary)(rotary.dim, rotary.theta)  # its frequencies are in no checkpoint
+    with _explaining_out_of_memory():
+        return model.to(device).eval()

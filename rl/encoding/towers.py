@@ -22,11 +22,13 @@ TOWER = re.compile(r"(?:model\.)?(?:language_model\.)?visual\.(.+)")
 HIDDEN_BYTES = 64
 
 
-def empty_tower(config: Any) -> torch.nn.Module:
-    """Build transformers' tower on the default device, with random weights in bf16."""
-    from transformers import AutoModel
+def empty_tower(config: Any) -> Any:
+    """Build transformers' tower without weights. `from_config` would change the default dtype of every thread."""
+    from transformers import MODEL_MAPPING
 
-    return AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+    model_class = MODEL_MAPPING[type(config)]
+    with torch.device("meta"):
+        return model_class(config)
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,7 @@ class Tower:
         if not names:
             raise UserError(f"Images need the vision tower, and {folder} has no visual.* tensors. Use one that has it.")
         _refuse_quantized(checkpoint, names.values())
-        with torch.device("meta"):
-            shapes = {name: tuple(tensor.shape) for name, tensor in empty_tower(sight.config).state_dict().items()}
+        shapes = {name: tuple(tensor.shape) for name, tensor in empty_tower(sight.config).state_dict().items()}
         if missing := sorted(shapes.keys() - names.keys()):
             raise UserError(f"{folder} lacks visual.{missing[0]}, which its vision tower calls for.")
         if unknown := sorted(names.keys() - shapes.keys()):
