@@ -6,19 +6,22 @@ and both routers choose the same experts. Beside that, transformers reads the te
 
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lockstep.rl.verify.local_model import BlockRun, LocalModel
+from lockstep.rl.verify.picture import Picture
 from lockstep.rl.verify.reference import Reference, Rotary
 
 log = logging.getLogger(__name__)
 
 GAP_QUANTILE = 0.98  # a gap holds for this fraction of the tokens, since a tie in a router can still fall either way
 MAX_GAP = 0.03
-# Sharp attention magnifies rounding. There the limit is at least this multiple of transformers' own gap in bf16.
+# Sharp attention and a whole tower magnify rounding. There the limit is at least this multiple of transformers' own
+# gap in bf16.
 ATTENTION = ("self_attn", "linear_attn")
 BF16_MULTIPLE = 3
 SECONDS_BETWEEN_REPORTS = 15
@@ -43,25 +46,37 @@ class Comparison:
 
 
 @torch.no_grad()
-def compare(model: LocalModel, reference: Reference, tokens: Tensor, readings: Rotary) -> Comparison:
+def compare(
+    model: LocalModel, reference: Reference, tokens: Tensor, readings: Rotary, picture: Picture | None
+) -> Comparison:
     """Run the tokens through both models, and measure the gap of each block.
 
     `readings` is a batch of rotary embeddings for transformers' own pass. The first must be the config's.
+    From a picture on, the rows have gaps of their own.
     """
     cosines, sines = readings
     rotary = (cosines[:1], sines[:1])
-    ours = model.embed(tokens)
+    images = picture.inputs if picture else None
+    text = slice(picture.rows.start if picture else None)
+    sections = {"": text}
+    ours = model.embed(tokens, images)
     embedded = reference.embed(tokens)
-    gaps = [Gap("embed_tokens", relative_gap(ours, embedded), MAX_GAP)]
+    gaps = [Gap("embed_tokens", relative_gap(ours[text], embedded[text]), MAX_GAP)]
+    if picture:
+        sections[" with an image"] = slice(picture.rows.start, None)
+        embedded[picture.rows] = picture.reference_embeddings
+        gaps.append(
+            _gap_in_bf16("visual", ours[picture.rows], picture.reference_embeddings, picture.rounded_embeddings)
+        )
     theirs = embedded.expand(len(cosines), -1, -1)
 
     num_layers = model.weights.geometry.num_layers
     reported = time.monotonic()
     for index in range(num_layers):
-        ours, runs = model.run_layer(index, ours)
+        ours, runs = model.run_layer(index, ours, images)
         layer = reference.load(f"layers.{index}")
         theirs = reference.run_layer(layer, theirs, readings)
-        gaps += [_block_gap(reference, layer, index, run, rotary) for run in runs]
+        gaps += [gap for run in runs for gap in _block_gaps(reference, layer, index, run, rotary, sections)]
         del layer
         if time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
             log.info("Compared %d of %d layers.", index + 1, num_layers)
@@ -85,11 +100,25 @@ def relative_gap(found: Tensor, expected: Tensor, least: float = 1e-30) -> float
     return relative_errors.quantile(GAP_QUANTILE).item()
 
 
-def _block_gap(reference: Reference, layer: torch.nn.Module, index: int, run: BlockRun, rotary: Rotary) -> Gap:
+def _block_gaps(
+    reference: Reference,
+    layer: torch.nn.Module,
+    index: int,
+    run: BlockRun,
+    rotary: Rotary,
+    sections: Mapping[str, slice],
+) -> list[Gap]:
+    """A block's gap in each section of the rows. A section's key is added to the block's name."""
     path = f"layers.{index}.{run.name}"
     expected = reference.run_block(layer.get_submodule(run.name), run.name, run.input[None].float(), rotary)[0]
-    size = relative_gap(run.output, expected)
-    if size <= MAX_GAP or run.name not in ATTENTION:
-        return Gap(path, size, MAX_GAP)
+    gaps = [Gap(path + key, relative_gap(run.output[rows], expected[rows]), MAX_GAP) for key, rows in sections.items()]
+    if run.name not in ATTENTION or not any(gap.departs for gap in gaps):
+        return gaps
     rounded = reference.run_block(reference.load(path, torch.bfloat16), run.name, run.input[None], rotary)[0]
-    return Gap(path, size, max(MAX_GAP, BF16_MULTIPLE * relative_gap(rounded, expected)))
+    return [_gap_in_bf16(path + key, run.output[rows], expected[rows], rounded[rows]) for key, rows in sections.items()]
+
+
+def _gap_in_bf16(block: str, found: Tensor, expected: Tensor, rounded: Tensor) -> Gap:
+    """A gap whose limit follows `rounded`, which is transformers' output in bf16."""
+    limit = max(MAX_GAP, BF16_MULTIPLE * relative_gap(rounded, expected))
+    return Gap(block, relative_gap(found, expected), limit)

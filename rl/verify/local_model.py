@@ -1,14 +1,16 @@
 """The checkpoint in Lockstep's own reading and arithmetic, loaded one layer at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
+from lockstep.rl.encoding.inputs import ImageInputs
 from lockstep.rl.formats.peft_format import Adapter
 from lockstep.rl.formats.weights import Weights
 from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.model.decoder import Layer
+from lockstep.rl.model.embedding import embed
 from lockstep.rl.model.layers import Norm, add_residual
 from lockstep.rl.model.names import EMBEDDING_KEY, FINAL_NORM_KEY, HEAD_KEY
 from lockstep.rl.model.projection import projections
@@ -30,10 +32,10 @@ class LocalModel:
         self.weights = weights
         self.adapter = adapter
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.weights.tensor(EMBEDDING_KEY)[tokens]
+    def embed(self, tokens: Tensor, images: ImageInputs | None) -> Tensor:
+        return embed(self.weights.tensor(EMBEDDING_KEY), tokens, images.rows_on(tokens.device) if images else None)
 
-    def run_layer(self, index: int, hidden: Tensor) -> tuple[Tensor, list[BlockRun]]:
+    def run_layer(self, index: int, hidden: Tensor, images: ImageInputs | None) -> tuple[Tensor, list[BlockRun]]:
         """Load a layer and return its output, with the runs of its four blocks."""
         is_attention = self.weights.geometry.is_attention(index)
         layer = Layer(self.weights, f"decoder.layers.{index}", is_attention)
@@ -43,6 +45,8 @@ class LocalModel:
         _record(layer.self_attention, "self_attn" if is_attention else "linear_attn", runs)
         _record(layer.mlp, "mlp", runs)
         sequences = Sequences.whole([len(hidden)], hidden.device)
+        if images:
+            sequences = replace(sequences, rotary_offsets=images.offsets_on(hidden.device))
         after_attention, mlp_output = layer(hidden, update=None, sequences=sequences, pools=None)
         attention, mlp = runs
         return add_residual(mlp_output, after_attention), [

@@ -7,9 +7,14 @@ from dataclasses import dataclass
 import torch
 
 from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.encoding.towers import Tower
+from lockstep.rl.errors import UserError
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.model.geometry import read_json
 from lockstep.rl.verify.comparison import Gap, compare
 from lockstep.rl.verify.local_model import LocalModel
 from lockstep.rl.verify.perplexity import Perplexity, measure_perplexity, text_tokens
+from lockstep.rl.verify.picture import MAX_PIXELS, show_picture
 from lockstep.rl.verify.reference import Reference
 from lockstep.rl.verify.rotary import RotaryFit, probe_distance, three_readings
 from lockstep.rl.verify.synthetic import is_synthetic
@@ -28,6 +33,8 @@ class Measurements:
     perplexity: Perplexity
     reference_perplexity: Perplexity  # transformers', in fp32
     logprob_gap: float  # the mean absolute difference between the two
+    caption_gap: float | None  # the same for the text after the picture, if that was shown
+    blindness: str | None  # why it was not, though config.json has a vision tower
     is_chaotic: bool  # rounding alone can make that gap large, as in a broken model or under random routers
     block_gaps: list[Gap]
     update_gaps: Mapping[str, float]  # to PEFT, for each adapted weight
@@ -56,6 +63,10 @@ class Measurements:
         rows["transformers"] = str(self.reference_perplexity)
         rows["Logprob gap"] = f"{self.logprob_gap:.4f} on average"
         rows["Block gap"] = f"at most {largest.size:.2%}, in {largest.block}"
+        if self.caption_gap is not None:
+            rows["Image"] = f"the logprob gap after it is {self.caption_gap:.4f} on average"
+        if self.blindness:
+            rows["Image"] = f"not run. {self.blindness}"
         if self.update_gaps:
             update_gap = max(self.update_gaps.values())
             rows["Adapter"] = f"its {len(self.update_gaps):,} updates are within {update_gap:.2%} of PEFT's"
@@ -79,8 +90,9 @@ class Measurements:
             if gap.departs:
                 found = f"by {gap.size:.1%} where rounding explains {gap.limit:.1%}"
                 return f"{gap.block} is the first block that departs from transformers, {found}. {REPORT_IT}"
-        if not self.is_chaotic and not self.logprob_gap <= MAX_LOGPROB_GAP:
-            return f"The logprobs differ from transformers' by {self.logprob_gap:.2f} on average. {REPORT_IT}"
+        for which, size in {"logprobs": self.logprob_gap, "logprobs after an image": self.caption_gap or 0}.items():
+            if not self.is_chaotic and not size <= MAX_LOGPROB_GAP:
+                return f"The {which} differ from transformers' by {size:.2f} on average. {REPORT_IT}"
         return None
 
     def _int4_problem(self) -> str | None:
@@ -107,30 +119,46 @@ class Measurements:
 
 
 def measure(model: LocalModel, reference: Reference, chat: ChatFormat) -> Measurements:
-    """Run the built-in text through both sides."""
+    """Run the built-in text through both sides, and after it the picture, if the model can see."""
     checkpoint = model.weights.checkpoint
     max_positions = checkpoint.geometry.max_positions
     tokens = text_tokens(chat, min(MAX_TOKENS, max_positions))
     synthetic = is_synthetic(checkpoint)
     distance = probe_distance(max_positions, len(tokens))
-    if synthetic:
-        readings = reference.rotary(torch.arange(len(tokens)))
-    else:
-        readings = three_readings(reference, len(tokens), distance)
+    tower, blindness = _open_tower(checkpoint)
+    picture = show_picture(tokens, tower, reference, chat) if tower else None
+    sequence = picture.tokens if picture else torch.tensor(tokens, device=reference.device)
+    positions = picture.reference_positions if picture else torch.arange(len(tokens))
+    readings = reference.rotary(positions) if synthetic else three_readings(reference, positions, len(tokens), distance)
 
-    comparison = compare(model, reference, torch.tensor(tokens, device=reference.device), readings)
-    expected = comparison.reference_logprobs[0]
+    comparison = compare(model, reference, sequence, readings, picture)
+    text = slice(len(tokens) - 1)
+    logprobs = comparison.logprobs[text]
+    expected = comparison.reference_logprobs[0, text]
+    differences = (comparison.logprobs - comparison.reference_logprobs[0]).abs()
     reference_perplexity = measure_perplexity(chat, tokens, expected.tolist())
     can_read = not synthetic and reference_perplexity.problem is None
     return Measurements(
         is_synthetic=synthetic,
-        perplexity=measure_perplexity(chat, tokens, comparison.logprobs.tolist()),
+        perplexity=measure_perplexity(chat, tokens, logprobs.tolist()),
         reference_perplexity=reference_perplexity,
-        logprob_gap=(comparison.logprobs - expected).abs().mean().item(),
+        logprob_gap=differences[text].mean().item(),
+        caption_gap=differences[picture.rows.stop :].mean().item() if picture else None,
+        blindness=blindness,
         is_chaotic=checkpoint.geometry.experts is not None if synthetic else not can_read,
         block_gaps=comparison.gaps,
         update_gaps=update_gaps(lockstep_updates(model.adapter), reference.updates),
         int4_means=reference.stored.int4_means(),
         transposed_scales=reference.stored.transposed_scales,
-        rotary=RotaryFit.of(comparison.reference_logprobs, distance) if can_read else None,
+        rotary=RotaryFit.of(comparison.reference_logprobs[:, text], distance) if can_read else None,
     )
+
+
+def _open_tower(checkpoint: Checkpoint) -> tuple[Tower | None, str | None]:
+    """The model's vision tower, or why the one in its config cannot be used. It can still be trained on text."""
+    if not read_json(checkpoint.folder / "config.json").get("vision_config"):
+        return None, None
+    try:
+        return Tower.open(checkpoint, MAX_PIXELS), None
+    except UserError as error:
+        return None, str(error)

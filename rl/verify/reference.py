@@ -34,7 +34,7 @@ class CannotCompare(Exception):
 
 
 @contextmanager
-def _refusal_as(problem: str) -> Iterator[None]:
+def refusal_as(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # both libraries raise errors of many kinds for a file that they refuse
@@ -48,15 +48,15 @@ class Reference:
     def __init__(self, folder: Path, adapter_folder: Path | None, device: torch.device) -> None:
         self.device = device
         declared = json.loads((folder / "config.json").read_bytes())
-        with _refusal_as("transformers cannot build the model from its config.json"):
+        with refusal_as("transformers cannot build the model from its config.json"):
             config_class = CONFIG_MAPPING[declared["model_type"]]
             self.config = config_class.sub_configs.get("text_config", config_class).from_pretrained(folder)
-            self.model = _meta_model(self.config)
-        with _refusal_as("The safetensors library cannot read the weights"):
+            self.model = meta_model(self.config)
+        with refusal_as("The safetensors library cannot read the weights"):
             self.stored = StoredTensors(folder)
         self.updates: Updates = {}
         if adapter_folder is not None:
-            with _refusal_as("PEFT cannot load the adapter"):
+            with refusal_as("PEFT cannot load the adapter"):
                 self.updates = peft_updates(adapter_folder, self.model)
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -64,11 +64,14 @@ class Reference:
         return table[tokens.cpu()].to(self.device, torch.float32)
 
     def rotary(self, positions: Tensor, theta_factor: float = 1.0) -> Rotary:
-        """The rotary embedding of one sequence, with the config's `rope_theta` multiplied by `theta_factor`."""
+        """The rotary embedding of one sequence, with the config's `rope_theta` multiplied by `theta_factor`.
+
+        `positions` is [tokens] or, with an image, [3, tokens].
+        """
         config = deepcopy(self.config)
         config.rope_parameters["rope_theta"] *= theta_factor
         embedding = type(self.model.rotary_emb)(config).to(self.device)
-        return embedding(torch.zeros((), device=self.device), positions[None].to(self.device))
+        return embedding(torch.zeros((), device=self.device), positions.unsqueeze(-2).to(self.device))
 
     def load(self, path: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         """The module of the text model at this path, such as `layers.3` or `norm`, with its weights."""
@@ -80,7 +83,7 @@ class Reference:
             if owner_path.endswith("experts"):
                 setattr(owner, attribute, _ExpertStack(self, f"{path}.{name}", dtype))
             else:
-                setattr(owner, attribute, self._weight(f"{path}.{name}", expected.shape).to(dtype))
+                setattr(owner, attribute, self.weight(f"{path}.{name}", expected.shape).to(dtype))
         return module
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, rotary: Rotary) -> Tensor:
@@ -105,7 +108,8 @@ class Reference:
             normalizers.append(logits.logsumexp(-1))
         return (hidden * target_rows).sum(-1) - torch.stack(normalizers).logsumexp(0)
 
-    def _weight(self, name: str, shape: torch.Size) -> Tensor:
+    def weight(self, name: str, shape: torch.Size) -> Tensor:
+        """A tensor of this shape, with the adapter's update."""
         if name not in self.stored:
             raise CannotCompare(f"transformers needs {name}, which the checkpoint lacks.")
         weight = self.stored.read(name, self.device)
@@ -141,8 +145,8 @@ class _ExpertStack:
         return weight.to(self.dtype)
 
 
-def _meta_model(config: Any) -> Any:
-    """The text model without weights, built to use nothing but plain torch."""
+def meta_model(config: Any) -> Any:
+    """The model without weights, built to use nothing but plain torch."""
     config._attn_implementation = "eager"
     config._experts_implementation = "eager"
     model_class = MODEL_MAPPING[type(config)]

@@ -57,10 +57,12 @@ def probe_distance(max_positions: int, num_tokens: int) -> int:
     return min(MAX_DISTANCE, max_positions // 2, max_positions - num_tokens)
 
 
-def three_readings(reference: Reference, num_tokens: int, distance: int) -> Rotary:
-    """A batch of rotary embeddings: the config's, one with a jump in the middle, and one with a smaller theta."""
-    positions = torch.arange(num_tokens)
-    with_jump = positions + distance * (positions >= num_tokens // 2)
+def three_readings(reference: Reference, positions: Tensor, num_tokens: int, distance: int) -> Rotary:
+    """A batch of rotary embeddings: the config's, one with a jump in the middle, and one with a smaller theta.
+
+    The text is the first `num_tokens` of the positions.
+    """
+    with_jump = positions + distance * (torch.arange(positions.shape[-1]) >= num_tokens // 2)
     readings = [reference.rotary(positions), reference.rotary(with_jump), reference.rotary(positions, THETA_FACTOR)]
     cosines, sines = zip(*readings, strict=True)
     return torch.cat(cosines), torch.cat(sines)

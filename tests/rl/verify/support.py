@@ -35,7 +35,7 @@ def read_config(folder):
 
 @dataclass
 class Rounded:
-    """A checkpoint's tensors, rounded to int4 and stored with zeros that are too large by `shift`."""
+    """A checkpoint's tensors, quantized. The zeros of int4 are stored too large by `shift`."""
 
     tensors: dict
     shift: int
@@ -44,6 +44,8 @@ class Rounded:
         return self.tensors[name]
 
     def packed(self, name, shape, form, group_size):
+        if not self.shift:
+            return form.quantize(self.tensors[name], group_size)
         nearest = Quantized.nearest(self.tensors[name], group_size)
         zeros = (nearest.zeros + self.shift).clamp(max=15)
         return form.pack(Quantized(nearest.codes, nearest.scales, zeros))

@@ -56,6 +56,14 @@ def test_int4_passes_and_fails_with_shifted_zeros(smollm2, device, tmp_path, qua
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("quant", ["fp8", "fp8-dynamic"])
+def test_fp8_passes_and_costs_the_model_little(smollm2, device, tmp_path, quant):
+    verdict = verify(rounded_copy(smollm2, tmp_path / "m", quant), device)
+    assert verdict.problems == []
+    assert verdict.measurements.perplexity.bits_per_byte == pytest.approx(0.693, abs=0.02)
+
+
+@pytest.mark.slow
 def test_a_tokenizer_with_another_models_ids_fails(smollm2, device, tmp_path):
     path = edited_copy(smollm2, tmp_path / "m") / "tokenizer.json"
     tokenizer = json.loads(path.read_bytes())
