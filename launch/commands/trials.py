@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from lockstep.rl.chat.pieces import opens_thinking
+from lockstep.rl.images.parts import images_in
 from lockstep.rl.samples import Prompt, Sample
 from lockstep.rl.sampling.episodes import blank_sample
 from lockstep.rl.task.environment import take_step
@@ -63,8 +64,12 @@ def _try_step(task: Task, prompt: Prompt) -> list[str]:
     """Have the environment answer a wrong response, and return the problem if it fails."""
     if not task.environment:
         return []
-    failure = task.pool.submit(take_step, task.environment, _sample(task, prompt, WRONG)).exception()
-    return [f"The environment's step failed on {WRONG!r}:\n{failure}"] if failure else []
+    step = task.pool.submit(take_step, task.environment, _sample(task, prompt, WRONG))
+    if failure := step.exception():
+        return [f"The environment's step failed on {WRONG!r}:\n{failure}"]
+    _, messages = step.result()
+    reason = task.chat.images.why_blind() if images_in(messages) else None
+    return [f"The environment answers with an image. {reason}"] if reason else []
 
 
 def _sample(task: Task, prompt: Prompt, response: str) -> Sample:

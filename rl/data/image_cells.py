@@ -101,7 +101,7 @@ class CellReader:
     def _read_image(self, row: FileRow, value: Any) -> Image:
         if isinstance(value, Mapping) and any(map(value.get, OWN_SIZE_KEYS)):
             _warn_of_own_sizes()
-        reader = ImageReader(lambda name: self._locate(row, name), self._fetch, spool.keep, self._named)
+        reader = ImageReader(lambda name: self._locate(row, name), self._fetch, spool.keep_by_content, self._named)
         try:
             return reader.read(value)
         except BadImage as problem:

@@ -87,7 +87,8 @@ class PromptTemplate:
             if isinstance(part, str):
                 texts.append(part)
                 continue
-            value = TAG * len(items_of(part.value(record))) if part.is_image else decoded_prompt(part.value(record))
+            cell = part.value(record)
+            value: Any = TAG * len(items_of(cell)) if part.is_image else decoded_prompt(cell)
             if part.key == self.prompt and not isinstance(value, int | float):
                 describe_prompt(value)
             if _is_conversation(value):

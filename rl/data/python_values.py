@@ -44,7 +44,7 @@ def json_value(value: Any, column: str = "", depth: int = 1) -> Any:
     if isinstance(value, PIL.Image.Image):
         return _kept_pixels(value, column)
     if isinstance(value, Image):
-        return spool.refer_to(value.digest, value.to_bytes())
+        return spool.refer_to(value.to_bytes())
     if isinstance(value, WRITTEN_AS_TEXT):
         return str(value) if value == value else None  # NaT and NaN differ from themselves
     if hasattr(value, "tolist"):  # NumPy's other scalars, and tensors
@@ -65,4 +65,4 @@ def _kept_pixels(image: PIL.Image.Image, column: str) -> str:
         pixels = as_shown(image)
     except BadImage as problem:
         raise BadRow(f"has an image in {column!r} that {problem}") from None
-    return spool.refer_to(digest_of(pixels), encode_png(pixels))
+    return spool.refer_to(encode_png(pixels), digest_of(pixels))  # a table's name then does not depend on the encoder

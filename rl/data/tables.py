@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_128
 
 from lockstep.rl.data.python_values import json_value
 from lockstep.rl.data.records import MAX_ROW_SIZE, TOO_LARGE, BadRow, FileRow, json_problem
@@ -149,7 +149,7 @@ def _undecoded(table: Any, with_images: list[str]) -> Iterator[dict[str, Any]]:
 
 def _with_bytes_kept(value: Any) -> Any:
     if isinstance(value, bytes):
-        return spool.refer_to(xxh3_128_hexdigest(value), value)
+        return spool.refer_to(value)
     if isinstance(value, dict):
         return {key: _with_bytes_kept(item) for key, item in value.items()}
     return list(map(_with_bytes_kept, value)) if isinstance(value, list) else value

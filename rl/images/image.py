@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from xxhash import xxh3_64_intdigest
+
 from lockstep.rl.errors import UserError
 
 if TYPE_CHECKING:
@@ -17,16 +19,24 @@ class FileSlice:
     """Where an image's bytes are: a file of its own, or a part of one."""
 
     path: str
+    offset: int
     length: int
-    offset: int = 0
+    checksum: int
+
+    @classmethod
+    def of(cls, data: bytes, path: str, offset: int = 0) -> Self:
+        return cls(path, offset, len(data), xxh3_64_intdigest(data))
 
     def read(self) -> bytes:
         try:
             with Path(self.path).open("rb") as file:
                 file.seek(self.offset)
-                return file.read(self.length)
+                data = file.read(self.length)
         except OSError as error:
             raise UserError(f"The image {self.path} can no longer be read: {error.strerror}. Put it back.") from None
+        if xxh3_64_intdigest(data) != self.checksum:
+            raise UserError(f"The image {self.path} has changed since the run began. Put the old one back.")
+        return data
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,17 +50,9 @@ class Image:
 
     def to_pil(self) -> "PIL.Image.Image":
         """Decode it: upright, in 8-bit RGB and at its full size."""
-        from lockstep.rl.images.decoding import BadImage, decode, digest_of
+        from lockstep.rl.images.decoding import decode
 
-        if isinstance(self.encoded, bytes):
-            return decode(self.encoded)
-        try:
-            pixels = decode(self.encoded.read())
-        except BadImage:
-            pixels = None
-        if pixels is None or digest_of(pixels) != self.digest:
-            raise UserError(f"The image {self.encoded.path} has changed since the run began. Put the old one back.")
-        return pixels
+        return decode(self.to_bytes())
 
     def to_bytes(self) -> bytes:
         """Return it as a file. That is the one that it came from, unless it came as pixels."""

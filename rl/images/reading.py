@@ -34,7 +34,7 @@ class ImageReader:
 
     locate: Callable[[str], Path] = Path
     fetch: Callable[[str], bytes] = _refuse_url
-    keep: Callable[[str, bytes], bytes | FileSlice] = lambda digest, data: data  # for images without a file
+    keep: Callable[[bytes], bytes | FileSlice] = bytes  # for images without a file
     named: dict[Path | str, Image] = field(default_factory=dict)  # those that have been read from files and URLs
 
     def read(self, value: Any) -> Image:
@@ -75,8 +75,7 @@ class ImageReader:
         return self._kept(decode(data), data)
 
     def _kept(self, pixels: PIL.Image.Image, data: bytes) -> Image:
-        digest = digest_of(pixels)
-        return Image(digest, pixels.width, pixels.height, self.keep(digest, data))
+        return Image(digest_of(pixels), pixels.width, pixels.height, self.keep(data))
 
     def _read_file(self, name: str) -> Image:
         path = self.locate(name).absolute()
@@ -91,7 +90,7 @@ class ImageReader:
             data = path.read_bytes()
         except OSError as error:
             raise BadImage(f"cannot be read at {str(path)!r:.300}: {error.strerror}.") from None
-        self.named[path] = _image_at(FileSlice(str(path), len(data)), data)
+        self.named[path] = _image_at(FileSlice.of(data, str(path)), data)
         return self.named[path]
 
 

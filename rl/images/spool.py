@@ -4,6 +4,8 @@ import os
 import tempfile
 import threading
 
+from xxhash import xxh3_128_hexdigest
+
 from lockstep.rl.errors import UserError
 from lockstep.rl.images.image import FileSlice
 
@@ -29,12 +31,17 @@ def keep(key: str, data: bytes) -> FileSlice:
                     f"The data's images cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
                     "Set TMPDIR to a folder with room for them."
                 ) from None
-            _slices[key] = FileSlice(f"/proc/{os.getpid()}/fd/{_file.fileno()}", len(data), offset)
+            _slices[key] = FileSlice.of(data, f"/proc/{os.getpid()}/fd/{_file.fileno()}", offset)
         return _slices[key]
 
 
-def refer_to(key: str, data: bytes) -> str:
-    """Keep the bytes, and return text that can stand for them in JSON."""
+def keep_by_content(data: bytes) -> FileSlice:
+    return keep(xxh3_128_hexdigest(data), data)
+
+
+def refer_to(data: bytes, key: str | None = None) -> str:
+    """Keep the bytes, and return text that can stand for them in JSON. By default the key is their hash."""
+    key = key or xxh3_128_hexdigest(data)
     keep(key, data)
     return REFERENCE + key
 

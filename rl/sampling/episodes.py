@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from lockstep.rl.chat.stop_strings import finish_reason
-from lockstep.rl.errors import SyncError
+from lockstep.rl.errors import SyncError, UserError
 from lockstep.rl.pool import CallFailed
 from lockstep.rl.protocols import Completion, Request, Sampler, SamplingParams
 from lockstep.rl.rewards.failures import IN_A_STEP
@@ -78,7 +78,10 @@ async def play(episode: Episode, task: Task, sampler: Sampler, params: SamplingP
         if not messages:
             return episode
 
-        observation = task.chat.observation(messages, after=episode.sample.response_tokens[-1])
+        try:
+            observation = task.chat.observation(messages, after=episode.sample.response_tokens[-1])
+        except UserError as error:
+            raise UserError(f"{episode.sample.source}: the environment's answer cannot be shown. {error}") from None
         is_out_of_tokens = len(episode.sample.response_tokens) + len(observation) >= params.max_new_tokens
         if is_out_of_tokens or len(episode.completions) >= task.config.max_turns:
             episode.sample = replace(episode.sample, truncated=True)

@@ -1,6 +1,7 @@
 """Reads a run's training and evaluation rows, and checks that they suit its rewards."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 
 from lockstep.rl.config import DataConfig
 from lockstep.rl.data.columns import fold, no_such_column
@@ -11,6 +12,8 @@ from lockstep.rl.data.tables import Source, Table
 from lockstep.rl.errors import UserError
 from lockstep.rl.rewards.labels import first_label_problem
 from lockstep.rl.rewards.weighted import Rewards
+
+log = logging.getLogger(__name__)
 
 IN_MEMORY = "in-memory://"
 
@@ -46,7 +49,7 @@ def read_data(config: DataConfig, tables: Mapping[str, Table]) -> tuple[Mixture 
         rows = read_rows(source, *keys, "test", config.prompt_template, images)
         check_held_out(rows, parts, taken_names=list(held_out))
         held_out[rows.name] = rows
-    check_image_key(config.image_key, parts)
+    check_image_key(config.image_key, parts, held_out.values())
     return training, held_out
 
 
@@ -54,8 +57,11 @@ def image_options(config: DataConfig) -> ImageOptions:
     return ImageOptions(config.image_key, config.fetch_image_urls)
 
 
-def check_image_key(key: str | None, parts: Sequence[Rows]) -> None:
+def check_image_key(key: str | None, parts: Sequence[Rows], held_out: Iterable[Rows]) -> None:
     """Refuse a column that no training source has. Single sources, and evaluation files, may be text alone."""
+    for rows in held_out:
+        if key and not rows.has_images:
+            log.warning("%s has no images in %r, which --image-key names, so it is evaluated as text.", rows.spec, key)
     names = list(dict.fromkeys(name for part in parts for name in part.column_names))
     if key and parts and fold(key) not in map(fold, names):
         raise UserError(f"{parts[0].spec} {no_such_column(dict.fromkeys(names), key, '--image-key')}")

@@ -78,8 +78,8 @@ def open_supervised_task(
         what = "an agent" if config.agent else "a reward or an environment"
         raise UserError(f"In SFT {what} only scores --eval-data. Give that, or leave them out.")
     parts = _read(config, sources_of(config.data, code.tables), "train") if config.data else ()
-    check_image_key(config.image_key, [part.rows for part in parts])
     eval_rows, eval_parts = _read_held_out(config, code.tables, [part.rows for part in parts])
+    check_image_key(config.image_key, [part.rows for part in parts], eval_rows.values())
 
     with ExitStack() as held:
         rewarded = None

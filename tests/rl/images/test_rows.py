@@ -118,8 +118,8 @@ def test_the_fingerprint_follows_the_pixels_and_that_of_text_stays(read, folder)
 
 
 def test_neither_pixels_nor_bytes_stay_in_memory(folder):
-    files = [file_of(noise(seed, 256, 256)) for seed in range(100)]
-    pq.write_table(pa.table({"prompt": ["What?"] * 100, "image": files}), folder / "data.parquet")
+    files = [file_of(noise(seed, 256, 256), "BMP") for seed in range(60)]
+    pq.write_table(pa.table({"prompt": ["What?"] * 60, "image": files}), folder / "data.parquet")
     tracemalloc.start()
     rows = read_rows(str(folder / "data.parquet"))
     held, _ = tracemalloc.get_traced_memory()
