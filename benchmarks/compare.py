@@ -52,8 +52,8 @@ class Options:
     """How often each side does each work that a ratio is made of, after its warm-up."""
     context_rounds: int = 3
     """The same for the others, such as stock SGLang without LoRA."""
-    throughput_steps: int = 6
-    """The steps over which the tokens of whole and of partial rollouts are counted."""
+    throughput_steps: int = 8
+    """The steps over which the tokens of whole and of partial rollouts are counted. Four share a round."""
     lockstep: tuple[str, ...] = ()
     """Settings for all of Lockstep's sides, as in trainer.share_prefixes=false."""
     stock: tuple[str, ...] = ()

@@ -26,7 +26,6 @@ from lockstep.rl.run.sample_files import SAMPLES
 
 RECIPE = "qwen3.5-35b-a3b"
 PHASES = ("rollout", "train", "update_weights")
-PARTIAL_WARM_UP_STEPS = 2  # the first gives the length of a span, and the second fills the queue of waiting groups
 PROMPT_SUPPLY = 4  # times the prompts that whole steps take, since partial rollouts start more groups
 
 
@@ -94,9 +93,8 @@ class Loop:
         """
         folder = with_stop_tokens(self.model, work, Path(tempfile.mkdtemp(dir=self.scratch)))
         flags = ["--partial-rollouts", "true"] if partial_rollouts else []
-        num_warm_ups = PARTIAL_WARM_UP_STEPS if partial_rollouts else 1
-        run = self._train(folder, work, num_warm_ups + num_steps, flags, LOCKSTEP)
-        rows = run.steps[num_warm_ups:]
+        run = self._train(folder, work, 1 + num_steps, flags, LOCKSTEP)
+        rows = run.steps[1:]
         samples = [sample for row in rows for sample in _samples(run, row["step"])]
         lengths = [len(sample["response_tokens"]) for sample in samples if sample["advantage"] is not None]
         seconds = sum(row["perf/step_time"] for row in rows)

@@ -28,17 +28,20 @@ class GroupQueue:
         self.groups = list(groups)
         self._config = config
         self._drops_equal_rewards = algorithm_of(config).dynamic_sampling
+        self._capacity = (1 + config.max_wait_steps) * config.prompts_per_step
 
     def num_to_start(self, step: int) -> int:
-        """Return how many groups a round starts: a step's worth, but none that could not be trained on in time."""
-        per_step = self._config.prompts_per_step
-        room = (1 + self._config.max_wait_steps) * per_step - len(self._candidates())
-        return max(0, min(per_step, room, self._num_tries_left(step)))
+        """Return how many groups a round starts: all that can still be trained on in time."""
+        room = self._capacity - len(self._candidates())
+        return max(0, min(room, self._num_tries_left(step)))
 
     def due(self, step: int) -> list[QueuedGroup]:
-        """Return the oldest groups, as many as this step must train on so that no group waits too long."""
+        """Return the oldest groups, as many as this step must train on so that no group waits too long.
+
+        Among groups of one age, the whole ones come first.
+        """
         per_step = self._config.prompts_per_step
-        candidates = self._candidates()
+        candidates = sorted(self._candidates(), key=lambda group: (group.first_step, not group.is_whole))
         num_due = 0
         for count, group in enumerate(candidates, 1):
             num_later_steps = group.first_step + self._config.max_wait_steps - step
@@ -64,11 +67,10 @@ class GroupQueue:
 
     def _num_tries_left(self, step: int) -> int:
         """Return how many more groups dynamic sampling lets this step start. Without it, there is no limit."""
-        per_step = self._config.prompts_per_step
         if not self._drops_equal_rewards:
-            return per_step
+            return self._capacity
         num_started = sum(group.first_step == step for group in self.groups)
-        return self._config.max_sampling_rounds * per_step - num_started
+        return self._config.max_sampling_rounds * self._config.prompts_per_step - num_started
 
     def _candidates(self) -> list[QueuedGroup]:
         """Return the groups that may yet be trained on."""

@@ -1,7 +1,7 @@
 """Samples the steps of partial rollouts, in rounds.
 
-A round starts a step's worth of groups, and draws one span of every unfinished response. All its requests start
-together and have the same limit, so it takes about as many decode steps as a span has tokens.
+A round fills the queue with new groups, and draws one span of every unfinished response. A decode step costs much the
+same for a few requests as for dozens, so several steps that share one round also share the wait for its longest span.
 """
 
 import math
@@ -23,8 +23,9 @@ from lockstep.rl.sampling.rollout import Player, RolloutPlan, as_group, new_epis
 from lockstep.rl.sampling.scoring import BatchScorer
 from lockstep.rl.task.task import Task
 
-# A span's tokens over the mean length. Above 1, so that responses of about equal length are never paused.
-SPAN_FACTOR = 1.25
+# A span's tokens over the mean length. A paused response is prefilled and checked again, and its group keeps a place in
+# the queue, so only those far out in the tail are worth pausing.
+SPAN_FACTOR = 6
 
 
 class PartialRollouts:
@@ -64,10 +65,11 @@ class PartialRollouts:
         while not self._queue.is_ready(step):
             num_rounds += 1
             num_resumed_tokens += self._num_paused_tokens()
+            due = self._queue.due(step)  # first, since any of the new groups may turn out whole
             for _ in range(self._queue.num_to_start(step)):
                 self._start_group(step, weight_version, index=num_started_groups)
                 num_started_groups += 1
-            costs += await self._sample_round(limit)
+            costs += await self._sample_round(limit, due)
 
         groups = [as_group(group.episodes) for group in self._queue.take()]
         self._mean_length = fmean(scored.sample.num_sampled_tokens for group in groups for scored in group)
@@ -105,9 +107,8 @@ class PartialRollouts:
         self._queue.groups.append(QueuedGroup(self._data_position, step, episodes))
         self._data_position = next_position
 
-    async def _sample_round(self, limit: Span) -> Rollout:
+    async def _sample_round(self, limit: Span, due: Sequence[QueuedGroup]) -> Rollout:
         """Draw a span of every paused response. Those of the groups that are due go on to their ends."""
-        due = set(self._queue.due(limit.step))
         to_the_end = replace(limit, num_tokens=self._params.max_new_tokens)
         players: list[Player] = []
         for index, group in enumerate(group for group in self._queue.groups if not group.is_whole):

@@ -115,8 +115,8 @@ def test_a_damaged_backlog_makes_the_run_go_on_from_an_earlier_checkpoint(run, p
     assert "backlog.safetensors is not as it was written" in "".join(said) and "Resuming after step 2" in "".join(said)
 
 
-def test_a_run_that_pauses_nothing_has_the_samples_and_the_adapter_of_whole_steps(run, unbroken, tmp_path):
-    run(tmp_path, partial_rollouts=True)
+def test_a_run_in_which_nothing_waits_has_the_samples_and_the_adapter_of_whole_steps(run, unbroken, tmp_path):
+    run(tmp_path, partial_rollouts=True, max_wait_steps=0)
     samples = samples_of(tmp_path, range(1, 5))
     assert all(len(sample.pop("spans")) == 1 for sample in samples)
     assert samples == samples_of(unbroken, range(1, 5))

@@ -14,7 +14,7 @@ from lockstep.rl.formats.backlog import read_backlog, write_backlog
 from lockstep.rl.rewards.failures import report_failures
 from lockstep.rl.samples import Scored
 from tests.rl.sampling.scripted import STOP, ScriptedPolicy, sample_steps
-from tests.rl.sampling.work import MAX_NEW_TOKENS, Work, count_work
+from tests.rl.sampling.work import Work, count_work
 
 NUM_STEPS = 12
 CONFIG = Config(partial_rollouts=True, prompts_per_step=2, samples_per_prompt=3, max_new_tokens=40)
@@ -87,16 +87,20 @@ def test_neither_the_order_of_completions_nor_a_resume_changes_a_step(seed, tmp_
     assert without_timings(first + rest) == without_timings(unbroken)
 
 
-def test_responses_of_about_equal_length_never_wait():
-    steps = sample_steps(ScriptedPolicy(lambda seed: 20 + seed % 4), CONFIG, NUM_STEPS)
-    assert {(rollout.partial.num_rounds, rollout.partial.num_waiting_groups) for rollout, _ in steps} == {(1, 0)}
+def test_responses_of_about_equal_length_are_never_paused_and_several_steps_share_a_round():
+    config = replace(CONFIG, max_wait_steps=2)
+    steps = sample_steps(ScriptedPolicy(lambda seed: 20 + seed % 4), config, last_step=6)
+    counts = [(rollout.partial.num_rounds, rollout.partial.num_waiting_groups) for rollout, _ in steps]
+    assert counts == [(1, 4), (0, 2), (0, 0)] * 2
+    assert {len(sample.spans) for rollout, _ in steps for sample in rollout.samples} == {1}
 
 
-def test_the_waiting_groups_are_used_up_once_responses_no_longer_pause():
-    _, position = sample_steps(ScriptedPolicy(long_tailed), replace(CONFIG, span_tokens=2), 5)[-1]
-    assert len(position.backlog.groups) >= 4
-    steps = sample_steps(ScriptedPolicy(long_tailed), replace(CONFIG, span_tokens=40), NUM_STEPS, start=position)
-    assert steps[-1][0].partial.num_waiting_groups == 0
+def test_by_default_a_runaway_response_is_paused_and_goes_on_under_a_later_adapter():
+    config = replace(CONFIG, max_wait_steps=2, max_new_tokens=1000)
+    lengths = iter([5] * 18 + [1000])  # the first response of the second round
+    steps = sample_steps(ScriptedPolicy(cache(lambda seed: next(lengths, 5))), config, NUM_STEPS)
+    (runaway,) = (sample for rollout, _ in steps for sample in rollout.samples if len(sample.response_tokens) > 5)
+    assert [(span.step, span.num_tokens) for span in runaway.spans] == [(4, 30), (6, 970)]
 
 
 def test_a_group_starts_in_one_round_and_a_rounds_groups_spread_over_the_replicas():
@@ -112,9 +116,9 @@ def test_a_group_starts_in_one_round_and_a_rounds_groups_spread_over_the_replica
 def test_one_time_out_among_a_few_restored_samples_counts_as_one_of_a_whole_step():
     lengths = iter([1, 30, 30, 30, 30, 30])
     policy = ScriptedPolicy(cache(lambda seed: next(lengths, 1)))
-    config = replace(CONFIG, span_tokens=2)
+    config = replace(CONFIG, span_tokens=2, max_wait_steps=1)
     ((first, position),) = sample_steps(policy, config, last_step=1)
-    (finished,) = (sample for sample in first.waiting if sample.response)
+    finished = next(sample for sample in first.waiting if sample.response)
 
     def reward(sample):
         return Scored(sample, None, {}, "timed out") if sample.seed == finished.seed else Scored(sample, 1.0, {})
@@ -125,12 +129,12 @@ def test_one_time_out_among_a_few_restored_samples_counts_as_one_of_a_whole_step
         sample_steps(policy, replace(config, reward_max_failures=0.1), NUM_STEPS, position, reward)
 
 
-def test_on_long_tailed_lengths_a_step_takes_about_half_the_decode_steps():
-    whole = count_work(num_steps=2, max_batch=64, span_tokens=MAX_NEW_TOKENS)
+def test_on_long_tailed_lengths_a_step_takes_a_quarter_of_the_decode_steps():
+    whole = count_work(num_steps=2, max_batch=64, max_wait_steps=0)
     assert whole == Work(decode_steps=4570, resumed_tokens=0, forward_only_tokens=0, staleness=0)
-    partial = count_work(num_steps=16, max_batch=128)
-    assert partial.decode_steps < 0.6 * whole.decode_steps
-    assert partial.resumed_tokens < 0.5 and partial.forward_only_tokens < 1.5
+    partial = count_work(num_steps=4, max_batch=256, max_wait_steps=3)
+    assert partial.decode_steps == whole.decode_steps / 4
+    assert partial.forward_only_tokens < 1 and partial.staleness == 1.5
 
 
 def test_dynamic_sampling_finishes_the_groups_that_it_started_before_it_gives_up():

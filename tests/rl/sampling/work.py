@@ -46,9 +46,9 @@ def num_decode_steps(lengths, max_batch):
     return max(ends)
 
 
-def count_work(num_steps, max_batch, span_tokens=None):
+def count_work(num_steps, max_batch, **settings):
     """Count a run's work. That includes the groups which its last step leaves untrained."""
-    config = Config(partial_rollouts=True, span_tokens=span_tokens, max_new_tokens=MAX_NEW_TOKENS)
+    config = Config(partial_rollouts=True, max_new_tokens=MAX_NEW_TOKENS, **settings)
     policy = ScriptedPolicy(dealt_lengths(), PROMPT_LENGTH)
     rollouts = [rollout for rollout, _ in sample_steps(policy, config, num_steps)]
     decode_steps = sum(num_decode_steps([length for _, length in requests], max_batch) for requests in policy.rounds)
@@ -68,7 +68,8 @@ def count_work(num_steps, max_batch, span_tokens=None):
 
 
 if __name__ == "__main__":
-    print("whole steps:", count_work(100, 64, span_tokens=MAX_NEW_TOKENS))
-    for max_batch in (128, 64):
+    print("whole steps:", count_work(100, 64, max_wait_steps=0))
+    for max_batch in (256, 64):
         print(f"partial rollouts, a batch of {max_batch}:", count_work(100, max_batch))
-    print("partial rollouts, a batch of 128, spans of 1,760:", count_work(100, 128, span_tokens=1760))
+    print("a wait of 1 step, a batch of 128:", count_work(100, 128, max_wait_steps=1))
+    print("spans of 1,760, a batch of 256:", count_work(100, 256, span_tokens=1760))
