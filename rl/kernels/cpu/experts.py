@@ -1,60 +1,18 @@
-"""Mixture of experts.
+"""The products of a stack of experts.
 
-Order of summation: products are those of `matmul`. The router's softmax and the sum of a row's experts go from the
-best expert to the worst.
+Order of summation: that of `matmul`.
 """
 
 from collections.abc import Iterator
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.rl.kernels import reference
 from lockstep.rl.kernels.cpu.products import matmul, mm
-from lockstep.rl.kernels.cpu.scalar import Array, add_multiple, exp, f32, floats, kernel, rounded, sigmoid
 from lockstep.rl.kernels.records import Routes
 from lockstep.rl.kernels.weights import LowRank, Weight
-
-
-@kernel
-def _softmax_of_sorted(logits: Array) -> Array:
-    weights = np.empty_like(logits)
-    for row in range(len(logits)):
-        total = f32(0)
-        for j in range(logits.shape[1]):
-            weights[row, j] = exp(logits[row, j] - logits[row, 0])
-            total += weights[row, j]
-        for j in range(logits.shape[1]):
-            weights[row, j] /= total
-    return weights
-
-
-def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    sorted_logits, experts = logits.sort(dim=1, descending=True, stable=True)
-    weights = _softmax_of_sorted(floats(sorted_logits[:, :top_k]))
-    return experts[:, :top_k].contiguous(), torch.from_numpy(weights)
-
-
-def sort_pairs(choices: Tensor, num_experts: int) -> Routes:
-    sorted_experts, order = choices.flatten().sort(stable=True)
-    return Routes(order, torch.searchsorted(sorted_experts, torch.arange(num_experts + 1)))
-
-
-@kernel
-def _combine(routed: Array, weights: Array, shared: Array, shared_gate: Array) -> Array:
-    out = np.zeros_like(shared)
-    top_k = weights.shape[1]
-    for row in range(len(out)):
-        for j in range(top_k):
-            add_multiple(out[row], weights[row, j], routed[row * top_k + j])
-        add_multiple(out[row], sigmoid(shared_gate[row, 0]), shared[row])
-    return out
-
-
-def combine(routed: Tensor, weights: Tensor, shared: Tensor, shared_gate: Tensor) -> Tensor:
-    return rounded(_combine(floats(routed), floats(weights), floats(shared), floats(shared_gate)))
 
 
 def _busy_experts(routes: Routes, width: int) -> Iterator[tuple[Tensor, slice]]:

@@ -1,4 +1,4 @@
-"""Hopper's packed product of few rows, in which one warp streams the operands in while four unpack and multiply.
+"""Hopper's packed product of few rows, in which one warp streams the operands in while the others unpack and multiply.
 
 Order of summation: that of `products`. Unpacking sets the pace, at about 400 cycles a warp for 16 x 128 weights.
 """
@@ -215,7 +215,7 @@ def _streaming_matmul(
     if h is not None:
         total = _add_low_rank(total, h, b, first_row, first_output, M, N, RANK)
 
-    STORED: tl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [1, 4], [0, 1])
+    STORED: tl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [1, gl.num_warps()], [0, 1])
     n = first_output + gl.arange(0, BLOCK_N, gl.SliceLayout(1, STORED))[:, None]
     m = first_row + gl.arange(0, BLOCK_M, gl.SliceLayout(0, STORED))[None, :]
     result = gl.convert_layout(total.to(out.dtype.element_ty), STORED)

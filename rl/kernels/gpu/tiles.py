@@ -76,7 +76,7 @@ INT4_ON_HOPPER: Table = {
     (ANY, 32): Tile(32, 64, 256, 4, 3, registers=80),
     (ANY, ANY): Tile(64, 64, 128, 4, 3, registers=80),
 }
-FP8_ON_HOPPER: Table = dict(INT4_ON_HOPPER)
+FP8_ON_HOPPER: Table = INT4_ON_HOPPER | {(ANY, 32): Tile(32, 64, 256, 4, 2, registers=80)}
 ON_HOPPER = {16: DENSE_ON_HOPPER, 8: FP8_ON_HOPPER, 4: INT4_ON_HOPPER}  # by the bits of a weight
 PACKED_EXPERTS_ON_HOPPER: Table = {  # by the mean rows of an expert
     (ANY, 2): Tile(8, 64, 256, 4, 2),

@@ -19,7 +19,8 @@ from triton.runtime import JITFunction
 
 from lockstep.rl.kernels import gpu
 from lockstep.rl.kernels.gpu import backward, tiles
-from lockstep.rl.kernels.weights import Int4
+from lockstep.rl.kernels.gpu.packed import WeightArguments
+from lockstep.rl.kernels.weights import Fp8, Int4
 from lockstep.rl.model.geometry import read_geometry
 from tests.dry_card import B200, CARDS, DRY, H200, L40S, dry_card
 from tests.rl.kernels.dry_runs import GEOMETRIES, Run, launches_of
@@ -28,20 +29,24 @@ from tests.rl.kernels.resources import allocate, assemble, specialization
 LARGEST_RUNS = [
     Run("Qwen3.5-27B", rank=128),
     Run("Qwen3.5-27B", rank=128, group_size=128),
+    Run("Qwen3.5-27B", rank=128, group_size=128, scale_dtype=torch.bfloat16, record=Fp8),
     Run("Qwen3.5-122B-A10B", rank=128),
+    Run("Qwen3.5-122B-A10B", rank=128, group_size=128, scale_dtype=torch.float32, record=Fp8),
     Run("Qwen3.5-122B-A10B", rank=128, group_size=128),
 ]
 ADAPTER_ARGUMENTS = {"h", "b", "out_scale", "X_IS_READY"}
 
 
 def all_runs():
-    """Every model at every rank in bf16 and int4, and at two ranks in other int4 forms and tensor-parallel."""
+    """Every model at every rank in bf16 and int4, and at two ranks in other int4 forms, in FP8 and tensor-parallel."""
     for model, rank, group_size in product(GEOMETRIES, (0, 8, 16, 32, 64, 128), (0, 128)):
         yield Run(model, rank, group_size)
     for model, rank in product(GEOMETRIES, (32, 128)):
         yield Run(model, rank, group_size=32, scale_dtype=torch.bfloat16)
         yield Run(model, rank, group_size=64)
-        if model.startswith("Qwen"):
+        for scale_dtype in (torch.bfloat16, torch.float32):
+            yield Run(model, rank, group_size=128, scale_dtype=scale_dtype, record=Fp8)
+        if model.startswith("Qwen3.5"):
             for tp, group_size in product((2, 4, 8), (0, 128)):
                 yield Run(model, rank, group_size, tp=tp)
 
@@ -155,6 +160,11 @@ def test_the_dry_runs_reach_every_kernel():
     assert reached == defined
 
 
+def bits_of(launch):
+    """The size of a weight in a product."""
+    return WeightArguments(None, launch.arguments.get("scales"), launch.arguments.get("zeros")).bits
+
+
 def tile_of(launch):
     """The tile that a product was launched with."""
     arguments = launch.arguments
@@ -168,15 +178,15 @@ def tile_of(launch):
 
 
 @pytest.mark.parametrize("card", CARDS, ids=str)
-@pytest.mark.parametrize("packed", [False, True])
-def test_the_dry_runs_reach_every_tile_of_the_cards_table(card, packed):
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_the_dry_runs_reach_every_tile_of_the_cards_table(card, bits):
     launched = set()
     for launch in largest_launches(card):
         is_product = launch.name in ("_matmul", "_streaming_matmul", "_persistent_matmul")
-        if is_product and (launch.arguments.get("scales") is not None) == packed:
+        if is_product and bits_of(launch) == bits:
             launched.add(tile_of(launch))
     with dry_card(card=card):
-        assert launched >= set(tiles.product_table_for(4 if packed else 16, DRY, allows_loader=True).values())
+        assert launched >= set(tiles.product_table_for(bits, DRY, allows_loader=True).values())
 
 
 def test_fla_offers_the_configurations_that_are_fastest_on_hopper():
@@ -186,7 +196,7 @@ def test_fla_offers_the_configurations_that_are_fastest_on_hopper():
 
 
 def test_the_dry_runs_have_the_published_sizes(real):
-    for name in (name for name in GEOMETRIES if name.startswith("Qwen")):
+    for name in (name for name in GEOMETRIES if name.startswith("Qwen3.5")):
         own = GEOMETRIES[name]
         published = read_geometry(min((real / "configs").glob(f"{name}*")))
         for size in ("vocab_size", "hidden_size", "mlp_size", "experts", "heads", "delta"):
