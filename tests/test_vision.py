@@ -125,7 +125,10 @@ def test_an_episode_goes_on_from_the_cache_and_is_shown_another_image(policy):
 
 
 def test_a_retracted_request_is_shown_its_images_again(policy):
-    requests = [request_of(2, image_of(4, 4 + seed), 2, seed=seed, max_new_tokens=124) for seed in range(4)]
+    """SGLang admits all four, since it expects running requests to need 70% of their limit. They need 544 slots."""
+    requests = [request_of(2, image_of(4, 4 + seed), 2, seed=seed, max_new_tokens=108) for seed in range(4)]
+    policy.draw(with_params(requests, max_new_tokens=1))  # with their images encoded, they arrive together
+    policy.sync()
     completions = policy.draw_checked(requests)
     assert sum(completion.num_retractions for completion in completions) > 0
 

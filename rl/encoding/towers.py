@@ -13,12 +13,13 @@ import xxhash
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import FLOATS, Checkpoint
 from lockstep.rl.formats.file_hashes import hash_ranges
+from lockstep.rl.formats.safetensors_files import StoredTensor
 from lockstep.rl.memory.units import BF16_BYTES
 from lockstep.rl.vision.records import PromptImage
 from lockstep.rl.vision.sight import MAX_ASPECT_RATIO, Sight
 
 TOWER = re.compile(r"(?:model\.)?(?:language_model\.)?visual\.(.+)")
-# For each patch and hidden value. A block holds about 48: most are the fp32 copies in which it rotates its heads.
+# For each patch and hidden value. A block holds about 40: most are the fp32 copies in which it rotates its heads.
 HIDDEN_BYTES = 64
 
 
@@ -89,7 +90,7 @@ class Tower:
         settings = (processor.image_mean, processor.image_std, processor.rescale_factor, int(processor.resample))
         digest = xxhash.xxh3_128(repr((settings, self.sight.min_pixels)).encode())
         stored = [self.checkpoint.stored[self.names[name]] for name in sorted(self.names)]
-        hashes = {}
+        hashes: dict[StoredTensor, str] = {}
         for file in {tensor.file for tensor in stored}:
             inside = [tensor for tensor in stored if tensor.file == file]
             ranges = [(tensor.offset, tensor.num_bytes) for tensor in inside]

@@ -32,7 +32,9 @@ class ImageNumbers:
         tokens = tokens.copy()
         for span in spans:
             key = span.image.key
-            self._numbers[key] = self._numbers.pop(key, None) or next(self._unused)
+            if key not in self._numbers:
+                self._numbers[key] = next(self._unused)
+            self._numbers.move_to_end(key)
             tokens[span.start : span.end] = self._numbers[key]
         while len(self._numbers) > MAX_NUMBERED:
             self._numbers.popitem(last=False)

@@ -347,3 +347,14 @@ def test_the_planned_figures_of_the_manuals_table(real, tmp_path, name, tokens, 
         other = planned(model, config, tokens - 128, **card).estimate
         assert other.max_batch == num_requests
         assert round(other.least - least, 1) <= 0.5 * tokens / 1000
+
+
+@pytest.mark.parametrize("quant", ["fp8", "fp8-dynamic"])
+def test_fp8_weights_are_planned_at_a_byte_each_even_on_a_large_gpu(checkpoints, tmp_path, quant):
+    config = json.loads((checkpoints(False).folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": FORMATS[quant].config(128, [])}))
+    fp8 = Checkpoint(tmp_path, imagined(tmp_path, lambda module: leaf(module) not in KEPT_DENSE))
+    packed, expanded = (planned(fp8, Config(weights=held), available=139 * GIB) for held in ("auto", "expanded"))
+    embedding = 2 * fp8.geometry.vocab_size * fp8.geometry.hidden_size / GIB
+    assert packed.storage == "packed"
+    assert packed.estimate.weights - embedding == pytest.approx((expanded.estimate.weights - embedding) / 2, rel=0.05)
