@@ -104,7 +104,7 @@ class RolloutConfig:
     stall_timeout: Positive = 600.0
     """The seconds that a replica with work may go without drawing anything before it is replaced."""
     max_batch: Count = 64
-    """The most requests that a replica decodes together. Lowered if memory is short. 128 with partial rollouts."""
+    """The most requests that a replica decodes together. Lowered if memory is short. 256 with partial rollouts."""
     speculate: Annotated[StrictInt, Interval(ge=0, le=MAX_DRAFTS)] = 0
     """The tokens that the MTP head drafts for each pass of the model. It changes the time and no sample."""
     prefill_chunk: Count = 8192
@@ -280,9 +280,9 @@ class AlgorithmConfig:
     partial_rollouts: bool | None = None
     """Train once enough groups are whole, and let longer responses go on under the next adapter. Off by default."""
     span_tokens: Count | None = None
-    """The tokens after which partial rollouts pause a response. By default 1.25 x the last step's mean length."""
-    max_wait_steps: Count = 4
-    """With partial rollouts, a group is trained on at most this many steps after the one that started it."""
+    """The tokens after which partial rollouts pause a response. By default 6 x the last step's mean length."""
+    max_wait_steps: Count = 3
+    """Partial rollouts sample up to this many steps ahead, and train on each group within as many steps of its start."""
     loss: LossConfig = field(default_factory=LossConfig)
 
 

@@ -94,7 +94,7 @@ class RolloutSettings(TypedDict, total=False):
     stall_timeout: float
     """The seconds that a replica with work may go without drawing anything before it is replaced."""
     max_batch: int
-    """The most requests that a replica decodes together. Lowered if memory is short. 128 with partial rollouts."""
+    """The most requests that a replica decodes together. Lowered if memory is short. 256 with partial rollouts."""
     speculate: int
     """The tokens that the MTP head drafts for each pass of the model. It changes the time and no sample."""
     prefill_chunk: int
@@ -211,9 +211,9 @@ class Settings(TypedDict, total=False):
     partial_rollouts: bool | None
     """Train once enough groups are whole, and let longer responses go on under the next adapter. Off by default."""
     span_tokens: int | None
-    """The tokens after which partial rollouts pause a response. By default 1.25 x the last step's mean length."""
+    """The tokens after which partial rollouts pause a response. By default 6 x the last step's mean length."""
     max_wait_steps: int
-    """With partial rollouts, a group is trained on at most this many steps after the one that started it."""
+    """Partial rollouts sample up to this many steps ahead, and train on each group within as many steps of its start."""
     loss: LossSettings | Callable[..., Any]
     completion_key: str | None
     """SFT: the completion's column. By default the first of completion, response, output, solution and answer."""

@@ -40,8 +40,8 @@ DEMO = Config(
 )
 SFT_DEFAULTS = Config(method="sft", reward=(), epochs=1.0, lr=1e-4, lr_decay="linear", eval_every=100, save_every=100)
 AGENT_TURNS = 100  # an agent has its own limit, which this should seldom undercut
-# Partial rollouts decode the responses that go on beside a whole step's new ones.
-PARTIAL_ROLLOUT = RolloutConfig(max_batch=2 * RolloutConfig.max_batch)
+# Partial rollouts decode several steps' responses together.
+PARTIAL_ROLLOUT = RolloutConfig(max_batch=(1 + Config.max_wait_steps) * RolloutConfig.max_batch)
 SERVE_DEFAULTS = Config(max_prompt_tokens=24576, max_new_tokens=8192, rollout=RolloutConfig(max_batch=256))
 
 

@@ -65,13 +65,13 @@ def test_a_setting_of_partial_rollouts_is_refused_without_them(setting):
         parse_settings([setting, "2"])
 
 
-def test_partial_rollouts_have_their_own_folder_and_by_default_twice_the_batch(tmp_path):
+def test_partial_rollouts_have_their_own_folder_and_by_default_a_larger_batch(tmp_path):
     (tmp_path / "d.jsonl").touch()
     inputs = ["--model", "m", "--data", str(tmp_path / "d.jsonl")]
     whole = parse_settings(inputs)
     partial = parse_settings([*inputs, "--partial-rollouts", "true"])
     chosen = parse_settings([*inputs, "--partial-rollouts", "true", "--rollout.max-batch", "64"])
-    assert [config.rollout.max_batch for config in (whole, partial, chosen)] == [64, 128, 64]
+    assert [config.rollout.max_batch for config in (whole, partial, chosen)] == [64, 256, 64]
     assert whole.out != partial.out == chosen.out
     assert parse_settings([*inputs, "--partial-rollouts", "false"]) == whole
 
