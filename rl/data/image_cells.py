@@ -13,7 +13,7 @@ from typing import Any
 
 from lockstep.rl.data.image_places import items_of
 from lockstep.rl.data.layout import Layout
-from lockstep.rl.data.messages import decoded_prompt
+from lockstep.rl.data.messages import ROLES, decoded_prompt
 from lockstep.rl.data.records import BadRow, FileRow
 from lockstep.rl.errors import UserError
 from lockstep.rl.images import spool
@@ -121,7 +121,7 @@ def _has_images(value: Any) -> bool:
     if isinstance(value, str):
         return "image" in value and not isinstance(decoded := _decoded(value), str) and _has_images(decoded)
     if isinstance(value, dict):
-        return has_image_parts(value) if "role" in value else any(map(_has_images, value.values()))
+        return has_image_parts(value) if _is_message(value) else any(map(_has_images, value.values()))
     return isinstance(value, list) and any(map(_has_images, value))
 
 
@@ -133,9 +133,13 @@ def _read_messages(value: Any, read: Callable[[Any], Image]) -> Any:
         return _read_messages(_decoded(value), read)
     if isinstance(value, list):
         return [_read_messages(item, read) for item in value]
-    if "role" in value:
+    if _is_message(value):
         return with_images_read([value], read)[0]
     return {key: _read_messages(item, read) for key, item in value.items()}
+
+
+def _is_message(value: dict[str, Any]) -> bool:
+    return value.get("role") in ROLES
 
 
 def _decoded(text: str) -> Any:
