@@ -282,7 +282,7 @@ class AlgorithmConfig:
     span_tokens: Count | None = None
     """The tokens after which partial rollouts pause a response. By default 6 x the last step's mean length."""
     max_wait_steps: Count = 3
-    """Partial rollouts sample up to this many steps ahead, and train on each group within as many steps of its start."""
+    """Partial rollouts sample up to this many steps ahead, and train on a group within as many of its start."""
     loss: LossConfig = field(default_factory=LossConfig)
 
 

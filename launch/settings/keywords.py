@@ -213,7 +213,7 @@ class Settings(TypedDict, total=False):
     span_tokens: int | None
     """The tokens after which partial rollouts pause a response. By default 6 x the last step's mean length."""
     max_wait_steps: int
-    """Partial rollouts sample up to this many steps ahead, and train on each group within as many steps of its start."""
+    """Partial rollouts sample up to this many steps ahead, and train on a group within as many of its start."""
     loss: LossSettings | Callable[..., Any]
     completion_key: str | None
     """SFT: the completion's column. By default the first of completion, response, output, solution and answer."""

@@ -168,7 +168,8 @@ class ChatFormat:
 
     def thinks_after(self, rendered: str) -> bool:
         """Whether the model answers this prompt by thinking first. Qwen3 opens its thinking itself."""
-        return opens_thinking(rendered) or (self.can_switch_thinking and not rendered.rstrip().endswith(CLOSE_THINKING))
+        may_think = self.can_switch_thinking and self.thinking is not False
+        return opens_thinking(rendered) or (may_think and not rendered.rstrip().endswith(CLOSE_THINKING))
 
     @cached_property
     def markups(self) -> tuple[Markup, ...]:

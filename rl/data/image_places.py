@@ -24,7 +24,7 @@ def items_of(cell: Any) -> list[Any]:
 def place_images(prompt: Any, images: Sequence[Image]) -> Any:
     """Return a prompt with the images as parts of its messages. One that is malformed is left to its check."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not images or not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         return prompt
     num_places = count_places(messages)
     if not num_places:

@@ -120,7 +120,7 @@ class Layout:
         if self.template:
             self.template.check_label(record, label)
         tools = record.get(self.tools)
-        return place_images(prompt, images), label, checked_tools(tools) if tools else None
+        return place_images(prompt, images) if images else prompt, label, checked_tools(tools) if tools else None
 
     def label_of(self, record: Record) -> Any:
         """Return the label as a reward gets it."""

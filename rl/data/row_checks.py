@@ -44,7 +44,7 @@ class RowChecker:
         texts, roles = describe_prompt(prompt)
         if system := self._system_columns(names):
             texts, roles = describe_prompt(with_system(prompt, record, system))
-        if any("images" in role for role in roles):
+        if "images" in "".join(roles):
             check_images_given(prompt)
         if unshown := self._unshown_columns(names):
             self.layout.check_nothing_lost(record, unshown, texts)

@@ -54,9 +54,8 @@ def with_images_read(messages: Iterable[Mapping[str, Any]], read: Callable[[Any]
 def has_image_parts(message: Mapping[str, Any]) -> bool:
     """Whether a message has an image in any spelling, or a place for one."""
     content = message.get("content")
-    if isinstance(content, list | tuple) and any(map(is_image_part, content)):
-        return True
-    return is_image_part(content) or any(map(message.get, MESSAGE_KEYS))
+    parts = () if isinstance(content, str) else as_parts(content)
+    return any(map(is_image_part, parts)) or any(map(message.get, MESSAGE_KEYS))
 
 
 def as_parts(content: Any) -> list[Any]:

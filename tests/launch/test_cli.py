@@ -150,7 +150,7 @@ def test_evaluating_a_run_takes_its_adapter_and_leaves_its_folder_alone():
         ("train --model MODEL --data d.jsonl --max-prompt-tokens 2", "Raise --max-prompt-tokens"),
         ("train --model MODEL --data d.jsonl --eval-data d.jsonl d.jsonl", "eval/d is taken"),
         ("train --model MODEL --data d.jsonl --out d.jsonl", "cannot be used as a folder"),
-        ("train qwen3.5-5b", "nor one of qwen3.5-0.8b"),
+        ("train qwen3.5-5b", "qwen3.5-5b is neither a recipe file nor one of qwen"),
         ("train --model MODEL --data d.jsonl --adapter . --lora.rank 3", "Leave out the --lora flags"),
         ("train --model MODEL --data d.jsonl --adapter .", "has no adapter_config.json"),
         ("export . dest", "neither a run with a checkpoint"),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
+from lockstep.rl.run.report.samples import thumbnails_in
 from lockstep.rl.run.report.series import MB, Series
 
 BUDGET = 8 * MB
@@ -30,4 +31,4 @@ def _newest_first(series: Series) -> Iterator[str]:
     for batch in reversed(series.batches):
         for group in batch.groups:
             for messages in (group.prompt, *(answer.messages for answer in group.answers)):
-                yield from (name for message in messages for name in message.images)
+                yield from thumbnails_in(messages)

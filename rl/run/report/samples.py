@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -29,8 +29,14 @@ type Outcome = Literal["scored", "penalized", "left out"]
 @dataclass(frozen=True)
 class Message:
     role: str  # empty for plain text
-    content: str  # with a numbered mark in the place of each image
-    images: tuple[str, ...] = ()  # their thumbnails
+    content: str
+
+
+@dataclass(frozen=True)
+class MessageWithImages(Message):
+    """Its content has a numbered mark for each image. Other messages lack the field, which takes room in the page."""
+
+    images: tuple[str, ...]  # their thumbnails
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,10 @@ def readable(stored: StoredGroup, max_text: int) -> Group:
     )
     num_fitting = len(answers) * MAX_GROUP_SIZE // size_of(group)
     return group if num_fitting >= len(answers) else replace(group, answers=answers[: max(1, num_fitting)])
+
+
+def thumbnails_in(messages: Iterable[Message]) -> list[str]:
+    return [name for message in messages if isinstance(message, MessageWithImages) for name in message.images]
 
 
 def size_of(group: Group) -> int:
@@ -215,10 +225,12 @@ def _messages(value: object, limit: int) -> tuple[Message, ...]:
     roles = [clip(message.get("role"), MAX_NAME) for message in value]
     texts = [_content(message) for message in value]
     share = _length_limit([len(text) for text in texts], limit)
-    return tuple(
-        Message(role, clip(text, share), tuple(_images(message)[:MAX_IMAGES]))
-        for role, text, message in zip(roles, texts, value, strict=True)
-    )
+    clipped = [clip(text, share) for text in texts]
+    return tuple(map(_message, roles, clipped, map(_images, value)))
+
+
+def _message(role: str, content: str, images: list[str]) -> Message:
+    return MessageWithImages(role, content, tuple(images[:MAX_IMAGES])) if images else Message(role, content)
 
 
 def _images(message: dict[str, Any]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lockstep.rl.run.report.excerpts import Limits, read_excerpt
 from lockstep.rl.run.report.history import evaluations_in
-from lockstep.rl.run.report.samples import Answer, Group, Message
+from lockstep.rl.run.report.samples import Answer, Group, Message, thumbnails_in
 
 LIMITS = Limits(search=32 * 10**6, text=4_000, size=200_000, samples=32)
 MAX_TABLES = 100
@@ -52,7 +52,7 @@ def table_rows(path: Path, step: int) -> list[dict[str, Any]]:
 
 
 def _thumbnails(run: Path, group: Group, answer: Answer) -> list[Path]:
-    paths = [run / name for message in (*group.prompt, *answer.messages) for name in message.images]
+    paths = [run / name for name in thumbnails_in([*group.prompt, *answer.messages])]
     return [path for path in paths if path.is_file()][:MAX_IMAGES]
 
 

@@ -41,11 +41,11 @@ from tests import fakes
 
 sample = fakes.FakeSampler.sample
 
-async def dying(self, request):
+async def dying(self, request, on_tokens):
     if self.weight_version == 2 and len(request.prompt_tokens) > 40:
         print(*(process.pid for process in psutil.Process().children(recursive=True)), flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
-    return await sample(self, request)
+    return await sample(self, request, on_tokens)
 
 fakes.FakeSampler.sample = dying
 train.running_workers = fakes.fake_workers

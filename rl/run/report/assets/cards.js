@@ -16,7 +16,7 @@ function thumbnail(name, index) {
 }
 
 // A message, and below it its images.
-function turn(role, { content, images }, classes, query) {
+function turn(role, { content, images = [] }, classes, query) {
   const text = message(role, content, classes, query);
   return images.length ? html("div", "", text, html("div", "images", images.map(thumbnail))) : text;
 }
