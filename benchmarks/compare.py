@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py --json FILE
 
-It needs an idle Hopper card of 80 GB or more, and up to 62 GB in the work folder. benchmarks/README.md describes the
+It needs an idle Hopper card of 80 GB or more, and up to 90 GB in the work folder. benchmarks/README.md describes the
 works, the sides and the JSON.
 """
 
@@ -25,7 +25,7 @@ from benchmarks.comparison.runner import Runner, Schedule
 from benchmarks.comparison.selection import choose
 from benchmarks.comparison.settings import lockstep_settings, stock_settings
 from benchmarks.comparison.targets import LIMITS, RATIOS
-from benchmarks.comparison.workload import Model
+from benchmarks.comparison.workload import Kind, Model
 from benchmarks.comparison.works import WORKS
 from lockstep.rl.errors import UserError
 from lockstep.rl.files import write_file
@@ -77,13 +77,14 @@ class Options:
 def make_setup(options: Options, scratch: Path) -> plan.Setup:
     folder = (options.work or scratch).absolute()
 
-    def model(has_experts: bool, num_layers: int) -> Model:
-        return Model(folder, has_experts, REHEARSAL_LAYERS if options.rehearse else num_layers, "awq", options.rehearse)
+    def model(kind: Kind, num_layers: int) -> Model:
+        return Model(folder, kind, REHEARSAL_LAYERS if options.rehearse else num_layers, "awq", options.rehearse)
 
     return plan.Setup(
-        dense=model(False, options.layers),
-        moe=model(True, options.moe_layers),
-        recipe_model=model(True, 40),
+        dense=model("dense", options.layers),
+        moe=model("moe", options.moe_layers),
+        recipe_model=model("moe", 40),
+        qwen3=model("qwen3", 36),
         works={name: work.scaled(REHEARSAL_DIVISOR) for name, work in WORKS.items()} if options.rehearse else WORKS,
         lockstep=lockstep_settings(options.lockstep),
         stock=stock_settings(options.stock),

@@ -5,7 +5,7 @@ from functools import partial
 from operator import methodcaller
 
 from benchmarks.comparison import ours
-from benchmarks.comparison.plan import RELOAD, Candidate, Setup
+from benchmarks.comparison.plan import RELOAD, Candidate, Setup, weights_gib
 from benchmarks.comparison.settings import as_config
 from benchmarks.comparison.sides import Side
 from benchmarks.comparison.workload import Model
@@ -28,7 +28,7 @@ def make_sides(
 
 def checker_name(model: Model) -> str:
     """Name the side that scores what a model's samplers drew. Its works have the names of their measurements."""
-    return "check_moe" if model.has_experts else "check_dense"
+    return f"check_{model.kind}_{model.quant or 'bf16'}"
 
 
 def _side(setup: Setup, candidate: Candidate, chosen: Collection[str], profile_tokens: int | None) -> Side:
@@ -56,7 +56,7 @@ def _checker(setup: Setup, model: Model, names: Sequence[str]) -> Side:
     return Side(
         checker_name(model),
         partial(ours.Checker, model, as_config(setup.lockstep)),
-        gib=4 + (0.55 if model.has_experts else 0.3) * model.num_layers,
+        gib=4 + weights_gib(model, "expanded"),
         context={name: methodcaller("check", setup.scratch / name) for name in names},
         passing_gib=6,
         imports=["lockstep.trainer.trainer"],

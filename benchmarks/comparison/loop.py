@@ -182,7 +182,7 @@ def with_stop_tokens(model: Model, work: Work, folder: Path) -> Path:
     """
     for path in model.folder.iterdir():
         (folder / path.name).symlink_to(path)
-    vocab_size = model.config["text_config"]["vocab_size"]
+    vocab_size = model.sizes["vocab_size"]
     num_added = math.ceil(stop_probability(work) * vocab_size) - len(ChatFormat(model.folder).stop_tokens)
     added = list(range(BYTE_VOCAB_SIZE, BYTE_VOCAB_SIZE + num_added))  # no prompt holds these
     with (folder / "generation_config.json").open("x") as file:

@@ -13,14 +13,16 @@ from benchmarks.comparison.settings import Settings, as_config
 from benchmarks.comparison.workload import Figures, Model
 from benchmarks.comparison.works import MAX_BATCH, Work
 from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.weight_layout import Storage
 
 SHORT = ("short_64", "short_8")
 SEQUENCES = ("sequence_2000", "sequence_8000", "sequence_32000")
 STEPS = ("pairs", "thinking", "long_prompt")
 RELOAD = "reload"  # a work of stock SGLang's that samples nothing
-# What a layer of the 4B model holds, averaged over its two kinds.
-STATE_GIB = 0.0015  # for a request
-TOKEN_GIB = 2**-20
+# What a layer holds, averaged over a model's kinds of layer.
+BF16_GIB = {"dense": 0.22, "moe": 1.6, "qwen3": 0.43}
+STATE_GIB = {"dense": 0.0015, "moe": 0.0015, "qwen3": 0}  # for a request
+TOKEN_GIB = {"dense": 2**-20, "moe": 2**-20, "qwen3": 2**-18}
 ACTIVATION_GIB = 2**-13  # for a token of a micro-batch
 
 
@@ -31,6 +33,7 @@ class Setup:
     dense: Model
     moe: Model
     recipe_model: Model
+    qwen3: Model
     works: Mapping[str, Work]
     lockstep: Settings
     stock: Settings
@@ -75,6 +78,7 @@ def candidates(setup: Setup) -> list[Candidate]:
     dense = setup.dense
     bf16 = replace(dense, quant=None)
     moe_bf16 = replace(setup.moe, quant=None)
+    qwen3_bf16 = replace(setup.qwen3, quant=None)
     peer = partial(_stock, setup)
     sampler = partial(_sampler, setup)
     trainer = partial(_trainer, setup)
@@ -110,6 +114,8 @@ def candidates(setup: Setup) -> list[Candidate]:
         sampler("ours", dense, [*SHORT, "thinking", "long_prompt"], ["long_responses"]),
         sampler("ours_expanded", dense, SHORT, weights="expanded"),
         sampler("ours_packed", dense, SHORT, weights="packed"),
+        sampler("ours_bf16", bf16, SHORT),
+        sampler("ours_fp8", replace(dense, quant="fp8"), SHORT),
         *peers,
         *map(_as_context, context_peers),
         sampler("ours_wide", dense, [], ["short_256"]),
@@ -117,6 +123,10 @@ def candidates(setup: Setup) -> list[Candidate]:
         peer("stock_moe_lora_csgmv", moe_bf16, ["short_64"], stock.PREFILL_GRAPHS | {"lora_backend": "csgmv"}),
         _as_context(peer("stock_moe_bare", moe_bf16, ["short_64"], stock.PREFILL_GRAPHS, lora=False)),
         sampler("ours_moe", setup.moe, ["short_64"], ["recipe"]),
+        peer("stock_qwen3_lora", qwen3_bf16, SHORT),
+        _as_context(peer("stock_qwen3_bare", qwen3_bf16, SHORT, lora=False)),
+        sampler("ours_qwen3", setup.qwen3, SHORT),
+        sampler("ours_qwen3_bf16", qwen3_bf16, SHORT),
         peft,
         trainer("ours_trainer", dense, ["short_64", "thinking", "long_prompt", *SEQUENCES]),
         _as_context(trainer("ours_moe_trainer", setup.moe, ["short_64", "recipe"])),
@@ -145,20 +155,30 @@ def loop_runs(setup: Setup, rounds: int, throughput_steps: int, timeout: float) 
     ]
 
 
+def weights_gib(model: Model, storage: Storage) -> float:
+    """Estimate the base's size on the card. Routed experts stay packed under any storage."""
+    shares = {"packed": 0.32, "auto": 0.55, "expanded": 1}
+    share = shares["packed" if model.has_experts else storage] if model.quant else 1
+    return share * BF16_GIB[model.kind] * model.num_layers
+
+
+def _caches_gib(model: Model, num_states: float, num_tokens: int) -> float:
+    return model.num_layers * (STATE_GIB[model.kind] * num_states + TOKEN_GIB[model.kind] * num_tokens)
+
+
 def _stock(
     setup: Setup, name: str, model: Model, names: Sequence[str], own: Settings | None = None, lora: bool = True
 ) -> Candidate:
     works = [setup.works[work] for work in names if work != RELOAD]
     settings = {**setup.stock, **(own or {})}
-    weights_gib = 1.6 if model.has_experts else 0.07 if model.quant else 0.22
-    states_gib = STATE_GIB * settings.get("max_mamba_cache_size", MAX_BATCH)
+    caches_gib = _caches_gib(model, settings.get("max_mamba_cache_size", MAX_BATCH), stock.cache_tokens(works))
     return Candidate(
         name,
         model,
         start=partial(stock.StockSglang, model, lora, settings, works, scratch=setup.scratch),
         cost=partial(rollout_cost, packed=model.quant is not None),
         settings=settings,
-        gib=6 + model.num_layers * (weights_gib + states_gib + TOKEN_GIB * stock.cache_tokens(works)),
+        gib=6 + weights_gib(model, "packed") + caches_gib,
         works=names,
         imports=["sglang.srt.entrypoints.engine"],
     )
@@ -169,15 +189,14 @@ def _sampler(
 ) -> Candidate:
     works = [setup.works[work] for work in (*names, *context)]
     config = as_config({**setup.lockstep, "weights": weights} if weights else setup.lockstep)
-    weights_gib = 0.55 if model.has_experts else {"packed": 0.07, "auto": 0.12, "expanded": 0.22}[config.weights]
-    states_gib = STATE_GIB * 1.5 * max(work.num_samples for work in works)  # with those of the shared prompts
+    num_states = 1.5 * max(work.num_samples for work in works)  # with those of the shared prompts
     return Candidate(
         name,
         model,
         start=partial(ours.Sampler, model, config, works, drawn=setup.scratch / name),
         cost=partial(rollout_cost, packed=config.weights != "expanded"),
         settings=setup.lockstep,
-        gib=7 + model.num_layers * (weights_gib + states_gib + TOKEN_GIB * ours.cache_tokens(works)),
+        gib=7 + weights_gib(model, config.weights) + _caches_gib(model, num_states, ours.cache_tokens(works)),
         works=names,
         context=context,
         needs_check=True,

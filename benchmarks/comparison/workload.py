@@ -5,7 +5,7 @@ import random
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,9 +19,12 @@ from lockstep.rl.samples import Tokens
 PROMPT_TOKENS = 256
 RANK = 32
 # All that stock SGLang can serve: it has no LoRA on in_proj_a and in_proj_b.
-MIXER_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
-TARGETS = (*MIXER_TARGETS, "gate_proj", "up_proj", "down_proj")
+ATTENTION_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
+MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
+MIXER_TARGETS = (*ATTENTION_TARGETS, "in_proj_qkv", "in_proj_z", "out_proj")
+TARGETS = (*MIXER_TARGETS, *MLP_TARGETS)
 
+type Kind = Literal["dense", "moe", "qwen3"]  # the geometry of Qwen3.5-4B, Qwen3.5-35B-A3B or Qwen3-8B
 type Figures = dict[str, float]  # of one run: its `seconds`, and whatever else the side knows
 
 SHARED_SIZES: dict[str, Any] = dict(
@@ -57,6 +60,19 @@ MOE_SIZES = dict(  # Qwen3.5-35B-A3B
     moe_intermediate_size=512,
     shared_expert_intermediate_size=512,
 )
+QWEN3_SIZES: dict[str, Any] = dict(  # Qwen3-8B
+    vocab_size=151936,
+    eos_token_id=151645,
+    max_position_embeddings=40960,
+    rms_norm_eps=1e-6,
+    hidden_size=4096,
+    intermediate_size=12288,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    dtype="bfloat16",
+    rope_theta=1e6,
+)
 # For a rehearsal on a CPU, in place of the sizes above.
 TINY_SIZES: dict[str, Any] = dict(
     vocab_size=2048,
@@ -82,16 +98,19 @@ TOWER: dict[str, Any] = dict(depth=1, hidden_size=128, intermediate_size=128, nu
 @dataclass(frozen=True)
 class Model:
     work: Path
-    has_experts: bool
+    kind: Kind
     num_layers: int
     quant: str | None
     is_tiny: bool = False
 
     @property
+    def has_experts(self) -> bool:
+        return self.kind == "moe"
+
+    @property
     def folder(self) -> Path:
-        kind = "moe" if self.has_experts else "dense"
         prefix = "tiny-" if self.is_tiny else ""
-        return self.work / f"{prefix}{kind}-{self.num_layers}-{self.quant or 'bf16'}"
+        return self.work / f"{prefix}{self.kind}-{self.num_layers}-{self.quant or 'bf16'}"
 
     @property
     def device(self) -> str:
@@ -100,19 +119,25 @@ class Model:
     @property
     def num_ids(self) -> int:
         """Random tokens are drawn from the ids below the end token."""
-        return self.config["text_config"]["eos_token_id"]
+        return self.sizes["eos_token_id"]
 
     @property
     def targets(self) -> tuple[str, ...]:
         """The adapter's modules. On a MoE it leaves out the experts, shared and routed."""
-        return MIXER_TARGETS if self.has_experts else TARGETS
+        return {"dense": TARGETS, "moe": MIXER_TARGETS, "qwen3": (*ATTENTION_TARGETS, *MLP_TARGETS)}[self.kind]
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        sizes = {"dense": SHARED_SIZES | DENSE_SIZES, "moe": SHARED_SIZES | MOE_SIZES, "qwen3": QWEN3_SIZES}[self.kind]
+        return {key: TINY_SIZES.get(key, size) for key, size in sizes.items()} if self.is_tiny else sizes
 
     @property
     def config(self) -> dict[str, Any]:
+        sizes = self.sizes
+        if self.kind == "qwen3":
+            family = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": False}
+            return family | sizes | {"num_hidden_layers": self.num_layers}
         kind, name = ("qwen3_5_moe", "Qwen3_5Moe") if self.has_experts else ("qwen3_5", "Qwen3_5")
-        sizes = SHARED_SIZES | (MOE_SIZES if self.has_experts else DENSE_SIZES)
-        if self.is_tiny:
-            sizes = {key: TINY_SIZES.get(key, size) for key, size in sizes.items()}
         head = {"tie_word_embeddings": not self.has_experts}
         layers = {"num_hidden_layers": self.num_layers, "layer_types": layer_types(self.num_layers, 4)}
         return head | {

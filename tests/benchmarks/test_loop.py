@@ -19,7 +19,7 @@ WORK = Work("small", 1, 32, (3, 5))
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    model = Model(tmp_path_factory.mktemp("work"), False, 4, "awq", is_tiny=True)
+    model = Model(tmp_path_factory.mktemp("work"), "dense", 4, "awq", is_tiny=True)
     model.write()
     return model
 

@@ -58,9 +58,9 @@ def test_a_sampler_alone_brings_a_checker_for_just_what_it_drew(setup, candidate
     assert [(side.name, [*side.works, *side.context]) for side in sides] == [
         ("ours", ["thinking"]),
         ("ours_packed", ["short_8"]),
-        ("check_dense", chosen[:2]),
+        ("check_dense_awq", chosen[:2]),
         ("ours_moe", ["recipe"]),
-        ("check_moe", chosen[2:]),
+        ("check_moe_awq", chosen[2:]),
     ]
 
 
@@ -68,8 +68,8 @@ def test_a_sampler_has_a_difference_only_once_its_checker_has_passed_it(setup, c
     chosen = ["ours/short_8", "ours/short_64", "ours/thinking"]
     runner = Runner(setup, candidates, [], chosen)
     runner.found.runs = {name: [{"seconds": 1}] for name in chosen}
-    runner.found.runs["check_dense/ours/short_8"] = [{"seconds": 1, "max_diff": 0.0}]
-    runner.found.failures["check_dense/ours/short_64"] = "they disagree"
+    runner.found.runs["check_dense_awq/ours/short_8"] = [{"seconds": 1, "max_diff": 0.0}]
+    runner.found.failures["check_dense_awq/ours/short_64"] = "they disagree"
     results = runner.results(Card("H200", "a", 140))
     assert [results.measurements[name].max_diff for name in chosen] == [0, None, None]
     assert results.failures == {"ours/short_64": "they disagree"}

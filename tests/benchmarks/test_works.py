@@ -26,8 +26,8 @@ PROJECTION_WEIGHTS = 3.569e9
 HEAD_WEIGHTS = 0.636e9
 
 
-def headers_of(folder, has_experts, num_layers):
-    config = Model(folder, has_experts, num_layers, None).config
+def headers_of(folder, kind, num_layers):
+    config = Model(folder, kind, num_layers, None).config
     (folder / "config.json").write_text(json.dumps(config))
     shapes = {n: s for entry in NameTable(parse_geometry(config)).trunk.values() for n, s in entry.tensors().items()}
     return Checkpoint(folder, {name: StoredTensor(folder, name, "BF16", shape) for name, shape in shapes.items()})
@@ -35,13 +35,13 @@ def headers_of(folder, has_experts, num_layers):
 
 @pytest.fixture(scope="module")
 def dense(tmp_path_factory):
-    return headers_of(tmp_path_factory.mktemp("dense"), False, 32)
+    return headers_of(tmp_path_factory.mktemp("dense"), "dense", 32)
 
 
-@pytest.mark.parametrize(("name", "has_experts", "layers"), [("4B", False, 32), ("35B-A3B", True, 40)])
-def test_the_models_have_the_published_geometry(real, tmp_path, name, has_experts, layers):
+@pytest.mark.parametrize(("name", "kind", "layers"), [("4B", "dense", 32), ("35B-A3B", "moe", 40)])
+def test_the_models_have_the_published_geometry(real, tmp_path, name, kind, layers):
     published = parse_geometry(json.loads((real / f"configs/Qwen3.5-{name}/config.json").read_text()))
-    assert parse_geometry(Model(tmp_path, has_experts, layers, None).config) == replace(published, num_mtp_layers=0)
+    assert parse_geometry(Model(tmp_path, kind, layers, None).config) == replace(published, num_mtp_layers=0)
 
 
 def test_thinking_has_the_documented_lengths():
@@ -84,7 +84,7 @@ def test_floors_count_a_shared_prompt_once_and_a_response_until_it_ends(dense):
 
 def test_the_floor_of_a_moe_counts_the_experts_that_a_token_uses(tmp_path):
     work = Work("one", 1, 100, (1,))
-    num_weights = rollout_cost(headers_of(tmp_path, True, 40), work, packed=False).num_operations / 200
+    num_weights = rollout_cost(headers_of(tmp_path, "moe", 40), work, packed=False).num_operations / 200
     assert num_weights == pytest.approx(2.4e9, rel=0.02)  # of its 3 billion active ones, the head has 0.5
 
 
@@ -106,7 +106,7 @@ def test_a_micro_batch_scores_the_responses_alone():
 @pytest.mark.slow
 def test_padding_changes_no_logprob_of_the_training_peer(tmp_path):
     work = Work("small", 1, 5, (9, 3))
-    peer = Peft(Model(tmp_path, False, 4, None, is_tiny=True), True, work)
+    peer = Peft(Model(tmp_path, "dense", 4, None, is_tiny=True), True, work)
     peer.network.float()
     (batch,) = peer.micro_batches(work)
     expected = []

@@ -47,7 +47,8 @@ def checkpoints(tmp_path_factory):
     @cache
     def build(has_experts):
         folder = tmp_path_factory.mktemp("geometry")
-        return as_synthesized(folder, Model(folder, has_experts, 40 if has_experts else 32, None).config, is_int4=True)
+        model = Model(folder, "moe", 40, None) if has_experts else Model(folder, "dense", 32, None)
+        return as_synthesized(folder, model.config, is_int4=True)
 
     return build
 

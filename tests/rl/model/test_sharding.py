@@ -12,7 +12,7 @@ from lockstep.rl.model.names import NameTable, factor_name
 from lockstep.rl.model.projection import Projection
 from lockstep.rl.model.sharding import rank_geometry, shards_of, take_shard
 
-GEOMETRY = parse_geometry(json.loads(json.dumps(Model(None, True, 4, None).config)))
+GEOMETRY = parse_geometry(json.loads(json.dumps(Model(None, "moe", 4, None).config)))
 NAMES = NameTable(GEOMETRY)
 QKV = "decoder.layers.3.self_attention.linear_qkv"
 IN_PROJ = "decoder.layers.0.self_attention.in_proj"
