@@ -137,8 +137,8 @@ def test_a_retracted_request_is_shown_its_images_again(policy):
     "engine", [{"config": "vision"}, pytest.param({"config": "moe", "tp": 2}, marks=SLOW)], ids=["dense", "moe-tp2"]
 )
 def test_drafts_change_no_bit_and_the_head_learns_from_the_images_that_it_drafts_with(start, engine):
-    plain = start(engine["config"]).draw(MIXED)
     policy = start(**engine, speculate=2)
+    plain = start(engine["config"]).draw(MIXED)
     assert bits_of(policy.draw_checked(MIXED)) == bits_of(plain)
     narrowed = with_params(MIXED[:2], top_k=5)  # these steps run outside the graphs
     policy.draw_checked(narrowed)

@@ -190,6 +190,8 @@ class DryModel:
         sequences = Sequences.whole([num_new_rows] * num_requests, DRY)
         pages = sequences.pages.new_empty(num_requests, CONTEXT)
         sequences = replace(sequences, pages=pages, is_decode=num_new_rows == 1)
+        if self.geometry.mrope_section and sequences.is_decode:
+            sequences = replace(sequences, rotary_offsets=sequences.positions.new_empty(len(sequences.positions), 3))
         hidden = self.decoder(torch.empty_like(sequences.positions), sequences, self.pools)
 
         logits = ops.logits(hidden[:num_requests], self.decoder.head)
