@@ -244,7 +244,7 @@ class SamplingConfig:
     seed: Whole = 0
     """Decides the adapter's start, the order of the prompts and every sample."""
     max_prompt_tokens: Count = 2048
-    """Longer training prompts are skipped and counted; a longer evaluation prompt is refused."""
+    """Longer training prompts are skipped and counted; a longer evaluation prompt is refused. Images do not count."""
     max_new_tokens: Count = 1024
     """The longest response, with all its turns and observations, or the longest branch of an agent's episode."""
     temperature: Positive = 1.0

@@ -17,6 +17,10 @@ class WorkerFailed(RunError):
     """A worker raised an exception, such as for lack of memory. A replacement would raise it too."""
 
 
+class EncodingFailed(WorkerFailed):
+    """The vision tower raised on one image. The other engines are not affected."""
+
+
 class ExactnessError(RunError):
     """The trainer and the sampler disagree on a logprob."""
 

@@ -23,12 +23,12 @@ from lockstep.rl.endpoint.errors import ApiError
 from lockstep.rl.endpoint.limits import IMAGE_REQUEST_BYTES, TEXT_REQUEST_BYTES, Limits
 from lockstep.rl.endpoint.sampling import SamplingBackend, behind_key
 from lockstep.rl.endpoint.server import listen, serve_in_background
-from lockstep.rl.errors import RunError, UserError
+from lockstep.rl.errors import EncodingFailed, RunError, UserError
 from lockstep.rl.layouts import split_of
 from lockstep.rl.memory.usage import freeze_garbage_collector
 from lockstep.rl.policy import Policy
 from lockstep.rl.protocols import Completion, OnTokens, Request
-from lockstep.rl.task.model import longest_prompt, open_model_and_chat
+from lockstep.rl.task.model import PolicyModel, longest_prompt, open_model_and_chat
 
 if TYPE_CHECKING:
     from lockstep.launch.cluster.reservation import Reservation
@@ -65,6 +65,7 @@ def running_server(config: PolicyConfig, options: ServeOptions, key: str | None)
         check_settings(chat)
         config = replace(config, max_new_tokens=min(config.max_new_tokens, geometry.max_positions - 1))
         context = longest_prompt(config, model.checkpoint, chat) + config.max_new_tokens
+        why_blind = _why_blind(model, chat)
         name = options.name or _default_name(config)
         speculates = config.rollout.speculate > 0
         workload = Workload(context, usual_length=USUAL_LENGTH)
@@ -74,8 +75,8 @@ def running_server(config: PolicyConfig, options: ServeOptions, key: str | None)
         ):
             policy.reset()
             sampler = _WatchedSampler(policy, workers.reservation)
-            backend = SamplingBackend(name, chat, sampler.sample, config, context, geometry.vocab_size)
-            limits = Limits(_max_request_bytes(chat), options.max_open_requests)
+            backend = SamplingBackend(name, chat, sampler.sample, config, context, geometry.vocab_size, why_blind)
+            limits = Limits(TEXT_REQUEST_BYTES if why_blind else IMAGE_REQUEST_BYTES, options.max_open_requests)
             app = create_app(behind_key(backend, key), limits)
             freeze_garbage_collector()
             with serve_in_background(app, policy.background, listener) as base_url:
@@ -96,6 +97,9 @@ class _WatchedSampler:
         try:
             async with self._policy.serving() as sampler:
                 completion = await sampler.sample(request, on_tokens)
+        except EncodingFailed as error:
+            log.error("An image was not encoded: %s", error)
+            raise ApiError(500, "The vision tower failed on an image. The server's log says why.") from None
         except RunError as error:
             if not self.failure.done():
                 self.failure.set_exception(error)
@@ -104,8 +108,12 @@ class _WatchedSampler:
         return completion
 
 
-def _max_request_bytes(chat: ChatFormat) -> int:
-    return TEXT_REQUEST_BYTES if chat.images.why_blind() else IMAGE_REQUEST_BYTES
+def _why_blind(model: PolicyModel, chat: ChatFormat) -> str | None:
+    try:
+        model.towers()
+    except UserError as error:
+        return str(error)
+    return chat.images.why_blind()
 
 
 def _take_key() -> str | None:

@@ -181,7 +181,7 @@ class Settings(TypedDict, total=False):
     seed: int
     """Decides the adapter's start, the order of the prompts and every sample."""
     max_prompt_tokens: int
-    """Longer training prompts are skipped and counted; a longer evaluation prompt is refused."""
+    """Longer training prompts are skipped and counted; a longer evaluation prompt is refused. Images do not count."""
     max_new_tokens: int
     """The longest response, with all its turns and observations, or the longest branch of an agent's episode."""
     temperature: float

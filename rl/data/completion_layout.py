@@ -68,8 +68,9 @@ class CompletionLayout:
         row, completion, untrained = self.cut(row)
         later = completion + untrained
         if num_later := count_places(later) if row.column_images else 0:
-            completion = place_images(later, row.column_images[-num_later:])[: len(completion)]
-            row = replace(row, column_images=row.column_images[:-num_later])
+            earlier = row.column_images[:-num_later]
+            completion = place_images(later, row.column_images[-num_later:], len(earlier))[: len(completion)]
+            row = replace(row, column_images=earlier)
         return row, checked_completion(completion)
 
     def cut(self, row: FileRow) -> tuple[FileRow, list[Record], list[Record]]:

@@ -14,7 +14,7 @@ def held_out_prompts(sets: Mapping[str, PromptSet], max_positions: int, max_new_
     for name, prompt_set in sets.items():
         for row in prompt_set.rows:
             measured = prompt_set.measure(row, max_positions)
-            if measured.prompt and measured.num_tokens <= prompt_set.max_tokens:
+            if measured.prompt and measured.num_text_tokens <= prompt_set.max_tokens:
                 prompts[name].append(measured.prompt)
             else:
                 too_long.append(measured)
@@ -29,8 +29,8 @@ def held_out_prompts(sets: Mapping[str, PromptSet], max_positions: int, max_new_
 
 
 def _way_out(too_long: Sequence[Measured], max_positions: int, max_new_tokens: int) -> str:
-    longest = max(too_long, key=lambda measured: measured.num_tokens)
-    needed = longest.num_tokens
+    longest = max(too_long, key=lambda measured: measured.num_text_tokens)
+    needed = longest.num_text_tokens
     found = f"The longest, {longest.row.source}, has {'' if longest.prompt else 'about '}{needed}"
     if needed >= max_positions:
         return f"{found}, which the model's {max_positions} positions do not allow. Shorten or remove such rows."

@@ -73,9 +73,11 @@ class CellReader:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _may_have_images(self, row: FileRow) -> bool:
-        if self._image_column(tuple(row.record)):
-            return True
-        return any(_has_images(row.record.get(name)) for name in self._columns)
+        for name in self._columns:
+            cell = row.record.get(name)
+            if not _is_plain_conversation(cell) and _has_images(cell):
+                return True
+        return self._image_column(tuple(row.record)) is not None
 
     def _read_row(self, row: FileRow) -> FileRow:
         record = dict(row.record)
@@ -115,6 +117,18 @@ def _read_column(cell: Any, read: Callable[[Any], Image]) -> Any:
     if all(isinstance(item, str) and not is_inline(item) for item in items):
         return cell
     return images[0] if items[0] is cell else images
+
+
+def _is_plain_conversation(cell: Any) -> bool:
+    """Whether a cell is messages with only a role and text. Most are, and a file may have millions."""
+    if type(cell) is not list:
+        return False
+    for message in cell:  # a generator would take twice the time
+        if type(message) is not dict or len(message) != 2 or type(message.get("content")) is not str:
+            return False
+        if "role" not in message:
+            return False
+    return True
 
 
 def _has_images(value: Any) -> bool:

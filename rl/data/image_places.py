@@ -21,8 +21,11 @@ def items_of(cell: Any) -> list[Any]:
     return [item for item in (cell if isinstance(cell, list) else [cell]) if not is_blank(item)]
 
 
-def place_images(prompt: Any, images: Sequence[Image]) -> Any:
-    """Return a prompt with the images as parts of its messages. One that is malformed is left to its check."""
+def place_images(prompt: Any, images: Sequence[Image], first_index: int = 0) -> Any:
+    """Return a prompt with the images as parts of its messages. One that is malformed is left to its check.
+
+    `first_index` is the first image's place in its column.
+    """
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         return prompt
@@ -36,6 +39,12 @@ def place_images(prompt: Any, images: Sequence[Image]) -> Any:
             f"has {_counted(len(images), 'image')}, and {_counted(num_places, place)} in its user's messages. "
             "Give each image one place, or give none to put them all first."
         )
+    for index, part in enumerate(filter(_is_empty_part, _parts(messages)), first_index):
+        if part.get("index") not in (None, index):
+            raise BadRow(
+                f"has an image part with the index {part['index']!r:.20} where image {index} would go. "
+                "List the images in the order of their parts."
+            )
     remaining = iter(images)
     return [_filled(message, remaining, uses_tags) if _may_see(message) else message for message in messages]
 

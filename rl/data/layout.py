@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from lockstep.rl.data.columns import Key, find_key, fold, listed, no_such_column, value_at
-from lockstep.rl.data.image_places import IMAGE_KEYS, place_images
-from lockstep.rl.data.messages import checked_tools, content_text, decoded_prompt
+from lockstep.rl.data.image_places import IMAGE_KEYS, TAG, place_images
+from lockstep.rl.data.messages import checked_tools, decoded_prompt
 from lockstep.rl.data.prompt_template import PromptTemplate
 from lockstep.rl.data.question_parts import MEDIA, MOVING, SYSTEM, is_blank, is_within, question_parts
 from lockstep.rl.data.records import BadRow, Record
 from lockstep.rl.images.image import Image
+from lockstep.rl.images.parts import text_of
 from lockstep.rl.samples import Row
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
@@ -126,6 +127,17 @@ class Layout:
         """Return the label as a reward gets it."""
         return self._final_answer(value_at(record, self.label)) if self.label else None
 
+    def check_images_kept(self, record: Record) -> None:
+        """Refuse a row whose text has a tag for an image that a template of one column leaves out in passing."""
+        if self.template is None or not self.template.is_one_column:
+            return
+        for name, cell in record.items():
+            if fold(name) in IMAGE_KEYS and name not in self.shown and not is_blank(cell):
+                raise BadRow(
+                    f"has {TAG} in its prompt, and a --prompt-template of one column leaves {name!r} out. Pass "
+                    f"--image-key {name} to show the images, or {self.how_to_omit(name)} to train without them."
+                )
+
     def check_nothing_lost(self, record: Record, unshown: Sequence[str], texts: Sequence[str]) -> None:
         """Refuse a row that has, in one of the `unshown` columns, something that its prompt does not say."""
         if not any(self._is_lost(name, record.get(name), texts) for name in unshown):
@@ -147,6 +159,8 @@ class Layout:
             pieces = sorted([own, *(f"{{{name}}}" for name in words)], key=lambda piece: not _goes_first(piece))
             suggestion = "\\n\\n".join(pieces) + omissions
             problem += f" To show the text, pass --prompt-template '{suggestion}'."
+        if self.image_column(record):  # which a template of one column would leave out too
+            own += "".join(f"{{{name}:omit}}" for name in filled)
         raise BadRow(f"{problem} To leave it out, pass --prompt-template '{own}'.")
 
     def without_padding(self, record: Record) -> Record:
@@ -211,11 +225,11 @@ def with_system(prompt: Any, record: Record, columns: Sequence[str]) -> Any:
         if not isinstance(system, str):
             raise BadRow(f"has a {name!r} that is not text. {fix}")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if content_text(messages[0].get("content")).startswith(system.strip() + "\n"):
+        if text_of(messages[0].get("content")).startswith(system.strip() + "\n"):
             continue  # the prompt was built from it
         if messages[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *messages]
-        elif content_text(messages[0].get("content")).strip() != system.strip():
+        elif text_of(messages[0].get("content")).strip() != system.strip():
             raise BadRow(f"has a system message, and other text in {name!r}. Keep one. {fix}")
     return prompt
 

@@ -7,7 +7,8 @@ from typing import Any
 from lockstep.rl.backslashes import strings_in
 from lockstep.rl.chat.tool_calls import plain_call
 from lockstep.rl.data.records import BadRow, Record, load_json
-from lockstep.rl.images.parts import SEEING_ROLES, as_parts, is_image_part
+from lockstep.rl.errors import UserError
+from lockstep.rl.images.parts import SEEING_ROLES, as_parts, is_image_part, text_of
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 MESSAGES_AS_TEXT = re.compile(
@@ -17,6 +18,9 @@ MESSAGES_AS_TEXT = re.compile(
 # Chat templates pass over these keys of a message.
 UNSHOWN_KEYS = frozenset({"image", "images", "image_url", "audio", "video", "videos", "function_call"})
 MESSAGES = 'must be text or a list of messages such as {"role": "user", "content": "..."}.'
+NEITHER_TEXT_NOR_IMAGE = (
+    "has a message that holds something other than text and images. Video and audio are not trained."
+)
 TOOLS = 'must be a list of JSON schemas such as {"type": "function", "function": {"name": "...", "parameters": {}}}.'
 
 
@@ -53,17 +57,6 @@ def describe_prompt(prompt: Any) -> tuple[list[str], tuple[str, ...]]:
         return texts, roles
     hint = ' From pandas, save with orient="records".' if isinstance(prompt, dict) and "0" in prompt else ""
     raise BadRow(f"has a prompt that {MESSAGES}{hint}")
-
-
-def content_text(content: Any) -> str:
-    """Return a message's content, which may come in parts, as one text without its images."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    parts = [part for part in (content if isinstance(content, list) else [content]) if not is_image_part(part)]
-    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise BadRow("has a message that holds something other than text and images. Video and audio are not trained.")
-    return "".join(texts)
 
 
 def checked_tools(tools: Any) -> list[Record] | None:
@@ -107,11 +100,10 @@ def describe_messages(messages: list[Any]) -> tuple[list[str], tuple[str, ...], 
             raise BadRow(f"has a prompt that {MESSAGES}")
         if role not in ROLES:
             raise BadRow(f"has a message with the role {role!r:.40}. The roles are {', '.join(ROLES)}.")
-        text = content_text(message.get("content"))
+        content = message.get("content")
+        text, has_images = (content, False) if isinstance(content, str) else _describe_parts(content, role)
         texts.append(text)
-        if not isinstance(message.get("content"), str) and any(map(is_image_part, as_parts(message.get("content")))):
-            if role not in SEEING_ROLES:
-                raise BadRow(f"has an image in the {role} message. Only a user's or a tool's can have one.")
+        if has_images:
             role += " with images"
             is_empty = False
         if len(message) > 2 or "content" not in message:
@@ -123,6 +115,17 @@ def describe_messages(messages: list[Any]) -> tuple[list[str], tuple[str, ...], 
         if text and not text.isspace() and (role != "system" or len(messages) == 1):
             is_empty = False
     return texts, tuple(roles), is_empty
+
+
+def _describe_parts(content: Any, role: str) -> tuple[str, bool]:
+    """Check content that is not one text. Return its text, and whether it has images."""
+    has_images = any(map(is_image_part, as_parts(content)))
+    if has_images and role not in SEEING_ROLES:
+        raise BadRow(f"has an image in the {role} message. Only a user's or a tool's can have one.")
+    try:
+        return text_of(content), has_images
+    except UserError:
+        raise BadRow(NEITHER_TEXT_NOR_IMAGE) from None
 
 
 def _checked_extras(message: Record) -> list[Record]:

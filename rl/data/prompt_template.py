@@ -15,11 +15,11 @@ from lockstep.rl.chat.quoting import MARK
 from lockstep.rl.data.cell_text import as_choices, cell_text
 from lockstep.rl.data.columns import Key, find_key, fold, no_such_column, value_at
 from lockstep.rl.data.image_places import TAG, items_of
-from lockstep.rl.data.messages import content_text, decoded_prompt, describe_prompt
+from lockstep.rl.data.messages import decoded_prompt, describe_prompt
 from lockstep.rl.data.question_parts import CHOICES, MEDIA, TEXT
 from lockstep.rl.data.records import BadRow, Record
 from lockstep.rl.errors import UserError
-from lockstep.rl.images.parts import as_parts, is_image_part, text_part
+from lockstep.rl.images.parts import as_parts, is_image_part, text_of, text_part
 
 FLAG = "--prompt-template"
 OMIT = "omit"
@@ -100,7 +100,7 @@ class PromptTemplate:
                 messages = value
                 question = as_parts(messages[_last_question(messages)].get("content"))
                 image_parts = list(filter(is_image_part, question))
-                value = "".join(MARK if is_image_part(piece) else content_text([piece]) for piece in question)
+                value = "".join(MARK if is_image_part(piece) else text_of([piece]) for piece in question)
             texts.append(cell_text(value, part.first_mark))
             has_content = has_content or bool(texts[-1].strip())
         text = "".join(texts) if has_content else ""

@@ -11,12 +11,12 @@ import numpy as np
 from lockstep.rl.backslashes import strings_in
 from lockstep.rl.chat.checks import check_shown, check_text
 from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.chat.images import with_pads
 from lockstep.rl.data.epochs import num_steps, shuffled_index
 from lockstep.rl.data.image_survey import ImageSurvey, survey_images
 from lockstep.rl.data.mixture import Mixture
 from lockstep.rl.data.rows import Rows
 from lockstep.rl.errors import UserError
-from lockstep.rl.images.parts import images_in
 from lockstep.rl.samples import Prompt, Row
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,7 @@ class Survey:
             f"{self.name}: {self.num_rows:,} rows, {self.num_unique:,} unique prompts; tokens{sample}: "
             f"min {self.min_tokens:,}, median {self.median_tokens:,}, p95 {self.p95_tokens:,}, "
             f"max {longest}; {about}{self.num_too_long:,} skipped as over {self.max_prompt_tokens:,}"
+            f"{' without their images' if self.images else ''}"
             f"{parts or columns}{images}"
         )
 
@@ -76,6 +77,12 @@ class Measured:
     row: Row
     num_tokens: int
     prompt: Prompt | None  # None if it is so long that `num_tokens` was estimated from its start
+    num_image_tokens: int = 0  # among `num_tokens`
+
+    @property
+    def num_text_tokens(self) -> int:
+        """Those that --max-prompt-tokens limits. One image could take them all, so the context makes room for those."""
+        return self.num_tokens - self.num_image_tokens
 
 
 @dataclass(frozen=True)
@@ -99,10 +106,9 @@ class PromptSet:
             position += 1
             if not prompts and position - first >= min(2 * len(self.rows), MAX_SKIPPED):
                 which = "Every prompt" if position - first < MAX_SKIPPED else "Nearly every prompt"
-                fix = "Raise --max-prompt-tokens"
-                if any(part.has_images for part in self.rows.parts):
-                    fix += ", or lower --max-image-pixels"
-                raise UserError(f"{which} in {self.rows.spec} has over {self.max_tokens} tokens. {fix}.")
+                raise UserError(
+                    f"{which} in {self.rows.spec} has over {self.max_tokens} tokens. Raise --max-prompt-tokens."
+                )
         return prompts, position
 
     @cached_property
@@ -116,6 +122,19 @@ class PromptSet:
         """Return the steps that show each usable prompt once an epoch. The next pass fills up the last step."""
         return num_steps(epochs, self.num_usable, prompts_per_step)
 
+    def room_for_images(self, max_total: int) -> int:
+        """Return the most tokens that a row's images take. Refuse a row that they alone put over `max_total`."""
+        most = 0
+        for part in self.rows.parts:
+            for index, checked in enumerate(part.checked):
+                if not checked.images:
+                    continue
+                num_tokens = sum(image.num_tokens for image in self.chat.images.place(checked.images))
+                most = max(most, num_tokens)
+                if num_tokens + self.max_tokens > max_total:
+                    self._check_total(part[index], max_total)
+        return most
+
     def check_template(self) -> None:
         """Refuse at the start any row that the chat template or the tokenizer would refuse or garble later."""
         for part in self.rows.parts:
@@ -126,13 +145,13 @@ class PromptSet:
         quoted = self._render(row)
         size = MAX_WHOLE_CHARACTERS
         while size < len(quoted):
-            num_tokens = len(self.chat.encode(quoted[:size]))
+            num_tokens = len(self.chat.encode(with_pads(quoted)[:size]))
             if num_tokens > max_tokens + CUT_MARGIN:
                 return Measured(row, num_tokens * len(quoted) // size, None)
             size *= 2
         tokens = self.chat.encode(quoted)
         prompt = Prompt(row, self.chat.unquote(quoted), tokens, self.chat.place_images(row.prompt))
-        return Measured(row, len(tokens), prompt)
+        return Measured(row, len(tokens), prompt, sum(image.num_tokens for image in prompt.images))
 
     def survey(self) -> Survey:
         """Count the rows, and measure all of them or, in a large file, a fixed sample."""
@@ -140,13 +159,15 @@ class PromptSet:
         parts = self.rows.parts
         checked = [row for part in parts for row in part.checked]
         num_characters = sum(min(row.num_characters, MAX_WHOLE_CHARACTERS) for row in checked)
-        affordable = max(MIN_SAMPLE, num_rows * MAX_SURVEY_CHARACTERS // num_characters)
+        affordable = max(MIN_SAMPLE, num_rows * MAX_SURVEY_CHARACTERS // max(1, num_characters))
         num_measured = num_rows if num_rows <= min(MAX_EXACT_ROWS, affordable) else min(MAX_SAMPLE, affordable)
         lengths = []
+        num_too_long = 0
         has_huge_rows = False
         for index in np.sort(np.random.RandomState(0).choice(num_rows, num_measured, replace=False)):
             measured = self.measure(self.rows[int(index)], self.max_tokens)
             lengths.append(measured.num_tokens)
+            num_too_long += measured.num_text_tokens > self.max_tokens
             has_huge_rows = has_huge_rows or measured.prompt is None
         low, median, p95, high = map(int, np.percentile(lengths, [0, 50, 95, 100], method="inverted_cdf"))
         return Survey(
@@ -155,7 +176,7 @@ class PromptSet:
             label_key=_joined(part.layout.label_key for part in parts) or None,
             num_rows=num_rows,
             num_unique=len({row.prompt_hash for row in checked}),
-            num_too_long=round(sum(length > self.max_tokens for length in lengths) * num_rows / num_measured),
+            num_too_long=round(num_too_long * num_rows / num_measured),
             max_prompt_tokens=self.max_tokens,
             min_tokens=low,
             median_tokens=median,
@@ -173,12 +194,19 @@ class PromptSet:
         with blaming(row):
             return self.chat.render_quoted(row.prompt, row.tools)
 
+    def _check_total(self, row: Row, max_total: int) -> None:
+        measured = self.measure(row, self.max_tokens)
+        if measured.num_text_tokens <= self.max_tokens and measured.num_tokens > max_total:
+            raise UserError(
+                f"{row.source} has {measured.num_tokens:,} tokens with its images, and the model's positions leave "
+                f"{max_total:,} beside a response. Lower --max-image-pixels or --max-new-tokens, or remove the row."
+            )
+
     def _fits(self, row: Row) -> bool:
         """Whether a draw would keep the row. No token is less than a byte, so most rows need no tokenizing."""
-        num_bytes = len(self.chat.codec.normalized(self._render(row)).encode())
-        if num_bytes + ADDED_TOKENS <= self.max_tokens and not images_in(row.prompt):
+        if len(self.chat.codec.normalized(self._render(row)).encode()) + ADDED_TOKENS <= self.max_tokens:
             return True
-        return self.measure(row, self.max_tokens).num_tokens <= self.max_tokens
+        return self.measure(row, self.max_tokens).num_text_tokens <= self.max_tokens
 
     def _draw(self, index: int) -> Prompt | None:
         """Return a row's prompt, or None if it is too long."""
@@ -187,7 +215,7 @@ class PromptSet:
         measured = self.measure(self.rows[index], self.max_tokens)
         if measured.prompt is None:
             self._huge.add(index)
-        return measured.prompt if measured.num_tokens <= self.max_tokens else None
+        return measured.prompt if measured.num_text_tokens <= self.max_tokens else None
 
 
 def check_prompts(rows: Rows, chat: ChatFormat) -> None:

@@ -56,12 +56,15 @@ def is_within(value: Any, texts: Sequence[str]) -> bool:
     return any("".join(piece.split()) in "".join(text.split()) for text in texts)
 
 
-def check_placeholders(text: str, has_images: bool) -> None:
+def check_placeholders(text: str, num_images: int) -> None:
     """Refuse text that points to a film, a sound, or an image that the row lacks. HTML, whose tags close, does not."""
     for tag in (found[0].strip() for found in PLACEHOLDER.finditer(text)):
         is_of_image = not MOVING.search(tag)
-        if f"</{tag[1:]}" in text or (is_of_image and has_images):
+        number = re.search(r"\d+", tag)
+        if f"</{tag[1:]}" in text or (is_of_image and num_images >= max(1, int(number[0][:9]) if number else 1)):
             continue
+        if is_of_image and num_images:
+            raise BadRow(f"has {tag} in its prompt, and only {num_images} of its images. Add the others.")
         problem = "and no image. Name their column with --image-key," if is_of_image else NOT_TRAINED
         raise BadRow(
             f"has {tag} in its prompt, {problem} or pass --prompt-template '{{prompt}}' to train on the text as it is."

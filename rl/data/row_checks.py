@@ -8,11 +8,12 @@ from typing import Any
 
 from lockstep.rl.backslashes import lost_backslash, strings_in
 from lockstep.rl.chat.markup import clues
-from lockstep.rl.data.image_places import count_empty_parts
+from lockstep.rl.data.image_places import TAG, count_empty_parts
 from lockstep.rl.data.layout import Layout, with_system
 from lockstep.rl.data.messages import describe_prompt
 from lockstep.rl.data.question_parts import check_placeholders
 from lockstep.rl.data.records import BadRow, FileRow, Record
+from lockstep.rl.errors import UserError
 from lockstep.rl.images.image import Image
 
 PRINTABLE_ASCII = (string.ascii_letters + string.digits + string.punctuation + " \n").encode()
@@ -33,6 +34,8 @@ class RowChecker:
         self.characters = set(PRINTABLE_ASCII.decode())  # with every other one that a row shows the model
         self.markup_clues: set[str] = set()
         self.column_names: dict[str, None] = {}  # of any row, in the order in which they appear
+        self._has_column_images = False
+        self._first_unfilled: str | None = None  # the source of a row with a tag for an image, and none in its column
         self._system_columns = lru_cache(layout.system_columns)
         self._unshown_columns = lru_cache(layout.unshown_columns)
 
@@ -50,8 +53,10 @@ class RowChecker:
             self.layout.check_nothing_lost(record, unshown, texts)
         for text in texts:
             check_backslashes("prompt", text)
-            if "<" in text and not self.layout.allows_placeholders:
-                check_placeholders(text, bool(row.images))
+            if "<" in text:
+                self._check_tags(row, text)
+        if row.column_images:
+            self._has_column_images = True
         check_backslashes("label", label)
         check_backslashes("tool", tools)
 
@@ -66,6 +71,21 @@ class RowChecker:
             num_characters=sum(map(len, texts)),
             images=row.images,
         )
+
+    def check_all_filled(self) -> None:
+        """Refuse a tag without an image, wherever in a text it stands, if any row has images in a column."""
+        if self._has_column_images and self._first_unfilled:
+            raise UserError(
+                f"{self._first_unfilled} has {TAG} in its prompt and no image, while other rows have theirs. "
+                "Give it one for each tag, or remove the row."
+            )
+
+    def _check_tags(self, row: FileRow, text: str) -> None:
+        if TAG in text and "</image>" not in text and not row.column_images:
+            self.layout.check_images_kept(row.record)
+            self._first_unfilled = self._first_unfilled or row.source
+        if not self.layout.allows_placeholders:
+            check_placeholders(text, len(row.images))
 
 
 def check_images_given(messages: list[Record]) -> None:

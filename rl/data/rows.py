@@ -144,6 +144,7 @@ def check_rows(
             checked.append(checker.check(supervision.as_prompt(row)))
     except BadRow as problem:
         raise UserError(f"{row.source} {problem}") from None
+    checker.check_all_filled()
     if unseen := layout.shown.difference(checker.column_names):
         raise UserError(f"{source.spec} {no_such_column(first.record, min(unseen), '--prompt-template')}")
     return Rows(

@@ -10,7 +10,7 @@ from dataclasses import replace
 import psutil
 
 from lockstep.rl.encoding.towers import Towers
-from lockstep.rl.errors import UserError
+from lockstep.rl.errors import EncodingFailed, UserError, WorkerFailed
 from lockstep.rl.flat_tensors import AdapterUpdate
 from lockstep.rl.memory.units import GIB
 from lockstep.rl.protocols import Completion, Encoder, OnTokens, Request, Sampler, SamplerUsage
@@ -78,7 +78,10 @@ class Embeddings:
         towers = self._towers()
         tower = towers.teacher if for_teacher else towers.policy
         assert tower is not None and self._encoder is not None
-        embeddings = self._encoder.encode(tower.patches(image), image.rows, image.columns, for_teacher)
+        try:
+            embeddings = self._encoder.encode(tower.patches(image), image.rows, image.columns, for_teacher)
+        except WorkerFailed as error:
+            raise EncodingFailed(str(error)) from error
         return EncodedImage(image.digest, image.rows, image.columns, embeddings)
 
 

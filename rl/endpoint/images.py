@@ -1,17 +1,21 @@
 """Reads a request's images. They come as data URLs: the server opens no file and fetches nothing for a client."""
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from lockstep.rl.chat.format import ChatFormat
-from lockstep.rl.endpoint.errors import invalid, unsupported
+from lockstep.rl.endpoint.errors import ApiError, invalid, unsupported
 from lockstep.rl.endpoint.limits import MAX_IMAGES, MAX_REQUEST_PIXELS
 from lockstep.rl.images.decoding import BadImage, decode, digest_of
 from lockstep.rl.images.image import Image
 from lockstep.rl.images.parts import payload_of
 from lockstep.rl.images.reading import DATA_URL, bytes_of_data_url
+
+log = logging.getLogger(__name__)
 
 MAX_KNOWN = 65536
 
@@ -31,7 +35,7 @@ class RequestImages:
         if not isinstance(url, str) or not DATA_URL.match(url):
             raise unsupported(where, "an image must be a data URL, such as data:image/png;base64,iVBORw0KGg...")
         if reason := self._chat.images.why_blind():
-            raise unsupported(where, f"the model cannot be shown images. {reason}")
+            raise cannot_see(where, reason)
         self._num_images += 1
         if self._num_images > MAX_IMAGES:
             raise invalid(where, f"is over the limit of {MAX_IMAGES} images a request.")
@@ -43,6 +47,17 @@ class RequestImages:
         if self._num_pixels > MAX_REQUEST_PIXELS:
             raise invalid(where, f"is over the limit of {MAX_REQUEST_PIXELS:,} pixels a request. Scale them down.")
         return image
+
+
+def cannot_see(where: str, reason: str) -> ApiError:
+    """The reason names the server's files, so it goes only to the log."""
+    _warn_once(reason)
+    return unsupported(where, "the model cannot be shown images. The server's log says why.")
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    log.warning("A request has an image. %s", reason)
 
 
 def _checked(data: bytes) -> Image:

@@ -13,6 +13,8 @@ from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.config import SamplingConfig
 from lockstep.rl.endpoint.backend import Backend, Call, FindBackend
 from lockstep.rl.endpoint.errors import ContextLengthExceeded, invalid
+from lockstep.rl.endpoint.images import cannot_see
+from lockstep.rl.images.parts import images_in
 from lockstep.rl.protocols import Completion, OnTokens, Request, SamplingParams
 from lockstep.rl.samples import Tokens
 from lockstep.rl.seeds import derive_seed
@@ -35,8 +37,16 @@ class SamplingBackend:
     accepts_any_model = False
 
     def __init__(
-        self, name: str, chat: ChatFormat, sample: Sample, defaults: SamplingConfig, context: int, vocab_size: int
+        self,
+        name: str,
+        chat: ChatFormat,
+        sample: Sample,
+        defaults: SamplingConfig,
+        context: int,
+        vocab_size: int,
+        why_blind: str | None = None,
     ) -> None:
+        self._why_blind = why_blind
         self.models = [name]
         self.chat = chat
         self._sample = sample
@@ -48,6 +58,8 @@ class SamplingBackend:
 
     async def start(self, call: Call) -> Sequence[_Choice]:
         """The seeds are those of `Policy.sample`, so both draw the same tokens."""
+        if self._why_blind and images_in(call.messages):
+            raise cannot_see("messages", self._why_blind)
         prompts = await asyncio.get_running_loop().run_in_executor(self._renderer, call.render, self._context)
         seed = secrets.randbits(63) if call.seed is None else call.seed
         images = call.images

@@ -61,7 +61,7 @@ def has_image_parts(message: Mapping[str, Any]) -> bool:
 def as_parts(content: Any) -> list[Any]:
     if isinstance(content, list | tuple):
         return [text_part(part) if isinstance(part, str) else part for part in content]
-    return as_parts([content]) if content else []
+    return [] if content in (None, "") else as_parts([content])
 
 
 def joined_content(content: Any) -> str | list[dict[str, Any]]:
@@ -80,6 +80,8 @@ def joined_content(content: Any) -> str | list[dict[str, Any]]:
 
 def text_of(content: Any) -> str:
     """Return a message's content without its images."""
+    if isinstance(content, str):
+        return content
     return "".join(_text_of(part) for part in as_parts(content) if not is_image_part(part))
 
 
@@ -129,7 +131,7 @@ def _with_images_read(message: Mapping[str, Any], read: Callable[[Any], Image]) 
         if not is_image_part(part):
             parts.append(part)
         elif payload_of(part) is None:
-            parts.append({"type": "image"})
+            parts.append({"type": "image", "index": part.get("index")})
         else:
             parts.append(image_part(read(part)))
     return {key: value for key, value in message.items() if key not in MESSAGE_KEYS} | {"content": parts}

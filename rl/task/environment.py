@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 from lockstep.rl.chat.tool_arguments import convert_argument
 from lockstep.rl.chat.tool_calls import CallStyle, ToolCall, read_tool_calls
 from lockstep.rl.images.image import Image
-from lockstep.rl.images.parts import image_part, joined_content, with_images_read
+from lockstep.rl.images.parts import image_part, is_image_part, joined_content, payload_of, with_images_read
 from lockstep.rl.samples import Messages, Sample
 
 if TYPE_CHECKING:
@@ -114,13 +114,34 @@ def _as_messages(observation: Any) -> Messages:
 def _as_parts(value: Any) -> list[Any]:
     """Return an image, or a list with images among other things, as a message's content. Anything else gives none."""
     items = value if isinstance(value, list | tuple) else [value]
-    if not any(map(_is_image, items)):
-        return []
-    return [image_part(item) if _is_image(item) else _as_text(item) for item in items]
+    return list(map(_as_part, items)) if any(map(_holds_image, items)) else []
+
+
+def _as_part(item: Any) -> Any:
+    if _holds_image(item):
+        return image_part(item)
+    is_text_part = isinstance(item, Mapping) and item.get("type") == "text" and isinstance(item.get("text"), str)
+    return item if is_text_part else _as_text(item)
+
+
+def _holds_image(item: Any) -> bool:
+    """Whether it is an image, or a part with one in it. A part that only names one may be a search's result."""
+    if not is_image_part(item):
+        return _is_image(item)
+    payload = payload_of(item)
+    is_only_part = item.get("type") is not None or len(item) == 1
+    is_inline = isinstance(payload, bytes) or (isinstance(payload, str) and payload.startswith("data:image/"))
+    return is_only_part and (is_inline or _is_image(payload))
 
 
 def _as_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
+    return json.dumps(value, ensure_ascii=False, default=_spelled) if isinstance(value, dict | list) else str(value)
+
+
+def _spelled(value: Any) -> str:
+    if _is_image(value):
+        raise TypeError("an image within a dict or an inner list cannot be shown. Return a list of texts and images")
+    return str(value)
 
 
 def _is_image(value: Any) -> bool:

@@ -151,7 +151,10 @@ def open_task(
         training_sets = [training] if training else []
         if agent and chat.template is None:
             raise UserError("--agent needs a chat template, and the model has none.")
-        _check_chat(chat, environment, bool(agent), training_sets + list(eval_sets.values()))
+        prompt_sets = training_sets + list(eval_sets.values())
+        _check_chat(chat, environment, bool(agent), prompt_sets)
+        max_total = model.geometry.max_positions - config.max_new_tokens
+        image_room = max((prompts.room_for_images(max_total) for prompts in prompt_sets), default=0)
         if training:
             training.take(0, config.prompts_per_step, config.seed)  # refuses data that cannot fill a step
             if config.epochs:
@@ -171,7 +174,7 @@ def open_task(
             rewards=rewards,
             algorithm=algorithm,
             pool=pool,
-            context=longest + config.max_new_tokens,
+            context=min(longest + image_room, max_total) + config.max_new_tokens,
             eval_digests={name: own_rows.digest for name, own_rows in eval_rows.items()},
             environment_imports=environment_imports,
             algorithm_sources=algorithm_sources,

@@ -11,7 +11,6 @@ import numpy as np
 from lockstep.rl.errors import UserError
 from lockstep.rl.vision.records import PromptImage
 
-SEEING_MODELS = ("qwen3_5", "qwen3_5_moe")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 MAX_ASPECT_RATIO = 200  # the processor's own limit
 
@@ -30,7 +29,7 @@ class Sight:
         from transformers import AutoConfig, Qwen2VLImageProcessor  # they import torch
 
         declared = json.loads((folder / "config.json").read_bytes())
-        if declared.get("model_type") not in SEEING_MODELS or not declared.get("vision_config"):
+        if not (declared.get("vision_config") and declared.get("text_config")):
             raise UserError(
                 f"Images need Qwen3.5 with its vision tower, and {folder} is a {declared.get('model_type')} model "
                 "without one. Use the whole checkpoint, not a text-only copy."

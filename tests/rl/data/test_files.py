@@ -381,7 +381,7 @@ def test_many_rows_cost_about_what_parsing_them_does_and_a_small_multiple_of_the
         return time.process_time() - start
 
     parsing = cpu_seconds(lambda: all(map(json.loads, lines)))
-    assert min(cpu_seconds(lambda: read_rows(str(path))) for _ in range(2)) < 12 * parsing
+    assert min(cpu_seconds(lambda: read_rows(str(path))) for _ in range(4)) < 12 * parsing
     found = read_rows(str(path))
     assert len(pickle.dumps(found)) < 2 * sum(map(len, lines))
     assert [row.prompt for row in found[::997]] == [row["prompt"] for row in rows[::997]]

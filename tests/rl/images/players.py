@@ -3,7 +3,7 @@
 import numpy as np
 import PIL.Image
 
-from lockstep import Environment, tool
+from lockstep import Environment
 from tests.rl.images.support import data_url, noise, text, url_part, user
 from tests.rl.loop.agents import ask
 
@@ -37,11 +37,6 @@ class Camera(Environment):
         assert max(sample.prompt_tokens + sample.response_tokens) < 320
         shots = [noise(7), ["Now: ", noise(8, 96)], [user(url_part(data_url(noise(9))))], None]
         return shots[len(sample.turns) // 2]
-
-    @tool
-    def zoom(self) -> list:
-        """Look closer."""
-        return [{"scale": 2}, noise(7)]
 
 
 def agent(task):

@@ -75,19 +75,25 @@ def test_prompts_that_differ_only_in_pixels_have_other_tokens(chat):
     assert first == again != other and len(first) == len(other)
 
 
-def test_an_images_tokens_count_towards_the_limit_and_are_surveyed(chat):
+def test_no_row_is_skipped_for_its_images_and_they_are_surveyed(chat):
     small = noise()
-    rows = rows_of([{"prompt": "?", "images": images} for images in ([small], [small, noise(1, 2048, 2048)], [])])
-    wide = ChatFormat(chat.codec.folder, max_image_pixels=1024 * 1024)
-    prompts = PromptSet(rows, wide, max_tokens=1000)
-    assert prompts.num_usable == 2
-    assert sorted(len(prompt.images) for prompt in prompts.take(0, 2, seed=0)[0]) == [0, 1]
+    large = small.resize((1200, 1200), 0)
+    records = [{"prompt": "?", "images": images} for images in ([small], [small, large], [])]
+    rows = rows_of([*records, {"prompt": "?" * 100, "images": [small]}])
+    prompts = PromptSet(rows, ChatFormat(chat.codec.folder), max_tokens=100)
+    assert prompts.num_usable == 3
+    assert sorted(len(prompt.images) for prompt in prompts.take(0, 3, seed=0)[0]) == [0, 1, 2]
     survey = str(prompts.survey())
-    assert "3 unique prompts" in survey and "1 skipped as over 1,000" in survey
-    assert "images: 3 in 2 rows, 2 distinct, 1 scaled down to 1,048,576 pixels" in survey
+    assert "4 unique prompts" in survey and "1 skipped as over 100 without their images" in survey
+    assert "images: 4 in 3 rows, 2 distinct, 1 scaled down to 1,048,576 pixels" in survey
     assert "tokens an image: min 4, median 4, max 1,024" in survey
-    with pytest.raises(UserError, match="or lower --max-image-pixels"):
-        PromptSet(rows[1:2], wide, max_tokens=1000).take(0, 1, seed=0)
+    assert prompts.room_for_images(max_total=1100) == 1028
+    with pytest.raises(UserError, match=r"index 1 has 1,0\d\d tokens with its images.* Lower --max-image-pixels"):
+        prompts.room_for_images(max_total=1030)
+
+
+def test_prompts_of_images_alone_are_surveyed(chat):
+    assert PromptSet(rows_of([{"prompt": "", "image": noise()}]), chat, 100).survey().images.num_images == 1
 
 
 def test_a_model_without_a_tower_refuses_the_first_row_with_an_image(models):
@@ -143,7 +149,7 @@ def test_the_endpoint_refuses_bad_images_and_too_many(server, models, monkeypatc
     monkeypatch.setattr(images, "MAX_REQUEST_PIXELS", 64 * 64)
     with pytest.raises(openai.BadRequestError, match=r"content\[1\] is over the limit of 4,096 pixels a request"):
         ask(server, good, good)
-    with serve(ChatFormat(models("text"))) as blind, pytest.raises(openai.BadRequestError, match="cannot be shown"):
+    with serve(ChatFormat(models("text"))) as blind, pytest.raises(openai.BadRequestError, match="log says why"):
         ask(blind, good)
 
 

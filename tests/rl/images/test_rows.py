@@ -134,6 +134,12 @@ def test_neither_pixels_nor_bytes_stay_in_memory(folder):
         ({"prompt": "<image><image>?", "images": ["pictures/a.png"]}, "has 1 image, and 2 <image> tags"),
         ({"prompt": [user(EMPTY)], "images": ["pictures/a.png"] * 2}, "has 2 images, and 1 empty image part"),
         ({"prompt": [user(EMPTY, text("?"))]}, "has an empty image part, and no image for it"),
+        ({"prompt": "Is <image> darker than <image>?", "images": []}, "has <image> in its prompt and no image"),
+        ({"prompt": "Is <image 1> <image 2>?", "image": "pictures/a.png"}, "has <image 2> in its prompt, and only 1"),
+        (
+            {"prompt": [user(EMPTY | {"index": 1}, EMPTY | {"index": 0})], "images": ["pictures/a.png"] * 2},
+            "with the index 1 where image 0 would go",
+        ),
         ({"prompt": "<image>What?", "images": []}, "has <image> in its prompt, and no image"),
         ({"prompt": [user(url_part(data_url(A)))], "image": "pictures/b.png"}, "others in a column that have no place"),
         (
@@ -164,6 +170,17 @@ def test_a_column_of_text_named_image_can_be_left_out(read):
         assert (row.prompt, row.metadata) == ("Run it.", record)
 
 
+def test_a_template_never_drops_images_in_passing(read):
+    tagged = {"question": "<image>What?", "images": ["pictures/a.png"]}
+    with pytest.raises(UserError, match=r"line 1 has <image> .* leaves 'images' out. Pass --image-key images"):
+        read(tagged, template="{question}")
+    assert read(tagged, template="{question}{images:omit}")[0].prompt == "<image>What?"
+    with_choices = {"question": "What?", "choices": ["a", "b"], "image": "pictures/a.png"}
+    with pytest.raises(UserError) as refusal:
+        read(with_choices)
+    assert read(with_choices, template=str(refusal.value).split("'")[-2])[0].prompt == FIRST
+
+
 def test_a_template_keeps_the_images_and_can_place_them(read):
     record = {"question": "What", "image": "pictures/a.png"}
     assert read(record, template="{question}?")[0].prompt == FIRST
@@ -187,7 +204,8 @@ def test_a_conversations_images_go_to_their_turns(folder):
     whole = [*FIRST, answer, user(part(B)), answer]
     assert read({"conversations": said("<image>What?", "A", "<image>", "A")}) == whole
     assert read({"conversations": said("<image>What?", "A", "<image>")}) == whole[:2]
-    assert read({"prompt": [user(EMPTY, text("What?"))], "completion": [answer, user(EMPTY), answer]}) == whole
+    second = user(EMPTY | {"index": 1})
+    assert read({"prompt": [user(EMPTY, text("What?"))], "completion": [answer, second, answer]}) == whole
     with pytest.raises(UserError, match="line 1 has an image in the assistant message"):
         read({"prompt": "?", "completion": [{"role": "assistant", "content": [url_part(data_url(A))]}]})
 

@@ -3,26 +3,30 @@
 import asyncio
 import json
 import shutil
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
+import httpx
 import pytest
 
 import lockstep
-from lockstep.launch.commands import evaluate, train
+from lockstep.launch.commands import evaluate, serve, train
 from lockstep.launch.commands.check import run_check
+from lockstep.launch.settings.flags import ServeOptions
 from lockstep.rl.config import Config, LoraConfig, WandbConfig
-from lockstep.rl.errors import UserError
+from lockstep.rl.errors import UserError, WorkerFailed
 from lockstep.rl.images.reading import read_image
 from lockstep.rl.rewards import service
 from lockstep.rl.run.report import images as report_images
 from lockstep.rl.run.report import write_report
 from lockstep.rl.sampling.episodes import blank_sample
-from lockstep.rl.task.environment import Environment, take_step
+from lockstep.rl.task.environment import Environment, take_step, tool
 from lockstep.rl.task.task import open_task
-from tests.fakes import fake_workers
+from tests.fakes import LocalEncoder, fake_workers
+from tests.models import edited_copy
 from tests.rl.images import players
-from tests.rl.images.support import MARKUP, data_url, noise, part, text
+from tests.rl.images.support import MARKUP, data_url, noise, part, text, url_part, user
 from tests.rl.loop.common import FREQUENT_STOP_TOKENS, PARTIAL, check_partial_run, make_run
 from tests.rl.report.browser import chromium
 from tests.rl.report.folders import page_data
@@ -159,7 +163,7 @@ def test_a_run_notices_other_pixels_under_the_same_name(run, tmp_path):
 
 
 def test_an_environments_images_are_shown_and_not_trained(run, tmp_path):
-    settings = dict(environment=player("Camera"), max_prompt_tokens=600, max_new_tokens=300, steps=1, eval_data=())
+    settings = dict(environment=player("Camera"), max_new_tokens=300, steps=1, eval_data=())
     out = run(tmp_path, stop_tokens=FREQUENT_STOP_TOKENS, **settings)
     for sample in samples_of(out):
         shown = [picture_of(sample), noise(7), noise(8, 96), noise(9)]
@@ -169,11 +173,62 @@ def test_an_environments_images_are_shown_and_not_trained(run, tmp_path):
     assert read_jsonl(out / "metrics.jsonl")[-1]["train/train_rollout_logprob_max_diff"] == 0
 
 
-def test_a_tool_can_answer_with_an_image():
-    camera = mock.Mock(step=lambda sample: Environment.step(players.Camera(), sample))
-    called = mock.Mock(rendered_prompt="", response='<tool_call>{"name": "zoom", "arguments": {}}</tool_call>')
-    _, messages = asyncio.run(take_step(camera, called))
-    assert messages == [{"role": "tool", "content": [text('{"scale": 2}'), part(noise(7))]}]
+def answer_of(result):
+    class Tools(Environment):
+        @tool
+        def look(self):
+            """Look."""
+            return result
+
+    called = mock.Mock(rendered_prompt="", response='<tool_call>{"name": "look", "arguments": {}}</tool_call>')
+    _, (message,) = asyncio.run(take_step(Tools(), called))
+    return message["content"]
+
+
+def test_a_tool_can_answer_with_images_but_not_hide_one_in_a_dict():
+    image = noise(7)
+    assert answer_of([{"scale": 2}, image]) == [text('{"scale": 2}'), part(image)]
+    assert answer_of([{"type": "image", "image": image}, text("Hi")]) == [part(image), text("Hi")]
+    assert answer_of(url_part(data_url(image))) == [part(image)]
+    assert answer_of([{"type": "image", "url": "a.png"}]) == '[{"type": "image", "url": "a.png"}]'
+    for nested in ({"screenshot": image}, {"image": image, "title": "Home"}, [image, [image]]):
+        with pytest.raises(TypeError, match="an image within a dict or an inner list"):
+            answer_of(nested)
+
+
+def test_the_context_has_room_for_the_datas_images(config):
+    with open_task(replace(config, max_prompt_tokens=26), with_weights=False) as task:
+        assert [len(prompt.tokens) for prompt in task.eval_prompts["test"]] == [30, 32]
+        assert (task.context, task.prompts.num_usable) == (32 + config.max_new_tokens, 4)
+
+
+@contextmanager
+def served(model):
+    with (
+        mock.patch.object(serve, "running_workers", fake_workers),
+        serve.running_server(Config(model=str(model), max_new_tokens=2), ServeOptions(port=0), None) as server,
+        httpx.Client(base_url=server.base_url, trust_env=False, timeout=20) as http,
+    ):
+        yield server, lambda content, **body: http.post("/chat/completions", json={"messages": [user(content)], **body})
+
+
+def test_a_server_without_the_towers_tensors_refuses_an_image_before_a_stream_opens(models, tmp_path):
+    def drop_tower(tensors):
+        for name in [name for name in tensors if "visual." in name]:
+            del tensors[name]
+
+    with served(edited_copy(models("vision"), tmp_path / "model", drop_tower)) as (_, post):
+        reply = post(url_part(data_url(noise())), stream=True)
+    assert reply.status_code == 400 and "cannot be shown" in reply.text and str(tmp_path) not in reply.text
+
+
+def test_a_towers_failure_fails_only_its_request(models):
+    image = url_part(data_url(noise()))
+    with served(models("vision")) as (server, post):
+        with mock.patch.object(LocalEncoder, "encode", side_effect=WorkerFailed("out of memory")):
+            failed = post(image)
+        assert failed.status_code == 500 and "vision tower" in failed.text
+        assert post(image).status_code == 200 and not server.failure.done()
 
 
 def test_an_agents_images_are_trained_on_and_its_run_repeats(run, tmp_path):
@@ -215,7 +270,7 @@ def test_check_counts_the_images_and_plans_for_the_tower(config, models, tmp_pat
         run_check(replace(config, model=str(models("text"))))
     write_jsonl(tmp_path / "text.jsonl", [{"prompt": "Look."}])
     blind = replace(config, model=str(models("text")), data=str(tmp_path / "text.jsonl"), eval_data=())
-    (problem,) = run_check(replace(blind, environment=player("Camera"), max_prompt_tokens=600)).problems
+    (problem,) = run_check(replace(blind, environment=player("Camera"))).problems
     assert problem.startswith("The environment answers with an image. Images need Qwen3.5")
     with pytest.raises(UserError, match="has no 'imgs', which --image-key names"):
         run_check(replace(config, image_key="imgs"))
