@@ -41,7 +41,7 @@ DENSE: Table = {
     (4096, 16): Tile(8, 16, 512, 1, 4, tma=True),
     (4096, 32): Tile(16, 64, 256, 4, 4, tma=True),
     (4096, 64): Tile(32, 64, 256, 4, 4, tma=True),
-    (4096, 128): Tile(64, 64, 128, 4, 6),
+    (4096, 256): Tile(64, 64, 128, 4, 6, tma=True),
     (4096, 1024): Tile(128, 64, 64, 4, 4),
     (ANY, 8): Tile(8, 16, 256, 1, 3, tma=True),
     (ANY, 16): Tile(16, 64, 128, 4, 3),
@@ -50,7 +50,8 @@ DENSE: Table = {
     (ANY, 32): Tile(32, 64, 128, 4, 3, tma=True),
     (16384, 64): Tile(64, 64, 128, 4, 3, tma=True),
     (ANY, 64): Tile(64, 64, 64, 4, 4, tma=True),
-    (ANY, 256): Tile(64, 128, 64, 8, 3),
+    (65536, 256): Tile(64, 128, 64, 8, 3),
+    (ANY, 256): Tile(64, 128, 64, 8, 3),  # the head, for which Hopper has a better one
     (ANY, ANY): Tile(256, 128, 64, 8, 3, tma=True),
 }
 PACKED: Table = {
@@ -62,7 +63,8 @@ PACKED: Table = {
     (ANY, 128): Tile(64, 64, 128, 4, 3),
     (ANY, ANY): Tile(128, 128, 128, 8, 3),
 }
-DENSE_ON_HOPPER: Table = DENSE | {(ANY, ANY): Tile(128, 256, 64, 8, 4, registers=168)}
+PERSISTENT = Tile(128, 256, 64, 8, 4, registers=168)
+DENSE_ON_HOPPER: Table = DENSE | {(ANY, 256): PERSISTENT, (ANY, ANY): PERSISTENT}
 # With up to 8,192 outputs a program has a processor to itself, and so more registers.
 INT4_ON_HOPPER: Table = {
     (8192, 8): Tile(8, 64, 512, 4, 3, registers=128),
@@ -74,6 +76,8 @@ INT4_ON_HOPPER: Table = {
     (ANY, 8): Tile(8, 64, 256, 4, 3, registers=64),
     (ANY, 16): Tile(16, 64, 256, 4, 3, registers=80),
     (ANY, 32): Tile(32, 64, 256, 4, 3, registers=80),
+    (ANY, 64): Tile(64, 64, 128, 4, 3, registers=80),
+    (ANY, 128): Tile(128, 64, 128, 4, 3, registers=128),
     (ANY, ANY): Tile(64, 64, 128, 4, 3, registers=80),
 }
 FP8_ON_HOPPER: Table = INT4_ON_HOPPER | {(ANY, 32): Tile(32, 64, 256, 4, 2, registers=80)}
