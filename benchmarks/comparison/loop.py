@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.any_reward import REWARD
-from benchmarks.comparison.settings import Settings, as_flags
+from benchmarks.comparison.settings import Settings, as_config, as_flags
 from benchmarks.comparison.workload import RANK, Figures, Model
 from benchmarks.comparison.works import Work
 from benchmarks.random_weights import write_prompts
@@ -93,8 +93,10 @@ class Loop:
         """
         folder = with_stop_tokens(self.model, work, Path(tempfile.mkdtemp(dir=self.scratch)))
         flags = ["--partial-rollouts", "true"] if partial_rollouts else []
-        run = self._train(folder, work, 1 + num_steps, flags, LOCKSTEP)
-        rows = run.steps[1:]
+        # Counting from amid a round would credit tokens that were sampled before.
+        num_warm_ups = 1 + as_config(self.settings).max_wait_steps if partial_rollouts else 1
+        run = self._train(folder, work, num_warm_ups + num_steps, flags, LOCKSTEP)
+        rows = run.steps[num_warm_ups:]
         samples = [sample for row in rows for sample in _samples(run, row["step"])]
         lengths = [len(sample["response_tokens"]) for sample in samples if sample["advantage"] is not None]
         seconds = sum(row["perf/step_time"] for row in rows)

@@ -65,9 +65,9 @@ def test_the_first_start_gives_the_memory_and_the_second_the_time(monkeypatch, m
     assert (start["seconds"], start["kernels_compiled"], start["card_peak_gib"]) == (50, 0, 80)
 
 
-def test_throughput_counts_the_trained_tokens_after_the_first_step(monkeypatch, model, tmp_path):
-    warm_up = (9, [sample(5)])
-    calls = script_runs(monkeypatch, [warm_up, (1, [sample(2), sample(5, None)]), (3, [sample(4), sample(4)])])
+def test_throughput_counts_the_trained_tokens_after_the_first_round(monkeypatch, model, tmp_path):
+    warm_up = [(9, [sample(5)])] * 4
+    calls = script_runs(monkeypatch, [*warm_up, (1, [sample(2), sample(5, None)]), (3, [sample(4), sample(4)])])
     (figures,) = loop.Loop(model, {}, tmp_path, 60).throughput(WORK, 2, partial_rollouts=True)
     assert figures["tokens_per_second"] == 2.5 and calls[0][-2:] == ["--partial-rollouts", "true"]
 
