@@ -212,6 +212,7 @@ def test_streams_hold_their_completions_bits_also_across_a_retraction(policy):
     assert any(completion.num_retractions for completion in completions)
 
 
+@pytest.mark.slow
 @on_one_model
 def test_a_stop_string_is_found_after_a_retraction(policy):
     requests = with_params(MIXED[:8], max_new_tokens=260)

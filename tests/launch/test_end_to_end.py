@@ -225,6 +225,7 @@ def test_the_wheel_holds_only_lockstep(wheel):
     assert_holds_only_lockstep(wheel)
 
 
+@pytest.mark.slow
 def test_from_a_wheel_at_learning_rate_zero_nothing_moves_and_sigterm_to_every_process_saves(demo, wheel, tmp_path):
     out = with_model_of(demo.out, tmp_path / "run")
     with train_among_the_users_files(wheel, tmp_path, "--lr 0 --eval-every 2 --save-every 0") as command:
@@ -282,7 +283,7 @@ def submit(arguments, folder):
 
 
 @pytest.mark.timeout(1200)
-def test_after_lost_workers_and_a_kill_during_a_save_ray_job_submit_ends_in_the_same_files(demo, tmp_path):
+def test_after_a_lost_trainer_and_a_kill_during_a_save_ray_job_submit_ends_in_the_same_files(demo, tmp_path):
     folder = copy_of_checkout(tmp_path / "checkout")
     out = shutil.copytree(demo.out, folder / "runs/demo")
     shutil.rmtree(checkpoint_paths(out)[0])  # which leaves the last twenty steps to take
@@ -290,12 +291,11 @@ def test_after_lost_workers_and_a_kill_during_a_save_ray_job_submit_ends_in_the_
     (out / "run.json").unlink()
 
     with Isolated([*LOCKSTEP, "train", "--save-every", "75"], folder) as command:
-        for fault in ("scheduler", "trainer"):
-            strike(command, fault, random.Random(0))
+        strike(command, "trainer", random.Random(0))  # test_scale.py has every other fault
         command.wait_until(lambda: "step 74/" in command.log.read_text())
         command.wait_until(lambda: any(out.glob("checkpoints/*step-000075*")), every=0.002)
         command.process.kill()
-        assert command.log.read_text().count("Replacing it") == 2
+        assert command.log.read_text().count("Replacing it") == 1
         command.wait_for_orphans()
         assert command.alive() + command.litter() == []
     assert read_status(out) == Status("killed")

@@ -300,7 +300,14 @@ def test_training_the_mtp_head_deeper_takes_more(real):
     assert deep.estimate.least > shallow.estimate.least + 1
 
 
-@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("qwen3.5-*.toml")), ids=lambda path: path.stem)
+def recipes():
+    """Listing the tensors of the largest models takes seconds."""
+    for path in sorted(RECIPES.glob("qwen3.5-*.toml")):
+        is_large = any(size in path.stem for size in ("122b", "397b"))
+        yield pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if is_large else [])
+
+
+@pytest.mark.parametrize("recipe", list(recipes()))
 def test_each_recipe_fits_the_gpu_that_it_names(real, tmp_path, recipe):
     config = parse_settings([recipe.stem, "--data", "train.jsonl"])
     num_gpus, gigabytes = re.search(r"(one|four) GPUs? of (\d+) GB", recipe.read_text()).groups()

@@ -22,7 +22,7 @@ from lockstep.rl.kernels.gpu import backward, tiles
 from lockstep.rl.kernels.gpu.packed import WeightArguments
 from lockstep.rl.kernels.weights import Fp8, Int4
 from lockstep.rl.model.geometry import read_geometry
-from tests.dry_card import B200, CARDS, DRY, H200, L40S, dry_card
+from tests.dry_card import A10, A100, B200, CARDS, DRY, H200, L40S, RTX_5090, dry_card
 from tests.rl.kernels.dry_runs import GEOMETRIES, Run, launches_of
 from tests.rl.kernels.resources import allocate, assemble, specialization
 
@@ -34,6 +34,7 @@ LARGEST_RUNS = [
     Run("Qwen3.5-122B-A10B", rank=128, group_size=128, scale_dtype=torch.float32, record=Fp8),
     Run("Qwen3.5-122B-A10B", rank=128, group_size=128),
 ]
+SLOW_CARDS = [pytest.param(card, marks=pytest.mark.slow) for card in (A10, RTX_5090)]
 ADAPTER_ARGUMENTS = {"h", "b", "out_scale", "X_IS_READY"}
 
 
@@ -107,7 +108,8 @@ def misfits(needs_by_launch, card):
     ]
 
 
-@pytest.mark.parametrize("card", CARDS, ids=str)
+# The L40S stands for the other cards with little shared memory.
+@pytest.mark.parametrize("card", [A100, L40S, H200, B200, *SLOW_CARDS], ids=str)
 def test_the_launches_closest_to_a_limit_fit_the_card(card):
     needs = {launch: allocate(launch, card) for launch in closest_to_limits(card)}
     assert needs

@@ -17,7 +17,7 @@ from tests.rl.loop.environments import Counting
 from tests.rl.report.folders import page_data, tile
 from tests.runs import contents, outcome, read_jsonl, write_jsonl
 
-SETTINGS = PARTIAL | dict(steps=6, eval_every=0)
+SETTINGS = PARTIAL | dict(steps=6, eval_every=0, max_wait_steps=4)
 
 
 @pytest.fixture(scope="module")

@@ -48,7 +48,11 @@ def scored_groups(pool, responses, group_size, reward=None, environment=None, se
     given = reward if isinstance(reward, list) else [reward]
     task = SimpleNamespace(
         config=Config(**settings),
-        chat=SimpleNamespace(decode=lambda tokens: bytes(tokens[:-1]).decode(), observation=lambda *_, **__: (1,)),
+        chat=SimpleNamespace(
+            decode=lambda tokens: bytes(tokens[:-1]).decode(),
+            observation=lambda *_, **__: (1,),
+            place_images=lambda messages: (),
+        ),
         environment=environment,
         agent=None,
         pool=pool,

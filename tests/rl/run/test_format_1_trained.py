@@ -78,6 +78,7 @@ json.dump(scores, open("scores.json", "w"))
 """
 
 
+@pytest.mark.slow
 def test_its_checkpoint_is_scored_as_it_was(folder):
     torchs_cache = str(folder / "torch")  # torch makes it on import, by default among the temporary files
     with Isolated([sys.executable, "-c", SCRIPT], folder, TORCHINDUCTOR_CACHE_DIR=torchs_cache) as command:

@@ -37,6 +37,7 @@ def tables(draw):
         num_attention_heads=groups * draw(small),
         head_dim=8 * draw(small),
         num_experts=draw(small),
+        num_experts_per_tok=1,
         mtp_num_hidden_layers=draw(st.integers(0, 1)),
     )
     config = config | ({"text_config": config["text_config"] | sizes} if "text_config" in config else sizes)
