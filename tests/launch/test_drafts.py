@@ -55,7 +55,7 @@ def test_faults_change_neither_adapter_nor_the_accept_length(train, runs, tmp_pa
 
 
 def test_drafts_replicas_and_faults_change_no_sample_of_partial_rollouts(train, tmp_path):
-    flags = "--partial-rollouts true --span-tokens 3 --steps 16 --save-every 3 --eval-prompts 20"
+    flags = "--partial-rollouts true --span-tokens 5 --steps 16 --save-every 3 --eval-prompts 20"
     with Isolated(train(tmp_path / "plain", flags), tmp_path) as command:
         command.finish()
     arguments = train(tmp_path / "run", f"{flags} {FLAGS['trained']} --rollout.replicas 2")

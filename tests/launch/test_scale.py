@@ -89,7 +89,7 @@ def test_with_staleness_one_the_demo_still_learns(train, tmp_path):
 
 
 def test_with_partial_rollouts_the_demo_still_learns(train, tmp_path):
-    with Isolated(train(tmp_path / "run", "--partial-rollouts true --span-tokens 3"), tmp_path) as command:
+    with Isolated(train(tmp_path / "run", "--partial-rollouts true --span-tokens 5"), tmp_path) as command:
         command.finish()
     first, *_, last = read_jsonl(tmp_path / "run/metrics.jsonl")
     print(f"held out: {first['eval/heldout']} to {last['eval/heldout']}")
