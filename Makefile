@@ -11,7 +11,9 @@ demo: setup
 	$(BIN)/lockstep train
 
 # Much of the time goes into imports on one core, so two files run at once, the end-to-end one first.
+# The tests start hundreds of processes, which would each compile the source where Python may not cache it.
 test: setup
+	$(BIN)/python -m compileall -q launch rl rollout trainer tests
 	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: setup

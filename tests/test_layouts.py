@@ -27,9 +27,9 @@ REQUESTS = [
 MINIBATCHES = [[0, 1, 3, 4], [5, 6, 7, 8]]  # only the check and the MTP head see datum 2. The last four are trees.
 LOSS = PolicyLoss(sequence_ratio, kl_coef=0.1, entropy_coef=0.01)
 OF_FOUR = [("dense", "tp=4"), ("dense", "dp=2 pp=2"), ("moe", "tp=2 pp=2 ep=2"), ("moe", "dp=2 tp=2 ep=4")]
-OF_TWO = [("dense", "dp=2"), ("dense", "pp=2"), ("moe", "dp=2")]
+OF_TWO = [("dense", "dp=2"), ("dense", "pp=2"), ("moe", "dp=2"), ("moe", "tp=2")]
 LAYOUTS = [
-    *[("dense", "tp=2"), ("moe", "tp=2"), ("moe", "pp=2"), ("moe", "dp=2 ep=2")],
+    *[("dense", "tp=2"), ("moe", "pp=2"), ("moe", "dp=2 ep=2")],
     *[pytest.param(*layout, marks=pytest.mark.slow) for layout in [*OF_TWO, *OF_FOUR]],
 ]
 

@@ -127,6 +127,7 @@ def program(demo, tmp_path_factory):
     return SimpleNamespace(folder=folder, output=output, left=left, **seen)
 
 
+@pytest.mark.slow
 def test_a_loop_of_ones_own_is_exact_and_makes_the_rewarded_responses_likelier(program):
     step = program.first_step
     assert step["trainer_logprobs"] == step["sampled_logprobs"]
@@ -137,12 +138,14 @@ def test_a_loop_of_ones_own_is_exact_and_makes_the_rewarded_responses_likelier(p
     assert program.left == []
 
 
+@pytest.mark.slow
 def test_optim_step_refuses_after_a_wrong_logprob_and_training_goes_on(program):
     refusal = program.refusal
     assert "disagree at sample 2, response token 1" in refusal["message"]
     assert refusal["state_before"] == refusal["state_refused"] != refusal["state_trained"]
 
 
+@pytest.mark.slow
 def test_a_loaded_policy_takes_the_same_next_step(program):
     resumption = program.resumption
     assert resumption["state_saved"] == resumption["state_loaded"] != resumption["state_stepped"]
@@ -153,6 +156,7 @@ def printed_rewards(output):
     return [float(reward) for reward in re.findall(r"step \d+  reward (\S+)", output)]
 
 
+@pytest.mark.slow
 def test_the_examples_loop_goes_on_from_a_run_and_peft_reproduces_the_saved_policy(program, demo, tmp_path):
     rewards = printed_rewards(program.output)
     assert len(rewards) == 3

@@ -333,11 +333,11 @@ def test_each_recipe_fits_the_gpu_that_it_names(real, tmp_path, recipe):
         ("Qwen3.5-35B-A3B int4", 32000, 44, 53, 32.2),
         ("Qwen3.5-122B-A10B int4", 2000, 79, 44, 68.0),
         ("QuantTrio/Qwen3.5-9B-AWQ", 8000, 22, 29, 16.8),
-        ("QuantTrio/Qwen3.5-35B-A3B-AWQ", 2000, 31, 47, 26.1),
-        ("Qwen/Qwen3.5-35B-A3B-GPTQ-Int4", 2000, 31, 57, 25.0),
+        pytest.param("QuantTrio/Qwen3.5-35B-A3B-AWQ", 2000, 31, 47, 26.1, marks=pytest.mark.slow),
+        pytest.param("Qwen/Qwen3.5-35B-A3B-GPTQ-Int4", 2000, 31, 57, 25.0, marks=pytest.mark.slow),
         ("QuantTrio/Qwen3.5-27B-AWQ", 8000, 44, 31, 30.2),
-        ("QuantTrio/Qwen3.5-35B-A3B-AWQ", 32000, 44, 45, 35.2),
-        ("Qwen/Qwen3.5-122B-A10B-GPTQ-Int4", 2000, 79, 20, 74.3),
+        pytest.param("QuantTrio/Qwen3.5-35B-A3B-AWQ", 32000, 44, 45, 35.2, marks=pytest.mark.slow),
+        pytest.param("Qwen/Qwen3.5-122B-A10B-GPTQ-Int4", 2000, 79, 20, 74.3, marks=pytest.mark.slow),
     ],
 )
 def test_the_planned_figures_of_the_manuals_table(real, tmp_path, name, tokens, gib, num_requests, least):

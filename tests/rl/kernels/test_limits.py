@@ -191,6 +191,7 @@ def test_the_dry_runs_reach_every_tile_of_the_cards_table(card, bits):
         assert launched >= set(tiles.product_table_for(bits, DRY, allows_loader=True).values())
 
 
+@pytest.mark.slow
 def test_fla_offers_the_configurations_that_are_fastest_on_hopper():
     launches = {launch.name: launch for launch in launches_of([Run("Qwen3.5-4B", rank=0)], H200, with_fla=True)}
     for name, config in backward.FASTEST_ON_HOPPER.items():
