@@ -1,6 +1,7 @@
 import csv
 import datetime
 import decimal
+import gc
 import gzip
 import io
 import json
@@ -380,8 +381,16 @@ def test_many_rows_cost_about_what_parsing_them_does_and_a_small_multiple_of_the
         work()
         return time.process_time() - start
 
-    parsing = cpu_seconds(lambda: all(map(json.loads, lines)))
-    assert min(cpu_seconds(lambda: read_rows(str(path))) for _ in range(4)) < 12 * parsing
+    def cost_in_parsings():
+        """Both take about as long, one after the other, so that the machine's load weighs on them alike."""
+        parsing = cpu_seconds(lambda: all(map(json.loads, lines * 8))) / 8
+        return cpu_seconds(lambda: read_rows(str(path))) / parsing
+
+    gc.freeze()  # or the collector's time would depend on what earlier tests have left
+    try:
+        assert any(cost_in_parsings() < 12 for _ in range(8))
+    finally:
+        gc.unfreeze()
     found = read_rows(str(path))
     assert len(pickle.dumps(found)) < 2 * sum(map(len, lines))
     assert [row.prompt for row in found[::997]] == [row["prompt"] for row in rows[::997]]
