@@ -1,5 +1,6 @@
 """Finds the user's own files that some code imports, at any depth, without running any of them."""
 
+import csv
 import dis
 import functools
 import importlib.util
@@ -38,7 +39,16 @@ type Importer = ModuleType | Code
 def is_library(file: str) -> bool:
     """Whether a file belongs to Python, an installed package or Lockstep."""
     path = Path(file).resolve()
-    return bool(INSTALLED.intersection(path.parts)) or any(map(path.is_relative_to, NOT_THE_USERS))
+    if INSTALLED.intersection(path.parts) or any(map(path.is_relative_to, NOT_THE_USERS)):
+        return True
+    return any(path.relative_to(folder).as_posix() in _installed_into(folder) for folder in path.parents)
+
+
+@functools.cache
+def _installed_into(folder: Path) -> frozenset[str]:
+    """The files that an installer has put into a folder of any name, as `pip install --target` does."""
+    records = [record.read_text(encoding="utf-8") for record in folder.glob("*.dist-info/RECORD")]
+    return frozenset(row[0] for record in records for row in csv.reader(record.splitlines()) if row)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

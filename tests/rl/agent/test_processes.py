@@ -105,6 +105,26 @@ def test_blocking_episodes_all_run_at_once(agent, tmp_path):
     assert [result.reward for result in results] == list(range(64))
 
 
+@pytest.mark.parametrize("folder", ["site-packages", "target"])
+def test_an_installed_library_is_imported_once_and_the_users_file_in_every_episode(tmp_path, monkeypatch, folder):
+    site = tmp_path / folder
+    for file in (site / "a_library/__init__.py", tmp_path / "a_helper.py"):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("import os\nPID = os.getpid()")
+    (site / "a_library-1.dist-info").mkdir()
+    (site / "a_library-1.dist-info/RECORD").write_text("a_library/__init__.py,,\r\n")
+    (tmp_path / "another-1.dist-info").mkdir()
+    (tmp_path / "another-1.dist-info/RECORD").write_text("another.py,,\n")
+    (tmp_path / "agent.py").write_text(
+        "import a_helper, a_library\ndef run(task): return {'library': a_library.PID, 'helper': a_helper.PID}"
+    )
+    monkeypatch.syspath_prepend(site)
+    with open_agent(f"{tmp_path}/agent.py:run") as agent:
+        first, second = run_all(agent, TASK, TASK)
+    assert first.parts["library"] == second.parts["library"]
+    assert first.parts["helper"] != second.parts["helper"]
+
+
 def test_a_crash_costs_its_own_episode_and_leaves_no_process_and_no_key(agent, tmp_path):
     causes = {
         "raises": "ValueError: http://127.0.0.1:***/episode/v1 refused ***",
