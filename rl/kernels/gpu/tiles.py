@@ -41,7 +41,8 @@ DENSE: Table = {
     (4096, 16): Tile(8, 16, 512, 1, 4, tma=True),
     (4096, 32): Tile(16, 64, 256, 4, 4, tma=True),
     (4096, 64): Tile(32, 64, 256, 4, 4, tma=True),
-    (4096, 256): Tile(64, 64, 128, 4, 6, tma=True),
+    (4096, 192): Tile(64, 64, 128, 4, 6, tma=True),
+    (4096, 256): Tile(128, 64, 128, 4, 4, tma=True),
     (4096, 1024): Tile(128, 64, 64, 4, 4),
     (ANY, 8): Tile(8, 16, 256, 1, 3, tma=True),
     (ANY, 16): Tile(16, 64, 128, 4, 3),
@@ -78,7 +79,8 @@ INT4_ON_HOPPER: Table = {
     (ANY, 32): Tile(32, 64, 256, 4, 3, registers=80),
     (ANY, 64): Tile(64, 64, 128, 4, 3, registers=80),
     (ANY, 128): Tile(128, 64, 128, 4, 3, registers=128),
-    (ANY, ANY): Tile(64, 64, 128, 4, 3, registers=80),
+    (ANY, 192): Tile(64, 64, 128, 4, 3, registers=80),
+    (ANY, ANY): Tile(128, 64, 128, 4, 3, registers=128),
 }
 FP8_ON_HOPPER: Table = INT4_ON_HOPPER | {(ANY, 32): Tile(32, 64, 256, 4, 2, registers=80)}
 ON_HOPPER = {16: DENSE_ON_HOPPER, 8: FP8_ON_HOPPER, 4: INT4_ON_HOPPER}  # by the bits of a weight
