@@ -16,28 +16,28 @@ from unittest import mock
 from lockstep.launch import cli
 from lockstep.launch.commands import train
 from lockstep.launch.start import running_workers
-from lockstep.rl.protocols import Completion, Request
+from lockstep.rl.protocols import Completion, OnTokens, Request
 
 
-def main(lengths: Sequence[int]) -> int:
+def main(lengths: Sequence[int], arguments: Sequence[str] | None = None) -> int:
     """Wrap the sampler once it runs. Importing its class would import Ray before the command has configured it."""
     next_lengths = cycle(lengths)
 
     @contextmanager
-    def workers_with_fixed_lengths(*arguments: Any, **options: Any) -> Iterator[Any]:
-        with running_workers(*arguments, **options) as workers:
+    def workers_with_fixed_lengths(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with running_workers(*args, **kwargs) as workers:
             assert workers.sampler is not None
             sample = workers.sampler.sample
 
-            async def sample_to_length(request: Request) -> Completion:
+            async def sample_to_length(request: Request, on_tokens: OnTokens | None = None) -> Completion:
                 params = replace(request.params, max_new_tokens=next(next_lengths), stop_tokens=())
-                return await sample(replace(request, params=params))
+                return await sample(replace(request, params=params), on_tokens)
 
             with mock.patch.object(workers.sampler, "sample", sample_to_length):
                 yield workers
 
     with mock.patch.object(train, "running_workers", workers_with_fixed_lengths):
-        return cli.main()
+        return cli.main(arguments)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,15 @@ from collections import defaultdict
 
 import pytest
 
-from benchmarks.comparison import loop
+from benchmarks.any_reward import REWARD
+from benchmarks.comparison import fixed_lengths, loop
 from benchmarks.comparison.workload import Model
 from benchmarks.comparison.works import Work
 from benchmarks.watched_run import Memory, Run
 from lockstep.rl.chat.format import ChatFormat
+from tests.fakes import fake_workers
 from tests.launch.isolated import ROOT, Isolated
+from tests.runs import read_jsonl, write_jsonl
 
 WORK = Work("small", 1, 32, (3, 5))
 
@@ -76,6 +79,17 @@ def test_the_stop_tokens_are_their_probabilitys_share_of_the_vocabulary(model, t
     stop_tokens = ChatFormat(loop.with_stop_tokens(model, WORK, tmp_path)).stop_tokens
     assert len(stop_tokens) == pytest.approx(2048 * loop.stop_probability(WORK), abs=1)
     assert len(ChatFormat(model.folder).stop_tokens) == 2
+
+
+def test_a_steps_responses_get_the_given_lengths(monkeypatch, model, tmp_path):
+    write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "one"}])
+    files = ["--model", str(model.folder), "--data", "rows.jsonl", "--reward", REWARD, "--out", "run"]
+    flags = "--steps 1 --prompts-per-step 1 --samples-per-prompt 3 --device cpu --wandb.mode disabled"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fixed_lengths, "running_workers", fake_workers)
+    assert fixed_lengths.main([3, 9, 5], ["train", *files, *flags.split()]) == 0
+    samples = read_jsonl(tmp_path / "run/samples/step-000001.jsonl")
+    assert [len(sample["response_tokens"]) for sample in samples] == [3, 9, 5]
 
 
 @pytest.mark.slow
