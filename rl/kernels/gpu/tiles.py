@@ -163,7 +163,16 @@ def attention_tile_for(
     num_small_tiles = num_groups * math.ceil(num_pairs / 16)
     splits = min(num_segments, max(1, 3 * num_processors(device) // num_small_tiles))
     if num_pairs <= 16 or (num_pairs <= DRAFT_PAIRS and splits > 1):
-        return AttentionTile(pairs=16, warps=4, stages=3 if large_memory else stages_in_small_memory, splits=splits)
+        stages = _decode_stages(num_small_tiles * splits, dim, device) if large_memory else stages_in_small_memory
+        return AttentionTile(pairs=16, warps=4, stages=stages, splits=splits)
     if large_memory:
         return AttentionTile(pairs=128, warps=8, stages=2)
     return AttentionTile(pairs=32, warps=4, stages=stages_in_small_memory)
+
+
+def _decode_stages(num_programs: int, dim: int, device: torch.device) -> int:
+    """With small heads, a program that has a processor to itself loads further ahead, and four fit if they do less."""
+    programs_per_processor = num_programs / num_processors(device)
+    if dim > 128 or 1 < programs_per_processor <= 3:
+        return 3
+    return 5 if programs_per_processor <= 1 else 2

@@ -213,7 +213,7 @@ def test_every_attention_tile_that_can_be_chosen_gives_the_same_bits(name, monke
             patch.setattr(tiles, "has_large_shared_memory", lambda _, answer=large_memory: answer)
             choices |= {
                 tiles.attention_tile_for(*sizes, mixer.heads.dim, device)
-                for sizes in product((4, 99), (1, 999), (2, 4))
+                for sizes in product((4, 99), (1, 99, 999), (2, 4))
             }
     x = noise(device, 2000, mixer.width)
     sequences = Sequences.whole([1700, 300], device)
