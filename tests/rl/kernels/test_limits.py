@@ -33,6 +33,7 @@ LARGEST_RUNS = [
     Run("Qwen3.5-122B-A10B", rank=128),
     Run("Qwen3.5-122B-A10B", rank=128, group_size=128, scale_dtype=torch.float32, record=Fp8),
     Run("Qwen3.5-122B-A10B", rank=128, group_size=128),
+    Run("Qwen3-8B", rank=32),  # some tiles are only for the `A` of a narrow adapter
 ]
 SLOW_CARDS = [pytest.param(card, marks=pytest.mark.slow) for card in (A10, RTX_5090)]
 ADAPTER_ARGUMENTS = {"h", "b", "out_scale", "X_IS_READY"}
