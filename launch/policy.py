@@ -99,10 +99,14 @@ class Policy(policy.Policy):
 
         with ExitStack() as resources:
             self._workers = resources.enter_context(running_workers(config, model, Workload(self._context)))
-            speculates = config.rollout.speculate > 0
-            workers = self._workers
             super().__init__(
-                model, workers.trainer, workers.sampler, config, speculates, 0, workers.takes_turns, workers.encoder
+                model,
+                self._workers.trainer,
+                self._workers.sampler,
+                config,
+                speculates=config.rollout.speculate > 0,
+                takes_turns=self._workers.takes_turns,
+                encoder=self._workers.encoder,
             )
             resources.callback(super().close)
             self.reset()

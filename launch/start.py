@@ -1,12 +1,13 @@
 """Starts a policy's engines on Ray."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from lockstep.launch.cluster.connect import ray_cluster
 from lockstep.launch.memory.planner import Workload
 from lockstep.rl.config import PolicyConfig
+from lockstep.rl.policy import Policy
 from lockstep.rl.task.model import PolicyModel
 
 if TYPE_CHECKING:
@@ -23,3 +24,20 @@ def running_workers(
 
         with start_workers(config, model, workload, with_trainer, with_sampler) as workers:
             yield workers
+
+
+def open_policy(
+    workers: "Workers", model: PolicyModel, config: PolicyConfig, max_staleness: int = 0
+) -> closing[Policy]:
+    """Make the policy over running engines, for a `with` block."""
+    policy = Policy(
+        model,
+        workers.trainer,
+        workers.sampler,
+        config,
+        speculates=config.rollout.speculate > 0,
+        max_staleness=max_staleness,
+        takes_turns=workers.takes_turns,
+        encoder=workers.encoder,
+    )
+    return closing(policy)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lockstep.rl.config import SamplingConfig
 from lockstep.rl.datum import Datum, Loss
+from lockstep.rl.datum_checks import check_data, check_lengths, largest_token
 from lockstep.rl.encoding.cache import Embeddings, SeeingSampler
 from lockstep.rl.errors import RunError, UserError, WorkerLost
 from lockstep.rl.event_loop import BackgroundLoop
@@ -22,7 +23,7 @@ from lockstep.rl.flat_tensors import AdapterUpdate, FlatTensors
 from lockstep.rl.protocols import Encoder, OptimStats, PassOptions, Sampler, SamplerUsage, Trainer, TrainerState
 from lockstep.rl.sync.service import AdapterLoader, gather_adapter
 from lockstep.rl.task.model import PolicyModel
-from lockstep.rl.vision.layout import by_token, find_spans, largest_text_token
+from lockstep.rl.vision.layout import by_token, find_spans
 from lockstep.rl.vision.records import FIRST_IMAGE_TOKEN, ImageKey
 
 type Serving = AbstractAsyncContextManager[Sampler]
@@ -62,6 +63,7 @@ class Policy:
         trainer: Trainer | None,
         sampler: Sampler | None,
         config: SamplingConfig,
+        *,
         speculates: bool = False,
         max_staleness: int = 0,
         takes_turns: bool = False,
@@ -341,7 +343,7 @@ class Policy:
         teacher = self.model.teacher
         if teacher is None:
             raise UserError("This Policy has no teacher. Open it with `teacher` or `teacher_adapter`.")
-        _check_lengths(data, teacher.checkpoint.geometry.max_positions, "teacher")
+        check_lengths(data, teacher.checkpoint.geometry.max_positions, "teacher")
         return [teacher.readable(datum) for datum in data]
 
     def _images_of(self, datum: Datum) -> Sequence[ImageKey]:
@@ -355,7 +357,7 @@ class Policy:
         self._require_open()
         shown: dict[int, list[ImageKey]] = {}
         for index, datum in enumerate(data):
-            if datum.images or _largest_token(datum) >= FIRST_IMAGE_TOKEN:
+            if datum.images or largest_token(datum) >= FIRST_IMAGE_TOKEN:
                 spans = find_spans(datum.all_tokens, self._images_of(datum))
                 shown[index] = [span.image for span in spans if only is None or index in only]
         if not shown:
@@ -376,29 +378,8 @@ class Policy:
         return temperature or 1.0
 
     def _check_data(self, data: Sequence[Datum]) -> None:
-        """Refuse data that would fail on a GPU, where the error would not name its cause."""
-        if not isinstance(data, Sequence) or not data or not all(isinstance(datum, Datum) for datum in data):
-            raise UserError(f"The data must be a list of at least one lockstep.Datum, not {data!r:.100}.")
         geometry = self.model.checkpoint.geometry
-        for index, datum in enumerate(data):
-            if _largest_token(datum) < geometry.vocab_size:
-                continue
-            if (datum.response_tokens[datum.mask] >= FIRST_IMAGE_TOKEN).any():
-                raise UserError(f"Datum {index} has an image in its response. Set `mask` to false for its tokens.")
-            if (largest := largest_text_token(datum.all_tokens)) >= geometry.vocab_size:
-                raise UserError(f"Datum {index} has the token {largest}, and the model has only {geometry.vocab_size}.")
-        _check_lengths(data, geometry.max_positions, "model")
-
-
-def _largest_token(datum: Datum) -> int:
-    return max(datum.prompt_tokens.max(), datum.response_tokens.max())
-
-
-def _check_lengths(data: Sequence[Datum], max_positions: int, reader: str) -> None:
-    for index, datum in enumerate(data):
-        if datum.num_input_tokens >= max_positions:
-            length = datum.num_input_tokens + 1
-            raise UserError(f"Datum {index} has {length} tokens, and the {reader} {max_positions} positions.")
+        check_data(data, geometry.vocab_size, geometry.max_positions)
 
 
 def _unmasked(datum: Datum, scored: np.ndarray) -> Tensor:

@@ -64,7 +64,16 @@ class HostedPolicy(Policy):
         self.sampler = as_sampler(server) if server else IdleSampler()
         model = PolicyModel(Checkpoint(spec.folder), spec.adapter, given={}, teacher=teacher)
         config = SamplingConfig(temperature=TEMPERATURE)
-        super().__init__(model, trainer, self.sampler, config, speculates, max_staleness, takes_turns, encoder)
+        super().__init__(
+            model,
+            trainer,
+            self.sampler,
+            config,
+            speculates=speculates,
+            max_staleness=max_staleness,
+            takes_turns=takes_turns,
+            encoder=encoder,
+        )
 
     def restart(self, adapter, version=0):
         self.load_state(TrainerState(FlatTensors.of(adapter, torch.float32)), version)

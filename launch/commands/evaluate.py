@@ -3,17 +3,15 @@
 import json
 import logging
 import shutil
-from contextlib import closing
 from pathlib import Path
 
 from lockstep.launch.cluster.connect import check_own_gpus
 from lockstep.launch.jobs import open_job
-from lockstep.launch.start import running_workers
+from lockstep.launch.start import open_policy, running_workers
 from lockstep.rl.config import Config, to_toml
 from lockstep.rl.errors import UserError
 from lockstep.rl.files import write_file
 from lockstep.rl.formats.adapter_folder import adapter_origin
-from lockstep.rl.policy import Policy
 from lockstep.rl.run.folder import CONFIG, METRICS
 from lockstep.rl.run.metrics import Metrics
 from lockstep.rl.run.report import write_report
@@ -35,14 +33,9 @@ def run_evaluation(config: Config, code: UserCode | None = None) -> Metrics:
     with open_job(config, code) as job, locked(out):
         log.info("Scoring %s with %s.", config.model, _describe_adapter(config.adapter))
         model = job.task.policy_model
-        speculates = config.rollout.speculate > 0
         with (
             running_workers(config, model, job.workload, job.evaluates_on_trainer, job.rewarded is not None) as workers,
-            closing(
-                Policy(
-                    model, workers.trainer, workers.sampler, config, speculates, 0, workers.takes_turns, workers.encoder
-                )
-            ) as policy,
+            open_policy(workers, model, config) as policy,
         ):
             policy.reset()
             (out / MARK).touch()

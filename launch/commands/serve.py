@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ from lockstep.launch.cluster.connect import check_own_gpus
 from lockstep.launch.memory.planner import Workload
 from lockstep.launch.settings.flags import ServeOptions
 from lockstep.launch.settings.resolve import settings_of_adapter
-from lockstep.launch.start import running_workers
+from lockstep.launch.start import open_policy, running_workers
 from lockstep.rl.chat.checks import check_settings
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.config import PolicyConfig
@@ -67,11 +67,10 @@ def running_server(config: PolicyConfig, options: ServeOptions, key: str | None)
         context = longest_prompt(config, model.checkpoint, chat) + config.max_new_tokens
         why_blind = _why_blind(model, chat)
         name = options.name or _default_name(config)
-        speculates = config.rollout.speculate > 0
         workload = Workload(context, usual_length=USUAL_LENGTH)
         with (
             running_workers(config, model, workload, with_trainer=False) as workers,
-            closing(Policy(model, None, workers.sampler, config, speculates, encoder=workers.encoder)) as policy,
+            open_policy(workers, model, config) as policy,
         ):
             policy.reset()
             sampler = _WatchedSampler(policy, workers.reservation)

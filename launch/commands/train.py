@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from lockstep.launch.cluster.connect import check_own_gpus
 from lockstep.launch.demo import task as demo
 from lockstep.launch.jobs import Job, open_job
-from lockstep.launch.start import running_workers
+from lockstep.launch.start import open_policy, running_workers
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.config import Config
 from lockstep.rl.datum import Datum
@@ -98,22 +98,10 @@ def _train_on_ray(job: Job, folder: RunFolder, callbacks: Sequence[Callback], ex
         log.info("Resuming after step %d.", folder.position.step)
     history = folder.rewind()
     folder.write_report()  # or the last one would go on saying that the run has ended
-    speculates = config.rollout.speculate > 0
     with (
         wandb_record(config, folder.identity.wandb_id, history) as record,
         running_workers(config, model, job.workload, with_sampler=job.rewarded is not None) as workers,
-        closing(
-            Policy(
-                model,
-                workers.trainer,
-                workers.sampler,
-                config,
-                speculates,
-                config.max_staleness,
-                workers.takes_turns,
-                workers.encoder,
-            )
-        ) as policy,
+        open_policy(workers, model, config, config.max_staleness) as policy,
         ProgressLine(folder.position.step, config.steps, shown=job.shown_metrics) as progress,
     ):
         assert workers.trainer is not None

@@ -58,10 +58,6 @@ class Sight:
         """Give an image the grid of tokens that the processor would."""
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-        if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
-            raise UserError(
-                f"The image is {width} x {height}, and one side may be at most {MAX_ASPECT_RATIO} times the other."
-            )
         side = self.token_side
         new_height, new_width = smart_resize(height, width, side, self.min_pixels, self.max_pixels)
         return PromptImage(digest, new_height // side, new_width // side, pixels)
