@@ -4,7 +4,7 @@ import ast
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lockstep.launch.settings.validation import merge, setting_types
+from lockstep.launch.settings.validation import merge
 from lockstep.rl.config import Config, flag
 from lockstep.rl.errors import UserError
 
@@ -61,13 +61,9 @@ def as_config(settings: Settings) -> Config:
 
 def as_flags(settings: Settings) -> list[str]:
     """Spell settings as `lockstep train` takes them."""
-    types = setting_types()
     flags = []
     for key, value in settings.items():
-        if types.get(key) is bool:
-            section, dot, name = key.rpartition(".")
-            flags.append(flag(key if value else f"{section}{dot}no_{name}"))
-        elif isinstance(value, list | tuple):
+        if isinstance(value, list | tuple):
             flags += [flag(key), *map(str, value)]
         else:
             flags += [flag(key), str(value)]

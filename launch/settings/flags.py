@@ -7,13 +7,13 @@ below, which has only the settings that the command acts on.
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Literal, get_args
 
 import tyro
 from tyro.conf import Suppress
 
 from lockstep.launch.settings.peer_settings import refuse_peers_setting
+from lockstep.launch.settings.switches import respell_switches
 from lockstep.launch.settings.validation import merge, setting_types, with_one_length
 from lockstep.rl.backslashes import check_backslashes
 from lockstep.rl.config import (
@@ -160,7 +160,7 @@ def apply_flags(defaults: Config, flags: Sequence[str], command: str) -> Config:
     if "--help" in flags or "-h" in flags:
         shown: object = narrow(without_secrets(defaults), HELP[command])
         tyro.cli(HELP[command], args=["--help"], default=shown, prog=synopsis)
-    parsed = tyro.cli(Config, args=_capitalize_switches(flags), default=defaults, prog=synopsis)
+    parsed = tyro.cli(Config, args=respell_switches(flags), default=defaults, prog=synopsis)
     checked = merge(parsed, {})  # tyro checks no range
     return with_one_length(checked, [name.removeprefix("--") for name in names])
 
@@ -171,12 +171,3 @@ def warn_of_repeated_lists(flags: Sequence[str]) -> None:
     for name in (flag(key) for key, hint in setting_types().items() if ... in get_args(hint)):
         if names.count(name) > 1:
             log.warning("Only the last %s counts. For several values, write %s A B.", name, name)
-
-
-def _capitalize_switches(flags: Sequence[str]) -> list[str]:
-    """Let a switch be true or false, as in a recipe. tyro takes only True and False."""
-    switches = {flag(key) for key, hint in setting_types().items() if hint == bool | None}
-    return [
-        argument.capitalize() if previous.replace("_", "-") in switches else argument
-        for previous, argument in pairwise(["", *flags])
-    ]

@@ -53,7 +53,7 @@ def test_the_first_step_is_not_timed_and_the_settings_reach_the_command(monkeypa
     calls = script_runs(monkeypatch, [(seconds, [sample(3), sample(5)]) for seconds in (50, 6, 7)])
     steps = loop.Loop(model, {"trainer.share_prefixes": False}, tmp_path, 60).steps(WORK, 2)
     assert [step["seconds"] for step in steps] == [6, 7]
-    assert "--trainer.no-share-prefixes" in calls[0]
+    assert "--trainer.share-prefixes False" in " ".join(calls[0])
 
 
 def test_a_loop_that_samples_another_work_than_the_peers_is_no_measurement(monkeypatch, model, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from lockstep.launch.settings.resolve import parse_settings
 from lockstep.launch.settings.validation import merge
-from lockstep.rl.config import Config, flatten
+from lockstep.rl.config import Config, flag, flatten
 from lockstep.rl.errors import UserError
 
 
@@ -57,6 +57,25 @@ def test_python_values_become_those_of_a_recipe():
 def test_true_is_a_truth_value_after_a_switch_and_text_elsewhere():
     config = parse_settings(["--thinking", "false", "--dynamic_sampling", "true", "--label-key", "true"])
     assert (config.thinking, config.dynamic_sampling, config.label_key) == (False, True, "true")
+
+
+@pytest.mark.parametrize("key", ["trainer.share_prefixes", "images", "trainer.recompute", "dynamic_sampling"])
+@pytest.mark.parametrize(
+    ("spelling", "wanted"),
+    [("{}", True), ("{} true", True), ("{}=True", True), ("{} FALSE", False), ("{}=false", False)],
+)
+def test_every_switch_stands_alone_or_takes_a_value(key, spelling, wanted):
+    flags = spelling.format(flag(key)).split()
+    for arguments in ([*flags, "--steps", "3"], ["--steps", "3", *flags]):
+        settings = flatten(asdict(parse_settings(arguments)))
+        assert settings[key] is wanted
+        assert settings["steps"] == 3
+
+
+@pytest.mark.parametrize("flags", ["--images yes", "--images=", "--images None", "--thinking=0"])
+def test_a_switch_refuses_other_values(flags):
+    with pytest.raises(UserError, match="must be true or false, not '"):
+        parse_settings(flags.split())
 
 
 @pytest.mark.parametrize("setting", ["--span-tokens", "--max-wait-steps"])
