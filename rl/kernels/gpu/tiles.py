@@ -36,7 +36,7 @@ ANY = math.inf
 DENSE: Table = {
     (256, 8): Tile(8, 8, 512, 1, 8),
     (256, 32): Tile(16, 16, 512, 2, 4),
-    # `x @ A` runs beside a wide product. With more programs it would keep some of that one's waiting for a processor.
+    # `x @ A` runs beside a wide product that may fill nearly every processor, so it gets few programs.
     (32, 64): Tile(32, 16, 512, 4, 4, tma=True),
     (64, 64): Tile(32, 16, 128, 2, 7, tma=True),
     (256, 512): Tile(16, 16, 512, 2, 4),

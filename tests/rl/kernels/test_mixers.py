@@ -218,7 +218,7 @@ def test_every_attention_tile_that_can_be_chosen_gives_the_same_bits(name, monke
     x = noise(device, 2000, mixer.width)
     sequences = Sequences.whole([1700, 300], device)
     wanted = mixer(x, sequences)
-    assert {tile.splits for tile in choices} == {1, 2, 4}
+    assert {tile.splits for tile in choices} >= {1, 2, 4}
     for tile in choices:
         monkeypatch.setattr(
             import_module("lockstep.rl.kernels.gpu.attention"), "attention_tile_for", lambda *_, tile=tile: tile

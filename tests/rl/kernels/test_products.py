@@ -122,7 +122,9 @@ def test_every_tile_that_can_be_chosen_gives_the_same_bits(bits):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "outputs"), [(1, 300), (5, 4100), (17, 300), (40, 4100), (1100, 300)])
+@pytest.mark.parametrize(
+    ("rows", "outputs"), [(1, 300), (5, 4100), (17, 300), (40, 24), (40, 56), (40, 4100), (1100, 300)]
+)
 def test_the_copy_engine_changes_no_bit_at_a_tiles_edges_and_leaves_unaligned_rows_alone(rows, outputs):
     from lockstep.rl.kernels.gpu.tiles import product_tile_for
 
