@@ -123,6 +123,7 @@ def candidates(setup: Setup) -> list[Candidate]:
         peer("stock_moe_lora_csgmv", moe_bf16, ["short_64"], stock.PREFILL_GRAPHS | {"lora_backend": "csgmv"}),
         _as_context(peer("stock_moe_bare", moe_bf16, ["short_64"], stock.PREFILL_GRAPHS, lora=False)),
         sampler("ours_moe", setup.moe, ["short_64"], ["recipe"]),
+        sampler("ours_moe_bf16", moe_bf16, ["short_64"]),
         peer("stock_qwen3_lora", qwen3_bf16, SHORT),
         _as_context(peer("stock_qwen3_bare", qwen3_bf16, SHORT, lora=False)),
         sampler("ours_qwen3", setup.qwen3, SHORT),

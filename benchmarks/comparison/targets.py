@@ -58,6 +58,7 @@ RATIOS = {
     "fp8_8": Ratio("ours_fp8/short_8", ("ours_bf16/short_8",), 1.0),
     "packed_64": Ratio("ours_packed/short_64", ("ours_expanded/short_64",), 1.0),
     "packed_8": Ratio("ours_packed/short_8", ("ours_expanded/short_8",), 1.0),
+    "packed_moe_64": Ratio("ours_moe/short_64", ("ours_moe_bf16/short_64",), 1.0),
     "train": _train("short_64", 1.9),
     "train_thinking": _train("thinking"),
     "train_long_prompt": _train("long_prompt"),
