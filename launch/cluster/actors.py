@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from rich.text import Text
 from torch.distributed import DistError
 
 from lockstep.rl.errors import RunError, UserError, WorkerFailed, WorkerLost
@@ -62,7 +63,7 @@ def translate_error(error: Any, role: str, activity: str, other_calls: Sequence[
         return error.cause
     is_lost = isinstance(error.cause, DistError | TimeoutError) or _any_worker_died(other_calls)
     kind = WorkerLost if is_lost else WorkerFailed
-    return kind(f"The {role} failed in {activity}:\n{error}")
+    return kind(f"The {role} failed in {activity}:\n{Text.from_ansi(str(error)).plain}")
 
 
 def _actor_class(name: str, is_async: bool) -> Any:
@@ -71,6 +72,7 @@ def _actor_class(name: str, is_async: bool) -> Any:
     class Host:
         def __init__(self, import_root: str, gpus: Sequence[Any], num_sharing_cores: int, max_threads: int) -> None:
             sys.path.insert(0, import_root)  # the worker must run the same Lockstep as the driver
+            os.environ["PYTHONSAFEPATH"] = "1"  # or the processes that it starts import from the working directory
             own_cores = len(os.sched_getaffinity(0)) // num_sharing_cores
             os.environ["OMP_NUM_THREADS"] = str(max(1, min(own_cores, max_threads)))
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))

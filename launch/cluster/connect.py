@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from lockstep.launch.cluster.cleanup import cleaning_up
 from lockstep.launch.cluster.requirements import require_usable_gpus
 from lockstep.rl.config import ClusterConfig
 from lockstep.rl.errors import UserError
+from lockstep.rl.pool.user_code import ADDED_FOLDERS
 
 CONNECT_TIMEOUT = 10.0
 MAX_CPUS = 4  # Ray starts an idle worker for each. Lockstep's own workers use the cores without reserving them.
@@ -82,9 +83,27 @@ def _init(**options: Any) -> None:
 
     # Ray sets two handlers for SIGTERM. Its Python one would exit with 15 during the start, and its C++ one stays.
     handler = signal.getsignal(signal.SIGTERM)
-    with mock.patch("ray._private.utils.set_sigterm_handler"):
+    with mock.patch("ray._private.utils.set_sigterm_handler"), _with_own_folders_only():
         ray.init(logging_level=logging.ERROR, **options)
     signal.signal(signal.SIGTERM, handler)
+
+
+def _with_own_folders_only() -> AbstractContextManager[object]:
+    """Let workers import from the working directory only if the user's own program does.
+
+    Ray would put it first on their path, where any script of the user's could stand in for a library. The files of a
+    --loss.function travel with it.
+    """
+    from ray.job_config import JobConfig
+
+    own_folders = {Path(folder).resolve() for folder in sys.path if folder not in ADDED_FOLDERS}
+    serialize = JobConfig._serialize
+
+    def serialize_own(config: Any) -> Any:
+        config._py_driver_sys_path = [folder for folder in config._py_driver_sys_path if Path(folder) in own_folders]
+        return serialize(config)
+
+    return mock.patch.object(JobConfig, "_serialize", serialize_own)
 
 
 @contextmanager

@@ -30,6 +30,7 @@ class UserFile:
 
 
 FILES: dict[str, UserFile] = {}  # by module name
+ADDED_FOLDERS: set[str] = set()  # of the import path, for the user's files
 _PINNED: dict[Path, bytes] = {}  # in a worker: the text of the user's other files, by their resolved paths
 
 
@@ -54,7 +55,10 @@ def _add_files(files: dict[str, UserFile]) -> None:
 
 def add_folders(folders: list[str]) -> None:
     """Add folders to the end of the import path, where they shadow nothing."""
-    sys.path.extend(folder for folder in folders if folder not in sys.path)
+    for folder in folders:
+        if folder not in sys.path:
+            sys.path.append(folder)
+            ADDED_FOLDERS.add(folder)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.util
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
@@ -32,7 +33,8 @@ def import_location(location: str, setting: str) -> ModuleType:
     try:
         if location.endswith(".py"):
             return import_file(Path(location))
-        add_folders([str(Path.cwd())])
+        if not importlib.util.find_spec(location.partition(".")[0]):
+            add_folders([str(Path.cwd())])
         return importlib.import_module(location)
     except (Exception, SystemExit) as error:
         needs_miles = isinstance(error, ModuleNotFoundError) and error.name in ("miles", "slime")

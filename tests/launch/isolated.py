@@ -62,7 +62,7 @@ class Isolated:
         }
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*UNSHARE, sys.executable, "-S", "-c", ENTER, *map(str, command)],
+                [*UNSHARE, sys.executable, "-SP", "-c", ENTER, *map(str, command)],
                 cwd=folder,
                 env=environment | variables,
                 stdin=subprocess.DEVNULL,

@@ -52,7 +52,8 @@ def copy_of_checkout(destination):
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    (folder / "trainer.py").write_text("raise ImportError('a file of the user, not the package')")
+    for name in ("trainer", "dl", *sys.stdlib_module_names):  # a library imports `dl` if there is one
+        (folder / f"{name}.py").write_text("raise SystemExit('a script of the user, not the library')")
     with Isolated(["lockstep", "train"], folder) as command:
         command.wait_until((folder / "runs/demo/checkpoints").exists)
         network = command.listening_addresses(), command.packets_for_elsewhere()
