@@ -6,7 +6,8 @@ sort and often does not, much as a pretrained model is partly able at a real tas
 
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,12 +72,23 @@ def build_model(folder: Path, numbers: list[str], generator: random.Random, with
         texts = [f"{number}={_teacher(number, generator)}<|im_end|>" for number in chosen]
         return torch.tensor(chat.encode("".join(texts))).view(TEACHING_BATCH, -1)
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with _one_thread(), tempfile.TemporaryDirectory() as scratch:
         write_checkpoint(Path(scratch), MODEL, _Student({}), quant=None)
         updates = _teach_model(Path(scratch), lessons)
-    write_checkpoint(folder, config, _Student(updates), "awq")
-    if with_mtp:
-        write_checkpoint(folder, config, _Student(updates | _teach_head(folder, lessons)), "awq")
+        write_checkpoint(folder, config, _Student(updates), "awq")
+        if with_mtp:
+            write_checkpoint(folder, config, _Student(updates | _teach_head(folder, lessons)), "awq")
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """A model this small gains nothing from more, and on a busy machine they mostly wait for each other."""
+    num_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(num_threads)
 
 
 @dataclass(frozen=True)
