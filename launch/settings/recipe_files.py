@@ -21,7 +21,7 @@ BAD_ESCAPES = ("Unescaped '\\'", "Invalid hex value")  # tomllib's words for \sq
 
 def find_recipe(name: str) -> Path:
     """The file that RECIPE stands for: a run's settings, a file of the user's, or one of Lockstep's recipes."""
-    if Path(name, "run.json").is_file():
+    if _is_a_run(Path(name)):
         return Path(name, CONFIG)
     if Path(name).is_file() or name.endswith(".toml"):
         return Path(name)
@@ -32,7 +32,12 @@ def find_recipe(name: str) -> Path:
 
 
 def is_of_a_run(recipe: Path) -> bool:
-    return recipe.name == CONFIG and recipe.with_name("run.json").exists()
+    return recipe.name == CONFIG and _is_a_run(recipe.parent)
+
+
+def _is_a_run(folder: Path) -> bool:
+    """A user deletes run.json to go on from an earlier checkpoint."""
+    return (folder / "run.json").is_file() or any(folder.glob("checkpoints/step-*/state.json"))
 
 
 def read_recipe(path: Path, base: Config) -> Config:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from lockstep.launch.settings.resolve import parse_settings
 from lockstep.rl.config import LoraConfig, RolloutConfig
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.run_checkpoint import read_checkpoint
@@ -117,7 +118,9 @@ def test_a_run_whose_last_checkpoint_was_deleted_is_refused_and_nothing_changes(
 def test_deleting_run_json_too_goes_back_to_an_earlier_checkpoint(run, unbroken, tmp_path):
     out = shutil.copytree(unbroken, tmp_path / "run")
     shutil.rmtree(out / "checkpoints/step-000004")
+    by_its_folder = parse_settings([str(out)])
     (out / "run.json").unlink()
+    assert parse_settings([str(out)]) == by_its_folder
     assert contents(run(out)) == contents(unbroken)
 
 
