@@ -8,7 +8,8 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.files import new_folder
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.origin import Origin, read_origin, write_origin
-from lockstep.rl.formats.peft_format import CONFIG, Adapter, read_adapter, read_adapter_config, write_adapter
+from lockstep.rl.formats.peft_config import CONFIG, read_adapter_config
+from lockstep.rl.formats.peft_format import Adapter, read_adapter, write_adapter
 from lockstep.rl.formats.run_checkpoint import (
     STATE,
     DamagedCheckpoint,

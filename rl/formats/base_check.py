@@ -10,7 +10,7 @@ from lockstep.rl.formats.adapter_folder import adapter_origin, load_adapter
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.hub import HUB_ID
 from lockstep.rl.formats.origin import Origin, merged_origin
-from lockstep.rl.formats.peft_format import read_adapter_config
+from lockstep.rl.formats.peft_config import read_adapter_config
 
 HUB_CACHE_FOLDER = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/")
 

@@ -21,36 +21,20 @@ from torch import Tensor
 
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.peft_config import CONFIG, is_stack_target, is_target, lora_of, read_adapter_config
 from lockstep.rl.formats.safetensors_files import read, read_header, write_tensors
-from lockstep.rl.model.adapter import AdapterSpec, Lora, ends_in
-from lockstep.rl.model.geometry import Family, read_json
-from lockstep.rl.model.names import FACTORS, Shape, factor_name, is_expert_stack
+from lockstep.rl.formats.single_experts import Factors, join_experts
+from lockstep.rl.model.adapter import AdapterSpec, Lora
+from lockstep.rl.model.geometry import Family
+from lockstep.rl.model.names import FACTORS, Entry, Shape, factor_name, is_expert_stack
 
 log = logging.getLogger(__name__)
 
-CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
 PREFIX = "base_model.model."
 MTP_FOLDER = "mtp"
-PEFT_DEFAULT_RANK = 8
-PEFT_DEFAULT_ALPHA = 8
-REFUSED = {
-    "use_dora": "DoRA",
-    "modules_to_save": "whole saved modules",
-    "trainable_token_indices": "trained embedding rows",
-    "lora_bias": "a bias on B",
-    "layer_replication": "replicated layers",
-    "alora_invocation_tokens": "activated LoRA",
-    "use_qalora": "QA-LoRA",
-    "use_bdlora": "block-diagonal LoRA",
-    "arrow_config": "Arrow routing",
-    "kasa_config": "KaSA",
-    "monteclora_config": "MonteCLoRA",
-}
 VISION_OR_MTP = re.compile(r"(^|\.)(visual|mtp)\.")
-SINGLE_EXPERT = re.compile(r"\.experts\.\d+\.")
-CHANGES_THE_BASE = re.compile("pissa|olora|corda|astra|loftq|lora_ga", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -142,49 +126,84 @@ def read_adapter(folder: Path, model: Checkpoint, with_mtp: bool = False) -> Ada
 
 def _read_folder(folder: Path, model: Checkpoint, of_mtp: bool) -> Adapter:
     """Read one pair of PEFT's files. The tensors say which modules are adapted, and the config how each is scaled."""
-    config = read_adapter_config(folder)
-    path, stored = _read_tensors(folder)
-    family = model.geometry.family
-    unread = _stored_names(stored, family, of_mtp, path)
+    files = _Files(folder, model.geometry.family, of_mtp)
     candidates = model.names.projections(of_mtp)
-    # Patterns in the config speak of the modules by the prefix that the adapter was made with.
-    has_vision_prefix = any(".language_model." in name for name in unread.values())
-    prefix = "model.language_model." if has_vision_prefix else "model."
-    config_names = {module: module if of_mtp else prefix + module.removeprefix(family.prefix) for module in candidates}
-    adapted_stacks = [
-        module
-        for module, shape in candidates.items()
-        if is_expert_stack(shape) and _is_stack_target(config, config_names[module])
-    ]
+    stacks = {entry.only_part()[0]: entry for entry in model.names.trunk.values() if entry.is_experts}
+    adapted_stacks = [module for module in stacks if is_stack_target(files.config, files.config_name(module))]
 
     loras = {}
     tensors = {}
     for module, shape in candidates.items():
-        names = [factor_name(_peft_module(module, adapted_stacks), factor) for factor in FACTORS]
-        if is_expert_stack(shape):
-            is_adapted = module in adapted_stacks
+        if module in adapted_stacks or (module not in stacks and files.adapts(module)):
+            loras[module] = files.lora(module, shape)
+            a, b = files.take(_peft_module(module, adapted_stacks), loras[module])
+        elif module in stacks and (joined := _take_single_experts(files, stacks[module])):
+            loras[module], (a, b) = joined
         else:
-            is_adapted = _is_target(config, config_names[module]) or any(name in unread for name in names)
-        if not is_adapted:
             continue
-        loras[module] = _lora(config, config_names[module], shape)
-        factors = {}
-        for name in names:
-            if name not in unread:
-                raise UserError(f"{path} lacks {name}, which its {CONFIG} calls for. Is it for another model?")
-            stored_name = unread.pop(name)
-            factors[stored_name] = stored[stored_name].float()
-        a, b = _convert_factors(factors, loras[module], config, path)
         tensors[factor_name(module, "lora_A")] = a
         tensors[factor_name(module, "lora_B")] = b
-    if unread:
+    if files.unread:
         raise UserError(
-            f"{path} holds {next(iter(unread.values()))}, which is no LoRA factor of a projection of this model. "
-            "It may be for another model; embeddings, heads and routers cannot be adapted."
+            f"{files.path} holds {next(iter(files.unread.values()))}, which is no LoRA factor of a projection of this "
+            "model. It may be for another model; embeddings, heads and routers cannot be adapted."
         )
     if not loras:
-        raise UserError(f"{path} adapts nothing in the language model.")
+        raise UserError(f"{files.path} adapts nothing in the language model.")
     return Adapter(AdapterSpec(loras), tensors)
+
+
+class _Files:
+    """An adapter's config, and the factors that have not been taken yet. Modules go by their serving names."""
+
+    def __init__(self, folder: Path, family: Family, of_mtp: bool) -> None:
+        self.config = read_adapter_config(folder)
+        self.path, self._stored = _read_tensors(folder)
+        self.unread = _stored_names(self._stored, family, of_mtp, self.path)
+        self._family = family
+        self._of_mtp = of_mtp
+        has_vision_prefix = any(".language_model." in name for name in self.unread.values())
+        self._prefix = "model.language_model." if has_vision_prefix else "model."
+
+    def config_name(self, module: str) -> str:
+        """Patterns in the config speak of a module by the prefix that the adapter was made with."""
+        return module if self._of_mtp else self._prefix + module.removeprefix(self._family.prefix)
+
+    def holds(self, module: str) -> bool:
+        return any(factor_name(module, factor) in self.unread for factor in FACTORS)
+
+    def adapts(self, module: str) -> bool:
+        return self.holds(module) or is_target(self.config, self.config_name(module))
+
+    def lora(self, module: str, shape: Shape) -> Lora:
+        return lora_of(self.config, self.config_name(module), shape)
+
+    def take(self, module: str, lora: Lora) -> Factors:
+        factors = {}
+        for name in (factor_name(module, factor) for factor in FACTORS):
+            if name not in self.unread:
+                raise UserError(f"{self.path} lacks {name}, which its {CONFIG} calls for. Is it for another model?")
+            stored_name = self.unread.pop(name)
+            factors[stored_name] = self._stored[stored_name].float()
+        return _convert_factors(factors, lora, self.config, self.path)
+
+
+def _take_single_experts(files: _Files, stack: Entry) -> tuple[Lora, Factors] | None:
+    """Return a stack's LoRA and its factors, if the files have factors for its experts one by one."""
+    name, shape = stack.only_part()
+    experts = stack.single_experts()
+    loras = [
+        tuple(files.lora(module, size) if files.holds(module) else None for module, size in modules.items())
+        for modules in experts
+    ]
+    distinct = {lora for of_expert in loras for lora in of_expert if lora}
+    if not distinct:
+        return None
+    if len(distinct) > 1 or len(set(loras)) > 1:
+        raise UserError(f"{files.path}: all experts of {name} must be adapted alike, with one rank and one alpha.")
+    (lora,) = distinct
+    factors = [[files.take(module, lora) if files.holds(module) else None for module in modules] for modules in experts]
+    return join_experts(shape, lora, factors)
 
 
 def _stored_names(stored: Collection[str], family: Family, of_mtp: bool, path: Path) -> dict[str, str]:
@@ -195,9 +214,6 @@ def _stored_names(stored: Collection[str], family: Family, of_mtp: bool, path: P
         log.warning("Leaving out %d vision or MTP tensors of %s, which the policy never uses.", len(unused), path)
     for name in unused:
         del names[name]
-    for name in names.values():
-        if SINGLE_EXPERT.search(name):
-            raise UserError(f"{path} holds {name}. Pairs per single expert are not supported, only target_parameters.")
     return names
 
 
@@ -235,37 +251,6 @@ def _are_swapped(a: Tensor, lora: Lora, config: Mapping[str, Any]) -> bool:
     return version.startswith(("0.17.", "0.18."))
 
 
-def read_adapter_config(folder: Path) -> dict[str, Any]:
-    """Read PEFT's config, and refuse what Lockstep cannot honour."""
-    path = folder / CONFIG
-    config = read_json(path)
-    if config.get("peft_type") != "LORA":
-        raise UserError(f"{path}: peft_type {config.get('peft_type')!r} is not supported, only 'LORA'.")
-    for key, feature in REFUSED.items():
-        if config.get(key):
-            raise UserError(f"{path} uses {feature} ({key} = {config[key]!r}), which Lockstep cannot honour.")
-    initialization = str(config.get("init_lora_weights"))
-    if CHANGES_THE_BASE.match(initialization):
-        raise UserError(
-            f"{path}: init_lora_weights = {initialization!r} changes the base weights. Convert it to plain LoRA first."
-        )
-    rank_pattern = config.get("rank_pattern") or {}
-    alpha_pattern = config.get("alpha_pattern") or {}
-    ranks = [config.get("r", PEFT_DEFAULT_RANK), *rank_pattern.values()]
-    alphas = [config.get("lora_alpha", PEFT_DEFAULT_ALPHA), *alpha_pattern.values()]
-    if not all(type(rank) is int and rank > 0 for rank in ranks):
-        raise UserError(f"{path}: r and rank_pattern must hold positive whole numbers.")
-    if not all(isinstance(alpha, int | float) and math.isfinite(alpha) for alpha in alphas):
-        raise UserError(f"{path}: lora_alpha and alpha_pattern must hold finite numbers.")
-    patterns = [*rank_pattern, *alpha_pattern, config.get("target_modules")]
-    try:
-        for pattern in patterns:
-            re.compile(pattern if isinstance(pattern, str) else "")
-    except re.error as error:
-        raise UserError(f"{path}: {error.pattern!r} is not a regular expression ({error}).") from None
-    return config
-
-
 def _read_tensors(folder: Path) -> tuple[Path, dict[str, Tensor]]:
     """Read the adapter's weights, and say which file they came from."""
     path = folder / WEIGHTS
@@ -278,36 +263,3 @@ def _read_tensors(folder: Path) -> tuple[Path, dict[str, Tensor]]:
         return path, dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # whatever the unpickler makes of a bad file
         raise UserError(f"{path} cannot be read as plain tensors: {str(error).splitlines()[0]}") from None
-
-
-def _is_target(config: Mapping[str, Any], module: str) -> bool:
-    """Whether the config surely calls for this module. Where it picks layers or excludes some, the tensors decide."""
-    targets = config.get("target_modules") or []
-    if config.get("layers_to_transform") is not None or config.get("exclude_modules"):
-        return False
-    if isinstance(targets, str):
-        return re.fullmatch(targets, module) is not None
-    return any(ends_in(module, target) for target in targets)
-
-
-def _is_stack_target(config: Mapping[str, Any], stack: str) -> bool:
-    return any(ends_in(stack, target) for target in config.get("target_parameters") or [])
-
-
-def _lora(config: Mapping[str, Any], module: str, shape: Shape) -> Lora:
-    """Look up a module's rank and alpha."""
-    default_rank = config.get("r", PEFT_DEFAULT_RANK)
-    default_alpha = config.get("lora_alpha", PEFT_DEFAULT_ALPHA)
-    rank = _first_match(config.get("rank_pattern") or {}, module, default_rank)
-    alpha = float(_first_match(config.get("alpha_pattern") or {}, module, default_alpha))
-    if config.get("use_rslora"):  # it divides by the root of the rank, which is plain LoRA with a larger alpha
-        alpha *= rank**0.5
-    return Lora(shape, rank, alpha)
-
-
-def _first_match(values_by_pattern: Mapping[str, Any], module: str, default: Any) -> Any:
-    """The value of the first pattern that matches the end of the module's name."""
-    for pattern, value in values_by_pattern.items():
-        if re.fullmatch(rf"(.*\.)?({pattern})", module):
-            return value
-    return default

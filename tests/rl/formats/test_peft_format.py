@@ -17,7 +17,7 @@ from lockstep.rl.kernels import ops
 from lockstep.rl.kernels.records import Sequences
 from lockstep.rl.model.decoder import Decoder
 from lockstep.rl.model.geometry import read_geometry, read_json
-from lockstep.rl.model.names import NameTable
+from lockstep.rl.model.names import FACTORS, NameTable, factor_name
 from lockstep.rl.model.projection import projections
 from tests import peft_reference
 from tests.models import CONFIGS, make_model, random_tokens
@@ -84,6 +84,53 @@ def test_an_adapter_means_what_it_means_to_peft_and_goes_back_unchanged(models, 
     again = peft_reference.logprobs(peft_reference.load(folder, tmp_path, torch.float32), PROMPT, RESPONSE, 1.0)
     assert torch.allclose(again, wanted, atol=1e-4)
     assert read_adapter(tmp_path, checkpoint).spec == adapter.spec
+
+
+def write_single_experts(folder, base, targets, **settings):
+    """Write an adapter as PEFT did with transformers 4, and add its update to `base`."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, stack in base.named_parameters():
+        parent, _, kind = name.rpartition(".")
+        if not parent.endswith(".experts"):
+            continue
+        modules = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+        for expert, fused in enumerate(stack.data):
+            for module, weight in zip(modules, fused.chunk(len(modules)), strict=True):
+                if module in targets:
+                    a = torch.randn(4, weight.shape[1], generator=generator) * 0.1
+                    b = torch.randn(weight.shape[0], 4, generator=generator) * 0.1
+                    weight.add_(8 / 4 * b @ a)
+                    stem = f"base_model.model.{parent}.{expert}.{module}"
+                    tensors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = dict(peft_type="LORA", r=4, lora_alpha=8, target_modules=targets) | settings
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("targets", [["gate_proj", "up_proj", "down_proj"], ["up_proj"], ["gate_proj"]], ids="+".join)
+def test_factors_of_single_experts_give_the_same_update_as_a_stack(models, tmp_path, targets):
+    folder = models("qwen3-moe")
+    before = peft_reference.load_base(folder).state_dict()
+    updated = peft_reference.load_base(folder)
+    write_single_experts(tmp_path, updated, targets)
+    adapter = read_adapter(tmp_path, Checkpoint(folder))
+    changed = {name: new for name, new in updated.state_dict().items() if not torch.equal(new, before[name])}
+    assert changed and adapter.spec.modules.keys() == changed.keys()
+    for name, lora in adapter.spec.modules.items():
+        a, b = (adapter.tensors[factor_name(name, factor)] for factor in FACTORS)
+        assert torch.allclose(before[name] + lora.scale * b @ a, changed[name], atol=1e-6)
+
+    write_adapter(tmp_path, adapter.tensors, adapter.spec, str(folder), Checkpoint(folder).geometry.family)
+    assert read_adapter(tmp_path, Checkpoint(folder)).digest() == adapter.digest()
+
+
+def test_single_experts_that_are_adapted_unlike_one_another_are_refused(models, tmp_path):
+    folder = models("qwen3-moe")
+    settings = dict(alpha_pattern={"experts.1.up_proj": 3})
+    write_single_experts(tmp_path, peft_reference.load_base(folder), ["up_proj"], **settings)
+    with pytest.raises(UserError, match=r"experts\.gate_up_proj must be adapted alike"):
+        read_adapter(tmp_path, Checkpoint(folder))
 
 
 def test_either_prefix_fits_either_class(models, tmp_path):

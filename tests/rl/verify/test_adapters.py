@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import Checkpoint
-from lockstep.rl.formats.peft_format import CONFIG, WEIGHTS, write_adapter
+from lockstep.rl.formats.peft_config import CONFIG
+from lockstep.rl.formats.peft_format import WEIGHTS, write_adapter
 from lockstep.rl.model.adapter import Lora
 from lockstep.rl.model.projection import LoraModule
 from tests.models import EVERYTHING, model_spec, random_adapter
