@@ -1,12 +1,14 @@
 """From a file's bytes to the pixels that a viewer would show: upright, opaque, and in 8-bit RGB."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import PIL.Image
 from PIL import ImageCms, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
 from lockstep.rl.errors import UserError
 from lockstep.rl.vision.records import digest_pixels
@@ -17,6 +19,7 @@ MAX_BYTES = 64_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # for some others, Pillow would run a program
 BACKGROUND = "white"
 WIDE_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
+WHITE_IS_ZERO = 0  # a way to store a TIFF, which Pillow undoes only up to 8 bits
 TOO_MANY_BYTES = f"is over the limit of {MAX_BYTES:,} bytes. Scale it down."
 
 
@@ -39,7 +42,10 @@ def as_shown(image: PIL.Image.Image) -> PIL.Image.Image:
     with _reporting():
         if getattr(image, "is_animated", False) and image.format != "MPO":  # a camera's JPEG with a preview
             raise BadImage("has several frames, and video is not supported. Save one frame as an image.")
-        shown = _in_rgb(ImageOps.exif_transpose(image))
+        upright = ImageOps.exif_transpose(image)
+        if image.mode in WIDE_MODES:
+            upright = _in_8_bits(upright, getattr(image, "tag_v2", {}))
+        shown = _in_rgb(upright)
     shown.info = {}
     return shown
 
@@ -67,8 +73,6 @@ def encode_png(image: PIL.Image.Image) -> bytes:
 
 
 def _in_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
-    if image.mode in WIDE_MODES:
-        return _in_8_bits(image).convert("RGB")
     if image.has_transparency_data:  # what lies under a transparent pixel is often black, like the lines on it
         background = PIL.Image.new("RGBA", image.size, BACKGROUND)
         return PIL.Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
@@ -79,12 +83,17 @@ def _in_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _in_8_bits(image: PIL.Image.Image) -> PIL.Image.Image:
+def _in_8_bits(image: PIL.Image.Image, tiff_tags: Mapping[int, Any]) -> PIL.Image.Image:
     """Scale grey values from their type's range. Pillow's own conversion would clip them at 255."""
     values = np.asarray(image, np.float32)
-    white = 1 if image.mode == "F" else 65535
+    num_bits = 12 if tiff_tags.get(BITSPERSAMPLE) == (12,) else 16
+    white = 1 if image.mode == "F" else 2**num_bits - 1
     if not (values.min() >= 0 and values.max() <= white):
         raise BadImage(f"has values outside 0 to {white}, so it is unclear what is white. Save it with 8 or 16 bits.")
+    if tiff_tags.get(PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO:
+        values = white - values
+    if "transparency" in image.info:
+        values = np.where(values == image.info["transparency"], white, values)
     return PIL.Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
 
 

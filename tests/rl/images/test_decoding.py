@@ -12,6 +12,8 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.images.reading import ImageReader, read_image
 from tests.rl.images.support import data_url, file_of, noise
 
+WHITE_IS_ZERO = {262: 0}
+
 
 def pixels(value):
     return np.array(read_image(value).to_pil())
@@ -56,6 +58,9 @@ def palette_image():
         (palette_image(), {"transparency": 1}, (255, 255, 255)),
         (PIL.Image.new("1", (2, 2), 1), {}, (255, 255, 255)),
         (PIL.Image.new("I;16", (2, 2), 100 * 257), {}, (100, 100, 100)),
+        (PIL.Image.new("I;16", (2, 2), 300), {"transparency": 300}, (255, 255, 255)),
+        (PIL.Image.new("I;16", (2, 2), 100 * 257), {"transparency": 100}, (100, 100, 100)),
+        (PIL.Image.new("I;16", (2, 2), 100 * 257), {"kind": "TIFF", "tiffinfo": WHITE_IS_ZERO}, (155, 155, 155)),
         (PIL.Image.new("F", (2, 2), 0.2), {"kind": "TIFF"}, (51, 51, 51)),
         (PIL.Image.new("CMYK", (8, 8), (0, 255, 255, 0)), {"kind": "JPEG"}, (255, 0, 0)),
         (PIL.Image.new("CMYK", (8, 8), (255, 0, 0, 0)), {"kind": "TIFF", "icc_profile": b"damaged"}, (0, 255, 255)),
@@ -63,6 +68,12 @@ def palette_image():
 )
 def test_every_mode_gives_the_colour_that_a_viewer_shows(image, options, colour):
     assert (pixels(file_of(image, **options)) == colour).all()
+
+
+def test_a_tiff_of_12_bits_is_scaled_from_its_own_range():
+    stored = file_of(PIL.Image.new("I;16", (2, 2), 0x3333), "TIFF")
+    sixteen, twelve = (struct.pack("<HHII", 258, 3, 1, bits) for bits in (16, 12))  # the tag BitsPerSample
+    assert (pixels(stored.replace(sixteen, twelve)) == 255 * 0x333 // 0xFFF).all()
 
 
 def test_an_image_is_known_by_its_pixels_whatever_its_form(tmp_path):
