@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from lockstep.rl.images import spool
 from lockstep.rl.images.decoding import BadImage
 from lockstep.rl.images.fetching import fetch
 from lockstep.rl.images.image import Image
-from lockstep.rl.images.parts import has_image_parts, with_images_read
+from lockstep.rl.images.parts import has_image_parts, own_size_key, with_images_read
 from lockstep.rl.images.reading import ImageReader, is_inline, name_of
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 MAX_THREADS = 8  # each holds one image's pixels
 ROWS_AHEAD = 4 * MAX_THREADS
 ROWS_BETWEEN_NOTES = 10_000
-OWN_SIZE_KEYS = frozenset({"min_pixels", "max_pixels", "resized_height", "resized_width"})  # of qwen-vl-utils
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class CellReader:
         return replace(row, record=record, column_images=column_images, images=tuple(images))
 
     def _read_image(self, row: FileRow, value: Any) -> Image:
-        if isinstance(value, Mapping) and any(map(value.get, OWN_SIZE_KEYS)):
+        if own_size_key(value):
             _warn_of_own_sizes()
         reader = ImageReader(lambda name: self._locate(row, name), self._fetch, spool.keep_by_content, self._named)
         try:

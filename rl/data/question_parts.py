@@ -56,7 +56,7 @@ def is_within(value: Any, texts: Sequence[str]) -> bool:
     return any("".join(piece.split()) in "".join(text.split()) for text in texts)
 
 
-def check_placeholders(text: str, num_images: int) -> None:
+def check_placeholders(text: str, num_images: int, image_column: str | None) -> None:
     """Refuse text that points to a film, a sound, or an image that the row lacks. HTML, whose tags close, does not."""
     for tag in (found[0].strip() for found in PLACEHOLDER.finditer(text)):
         is_of_image = not MOVING.search(tag)
@@ -65,6 +65,8 @@ def check_placeholders(text: str, num_images: int) -> None:
             continue
         if is_of_image and num_images:
             raise BadRow(f"has {tag} in its prompt, and only {num_images} of its images. Add the others.")
+        if is_of_image and image_column:
+            raise BadRow(f"has {tag} in its prompt, and no image in {image_column!r}. Give it one, or remove the row.")
         problem = "and no image. Name their column with --image-key," if is_of_image else NOT_TRAINED
         raise BadRow(
             f"has {tag} in its prompt, {problem} or pass --prompt-template '{{prompt}}' to train on the text as it is."

@@ -36,6 +36,7 @@ class RowChecker:
         self.column_names: dict[str, None] = {}  # of any row, in the order in which they appear
         self._has_column_images = False
         self._first_unfilled: str | None = None  # the source of a row with a tag for an image, and none in its column
+        self._image_column = lru_cache(layout.image_column)
         self._system_columns = lru_cache(layout.system_columns)
         self._unshown_columns = lru_cache(layout.unshown_columns)
 
@@ -85,7 +86,7 @@ class RowChecker:
             self.layout.check_images_kept(row.record)
             self._first_unfilled = self._first_unfilled or row.source
         if not self.layout.allows_placeholders:
-            check_placeholders(text, len(row.images))
+            check_placeholders(text, len(row.images), self._image_column(tuple(row.record)))
 
 
 def check_images_given(messages: list[Record]) -> None:

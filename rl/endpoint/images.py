@@ -12,7 +12,7 @@ from lockstep.rl.endpoint.errors import ApiError, invalid, unsupported
 from lockstep.rl.endpoint.limits import MAX_IMAGES, MAX_REQUEST_PIXELS
 from lockstep.rl.images.decoding import BadImage, decode, digest_of
 from lockstep.rl.images.image import Image
-from lockstep.rl.images.parts import payload_of
+from lockstep.rl.images.parts import own_size_key, payload_of
 from lockstep.rl.images.reading import DATA_URL, bytes_of_data_url
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ class RequestImages:
         url = payload_of(part)
         if not isinstance(url, str) or not DATA_URL.match(url):
             raise unsupported(where, "an image must be a data URL, such as data:image/png;base64,iVBORw0KGg...")
+        if key := own_size_key(part):
+            raise unsupported(f"{where}.{key}", "the server's --max-image-pixels applies to all images.")
         if reason := self._chat.images.why_blind():
             raise cannot_see(where, reason)
         self._num_images += 1

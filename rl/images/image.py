@@ -48,6 +48,11 @@ class Image:
     height: int = field(compare=False)
     encoded: bytes | FileSlice = field(compare=False, repr=False)
 
+    @property
+    def num_bytes(self) -> int:
+        """The size of its file."""
+        return len(self.encoded) if isinstance(self.encoded, bytes) else self.encoded.length
+
     def to_pil(self) -> "PIL.Image.Image":
         """Decode it: upright, in 8-bit RGB and at its full size."""
         from lockstep.rl.images.decoding import decode

@@ -11,6 +11,7 @@ IMAGE_TYPES = ("image", "image_url", "input_image")  # transformers', and those 
 PAYLOAD_KEYS = ("bytes", "image", "image_url", "url", "base64", "path")  # `datasets` has a file's name beside its bytes
 SEEING_ROLES = ("user", "tool", "ipython")
 MESSAGE_KEYS = ("image", "images")  # Ollama and others put a message's images beside its content
+OWN_SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # of qwen-vl-utils
 
 
 def image_part(image: Any) -> dict[str, Any]:
@@ -35,6 +36,13 @@ def payload_of(value: Any) -> Any:
     while isinstance(value, Mapping):
         value = next((value[key] for key in PAYLOAD_KEYS if value.get(key) not in (None, "", b"")), None)
     return value
+
+
+def own_size_key(value: Any) -> str | None:
+    """Return a key by which a part, or its `image_url`, asks for a size of its own."""
+    if not isinstance(value, Mapping):
+        return None
+    return next(filter(value.get, OWN_SIZE_KEYS), None) or own_size_key(value.get("image_url"))
 
 
 def images_in(messages: Any) -> list[Image]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from lockstep.rl.agent.row_limits import check_images_fit_a_request
 from lockstep.rl.agent.runner import Agent, open_agent
 from lockstep.rl.algorithms.table import Algorithm, algorithm_of
 from lockstep.rl.chat.checks import check_settings, check_tool_calls, check_turns
@@ -153,14 +154,19 @@ def open_task(
             raise UserError("--agent needs a chat template, and the model has none.")
         prompt_sets = training_sets + list(eval_sets.values())
         _check_chat(chat, environment, bool(agent), prompt_sets)
+        if agent:
+            for part in (part for prompts in prompt_sets for part in prompts.rows.parts):
+                check_images_fit_a_request(part)
         max_total = model.geometry.max_positions - config.max_new_tokens
         image_room = max((prompts.room_for_images(max_total) for prompts in prompt_sets), default=0)
+        context = min(longest + image_room, max_total) + config.max_new_tokens
         if training:
             training.take(0, config.prompts_per_step, config.seed)  # refuses data that cannot fill a step
             if config.epochs:
                 config = replace(config, steps=training.steps_for(config.epochs, config.prompts_per_step), epochs=None)
             rewards.set_length(config.steps, len(training.rows) / config.prompts_per_step)
         if policy_model.teacher:
+            policy_model.teacher.check_room_for_images(context, image_room)
             config = replace(config, teacher_revision=policy_model.teacher.revision)
         eval_prompts = held_out_prompts(eval_sets, model.geometry.max_positions, config.max_new_tokens)
         yield Task(
@@ -174,7 +180,7 @@ def open_task(
             rewards=rewards,
             algorithm=algorithm,
             pool=pool,
-            context=min(longest + image_room, max_total) + config.max_new_tokens,
+            context=context,
             eval_digests={name: own_rows.digest for name, own_rows in eval_rows.items()},
             environment_imports=environment_imports,
             algorithm_sources=algorithm_sources,

@@ -46,6 +46,16 @@ class Teacher:
         )
         return Datum(prompt, response, mask=datum.mask, images=datum.images)
 
+    def check_room_for_images(self, context: int, num_image_tokens: int) -> None:
+        """Refuse a context that the data's images have made too long. That of the text was checked at the opening."""
+        max_positions = self.checkpoint.geometry.max_positions
+        if max_positions < context:
+            raise UserError(
+                f"--teacher {self.name} has {max_positions} positions, and a prompt with its response may have "
+                f"{context} tokens, {num_image_tokens} of them for images. "
+                "Lower --max-image-pixels, --max-prompt-tokens or --max-new-tokens."
+            )
+
     def __str__(self) -> str:
         geometry = self.checkpoint.geometry
         base = f"{geometry.family.architecture}, {geometry.num_layers} layers"

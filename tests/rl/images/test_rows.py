@@ -140,7 +140,7 @@ def test_neither_pixels_nor_bytes_stay_in_memory(folder):
             {"prompt": [user(EMPTY | {"index": 1}, EMPTY | {"index": 0})], "images": ["pictures/a.png"] * 2},
             "with the index 1 where image 0 would go",
         ),
-        ({"prompt": "<image>What?", "images": []}, "has <image> in its prompt, and no image"),
+        ({"prompt": "<image>What?", "images": []}, "and no image in 'images'. Give it one, or remove the row"),
         ({"prompt": [user(url_part(data_url(A)))], "image": "pictures/b.png"}, "others in a column that have no place"),
         (
             {"prompt": "?", "image": "a.png"},

@@ -8,6 +8,7 @@ from dataclasses import replace
 from unittest import mock
 
 import httpx
+import PIL.Image
 import pytest
 
 import lockstep
@@ -24,7 +25,7 @@ from lockstep.rl.sampling.episodes import blank_sample
 from lockstep.rl.task.environment import Environment, take_step, tool
 from lockstep.rl.task.task import open_task
 from tests.fakes import LocalEncoder, fake_workers
-from tests.models import edited_copy
+from tests.models import CONFIGS, edited_copy, make_model
 from tests.rl.images import players
 from tests.rl.images.support import MARKUP, data_url, noise, part, text, url_part, user
 from tests.rl.loop.common import FREQUENT_STOP_TOKENS, PARTIAL, check_partial_run, make_run
@@ -222,6 +223,16 @@ def test_a_server_without_the_towers_tensors_refuses_an_image_before_a_stream_op
     assert reply.status_code == 400 and "cannot be shown" in reply.text and str(tmp_path) not in reply.text
 
 
+def test_a_server_refuses_an_images_own_size(models):
+    url = data_url(noise())
+    beside = url_part(url) | {"max_pixels": 4096}
+    within = {"type": "image_url", "image_url": {"url": url, "resized_width": 32}}
+    with served(models("vision")) as (_, post):
+        errors = [post(image).json()["error"] for image in (beside, within)]
+    assert [error["param"].rpartition(".")[2] for error in errors] == ["max_pixels", "resized_width"]
+    assert {error["code"] for error in errors} == {"unsupported_parameter"}
+
+
 def test_a_towers_failure_fails_only_its_request(models):
     image = url_part(data_url(noise()))
     with served(models("vision")) as (server, post):
@@ -241,6 +252,28 @@ def test_an_agents_images_are_trained_on_and_its_run_repeats(run, tmp_path):
         names = [sample["turns"][1]["content"][0]["image"], branch["turns"][0]["content"][0]["image"]]
         assert {read_image(out / name) for name in names} == {read_image(noise(7)), read_image(noise(8))}
     assert outcome(run(tmp_path / "second", **settings)) == outcome(out)
+
+
+@pytest.mark.parametrize(
+    ("side", "count", "excess"), [(2000, 4, r"48,000,\d+ bytes of images"), (32, 257, "257 images")]
+)
+def test_a_row_that_an_agent_could_not_send_is_refused_at_the_start(config, tmp_path, side, count, excess):
+    PIL.Image.new("RGB", (side, side)).save(tmp_path / "scan.bmp")
+    write_jsonl(tmp_path / "test.jsonl", [{"prompt": "What?", "images": ["scan.bmp"] * n} for n in (1, count)])
+    settings = replace(config, agent=player("agent"), reward=(), eval_data=(str(tmp_path / "test.jsonl"),))
+    with pytest.raises(UserError, match=f"2 has {excess}, over the limit"), open_task(settings, with_weights=False):
+        pass
+
+
+def test_a_teacher_needs_positions_for_the_images_too(config, tmp_path):
+    text_tokens = config.max_prompt_tokens + config.max_new_tokens
+    short = CONFIGS["vision"]["text_config"] | {"max_position_embeddings": text_tokens}
+    teacher = make_model(tmp_path / "teacher", CONFIGS["vision"] | {"text_config": short}, seed=1)
+    with (
+        pytest.raises(UserError, match=f"may have {text_tokens + 6} tokens, 6 of them for images"),
+        open_task(replace(config, teacher=str(teacher)), with_weights=False),
+    ):
+        pass
 
 
 def test_sft_and_evaluation_take_pil_images_from_python(config, tmp_path):
