@@ -34,6 +34,7 @@ class Request:
     group: int = 0  # the requests of one group go to one replica, which has their prefix
     num_response_tokens: int = 0  # the prompt's last tokens that are the response so far, where a stop string may begin
     images: Sequence[ImageKey] = ()  # a `Policy` takes any `PromptImage`s, and gives an engine the prompt's, encoded
+    episode: int | None = None  # names an episode of several turns, whose next request will go on from this one
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,12 @@ class Completion:
     num_retractions: int = 0
     num_verifications: int = 0  # the passes that checked drafts. A prefill, also after a retraction, draws one token.
     finish_reason: FinishReason = "length"
+
+    def num_prefilled_again(self, num_earlier: int, num_prompt_tokens: int) -> int:
+        """Count the tokens that the sampler read again, if earlier turns had the prompt's first `num_earlier`."""
+        # A reply's last token was only drawn. A request that is retracted may have to start from nothing.
+        num_uncached = max(0, num_earlier - 1 - self.num_cached_tokens)
+        return num_uncached + self.num_retractions * num_prompt_tokens
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,9 @@ class Sampler(Protocol):
         `on_tokens` is called on the caller's loop with the tokens as they come, each once. The last ones may be only
         in the completion. It must not raise.
         """
+
+    def end_episode(self, episode: int) -> None:
+        """Let others have the room that was kept for an episode's next turn."""
 
     async def load_adapter(self, adapter: AdapterUpdate) -> None:
         """Drop the cached prefixes, copy the adapter in and read it back: all or nothing. No request may be running."""

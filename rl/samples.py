@@ -175,8 +175,8 @@ class Rollout:
     num_verifications: int = 0  # the model's passes that checked drafts
     num_verified_tokens: int = 0  # the tokens that those passes gave
     partial: PartialStep | None = None
-    # What an agent's episodes cost beside that. These two depend on timing.
-    num_repeated_calls: int = 0  # that got the reply of an identical call
+    # What episodes of several turns cost beside that. These two depend on timing.
+    num_repeated_calls: int = 0  # an agent's that got the reply of an identical call
     num_prefilled_again: int = 0  # tokens of earlier turns that the sampler no longer had
 
     @property

@@ -46,7 +46,7 @@ class _SharedPrompt:
 
 
 class SglangSampler:
-    """An `rl.protocols.Sampler`. It needs a process of its own: when the engine fails, SGLang kills that too.
+    """One replica of the sampler. It needs a process of its own: when the engine fails, SGLang kills that too.
 
     Its coroutines run on `loop`, which is the one that it was built in, if any was running.
     """

@@ -48,9 +48,11 @@ class FakeSampler:
         self.folder = model.checkpoint.folder
         self.requests = []
         self.num_running = 0
+        self.episodes = set()  # that have not been ended
 
     async def sample(self, request, on_tokens=None):
         self.requests.append(request)
+        self.episodes |= {request.episode} - {None}
         self.num_running += 1
         try:
             for _ in range(request.seed % 5):  # so that requests end in another order than they came
@@ -63,8 +65,11 @@ class FakeSampler:
         finally:
             self.num_running -= 1
 
+    def end_episode(self, episode):
+        self.episodes.discard(episode)
+
     async def load_adapter(self, adapter):
-        assert not self.num_running
+        assert not self.num_running and not self.episodes
         self.adapter = end_to_end(FlatTensors.joined(adapter.buckets), self.names)
         self.weight_version = adapter.version
 

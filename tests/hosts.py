@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_compl
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from operator import attrgetter
 
 import psutil
 import torch
@@ -28,6 +29,7 @@ from lockstep.rollout.sizing import SamplerSizing
 from lockstep.trainer.actor import start_trainer
 from lockstep.trainer.rendezvous import open_rendezvous
 
+PREFILL_RATE = 100  # so slow that an episode keeps its room on a busy machine too
 TIMEOUT = 400
 # A process that has touched CUDA cannot be forked.
 PROCESSES = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
@@ -154,6 +156,7 @@ class HostedActor:
 
     def __init__(self, server):
         self.server = server
+        self.plan = server.apply(attrgetter("sampler.plan"))
         self.calls = ThreadPoolExecutor(1)
 
     def submit(self, method, *args):
@@ -168,4 +171,4 @@ class HostedActor:
 
 def as_sampler(server):
     """Return a hosted server as an `rl.protocols.Sampler`, for use on one event loop."""
-    return SamplerPool([HostedActor(server)], TIMEOUT, ThreadPoolExecutor(1))
+    return SamplerPool([HostedActor(server)], TIMEOUT, ThreadPoolExecutor(1), PREFILL_RATE)

@@ -1,6 +1,5 @@
 """The least time that a work can take on this card. A group's prompt counts once."""
 
-import math
 import platform
 from dataclasses import dataclass
 from itertools import batched
@@ -12,7 +11,6 @@ import torch
 from benchmarks.comparison.works import Work
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.memory.units import BF16_BYTES, GIB
-from lockstep.rl.model.names import is_expert_stack
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ def rollout_cost(model: Checkpoint, work: Work, packed: bool) -> Cost:
     token_bytes = geometry.num_attention_layers * 2 * BF16_BYTES * geometry.heads.num_groups * geometry.heads.dim
     step_bytes += token_bytes * (num_running_groups * work.prompt_length + num_running * steps)
 
-    prompt = _token_operations(model) * work.prompt_length + _pair_operations(model) * work.prompt_length**2 / 2
+    prompt = model.token_operations() * work.prompt_length + _pair_operations(model) * work.prompt_length**2 / 2
     return Cost(float(step_bytes.sum()), work.num_prompts * prompt)
 
 
@@ -89,22 +87,13 @@ def train_cost(model: Checkpoint, work: Work) -> Cost:
     num_pairs = work.num_prompts * work.prompt_length**2 / 2
     num_pairs += sum(length * (work.prompt_length + length / 2) for length in work.response_lengths)
     head = 2 * geometry.vocab_size * geometry.hidden_size * num_response_tokens
-    frozen = _token_operations(model) * num_tokens + head
+    frozen = model.token_operations() * num_tokens + head
     return Cost(num_operations=2 * frozen + 3 * _pair_operations(model) * num_pairs)
 
 
 def step_cost(model: Checkpoint, work: Work, packed: bool) -> Cost:
     rollout = rollout_cost(model, work, packed)
     return Cost(rollout.num_bytes, rollout.num_operations + train_cost(model, work).num_operations)
-
-
-def _token_operations(model: Checkpoint) -> float:
-    """The forward operations of the projections that one token passes through."""
-    experts = model.geometry.experts
-    num_weights = 0
-    for shape in model.names.projections().values():
-        num_weights += experts.top_k * math.prod(shape[1:]) if experts and is_expert_stack(shape) else math.prod(shape)
-    return 2 * num_weights
 
 
 def _pair_operations(model: Checkpoint) -> float:

@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 
 from lockstep.launch.cluster.actor_group import ActorGroup
+from lockstep.launch.cluster.residency import Residency
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.flat_tensors import AdapterUpdate
 from lockstep.rl.protocols import Completion, OnTokens, Request, SamplerUsage
@@ -19,11 +21,24 @@ STALL_ADVICE = "; see --rollout.stall-timeout"
 class SamplerPool:
     """An `rl.protocols.Sampler` on Ray actors. It replaces those that it loses, on the threads of `restarts`."""
 
-    def __init__(self, replicas: Sequence[ActorGroup[SamplerServer]], stall_timeout: float, restarts: Executor) -> None:
-        self._replicas = [_Replica(actor, stall_timeout + ANSWER_MARGIN, restarts) for actor in replicas]
+    def __init__(
+        self,
+        replicas: Sequence[ActorGroup[SamplerServer]],
+        stall_timeout: float,
+        restarts: Executor,
+        prefill_rate: float,
+    ) -> None:
+        self._replicas = [_Replica(actor, stall_timeout + ANSWER_MARGIN, restarts, prefill_rate) for actor in replicas]
 
     async def sample(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
-        return await self._replicas[request.group % len(self._replicas)].sample(request, on_tokens)
+        replica = self._replicas[request.group % len(self._replicas)]
+        if request.episode is None:
+            return await replica.sample(request, on_tokens)
+        return await replica.residency.take_turn(request, partial(replica.sample, request, on_tokens))
+
+    def end_episode(self, episode: int) -> None:
+        for replica in self._replicas:
+            replica.residency.end(episode)
 
     async def load_adapter(self, adapter: AdapterUpdate) -> None:
         await asyncio.gather(*(replica.load_adapter(adapter) for replica in self._replicas))
@@ -56,8 +71,11 @@ class _Pending:
 class _Replica:
     """The driver's end of one `SamplerServer`."""
 
-    def __init__(self, actor: ActorGroup[SamplerServer], timeout: float, restarts: Executor) -> None:
+    def __init__(
+        self, actor: ActorGroup[SamplerServer], timeout: float, restarts: Executor, prefill_rate: float
+    ) -> None:
         self.usage = SamplerUsage()
+        self.residency = Residency(lambda: actor.plan, prefill_rate)
         self._actor = actor
         self._timeout = timeout
         self._restarts = restarts

@@ -81,3 +81,6 @@ class _MadeUpReplies:
         tokens = np.array(whole[: request.params.max_new_tokens])
         reason: FinishReason = "stop_token" if len(tokens) == len(whole) else "length"
         return Completion(tokens, np.full(len(tokens), -1, np.float32), weight_version=0, finish_reason=reason)
+
+    def end_episode(self, episode: int) -> None:
+        pass

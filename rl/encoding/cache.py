@@ -98,6 +98,9 @@ class SeeingSampler:
             request = replace(request, images=await self._embeddings.encode(shown) if shown else ())
         return await self._sampler.sample(request, on_tokens)
 
+    def end_episode(self, episode: int) -> None:
+        self._sampler.end_episode(episode)
+
     async def load_adapter(self, adapter: AdapterUpdate) -> None:
         await self._sampler.load_adapter(adapter)
 

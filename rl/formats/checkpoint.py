@@ -19,7 +19,7 @@ from lockstep.rl.formats.quantization.expert_stacks import unstack_experts
 from lockstep.rl.formats.quantization.format import FLOATS
 from lockstep.rl.formats.safetensors_files import DTYPES, StoredTensor, read, read_headers, read_stacked
 from lockstep.rl.model.geometry import read_geometry
-from lockstep.rl.model.names import Entry, NameTable, Shape, is_mtp, leaf
+from lockstep.rl.model.names import Entry, NameTable, Shape, is_expert_stack, is_mtp, leaf
 
 UNUSED = re.compile(r"(model\.)?(language_model\.)?visual\.|mtp\.|.*\.rotary_emb\.inv_freq$")
 FINGERPRINT_BYTES = 4096
@@ -166,6 +166,15 @@ class Checkpoint:
             tensors = packing.tensors(shape) if packing else [(shape, torch.bfloat16)]
             total += sum(math.prod(sizes) * dtype.itemsize for sizes, dtype in tensors)
         return total
+
+    def token_operations(self) -> int:
+        """The forward operations of the projections that one token passes through."""
+        experts = self.geometry.experts
+        num_weights = 0
+        for shape in self.names.projections().values():
+            used = (experts.top_k, *shape[1:]) if experts and is_expert_stack(shape) else shape
+            num_weights += math.prod(used)
+        return 2 * num_weights
 
     def fingerprint(self) -> str:
         """Hash the config's constants and the start of every tensor of the policy. Every stored run holds this."""

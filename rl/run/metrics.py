@@ -65,6 +65,7 @@ class StepMetrics:
         self._times["perf/reward_time"] = rollout.reward_seconds
         if _traces(rollout.groups):
             self._times["perf/repeated_calls"] = rollout.num_repeated_calls
+        if _traces(rollout.groups) or any(sample.turns for sample in rollout.samples):
             self._times["perf/tokens_prefilled_again"] = rollout.num_prefilled_again
         self._num_trained_tokens = sum(batch.data[index].num_scored_tokens for index in batch.trained)
         if self._has_reward and not any(map(has_variance, rollout.groups)) and not any(batch.advantages):

@@ -29,7 +29,7 @@ class Episode:
     scores: Scores = field(default_factory=dict)  # from the rewards of single samples, once it has ended
     scored: Scored | None = None  # their total; the rewards of groups join it once the group is whole
     result: Result | None = None  # an agent's own reward, which takes the place of the run's rewards
-    num_repeated_calls: int = 0  # these two are an agent's, as in `Rollout`
+    num_repeated_calls: int = 0  # these two are as in `Rollout`
     num_prefilled_again: int = 0
 
     def append(self, tokens: Sequence[int], logprobs: Sequence[float], turns: Messages, is_sampled: bool) -> None:
@@ -63,10 +63,26 @@ def blank_sample(prompt: Prompt, seed: int, weight_version: int) -> Sample:
 
 
 async def play(episode: Episode, task: Task, sampler: Sampler, params: SamplingParams) -> Episode:
-    """Sample turns until the environment ends the episode, or it runs out of tokens or turns."""
-    while True:
+    """Sample one turn or, with an environment, all of the episode's."""
+    if episode.environment is None:
         await _sample_turn(episode, task, sampler, params)
-        if episode.environment is None or episode.sample.truncated:
+        return episode
+    try:
+        return await _play_turns(episode, task, sampler, params)
+    finally:
+        sampler.end_episode(episode.sample.seed)
+
+
+async def _play_turns(episode: Episode, task: Task, sampler: Sampler, params: SamplingParams) -> Episode:
+    """Sample turns until the environment ends the episode, or it runs out of tokens or turns."""
+    num_earlier = 0  # tokens, up to the end of the last reply
+    while True:
+        num_prompt_tokens = len(episode.sample.prompt_tokens) + len(episode.sample.response_tokens)
+        await _sample_turn(episode, task, sampler, params)
+        completion = episode.completions[-1]
+        episode.num_prefilled_again += completion.num_prefilled_again(num_earlier, num_prompt_tokens)
+        num_earlier = num_prompt_tokens + len(completion.tokens)
+        if episode.sample.truncated:
             return episode
 
         try:
@@ -149,6 +165,7 @@ async def _complete(
         group=episode.group,
         num_response_tokens=num_drawn,
         images=sample.placed_images,
+        episode=sample.seed if episode.environment else None,
     )
     completion = await sampler.sample(request)
     if completion.weight_version != weight_version:

@@ -57,9 +57,7 @@ def as_sample(blank: Sample, turns: Sequence[Turn], main: Turn, chat: ChatFormat
 def num_prefilled_again(turn: Turn) -> int:
     """Count the tokens that the sampler read for this turn although it had read or drawn them before."""
     num_earlier = len(turn.parent.tokens()) if turn.parent else 0
-    # A reply's last token was only drawn. A request that is retracted may have to start from nothing.
-    num_uncached = max(0, num_earlier - 1 - turn.completion.num_cached_tokens)
-    return num_uncached + turn.completion.num_retractions * (num_earlier + len(turn.context))
+    return turn.completion.num_prefilled_again(num_earlier, num_earlier + len(turn.context))
 
 
 def _branch(own: Sequence[Turn], parent: int | None, num_shared_turns: int) -> Branch:

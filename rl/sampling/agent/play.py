@@ -86,6 +86,7 @@ class AgentPlayer:
                 del self._records[key]
                 running.cancel()
                 await record.close()
+                sampler.end_episode(sample.seed)
                 await asyncio.wait([running])
         if record.num_repeated_calls:
             _warn_once(REPEATED)

@@ -120,8 +120,8 @@ class Record:
         self.num_repeated_calls += call.n * bool(choices.draw.num_callers)
         choices.draw.num_callers += call.n
         choices.draw.asked_at = max(choices.draw.asked_at, asked_at)
-        images = call.images
-        requests = [Request(prompt, params, turn.seed, self._group, images=images) for turn in choices.turns]
+        request = Request(prompt, params, call_seed, self._group, images=call.images, episode=self._seed)
+        requests = [replace(request, seed=turn.seed) for turn in choices.turns]
         return [_Choice(self, call, choices, requests, index) for index in range(call.n)]
 
     async def close(self) -> None:

@@ -98,7 +98,7 @@ class FakeActor:
 
 
 async def pool_of(*actors):
-    pool = SamplerPool(actors, stall_timeout=60, restarts=ThreadPoolExecutor(1))
+    pool = SamplerPool(actors, stall_timeout=60, restarts=ThreadPoolExecutor(1), prefill_rate=1)
     await pool.load_adapter(AdapterUpdate.of(7))
     return pool
 

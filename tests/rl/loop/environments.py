@@ -19,6 +19,12 @@ class Counting(Environment):
         return {"count": self.count, "odd": sum(token % 2 for token in sample.response_tokens)}
 
 
+class Chatty(Counting):
+    def step(self, sample):
+        self.count += 1
+        return "go" if self.count < 5 else None
+
+
 class Flaky(Counting):
     def step(self, sample):
         return None if sample.seed % 3 else 7

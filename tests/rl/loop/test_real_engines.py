@@ -4,10 +4,12 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from lockstep.launch.cluster.residency import Residency
 from lockstep.rl.config import LossConfig, RolloutConfig
 from lockstep.rl.formats.checkpoint import Checkpoint
 from lockstep.rl.formats.peft_format import write_adapter
@@ -27,6 +29,7 @@ from tests.rl.loop.common import (
     run_episodes,
     with_no_finite_gradient,
 )
+from tests.rl.loop.environments import Chatty
 from tests.runs import contents, outcome, read_jsonl
 
 CONTEXT = 240
@@ -145,6 +148,7 @@ def test_every_turn_is_exact_and_observations_are_appended_and_masked(run, confi
     samples, metrics = run_episodes(run, tmp_path / "first")
     assert metrics["train/train_rollout_logprob_max_diff"] == 0 < metrics["train/grad_norm"]
     assert metrics["rollout/turns/mean"] == metrics["rollout/reward/count"] == 3
+    assert metrics["perf/tokens_prefilled_again"] == 0
     with open_task(config) as task:
         chat = task.chat
         chat.stop_tokens = FREQUENT_STOP_TOKENS
@@ -160,6 +164,16 @@ def test_every_turn_is_exact_and_observations_are_appended_and_masked(run, confi
     assert any(chat.encode(chat.decode(tokens)) != tokens for tokens in drawn), "text would give other tokens"
     run_episodes(run, tmp_path / "again")
     assert contents(tmp_path / "again") == contents(tmp_path / "first")
+
+
+def test_episodes_that_outgrow_the_cache_wait_instead_of_being_prefilled_again(run, tmp_path):
+    settings = dict(steps=1, prompts_per_step=5, samples_per_prompt=7)
+    _, waiting = run_episodes(run, tmp_path / "waiting", Chatty, **settings)
+    with mock.patch.object(Residency, "take_turn", lambda _, request, sample: sample()):
+        _, crowding = run_episodes(run, tmp_path / "crowding", Chatty, **settings)
+    assert waiting["perf/tokens_prefilled_again"] < crowding["perf/tokens_prefilled_again"] / 2
+    assert waiting["train/train_rollout_logprob_max_diff"] == 0
+    assert outcome(tmp_path / "waiting") == outcome(tmp_path / "crowding")
 
 
 def test_grpo_as_a_users_advantage_and_loss_gives_the_same_bytes(run, tmp_path):

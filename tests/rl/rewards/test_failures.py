@@ -43,6 +43,9 @@ class ScriptedPolicy:
         tokens = np.array([*self.by_seed[request.seed].encode(), STOP])
         return Completion(tokens, np.full(len(tokens), -1.0, np.float32), weight_version=0, finish_reason="stop_token")
 
+    def end_episode(self, episode):
+        pass
+
 
 def scored_groups(pool, responses, group_size, reward=None, environment=None, seconds=WAIT, **settings):
     given = reward if isinstance(reward, list) else [reward]
