@@ -21,6 +21,7 @@ NonNegative = Annotated[Number, Interval(ge=0)]
 Positive = Annotated[Number, Interval(ge=TINY)]
 Fraction = Annotated[Number, Interval(ge=TINY, le=1)]
 DecayRate = Annotated[Number, Interval(ge=0, le=1 - TINY)]
+ReasoningEffort = Literal["minimal", "low", "medium", "high", "xhigh"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,6 +232,10 @@ class ChatConfig:
     """Put before every conversation that has no system message."""
     thinking: bool | None = None
     """Qwen3's and Qwen3.5's thinking mode. By default the chat template's choice."""
+    reasoning_effort: ReasoningEffort | None = None
+    """How hard the chat template asks the model to think. Qwen3.8's takes low, medium and, by default, xhigh."""
+    preserve_thinking: bool | None = None
+    """Show the reasoning before the last user message too. By default Qwen3.8's template does, and Qwen3.6's not."""
     date: str = "2026-01-01"
     """The day, as YYYY-MM-DD, that a chat template takes for today. It is fixed, so that prompts never change."""
     max_image_pixels: Count = 1024 * 1024

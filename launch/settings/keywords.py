@@ -174,6 +174,10 @@ class Settings(TypedDict, total=False):
     """Put before every conversation that has no system message."""
     thinking: bool | None
     """Qwen3's and Qwen3.5's thinking mode. By default the chat template's choice."""
+    reasoning_effort: Literal["minimal", "low", "medium", "high", "xhigh"] | None
+    """How hard the chat template asks the model to think. Qwen3.8's takes low, medium and, by default, xhigh."""
+    preserve_thinking: bool | None
+    """Show the reasoning before the last user message too. By default Qwen3.8's template does, and Qwen3.6's not."""
     date: str
     """The day, as YYYY-MM-DD, that a chat template takes for today. It is fixed, so that prompts never change."""
     max_image_pixels: int

@@ -15,9 +15,10 @@ from lockstep.rl.chat.markup import WELL_KNOWN, Markup, own_markup
 from lockstep.rl.chat.pieces import CLOSE_THINKING, opens_thinking
 from lockstep.rl.chat.quoting import Quoter, is_quoted
 from lockstep.rl.chat.template import ChatTemplate, parse_date
+from lockstep.rl.chat.thinking import ThinkingOptions
 from lockstep.rl.chat.tokenizer import Codec
 from lockstep.rl.chat.tool_calls import Schemas, plain_call
-from lockstep.rl.config import Config
+from lockstep.rl.config import Config, ReasoningEffort, flag
 from lockstep.rl.errors import UserError
 from lockstep.rl.images.parts import SEEING_ROLES, images_in, is_image_part, joined_content, text_part, with_images_read
 from lockstep.rl.images.placed import PlacedImage
@@ -51,20 +52,21 @@ class ChatFormat:
         tools: Schemas = (),
         date: str = Config.date,
         max_image_pixels: int = Config.max_image_pixels,
+        reasoning_effort: ReasoningEffort | None = None,
+        preserve_thinking: bool | None = None,
     ) -> None:
         self.codec = Codec(folder)
         self.tokenizer = self.codec.tokenizer
         self.system_prompt = system_prompt
-        self.thinking = thinking
+        self.thinking_options = ThinkingOptions(thinking, reasoning_effort, preserve_thinking)
         self.tools = tools
         source = self.tokenizer.chat_template
         if (system_prompt is not None or tools) and not source:
             raise UserError(f"A system prompt and tools need a chat template, and {folder} has none.")
         self.knows_thinking = "think>" in str(source)
         self.can_switch_thinking = "enable_thinking" in str(source)
-        if thinking is not None and not self.can_switch_thinking:
-            raise UserError(f"--thinking has no effect: the chat template in {folder} has no such switch.")
-        self.template = ChatTemplate(self.tokenizer, thinking, parse_date(date)) if source else None
+        _check_thinking(self.thinking_options, str(source), folder)
+        self.template = ChatTemplate(self.tokenizer, self.thinking_options, parse_date(date)) if source else None
 
         added = self.tokenizer.added_tokens_decoder
         added_ids = {token.content: id_ for id_, token in added.items()}
@@ -83,10 +85,14 @@ class ChatFormat:
         end_of_turn = control_ids.intersection(self.codec.encode(self._after_answer())[:1])
         self.stop_tokens = tuple(sorted(self._declared_stops(folder) | end_of_turn))
 
-    def with_options(self, thinking: bool | None, tools: Schemas) -> Self:
+    @property
+    def thinking(self) -> bool | None:
+        return self.thinking_options.enable_thinking
+
+    def with_options(self, thinking: ThinkingOptions, tools: Schemas) -> Self:
         """Return this format with another thinking mode and other tools. It shares the tokenizer, so that is quick."""
         other = copy.copy(self)
-        other.thinking = thinking
+        other.thinking_options = thinking
         other.tools = tools
         other.template = self.template and self.template.with_thinking(thinking)
         return other
@@ -166,6 +172,10 @@ class ChatFormat:
         runs = groupby(tokens, is_image_token)
         return "".join(PAD if is_image else self.codec.decode(list(run)) for is_image, run in runs)
 
+    def preamble(self) -> str:
+        """Return the text before a conversation's first message, with the tools and any instruction to think."""
+        return self.render(QUESTION).partition(QUESTION)[0]
+
     def thinks_after(self, rendered: str) -> bool:
         """Whether the model answers this prompt by thinking first. Qwen3 opens its thinking itself."""
         may_think = self.can_switch_thinking and self.thinking is not False
@@ -225,6 +235,16 @@ class ChatFormat:
                 ids = section.get("eos_token_id")
                 declared += ids if isinstance(ids, list) else [ids]
         return {token for token in declared if token is not None}
+
+
+def _check_thinking(options: ThinkingOptions, template: str, folder: Path) -> None:
+    if unread := options.unread_by(template):
+        setting = flag(unread[0].removeprefix("enable_"))
+        raise UserError(f"{setting} has no effect: the chat template in {folder} has no such switch.")
+    if options.reasoning_effort and options.enable_thinking is False:
+        raise UserError(
+            "--reasoning-effort has no effect while thinking is off. Pass --thinking true, or --reasoning-effort None."
+        )
 
 
 def _check_images_shown(messages: Messages, rendered: str) -> None:

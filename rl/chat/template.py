@@ -4,12 +4,15 @@ import calendar
 import copy
 import json
 import re
+from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
 import jinja2
 
+from lockstep.rl.chat.thinking import ThinkingOptions, with_reasoning_apart, with_reasoning_spelled_out
 from lockstep.rl.chat.tool_calls import Schemas
 from lockstep.rl.errors import UserError
 from lockstep.rl.samples import Messages
@@ -27,31 +30,36 @@ PROBE_TOOL = {
         },
     },
 }
+PROBE_REASONING = "THE REASONING"
+PROBE_ANSWER = {"role": "assistant", "content": "THE ANSWER", "reasoning_content": PROBE_REASONING}
 MONTHS = "January February March April May June July August September October November December".split()
 WEEKDAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
 DIRECTIVE = re.compile(r"%([-_0^#]?)[EO]?(.)")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, thinking: bool | None, today: date) -> None:
+    def __init__(self, tokenizer: Any, thinking: ThinkingOptions, today: date) -> None:
         self._tokenizer = tokenizer
         given = tokenizer.chat_template
         self.source = "\n".join(given.values()) if isinstance(given, dict) else given
-        self._variables: dict[str, Any] = {"strftime_now": lambda pattern: format_date(today, pattern)}
-        if thinking is not None:
-            self._variables["enable_thinking"] = thinking
+        self._thinking = thinking
+        self._today = today
         self._refuse_randomness()
         self.knows_tools = "tools" in self.source and self._shows_tools()
+        written = self._render_answer(PROBE_ANSWER)
+        self.shows_reasoning = PROBE_REASONING in written
+        spelled = with_reasoning_spelled_out(PROBE_ANSWER)
+        self._needs_reasoning_apart = self.shows_reasoning and self._render_answer(spelled) != written
 
-    def with_thinking(self, thinking: bool | None) -> Self:
+    def with_thinking(self, thinking: ThinkingOptions) -> Self:
         other = copy.copy(self)
-        other._variables = {name: value for name, value in self._variables.items() if name != "enable_thinking"}
-        if thinking is not None:
-            other._variables["enable_thinking"] = thinking
+        other._thinking = thinking
         return other
 
     def apply(self, messages: Messages, tools: Schemas = (), add_generation_prompt: bool = True) -> str:
         """Render the whole conversation at once: a template is not a function of single messages."""
+        if self._needs_reasoning_apart:  # Qwen3.8's would put an empty thinking before the one in the content
+            messages = list(map(with_reasoning_apart, messages))
         if self.knows_tools:
             return self._render(messages, tools, add_generation_prompt)
         return self._render(spelled_out(messages, tools), (), add_generation_prompt)
@@ -63,10 +71,14 @@ class ChatTemplate:
                 list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                **self._variables,
+                strftime_now=partial(format_date, self._today),
+                **self._thinking.variables(),
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(f"The chat template refuses the conversation: {error}") from None
+
+    def _render_answer(self, answer: Mapping[str, Any]) -> str:
+        return self._render([{"role": "user", "content": "?"}, answer], (), add_generation_prompt=False)
 
     def _shows_tools(self) -> bool:
         """Whether the template shows the tools that it is given. It may mention tools without taking any."""

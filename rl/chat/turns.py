@@ -10,14 +10,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.rl.chat.format import EXCHANGE, ChatFormat
+from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.chat.pieces import opens_thinking
+from lockstep.rl.chat.thinking import with_reasoning_spelled_out
 from lockstep.rl.chat.tool_calls import Schemas
 from lockstep.rl.errors import UserError
 from lockstep.rl.samples import Messages
 
 THINK_TAG = re.compile(r"</?think>")
-REASONING = "THE REASONING"
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,6 @@ class TurnSplitter:
         names = {chat.codec.decode([token]): token for token in chat.stop_tokens}
         self._stop_tokens = {name: token for name, token in names.items() if name}
         self._stop = re.compile("|".join(map(re.escape, self._stop_tokens)) or "(?!)")
-        probe = [EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": REASONING}]
-        self._shows_reasoning = bool(chat.template and REASONING in chat.template.apply(probe, (), False))
 
     def split(self, conversation: Messages, trained: Sequence[int], tools: Schemas | None = None) -> list[Turn]:
         """Return the turns of the assistant's messages whose indexes are in `trained`."""
@@ -68,8 +66,8 @@ class TurnSplitter:
     def _turn(self, earlier: Messages, message: Mapping[str, Any], tools: Schemas | None, has_reasoning: bool) -> Turn:
         if not message["content"].rpartition("</think>")[2].strip() and not message.get("tool_calls"):
             raise UserError('The assistant has no answer and no tool call. Fill it in, or give it "weight": 0.')
-        if not self._shows_reasoning:
-            message = _with_reasoning_spelled_out(message)
+        if not (self._chat.template and self._chat.template.shows_reasoning):
+            message = with_reasoning_spelled_out(message)
         if self._chat.template is None:
             return self._raw_turn(earlier, message, tools, has_reasoning)
         prompt = self._chat.render_quoted(earlier, tools)
@@ -135,14 +133,6 @@ def _without_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
     kept = {key: value for key, value in message.items() if key != "reasoning_content"}
     _, closing, answer = message["content"].partition("</think>")
     return kept | {"content": answer.lstrip("\n")} if closing else kept
-
-
-def _with_reasoning_spelled_out(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Put the reasoning before the content in Qwen's form, for a template that would pass over it."""
-    reasoning = message.get("reasoning_content")
-    if not reasoning:
-        return message
-    return {**message, "content": f"<think>\n{reasoning.strip()}\n</think>\n\n{message['content']}"}
 
 
 def _check_nothing_lost(message: Mapping[str, Any], response: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from lockstep.rl.chat.checks import check_tool_calls
 from lockstep.rl.chat.format import QUESTION, ChatFormat
 from lockstep.rl.chat.pieces import opens_thinking
+from lockstep.rl.chat.thinking import ThinkingOptions
 from lockstep.rl.chat.tool_calls import Schemas
 from lockstep.rl.config import TINY
 from lockstep.rl.endpoint.backend import Call
@@ -88,11 +89,29 @@ def _forced_name(choice: Any, tools: Schemas) -> str | None:
     return str(function["name"])
 
 
-def _thinking(parameters: ChatParameters, chat: ChatFormat, is_forced: bool) -> bool | None:
+def _thinking(parameters: ChatParameters, chat: ChatFormat, is_forced: bool) -> ThinkingOptions:
+    """Return the backend's options with the request's in their place."""
+    assert chat.template is not None
+    given = parameters.chat_template_kwargs
+    asked = ThinkingOptions(None, given.reasoning_effort, given.preserve_thinking)
+    if unread := asked.unread_by(chat.template.source):
+        raise unsupported(f"chat_template_kwargs.{unread[0]}", "the model's chat template has no such variable.")
+    asked = replace(asked, enable_thinking=_switch(parameters, chat, is_forced))
+
+    effort = parameters.reasoning_effort
+    if effort is not None and effort != "none" and "reasoning_effort" in chat.template.source:  # else only a switch
+        if asked.reasoning_effort not in (None, effort):
+            raise invalid("reasoning_effort", "differs from chat_template_kwargs.reasoning_effort. Give one of them.")
+        asked = replace(asked, reasoning_effort=effort)
+    return chat.thinking_options.overridden_by(asked)
+
+
+def _switch(parameters: ChatParameters, chat: ChatFormat, is_forced: bool) -> bool | None:
     """Return the template's switch. A call that is forced starts the turn, so no thinking can come before it."""
     effort = parameters.reasoning_effort
     switches = {
         "chat_template_kwargs.enable_thinking": parameters.chat_template_kwargs.enable_thinking,
+        "chat_template_kwargs.reasoning_effort": parameters.chat_template_kwargs.reasoning_effort,
         "enable_thinking": parameters.enable_thinking,
         "thinking": parameters.thinking and parameters.thinking.type == "enabled",
         "reasoning_effort": effort and effort != "none",
@@ -102,7 +121,7 @@ def _thinking(parameters: ChatParameters, chat: ChatFormat, is_forced: bool) -> 
     if len(names) > 1:
         raise invalid(names[True], f"turns thinking on, and {names[False]} needs it off.")
     if not names:
-        return chat.thinking
+        return None
     ((is_on, name),) = names.items()
     if chat.can_switch_thinking:
         return is_on

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from lockstep.rl.config import TINY
+from lockstep.rl.config import TINY, ReasoningEffort
 from lockstep.rl.endpoint.errors import invalid, unsupported
 from lockstep.rl.endpoint.limits import MAX_CHOICES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, MAX_TOOLS
 
@@ -54,6 +54,8 @@ class StreamOptions(_Object):
 
 class TemplateOptions(_Object):
     enable_thinking: bool | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    preserve_thinking: bool | None = None
 
 
 class Thinking(_Object):
@@ -130,7 +132,7 @@ class ChatParameters(Parameters):
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     enable_thinking: bool | None = None
     thinking: Thinking | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", ReasoningEffort] | None = None
 
     @property
     def with_logprobs(self) -> bool:

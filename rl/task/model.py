@@ -65,8 +65,17 @@ def open_model_and_chat(
     parse_date(config.date)
     tools = [*(read_tools(Path(config.tools)) if config.tools else ()), *more_tools]
     model = open_policy_model(config, is_trained, with_weights, is_resumed=is_resumed)
-    folder = model.checkpoint.folder
-    return model, ChatFormat(folder, config.system_prompt, config.thinking, tools, config.date, config.max_image_pixels)
+    chat = ChatFormat(
+        model.checkpoint.folder,
+        system_prompt=config.system_prompt,
+        thinking=config.thinking,
+        reasoning_effort=config.reasoning_effort,
+        preserve_thinking=config.preserve_thinking,
+        tools=tools,
+        date=config.date,
+        max_image_pixels=config.max_image_pixels,
+    )
+    return model, chat
 
 
 def open_policy_model(

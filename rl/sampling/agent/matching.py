@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from lockstep.rl.chat.tool_calls import Schemas
+from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.endpoint.backend import Message
 from lockstep.rl.images.image import Image
 
@@ -18,9 +18,11 @@ def message_key(message: Message) -> bytes:
     return digest([message["role"], _reasoning_and_text(message)[1], calls])
 
 
-def history_keys(tools: Schemas, keys: Sequence[bytes]) -> list[bytes]:
+def history_keys(chat: ChatFormat, keys: Sequence[bytes]) -> list[bytes]:
     """Return a key for each start of a conversation, from none of its messages to all."""
-    return list(accumulate(keys, lambda before, key: xxhash.xxh3_128_digest(before + key), initial=digest(tools)))
+    instructions = chat.with_options(chat.thinking_options, tools=()).preamble()
+    first = digest([chat.tools, instructions])
+    return list(accumulate(keys, lambda before, key: xxhash.xxh3_128_digest(before + key), initial=first))
 
 
 def reply_keys(reply: Message, stop: Sequence[str]) -> frozenset[bytes]:

@@ -72,7 +72,7 @@ class AgentPlayer:
         key = f"sk-{secrets.token_hex(24)}"
         rules = self._rules
         if tools := sample.metadata.get("tools"):  # the row's, which go before --tools
-            rules = replace(rules, chat=rules.chat.with_options(rules.chat.thinking, tools))
+            rules = replace(rules, chat=rules.chat.with_options(rules.chat.thinking_options, tools))
         async with self._workers:
             messages = openai_messages(sample.prompt)
             metadata = map_images(sample.metadata, Image.to_data_url)

@@ -85,7 +85,7 @@ class Record:
         self._count_calls(call.n)
         asked_at = next(self._events)
         keys = [message_key(message) for message in call.messages]
-        histories = history_keys(call.chat.tools, keys)
+        histories = history_keys(call.chat, keys)
         settings = (call.seed, call.model, call.temperature, call.top_p, call.top_k)
         parent, num_matched = await self.tree.last_reply_in(call.messages, keys, histories, settings)
         try:

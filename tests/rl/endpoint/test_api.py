@@ -329,6 +329,8 @@ def call_with(arguments):
         ({"store": True}, "store"),
         ({"invented": 0}, "invented"),
         ({"chat_template_kwargs": {"other": 1}}, "chat_template_kwargs.other"),
+        ({"chat_template_kwargs": {"reasoning_effort": "low"}}, "chat_template_kwargs.reasoning_effort"),
+        ({"chat_template_kwargs": {"preserve_thinking": True}}, "chat_template_kwargs.preserve_thinking"),
         ({"enable_thinking": True, "reasoning_effort": "none"}, "enable_thinking"),
         ({"enable_thinking": True, "tools": TOOLS, "tool_choice": "required"}, "enable_thinking"),
         ({"tool_choice": "required"}, "tool_choice"),
