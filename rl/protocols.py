@@ -35,6 +35,7 @@ class Request:
     num_response_tokens: int = 0  # the prompt's last tokens that are the response so far, where a stop string may begin
     images: Sequence[ImageKey] = ()  # a `Policy` takes any `PromptImage`s, and gives an engine the prompt's, encoded
     episode: int | None = None  # names an episode of several turns, whose next request will go on from this one
+    max_wait: float | None = None  # the seconds after which it no longer waits for room for its episode
 
 
 @dataclass(frozen=True)

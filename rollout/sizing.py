@@ -115,8 +115,7 @@ class SamplerSizing:
     def _filling(self, plan: SamplerPlan, room: float) -> SamplerPlan:
         """Spend the rest of the room: first on the states of waiting episodes, whose keys are useless without one."""
         num_affordable = plan.num_turn_states + int(room - self.num_bytes(plan)) // max(1, self._state_bytes())
-        num_wanted = self.num_episodes if self.geometry.delta else self.largest().num_turn_states  # free without one
-        plan = replace(plan, num_turn_states=max(plan.num_turn_states, min(num_wanted, num_affordable)))
+        plan = replace(plan, num_turn_states=max(plan.num_turn_states, min(self.num_episodes, num_affordable)))
         more_tokens = int(room - self.num_bytes(plan)) // self._token_bytes()
         num_tokens = min(plan.num_tokens + more_tokens, self._most_tokens(plan.max_batch))
         return replace(plan, num_tokens=self.config.cache_tokens or num_tokens)

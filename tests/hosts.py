@@ -17,6 +17,7 @@ import torch
 from ray import cloudpickle
 
 from lockstep.launch.cluster.cleanup import end_with_descendants
+from lockstep.launch.cluster.residency import PrefixCosts
 from lockstep.launch.cluster.sampler_pool import SamplerPool
 from lockstep.rl.config import MtpConfig, TrainerConfig
 from lockstep.rl.flat_tensors import FlatTensors
@@ -29,7 +30,7 @@ from lockstep.rollout.sizing import SamplerSizing
 from lockstep.trainer.actor import start_trainer
 from lockstep.trainer.rendezvous import open_rendezvous
 
-PREFILL_RATE = 100  # so slow that an episode keeps its room on a busy machine too
+COSTS = PrefixCosts(100, needs_state=True)  # so slow that an episode keeps its room on a busy machine too
 TIMEOUT = 400
 # A process that has touched CUDA cannot be forked.
 PROCESSES = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
@@ -171,4 +172,4 @@ class HostedActor:
 
 def as_sampler(server):
     """Return a hosted server as an `rl.protocols.Sampler`, for use on one event loop."""
-    return SamplerPool([HostedActor(server)], TIMEOUT, ThreadPoolExecutor(1), PREFILL_RATE)
+    return SamplerPool([HostedActor(server)], TIMEOUT, ThreadPoolExecutor(1), COSTS)

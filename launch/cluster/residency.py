@@ -6,10 +6,11 @@ So the oldest episodes that fit are resident, and the others wait until some hav
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from typing import Self
 
 import numpy as np
 import xxhash
@@ -19,130 +20,197 @@ from lockstep.rl.memory.plans import SamplerPlan
 from lockstep.rl.protocols import Completion, Request
 
 BLOCK_TOKENS = 128  # a prefix that episodes share counts once, in whole blocks
-MAX_WAIT = 300.0  # seconds, which is half of the time-out of OpenAI's client
-MAX_FILL_ON_ENTRY = 0.75  # of the cache. In a fuller one, the next turns of older episodes would push a new one out.
+GROWTH = 1 / 3  # the room that residents keep to grow by. With less, their next turns would push a new one out.
 FLOPS = {"cuda": 400e12, "cpu": 100e9}  # of a fast device, so that no claim is kept for longer than it is worth
 
 
-def prefill_rate(model: Checkpoint, device: str, num_ranks: int) -> float:
-    """Estimate the most tokens that a replica prefills in a second."""
-    return num_ranks * FLOPS[device] / model.token_operations()
+@dataclass(frozen=True)
+class PrefixCosts:
+    """What it takes to compute an episode's prefix again, and to keep it."""
+
+    prefill_rate: float  # the most tokens that a replica prefills in a second
+    needs_state: bool  # a recurrent model's keys are useless without a saved state
+
+    @classmethod
+    def of(cls, model: Checkpoint, device: str, num_ranks: int) -> Self:
+        return cls(num_ranks * FLOPS[device] / model.token_operations(), needs_state=model.geometry.delta is not None)
 
 
-@dataclass(eq=False)
-class _Claim:
-    """The part of the cache that an episode needs. A reply counts once it is drawn."""
+@dataclass(frozen=True)
+class _Usage:
+    """The cached tokens of some requests."""
 
-    blocks: set[int] = field(default_factory=set)  # of its prompts
+    blocks: frozenset[int] = frozenset()
     num_other_tokens: int = 0  # the rest of the prompts, and the replies
-    num_requests: int = 0  # that are waiting or running
-    is_admitted: asyncio.Event = field(default_factory=asyncio.Event)
-    expiry: asyncio.TimerHandle | None = None  # between two turns
+
+    @classmethod
+    def of(cls, prompt: np.ndarray) -> Self:
+        """Name each whole block by a hash of all tokens up to its end."""
+        prefix = xxhash.xxh3_64()
+        blocks = []
+        for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
+            prefix.update(prompt[end - BLOCK_TOKENS : end].tobytes())
+            blocks.append(prefix.intdigest())
+        return cls(frozenset(blocks), len(prompt) % BLOCK_TOKENS)
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        parts = list(parts)
+        blocks = frozenset[int]().union(*(part.blocks for part in parts))
+        return cls(blocks, sum(part.num_other_tokens for part in parts))
 
     @property
     def num_tokens(self) -> int:
         return BLOCK_TOKENS * len(self.blocks) + self.num_other_tokens
 
-    def add_request(self, prompt: np.ndarray) -> None:
-        """A request replaces the episode's earlier ones, or adds to those that are still open."""
-        if self.expiry:
-            self.expiry.cancel()
-        if not self.num_requests:
-            self.blocks.clear()
-            self.num_other_tokens = 0
-        self.blocks |= _blocks_of(prompt)
-        self.num_other_tokens += len(prompt) % BLOCK_TOKENS
-        self.num_requests += 1
+
+class _Load:
+    """The total usage of some episodes. A change takes the time of one usage, however many it holds."""
+
+    def __init__(self) -> None:
+        self._num_users: Counter[int] = Counter()  # by block
+        self._num_other_tokens = 0
+
+    def add(self, usage: _Usage) -> None:
+        self._num_users.update(usage.blocks)
+        self._num_other_tokens += usage.num_other_tokens
+
+    def remove(self, usage: _Usage) -> None:
+        for block in usage.blocks:
+            self._num_users[block] -= 1
+            if not self._num_users[block]:
+                del self._num_users[block]
+        self._num_other_tokens -= usage.num_other_tokens
+
+    @property
+    def num_tokens(self) -> int:
+        return BLOCK_TOKENS * len(self._num_users) + self._num_other_tokens
+
+    def num_tokens_with(self, usage: _Usage) -> int:
+        num_new_blocks = sum(block not in self._num_users for block in usage.blocks)
+        return self.num_tokens + BLOCK_TOKENS * num_new_blocks + usage.num_other_tokens
+
+
+@dataclass(eq=False)
+class _Claim:
+    """The part of the cache that an episode needs: for its open requests, and those that have ended since its last."""
+
+    usage: _Usage = _Usage()
+    open_requests: list[_Usage] = field(default_factory=list)
+    is_resident: asyncio.Event = field(default_factory=asyncio.Event)
+    expiry: asyncio.TimerHandle | None = None  # between two turns
 
 
 class Residency:
-    """`prefill_rate` is in tokens a second. A replica that ran out of memory has a smaller `plan()`."""
+    """A replica that ran out of memory has a smaller `plan()`."""
 
-    def __init__(self, plan: Callable[[], SamplerPlan], prefill_rate: float) -> None:
+    def __init__(self, plan: Callable[[], SamplerPlan], costs: PrefixCosts) -> None:
         self._plan = plan
-        self._prefill_rate = prefill_rate
-        self._claims: dict[int, _Claim] = {}  # by episode, the oldest first
-        self._residents: set[_Claim] = set()
+        self._costs = costs
+        # The claims by episode, the oldest first. Every resident is older than all that wait.
+        self._residents: OrderedDict[int, _Claim] = OrderedDict()
+        self._waiting: OrderedDict[int, _Claim] = OrderedDict()
+        self._resident_load = _Load()
+        self._whole_load = _Load()
         self._due: dict[int, float] = {}  # by when each episode that pauses should be back
 
     async def take_turn(self, request: Request, sample: Callable[[], Awaitable[Completion]]) -> Completion:
-        """Wait until the request's episode is resident, and then sample. After MAX_WAIT it samples anyway."""
+        """Wait until the request's episode is resident, or for its `max_wait`, and then sample.
+
+        The oldest episode always goes on, so the deadlines of the sampler and of the pauses bound every wait.
+        """
         episode = request.episode
         assert episode is not None
         is_late = asyncio.get_running_loop().time() > self._due.pop(episode, math.inf)
-        claim = self._claims.setdefault(episode, _Claim())
-        claim.add_request(request.prompt_tokens)
+        claim = self._claim_of(episode) or self._waiting.setdefault(episode, _Claim())
+        if claim.expiry:
+            claim.expiry.cancel()
+        prompt = _Usage.of(request.prompt_tokens)
+        claim.open_requests.append(prompt)
         try:
-            claim.is_admitted.clear()
+            self._resize(episode, claim, _Usage.joined(claim.open_requests))
             self._admit()
             with suppress(TimeoutError):
-                await asyncio.wait_for(claim.is_admitted.wait(), MAX_WAIT)
+                await asyncio.wait_for(claim.is_resident.wait(), request.max_wait)
             completion = await sample()
-            claim.num_other_tokens += len(completion.tokens)
+            reply = _Usage(num_other_tokens=len(completion.tokens))
+            self._resize(episode, claim, _Usage.joined([claim.usage, reply]))
             return completion
         finally:
-            claim.num_requests -= 1
-            if not claim.num_requests and self._claims.get(episode) is claim:
-                self._pause(episode, is_late)
+            claim.open_requests.remove(prompt)
+            if not claim.open_requests and self._claim_of(episode) is claim:
+                self._pause(episode, claim, is_late)
 
     def end(self, episode: int) -> None:
         self._due.pop(episode, None)
         self._drop(episode)
 
-    def _pause(self, episode: int, was_late: bool) -> None:
+    def _claim_of(self, episode: int) -> _Claim | None:
+        return self._residents.get(episode) or self._waiting.get(episode)
+
+    def _resize(self, episode: int, claim: _Claim, usage: _Usage) -> None:
+        if self._claim_of(episode) is not claim:  # the episode has ended
+            return
+        loads = [self._whole_load, self._resident_load] if episode in self._residents else [self._whole_load]
+        for load in loads:
+            load.remove(claim.usage)
+            load.add(usage)
+        claim.usage = usage
+
+    def _pause(self, episode: int, claim: _Claim, was_late: bool) -> None:
         """Keep an episode's claim between its turns, for as long as that costs less than to prefill it again.
 
         That is the time in which a cache full of such episodes is prefilled. One whose last pause was longer is
         expected to be late again.
         """
         loop = asyncio.get_running_loop()
-        plan = self._plan()
-        claim = self._claims[episode]
-        num_tokens = min(plan.num_tokens, plan.num_turn_states * claim.num_tokens)
-        self._due[episode] = loop.time() + num_tokens / self._prefill_rate
+        num_tokens = min(self._plan().num_tokens, self._max_residents() * claim.usage.num_tokens)
+        self._due[episode] = loop.time() + num_tokens / self._costs.prefill_rate
         if was_late:
             self._drop(episode)
         else:
             claim.expiry = loop.call_at(self._due[episode], self._drop, episode)
 
     def _drop(self, episode: int) -> None:
-        if claim := self._claims.pop(episode, None):
+        if claim := self._claim_of(episode):
+            self._resize(episode, claim, _Usage())
+            self._residents.pop(episode, None)
+            self._waiting.pop(episode, None)
+            claim.is_resident.set()  # no request of an episode that has ended goes on waiting
             if claim.expiry:
                 claim.expiry.cancel()
             self._admit()
 
     def _admit(self) -> None:
         """Let the oldest episodes go on: as many as fit, and at least one."""
-        fitting = list(self._fitting_claims())
-        is_crowded = len(fitting) < len(self._claims)
-        residents = list(islice(self._claims.values(), 1))
-        for claim, fill in fitting[1:]:
-            if is_crowded and claim not in self._residents and fill > MAX_FILL_ON_ENTRY:
+        room = self._plan().num_tokens
+        max_residents = self._max_residents()
+        while len(self._residents) > 1 and (
+            self._resident_load.num_tokens > room or len(self._residents) > max_residents
+        ):
+            self._evict_youngest()
+
+        is_crowded = self._whole_load.num_tokens > room or len(self._residents) + len(self._waiting) > max_residents
+        while self._waiting and len(self._residents) < max_residents:
+            oldest = next(iter(self._waiting.values()))
+            spare = GROWTH * self._resident_load.num_tokens if is_crowded else 0
+            if self._residents and self._resident_load.num_tokens_with(oldest.usage) + spare > room:
                 break
-            residents.append(claim)
-        self._residents = set(residents)
-        for claim in residents:
-            claim.is_admitted.set()
+            self._admit_oldest()
 
-    def _fitting_claims(self) -> Iterator[tuple[_Claim, float]]:
-        """Yield the oldest claims while they fit, each with the share of the cache that it and those before it fill."""
+    def _evict_youngest(self) -> None:
+        episode, claim = self._residents.popitem()
+        self._resident_load.remove(claim.usage)
+        self._waiting[episode] = claim
+        self._waiting.move_to_end(episode, last=False)
+        claim.is_resident.clear()
+
+    def _admit_oldest(self) -> None:
+        episode, claim = self._waiting.popitem(last=False)
+        self._resident_load.add(claim.usage)
+        self._residents[episode] = claim
+        claim.is_resident.set()
+
+    def _max_residents(self) -> int:
         plan = self._plan()
-        blocks: set[int] = set()
-        num_other_tokens = 0
-        for claim in islice(self._claims.values(), plan.num_turn_states):
-            blocks |= claim.blocks
-            num_other_tokens += claim.num_other_tokens
-            fill = (BLOCK_TOKENS * len(blocks) + num_other_tokens) / plan.num_tokens
-            if fill > 1:
-                return
-            yield claim, fill
-
-
-def _blocks_of(tokens: np.ndarray) -> set[int]:
-    """Name each whole block by a hash of all tokens up to its end."""
-    prefix = xxhash.xxh3_64()
-    blocks = set()
-    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-        prefix.update(tokens[end - BLOCK_TOKENS : end].tobytes())
-        blocks.add(prefix.intdigest())
-    return blocks
+        return max(1, plan.num_turn_states) if self._costs.needs_state else plan.num_tokens

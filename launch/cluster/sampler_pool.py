@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 
 from lockstep.launch.cluster.actor_group import ActorGroup
-from lockstep.launch.cluster.residency import Residency
+from lockstep.launch.cluster.residency import PrefixCosts, Residency
 from lockstep.rl.errors import WorkerLost
 from lockstep.rl.flat_tensors import AdapterUpdate
 from lockstep.rl.protocols import Completion, OnTokens, Request, SamplerUsage
@@ -26,9 +26,9 @@ class SamplerPool:
         replicas: Sequence[ActorGroup[SamplerServer]],
         stall_timeout: float,
         restarts: Executor,
-        prefill_rate: float,
+        costs: PrefixCosts,
     ) -> None:
-        self._replicas = [_Replica(actor, stall_timeout + ANSWER_MARGIN, restarts, prefill_rate) for actor in replicas]
+        self._replicas = [_Replica(actor, stall_timeout + ANSWER_MARGIN, restarts, costs) for actor in replicas]
 
     async def sample(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
         replica = self._replicas[request.group % len(self._replicas)]
@@ -72,10 +72,10 @@ class _Replica:
     """The driver's end of one `SamplerServer`."""
 
     def __init__(
-        self, actor: ActorGroup[SamplerServer], timeout: float, restarts: Executor, prefill_rate: float
+        self, actor: ActorGroup[SamplerServer], timeout: float, restarts: Executor, costs: PrefixCosts
     ) -> None:
         self.usage = SamplerUsage()
-        self.residency = Residency(lambda: actor.plan, prefill_rate)
+        self.residency = Residency(lambda: actor.plan, costs)
         self._actor = actor
         self._timeout = timeout
         self._restarts = restarts

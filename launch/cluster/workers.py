@@ -18,7 +18,7 @@ from lockstep.launch.cluster.actors import wait_for
 from lockstep.launch.cluster.remote_encoder import RemoteEncoder
 from lockstep.launch.cluster.remote_trainer import RemoteTrainer
 from lockstep.launch.cluster.reservation import Reservation, reserve
-from lockstep.launch.cluster.residency import prefill_rate
+from lockstep.launch.cluster.residency import PrefixCosts
 from lockstep.launch.cluster.sampler_pool import SamplerPool
 from lockstep.launch.memory.footprint import teacher_storage, tower_limit
 from lockstep.launch.memory.plan import plan_memory
@@ -83,11 +83,11 @@ def start_workers(
                 replica.plan = plan.sampler
             load_side_by_side(groups)
             _log_readiness(replicas)
-            rate = prefill_rate(model.checkpoint, placement.device, config.rollout.tp)
+            costs = PrefixCosts.of(model.checkpoint, placement.device, config.rollout.tp)
             yield Workers(
                 reservation=reservation,
                 trainer=RemoteTrainer(ranks) if with_trainer else None,
-                sampler=SamplerPool(replicas, config.rollout.stall_timeout, restarts, rate) if with_sampler else None,
+                sampler=SamplerPool(replicas, config.rollout.stall_timeout, restarts, costs) if with_sampler else None,
                 encoder=RemoteEncoder(tower, model, plan.estimate),
                 takes_turns=plan.trainer.takes_turns,
             )

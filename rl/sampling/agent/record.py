@@ -28,6 +28,9 @@ from lockstep.rl.sampling.agent.matching import digest, history_keys, message_ke
 from lockstep.rl.sampling.agent.turns import Draw, Reply, Turn, TurnTree
 from lockstep.rl.seeds import derive_seed
 
+MAX_WAIT = (
+    240.0  # seconds for room in the sampler's cache. aiohttp's clients give up after 300, and OpenAI's after 600.
+)
 BEYOND_BRANCH = (
     "In this run, a conversation's replies and all that comes between them may have --max-new-tokens {} tokens. "
     "Raise that, or shorten the conversation."
@@ -120,7 +123,9 @@ class Record:
         self.num_repeated_calls += call.n * bool(choices.draw.num_callers)
         choices.draw.num_callers += call.n
         choices.draw.asked_at = max(choices.draw.asked_at, asked_at)
-        request = Request(prompt, params, call_seed, self._group, images=call.images, episode=self._seed)
+        request = Request(
+            prompt, params, call_seed, self._group, images=call.images, episode=self._seed, max_wait=MAX_WAIT
+        )
         requests = [replace(request, seed=turn.seed) for turn in choices.turns]
         return [_Choice(self, call, choices, requests, index) for index in range(call.n)]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.launch.cluster.residency import MAX_WAIT, Residency
+from lockstep.launch.cluster.residency import PrefixCosts, Residency
 from lockstep.rl.memory.plans import SamplerPlan
 from lockstep.rl.protocols import Completion, Request, SamplingParams
 from tests.coroutines import in_simulated_time, settle
@@ -24,19 +25,20 @@ KEPT_SECONDS = PLAN.num_tokens / PREFILL_RATE
 class Replica:
     """Each turn takes `seconds`, and draws `reply_length` tokens."""
 
-    def __init__(self, **changes):
+    def __init__(self, needs_state=True, **changes):
         self.plan = replace(PLAN, **changes)
-        self.residency = Residency(lambda: self.plan, PREFILL_RATE)
+        self.residency = Residency(lambda: self.plan, PrefixCosts(PREFILL_RATE, needs_state))
         self.started = []  # the episode of each turn
 
-    async def turn(self, episode, length, shared=0, seconds=0, reply_length=0):
+    async def turn(self, episode, length, shared=0, seconds=0, reply_length=0, max_wait=None):
         async def sample():
             self.started.append(episode)
             await asyncio.sleep(seconds)
             return Completion(np.zeros(reply_length), np.zeros(reply_length), weight_version=0)
 
         prompt = np.array([-1] * shared + [episode] * (length - shared))
-        await self.residency.take_turn(Request(prompt, SamplingParams(1, 1.0, ()), 0, episode=episode), sample)
+        request = Request(prompt, SamplingParams(1, 1.0, ()), 0, episode=episode, max_wait=max_wait)
+        await self.residency.take_turn(request, sample)
 
     async def admitted(self, lengths, **options):
         """Ask for a turn of each episode, and return those that go on at once."""
@@ -72,9 +74,16 @@ async def test_the_youngest_waits_until_an_older_one_has_ended():
 @in_simulated_time
 async def test_an_episode_that_waits_comes_in_only_where_the_older_ones_have_room_to_grow():
     replica = Replica()
-    assert await replica.admitted({0: 4000, 1: 4000, 2: 4000, 3: 4000}) == [0, 1]
+    assert await replica.admitted({0: 4500, 1: 4500, 2: 4500, 3: 4500}) == [0, 1]
     assert await replica.admitted_after_the_end_of(0) == []
     assert await replica.admitted_after_the_end_of(1) == [2, 3]
+
+
+@in_simulated_time
+async def test_a_short_episode_does_not_keep_a_long_one_out():
+    replica = Replica()
+    assert await replica.admitted({0: 6000, 1: 1000, 2: 8000, 3: 8000}) == [0, 1]
+    assert await replica.admitted_after_the_end_of(0) == [2]
 
 
 @in_simulated_time
@@ -95,6 +104,36 @@ async def test_parallel_calls_add_up_and_a_rewritten_history_replaces_the_old_on
     await asyncio.gather(replica.turn(0, 4500, seconds=1), replica.turn(0, 4500, shared=1, seconds=1))
     assert await replica.admitted({1: 4000}) == []
     assert await replica.admitted({0: 500}) == [0, 1]
+
+
+@in_simulated_time
+async def test_calls_that_always_overlap_claim_only_the_room_of_the_open_ones():
+    replica = Replica()
+    endless = asyncio.create_task(replica.turn(0, 1000, seconds=1000))
+    for call in range(20):
+        await replica.turn(0, 2000, shared=call, seconds=1, reply_length=500)
+    assert await replica.admitted({1: 6000}) == [1]
+    endless.cancel()
+
+
+@in_simulated_time
+async def test_a_model_without_states_is_limited_only_by_its_tokens():
+    assert await Replica(needs_state=False).admitted(dict.fromkeys(range(100), 10)) == list(range(100))
+
+
+def test_a_turn_takes_the_driver_no_longer_among_many_episodes():
+    @in_simulated_time
+    async def seconds_of_a_turn(num_episodes):
+        replica = Replica(num_tokens=10**9, num_turn_states=num_episodes)
+        await replica.admitted(dict.fromkeys(range(num_episodes), 6000))
+        times = []
+        for _ in range(20):
+            start = time.process_time()
+            await replica.turn(0, 6000)
+            times.append(time.process_time() - start)
+        return min(times)
+
+    assert seconds_of_a_turn(1000) < 3 * seconds_of_a_turn(10)
 
 
 @in_simulated_time
@@ -130,12 +169,21 @@ async def test_short_episodes_keep_their_room_only_briefly():
     assert now() == pytest.approx(100 / PREFILL_RATE)
 
 
+@pytest.mark.parametrize(("max_wait", "seconds"), [(240, 240), (None, 1000 + KEPT_SECONDS)])
 @in_simulated_time
-async def test_no_request_waits_longer_than_a_client_would():
+async def test_a_request_waits_until_there_is_room_or_as_long_as_its_client_would(max_wait, seconds):
     replica = Replica()
-    await replica.admitted({0: 6000}, seconds=10 * MAX_WAIT)
-    await replica.turn(1, 6000)
-    assert now() == pytest.approx(MAX_WAIT)
+    await replica.admitted({0: 6000}, seconds=1000)
+    await replica.turn(1, 6000, max_wait=max_wait)
+    assert now() == pytest.approx(seconds)
+
+
+@in_simulated_time
+async def test_a_request_whose_episode_has_ended_waits_no_longer_and_claims_nothing():
+    replica = Replica()
+    assert await replica.admitted({0: 6000, 1: 6000}, reply_length=500) == [0]
+    assert await replica.admitted_after_the_end_of(1) == [1]
+    assert await replica.admitted({2: 3500}) == [2]
 
 
 @in_simulated_time

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from lockstep.launch.cluster.residency import PrefixCosts
 from lockstep.launch.cluster.sampler_pool import SamplerPool
 from lockstep.rl.errors import RunError, SyncError, WorkerLost
 from lockstep.rl.flat_tensors import AdapterUpdate
@@ -98,7 +99,7 @@ class FakeActor:
 
 
 async def pool_of(*actors):
-    pool = SamplerPool(actors, stall_timeout=60, restarts=ThreadPoolExecutor(1), prefill_rate=1)
+    pool = SamplerPool(actors, stall_timeout=60, restarts=ThreadPoolExecutor(1), costs=PrefixCosts(1, needs_state=True))
     await pool.load_adapter(AdapterUpdate.of(7))
     return pool
 
