@@ -166,7 +166,7 @@ def test_what_a_teacher_cannot_score_is_refused(open_policy):
 @pytest.mark.slow
 def test_on_ray_a_teacher_is_exact_and_a_trainer_without_a_sampler_is_replaced_with_it(models, tmp_path):
     script = Path(__file__).with_name("teacher_program.py")
-    with Isolated([sys.executable, script, models("llama"), models("moe", "awq")], tmp_path) as command:
+    with Isolated([sys.executable, script, models("llama"), models("moe-text", "awq")], tmp_path) as command:
         output = command.finish()
     seen = json.loads((tmp_path / "seen.json").read_text())
     assert "Starting the Megatron trainer on the CPU" in output
