@@ -7,7 +7,7 @@ So the oldest episodes that fit are resident, and the others wait until some hav
 import asyncio
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
@@ -54,8 +54,7 @@ class _Usage:
         return cls(frozenset(blocks), len(prompt) % BLOCK_TOKENS)
 
     @classmethod
-    def joined(cls, parts: Iterable[Self]) -> Self:
-        parts = list(parts)
+    def joined(cls, parts: Sequence[Self]) -> Self:
         blocks = frozenset[int]().union(*(part.blocks for part in parts))
         return cls(blocks, sum(part.num_other_tokens for part in parts))
 
@@ -102,7 +101,7 @@ class _Claim:
 
 
 class Residency:
-    """A replica that ran out of memory has a smaller `plan()`."""
+    """Admits the turns of one replica's episodes. `plan()` shrinks if the replica runs out of memory."""
 
     def __init__(self, plan: Callable[[], SamplerPlan], costs: PrefixCosts) -> None:
         self._plan = plan

@@ -173,8 +173,9 @@ class ChatFormat:
         return "".join(PAD if is_image else self.codec.decode(list(run)) for is_image, run in runs)
 
     def preamble(self) -> str:
-        """Return the text before a conversation's first message, with the tools and any instruction to think."""
-        return self.render(QUESTION).partition(QUESTION)[0]
+        """Return the template's own text before a conversation's first message, such as an instruction to think."""
+        assert self.template is not None
+        return self.template.apply(EXCHANGE[:1]).partition(QUESTION)[0]
 
     def thinks_after(self, rendered: str) -> bool:
         """Whether the model answers this prompt by thinking first. Qwen3 opens its thinking itself."""

@@ -1,7 +1,7 @@
 """What a chat template is told about thinking, and the two places in which a message may have its reasoning."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from lockstep.rl.chat.pieces import CLOSE_THINKING, OPEN_THINKING
@@ -17,7 +17,7 @@ class ThinkingOptions:
     preserve_thinking: bool | None = None
 
     def variables(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def overridden_by(self, other: "ThinkingOptions") -> Self:
         return replace(self, **other.variables())

@@ -20,8 +20,7 @@ def message_key(message: Message) -> bytes:
 
 def history_keys(chat: ChatFormat, keys: Sequence[bytes]) -> list[bytes]:
     """Return a key for each start of a conversation, from none of its messages to all."""
-    instructions = chat.with_options(chat.thinking_options, tools=()).preamble()
-    first = digest([chat.tools, instructions])
+    first = digest([chat.tools, chat.preamble()])
     return list(accumulate(keys, lambda before, key: xxhash.xxh3_128_digest(before + key), initial=first))
 
 

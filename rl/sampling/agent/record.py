@@ -28,9 +28,8 @@ from lockstep.rl.sampling.agent.matching import digest, history_keys, message_ke
 from lockstep.rl.sampling.agent.turns import Draw, Reply, Turn, TurnTree
 from lockstep.rl.seeds import derive_seed
 
-MAX_WAIT = (
-    240.0  # seconds for room in the sampler's cache. aiohttp's clients give up after 300, and OpenAI's after 600.
-)
+# The seconds that a call waits for room in the cache. aiohttp's clients give up after 300, and OpenAI's after 600.
+MAX_WAIT = 240.0
 BEYOND_BRANCH = (
     "In this run, a conversation's replies and all that comes between them may have --max-new-tokens {} tokens. "
     "Raise that, or shorten the conversation."
