@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.chat.pieces import CLOSE_THINKING, OPEN_THINKING
 from lockstep.rl.endpoint.backend import Message
 from lockstep.rl.images.image import Image
 
@@ -44,7 +45,7 @@ def agreement(recorded: Sequence[Message], given: Sequence[Message]) -> int | No
             continue
         our_reasoning, our_text = _reasoning_and_text(ours)
         their_reasoning, their_text = _reasoning_and_text(theirs)
-        if their_reasoning and their_reasoning != our_reasoning:
+        if not their_reasoning <= our_reasoning:
             return None
         count += (their_reasoning == our_reasoning) + (their_text == our_text) + (_ids(theirs) == _ids(ours))
     return count
@@ -73,16 +74,20 @@ def _with_whole_numbers(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _reasoning_and_text(message: Message) -> tuple[str, Any]:
-    """A client may have put the reasoning back into the assistant's content, between its tags."""
-    reasoning = message.get("reasoning_content", "")
+def _reasoning_and_text(message: Message) -> tuple[set[str], Any]:
+    """Return the pieces of a message's reasoning, and its text.
+
+    A client may have put the reasoning back into the content, and a model may close its thinking twice. So all that
+    stands before a closing tag counts as reasoning.
+    """
+    pieces = [message.get("reasoning_content", "")]
     text = message["content"]
-    if not isinstance(text, str):  # parts, with images
-        return reasoning.strip(), text
-    if message["role"] == "assistant" and "</think>" in text:
-        inline, _, text = text.rpartition("</think>")
-        reasoning = reasoning or inline.strip().removeprefix("<think>")
-    return reasoning.strip(), text.strip()
+    if isinstance(text, str):  # or else parts, with images
+        if message["role"] == "assistant":
+            *inline, text = text.split(CLOSE_THINKING)
+            pieces += inline
+        text = text.strip()
+    return {piece.strip().removeprefix(OPEN_THINKING).strip() for piece in pieces} - {""}, text
 
 
 def _ids(message: Message) -> list[str | None]:

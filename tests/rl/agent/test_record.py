@@ -156,6 +156,27 @@ def test_a_reply_that_comes_back_in_any_form_is_extended_and_an_edited_one_is_no
 
 
 @pytest.mark.parametrize(
+    ("written_back", "is_extended"),
+    [
+        ({"reasoning_content": "why", "content": "one</think>two"}, True),
+        ({"content": "one</think>two"}, True),
+        ({"content": "<think>why</think>one</think>two"}, True),
+        ({"reasoning_content": "why", "content": "three</think>two"}, False),
+        ({"content": "<think>why</think>three</think>two"}, False),
+    ],
+)
+def test_a_stray_closing_tag_in_a_reply_hides_no_edit_and_starts_no_branch(chat, written_back, is_extended):
+    played = Played(chat, lambda seed: "why</think>one</think>two")
+
+    async def agent():
+        await played.ask([user("q")])
+        await played.ask([user("q"), {"role": "assistant", **written_back}, user("more")])
+
+    asyncio.run(agent())
+    assert (HIDDEN in played.sampler.requests[-1].prompt_tokens) == is_extended
+
+
+@pytest.mark.parametrize(
     ("asked", "suffix", "kept"),
     [({"stop": ["END"]}, "", "one END"), ({"stop": ["END"]}, "END", "one END"), ({"max_tokens": 13}, "", "one")],
 )
