@@ -12,7 +12,7 @@ import xxhash
 
 from lockstep.rl.chat.images import PAD, ImageFormat, count_images, with_pads
 from lockstep.rl.chat.markup import WELL_KNOWN, Markup, own_markup
-from lockstep.rl.chat.pieces import CLOSE_THINKING, opens_thinking
+from lockstep.rl.chat.pieces import closes_thinking, opens_thinking
 from lockstep.rl.chat.quoting import Quoter, is_quoted
 from lockstep.rl.chat.template import ChatTemplate, parse_date
 from lockstep.rl.chat.thinking import ThinkingOptions
@@ -180,7 +180,7 @@ class ChatFormat:
     def thinks_after(self, rendered: str) -> bool:
         """Whether the model answers this prompt by thinking first. Qwen3 opens its thinking itself."""
         may_think = self.can_switch_thinking and self.thinking is not False
-        return opens_thinking(rendered) or (may_think and not rendered.rstrip().endswith(CLOSE_THINKING))
+        return opens_thinking(rendered) or (may_think and not closes_thinking(rendered))
 
     @cached_property
     def markups(self) -> tuple[Markup, ...]:

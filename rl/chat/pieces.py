@@ -14,6 +14,11 @@ def opens_thinking(prompt: str) -> bool:
     return prompt.rstrip().endswith(OPEN_THINKING)
 
 
+def closes_thinking(prompt: str) -> bool:
+    """Whether a rendered prompt has ended the thinking for the model."""
+    return prompt.rstrip().endswith(CLOSE_THINKING)
+
+
 class TextDecoder:
     """Turns tokens into text, and holds the first bytes of a character back until the rest has come."""
 

@@ -27,6 +27,14 @@ class ThinkingOptions:
         return [name for name in self.variables() if name not in template]
 
 
+def split_reasoning(content: str) -> tuple[str, str]:
+    """Divide an assistant's content into reasoning and answer. As in the endpoint, the first closing tag counts."""
+    before, closing, answer = content.partition(CLOSE_THINKING)
+    if not closing:
+        return "", content
+    return before.strip().removeprefix(OPEN_THINKING).strip(), answer.lstrip("\n")
+
+
 def with_reasoning_spelled_out(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """Move the reasoning from its own field to the start of the content, in Qwen's form."""
     reasoning = message.get("reasoning_content")
@@ -40,6 +48,5 @@ def with_reasoning_apart(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """Move an assistant's reasoning from the start of the content to its own field."""
     if message["role"] != "assistant" or message.get("reasoning_content") or CLOSE_THINKING not in message["content"]:
         return message
-    before, _, answer = message["content"].partition(CLOSE_THINKING)
-    reasoning = before.strip().removeprefix(OPEN_THINKING).strip()
-    return {**message, "reasoning_content": reasoning, "content": answer.lstrip("\n")}
+    reasoning, answer = split_reasoning(message["content"])
+    return {**message, "reasoning_content": reasoning, "content": answer}

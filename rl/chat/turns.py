@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.rl.chat.format import ChatFormat
-from lockstep.rl.chat.pieces import opens_thinking
-from lockstep.rl.chat.thinking import with_reasoning_spelled_out
+from lockstep.rl.chat.pieces import closes_thinking, opens_thinking
+from lockstep.rl.chat.thinking import split_reasoning, with_reasoning_spelled_out
 from lockstep.rl.chat.tool_calls import Schemas
 from lockstep.rl.errors import UserError
 from lockstep.rl.samples import Messages
@@ -35,7 +35,7 @@ class Turn:
 
     @property
     def closes_thinking(self) -> bool:
-        return self.prompt.rstrip().endswith("</think>")
+        return closes_thinking(self.prompt)
 
 
 class TurnSplitter:
@@ -110,7 +110,7 @@ class TurnSplitter:
             raise UserError("The assistant's <think> is never closed, as if it was cut short. Remove the row.")
 
     def _why_no_continuation(self, prompt: str, has_reasoning: bool) -> str:
-        if has_reasoning and prompt.rstrip().endswith("</think>"):
+        if has_reasoning and closes_thinking(prompt):
             return (
                 "The assistant has reasoning, and this model does not think by default. Pass --thinking true to train "
                 "on the reasoning, or --thinking false to leave it out."
@@ -123,16 +123,16 @@ class TurnSplitter:
 
 
 def _has_reasoning(message: Mapping[str, Any]) -> bool:
-    before, closing, _ = message["content"].partition("</think>")
-    return bool(message.get("reasoning_content") or (closing and THINK_TAG.sub("", before).strip()))
+    inline, _ = split_reasoning(message["content"])
+    return bool(message.get("reasoning_content") or inline)
 
 
 def _without_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
     if message["role"] != "assistant":
         return message
     kept = {key: value for key, value in message.items() if key != "reasoning_content"}
-    _, closing, answer = message["content"].partition("</think>")
-    return kept | {"content": answer.lstrip("\n")} if closing else kept
+    _, answer = split_reasoning(message["content"])
+    return kept | {"content": answer}
 
 
 def _check_nothing_lost(message: Mapping[str, Any], response: str) -> None:
