@@ -70,7 +70,9 @@ class Trace:
     opening: Messages = ()  # the messages of the main branch's first call
     branches: tuple[Branch, ...] = ()
     num_calls: int = 0  # the replies that were drawn, in all branches
-    num_refused_calls: int = 0  # for lack of tokens or turns
+    num_refused_calls: int = 0
+    starts_in_thinking: bool = False  # the response does, since its own call's prompt opened the thinking
+    has_overrun: bool = False  # it failed because the model had used up its tokens or turns
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lockstep.launch.commands.trials import WRONG, opens_thinking
+from lockstep.launch.commands.trials import WRONG
 from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.endpoint.answers import ends_in_thinking
 from lockstep.rl.event_loop import BackgroundLoop
 from lockstep.rl.protocols import Completion, FinishReason, OnTokens, Request, SamplingParams
 from lockstep.rl.samples import Prompt
 from lockstep.rl.sampling.episodes import Episode, blank_sample
 from lockstep.rl.sampling.rollout import players_of
 from lockstep.rl.task.task import Task
-
-LAST_TOKENS = 16  # of a prompt, which show whether it opens the thinking
 
 
 @dataclass(frozen=True)
@@ -24,19 +23,20 @@ class AgentTrial:
     num_branches: int
     reward: float | None  # None leaves it to --reward
     failure: str | None
-    is_truncated: bool
+    has_overrun: bool
     max_new_tokens: int
 
     @property
     def problems(self) -> list[str]:
         """An agent that only runs out of turns or tokens on these replies would not stop a run."""
-        is_fine = self.failure is None or (self.is_truncated and self.num_calls > 0)
+        is_fine = self.failure is None or self.has_overrun
         return [] if is_fine else [f"The agent failed when the model's every reply was {WRONG!r}.\n{self.failure}"]
 
     def __str__(self) -> str:
         outcome = "no reward of its own" if self.reward is None else f"reward {self.reward:g}"
         if self.failure:
-            outcome = "out of turns or tokens" if self.is_truncated else "failed"
+            last_line = self.failure.splitlines()[-1]
+            outcome = f"out of turns or tokens, with {last_line:.200}" if self.has_overrun else "failed"
         return (
             f"{self.name}\n"
             f"if every reply is {WRONG!r}: calls {self.num_calls}, branches {self.num_branches}, {outcome}\n"
@@ -63,7 +63,7 @@ def try_agent(task: Task, prompt: Prompt) -> tuple[AgentTrial, Prompt]:
         num_branches=bool(episode.completions) + len(sample.branches),
         reward=episode.result.reward if episode.result else None,
         failure=episode.failure,
-        is_truncated=sample.truncated,
+        has_overrun=sample.trace is not None and sample.trace.has_overrun,
         max_new_tokens=config.max_new_tokens,
     )
     return trial, replace(prompt, rendered=sample.rendered_prompt, tokens=sample.prompt_tokens)
@@ -76,7 +76,7 @@ class _MadeUpReplies:
     chat: ChatFormat
 
     async def sample(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
-        is_thinking = opens_thinking(self.chat.decode_context(request.prompt_tokens[-LAST_TOKENS:].tolist()))
+        is_thinking = ends_in_thinking(self.chat, request.prompt_tokens)
         whole = self.chat.encode(f"</think>\n\n{WRONG}" if is_thinking else WRONG) + self.chat.stop_tokens[-1:]
         tokens = np.array(whole[: request.params.max_new_tokens])
         reason: FinishReason = "stop_token" if len(tokens) == len(whole) else "length"

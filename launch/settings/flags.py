@@ -127,7 +127,7 @@ class ServeHelp(ClusterConfig, SamplingConfig, ChatConfig, ModelConfig, ServeOpt
     temperature: float = 1.0
     """For a request that names none."""
     stop: tuple[str, ...] = ()
-    """The stop strings of a request that has none."""
+    """Stop strings for every request, beside its own."""
     tools: str | None = None
     """A JSON file of tool schemas, for a request that has no tools."""
     seed: Suppress[int] = 0

@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ PREFIX = "command:"
 REWARD_FILE = "LOCKSTEP_REWARD_FILE"
 SHOWN_LINES = 60  # of the end of a failed program's stderr
 SHOWN_CHARACTERS = 4000
+FOLLOW_SECONDS = 0.2
 SHELL_OPERATORS = frozenset({"|", "||", "&&", ";", "&", "<", ">", ">>", "2>", "2>&1"})
 
 
@@ -69,15 +71,14 @@ class Command:
         with task_file.open("rb") as stdin, log_file.open("wb") as stderr:
             task_file.unlink()  # it holds the key
             variables = os.environ | {REWARD_FILE: str(reward_file)}
-            status = subprocess.call(self.words, stdin=stdin, stderr=stderr, env=variables)
-        with log_file.open("rb") as log:
-            last_lines = deque[str](maxlen=SHOWN_LINES)
-            for line in log:
-                last_lines.append(line.decode(errors="replace").replace(task.api_key, MARKER))
-                sys.stderr.write(last_lines[-1])
+            program = subprocess.Popen(self.words, stdin=stdin, stderr=stderr, env=variables)
+        last_lines = deque[str](maxlen=SHOWN_LINES)
+        for line in _follow(log_file, program):
+            last_lines.append(line.decode(errors="replace").replace(task.api_key, MARKER))
+            sys.stderr.write(last_lines[-1])
         tail = "".join(last_lines)[-SHOWN_CHARACTERS:]
-        if status:
-            raise CommandFailed(f"its program {describe_exit(status)}:\n{tail}".rstrip(":\n"))
+        if program.returncode:
+            raise CommandFailed(f"its program {describe_exit(program.returncode)}:\n{tail}".rstrip(":\n"))
         if not reward_file.exists():
             return None
         text = reward_file.read_text(errors="replace")
@@ -85,6 +86,18 @@ class Command:
             return json.loads(text)
         except ValueError:
             raise CommandFailed(f"its program wrote a reward that is not JSON: {text!r:.200}") from None
+
+
+def _follow(log_file: Path, program: subprocess.Popen[bytes]) -> Iterator[bytes]:
+    """Yield a program's lines as it writes them, until it ends. A pipe would stay open in any daemon that it leaves."""
+    unfinished = b""
+    with log_file.open("rb") as log:
+        while program.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                program.wait(FOLLOW_SECONDS)
+            *lines, unfinished = (unfinished + log.read()).split(b"\n")
+            yield from (line + b"\n" for line in lines)
+    yield unfinished
 
 
 def is_command(agent: object) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
+from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.chat.pieces import Cutter, ReasoningSplitter, TextDecoder, opens_thinking
 from lockstep.rl.chat.tool_calls import PYTHON_TAG, text_beside_calls
 from lockstep.rl.endpoint.backend import Call, Message
@@ -44,8 +45,7 @@ class AnswerReader:
         self._stop = Cutter(request.params.stop)
         self._splitter = None
         if call.messages and call.chat.knows_thinking:
-            tail = call.chat.decode_context(request.prompt_tokens[-PROMPT_TAIL:].tolist())
-            self._splitter = ReasoningSplitter(in_thinking=opens_thinking(tail))
+            self._splitter = ReasoningSplitter(in_thinking=ends_in_thinking(call.chat, request.prompt_tokens))
         self._calls = None
         if call.call_style:
             self._calls = Cutter(["<tool_call>", PYTHON_TAG, *["{"] * bool(call.call_style.is_bare)], trims=True)
@@ -101,6 +101,11 @@ class AnswerReader:
             self._tool_calls.append(tool_call(f"call_{digest}{number}", name, arguments))
         beside = "\n".join(text_beside_calls(held))
         return f"\n{beside}" if beside and self._content else beside
+
+
+def ends_in_thinking(chat: ChatFormat, prompt: np.ndarray) -> bool:
+    """Whether a prompt's tokens leave the model inside its thinking."""
+    return opens_thinking(chat.decode_context(prompt[-PROMPT_TAIL:].tolist()))
 
 
 def read_answer(call: Call, request: Request, completion: Completion, index: int = 0) -> Message:

@@ -55,12 +55,12 @@ def create_app(find_backend: FindBackend, limits: Limits | None = None) -> FastA
         return _json(describe(_served_model(request.state.admission.backend, model)))
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
-        return error_response(error)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return error_response(error, request.state.admission.backend)
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(_: Request, error: HTTPException) -> Response:
-        return error_response(ApiError(error.status_code, f"{error.detail}. This server has {ROUTES}."))
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        return await refuse(request, ApiError(error.status_code, f"{error.detail}. This server has {ROUTES}."))
 
     return app
 
@@ -84,7 +84,7 @@ async def _complete[P: Parameters](
         async with aclosing(generation.deltas(is_streamed=False)) as batches:
             return _json(reply.whole([delta async for batch in batches for delta in batch]))
     except Exception as error:
-        return error_response(error)
+        return error_response(error, backend)
 
 
 def _decoded(body: bytes) -> Any:

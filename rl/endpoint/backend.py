@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.chat.tool_calls import CallStyle
-from lockstep.rl.endpoint.errors import ContextLengthExceeded
+from lockstep.rl.endpoint.errors import ApiError, ContextLengthExceeded
 from lockstep.rl.images.placed import PlacedImage
 from lockstep.rl.protocols import Completion, OnTokens, Request
 from lockstep.rl.samples import Tokens
@@ -89,6 +89,9 @@ class Backend(Protocol):
 
     async def start(self, call: Call) -> Sequence[Choice]:
         """Return `call.n` choices for each prompt in turn, or raise an `ApiError`. They may never be drawn."""
+
+    def note_refusal(self, error: ApiError) -> None:
+        """Hear of an error that a client with this backend's key got in place of an answer."""
 
 
 # From a request's bearer key, or None if it has none, to what answers it. None refuses the key.

@@ -7,6 +7,7 @@ from lockstep.rl.errors import UserError
 
 log = logging.getLogger(__name__)
 
+BEYOND_TOKENS = "context_length_exceeded"
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -39,7 +40,7 @@ class ContextLengthExceeded(ApiError):
             f"This model's maximum context length is {context} tokens. The prompt has at least {num_prompt_tokens}, "
             f"and the response needs room for {num_new_tokens}. {advice}"
         )
-        super().__init__(400, message, "context_length_exceeded", "messages")
+        super().__init__(400, message, BEYOND_TOKENS, "messages")
         self.num_prompt_tokens = num_prompt_tokens
 
 

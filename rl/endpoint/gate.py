@@ -53,6 +53,7 @@ class Gate:
             own_count = count
 
         request = Request(scope, receive)
+        backend = None
         try:
             backend = self._admit(request.headers)
             count_as(1)
@@ -61,7 +62,7 @@ class Gate:
             request.state.admission = Admission(backend, body, lambda count: count_as(max(count, least)))
             await self._run_while_connected(scope, receive, send)
         except ApiError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, backend)(scope, receive, send)
         except ClientDisconnect:
             pass
         finally:
@@ -118,8 +119,10 @@ class Gate:
             answering.result()
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, backend: Backend | None) -> Response:
     told = as_api_error(error)
+    if backend:
+        backend.note_refusal(told)
     return Response(orjson.dumps(told.body()), told.status, ERROR_HEADERS.get(told.status), "application/json")
 
 

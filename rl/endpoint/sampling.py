@@ -12,7 +12,7 @@ import numpy as np
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.config import SamplingConfig
 from lockstep.rl.endpoint.backend import Backend, Call, FindBackend
-from lockstep.rl.endpoint.errors import ContextLengthExceeded, invalid
+from lockstep.rl.endpoint.errors import ApiError, ContextLengthExceeded, invalid
 from lockstep.rl.endpoint.images import cannot_see
 from lockstep.rl.images.parts import images_in
 from lockstep.rl.protocols import Completion, OnTokens, Request, SamplingParams
@@ -72,6 +72,9 @@ class SamplingBackend:
             requests = [Request(tokens, params, own_seed, group, images=images) for own_seed in seeds]
             choices += [_Choice(request, self._sample) for request in requests]
         return choices
+
+    def note_refusal(self, error: ApiError) -> None:
+        """The client has been told, and nobody else needs to know."""
 
     def _params(self, call: Call, prompt: Tokens) -> SamplingParams:
         room = self._context - len(prompt)

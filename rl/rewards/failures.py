@@ -13,11 +13,12 @@ log = logging.getLogger(__name__)
 
 CAUSES_SHOWN = 5
 LONGEST_CAUSE = 6000  # characters
+LONGEST_LINE = 300
 FRAME = re.compile(r'^ +(File ".*", line \d+).*\n(?:    .*\n)*([\w.]*)', re.MULTILINE)
 IN_A_STEP = "In the environment's step: "  # starts the failure of a step
 IN_THE_AGENT = "In the agent: "
 PLACE = re.compile(rf"\A(?:{IN_A_STEP}|{IN_THE_AGENT}|In the reward \S+: )?")
-OVERRUN = "The agent failed on {} of {} samples of {} after a call beyond --max-new-tokens or --max-turns."
+OVERRUN = "The agent failed on {} of {} samples of {} after a call beyond --max-new-tokens or --max-turns, most with {}"
 PERHAPS_NO_RETURN = (
     "The reward returned None for %d of %d samples of %s, which leaves them out, and %g for all others. "
     "Does it lack a `return` for wrong answers?"
@@ -44,9 +45,10 @@ def report_failures(scored: Sequence[Scored], max_share: float, what: str, waiti
     num_declined = len(scored) - len(failed) - len(given)
     broken = [one for one in failed if not _has_overrun(one)]
     lines = _describe(broken, len(scored), what) if broken else []
-    if num_overrun := len(failed) - len(broken):
-        lines.append(OVERRUN.format(num_overrun, len(scored), what))
-    if not given and not num_overrun:
+    if overrun := list(filter(_has_overrun, failed)):
+        last_line = (_by_cause(overrun)[0][0].failure or "").splitlines()[-1]
+        lines.append(OVERRUN.format(len(overrun), len(scored), what, last_line[:LONGEST_LINE]))
+    if not given and not overrun:
         if num_declined:
             lines.append(f"The reward returned None for {num_declined} of {len(scored)} samples of {what}.")
         raise UserError("\n".join([*lines, "No sample has a reward, so the run cannot go on."]))
@@ -83,8 +85,7 @@ def _failed_share(scored: Sequence[Scored]) -> float:
 
 def _has_overrun(scored: Scored) -> bool:
     """Whether an agent failed once the model had used up its tokens or turns. That is for the model to unlearn."""
-    trace = scored.sample.trace
-    return is_agents_failure(scored) and trace is not None and trace.num_calls > 0 and trace.num_refused_calls > 0
+    return scored.sample.trace is not None and scored.sample.trace.has_overrun
 
 
 def _given_rewards(scored: Sequence[Scored]) -> list[float]:
@@ -98,10 +99,7 @@ def _too_many(lines: list[str], max_share: float) -> UserError:
 
 def _describe(failed: Sequence[Scored], num_samples: int, what: str) -> list[str]:
     """Lines that show each cause once, however many samples share it."""
-    by_cause: dict[str, list[Scored]] = defaultdict(list)
-    for scored in failed:
-        by_cause[_cause(scored.failure or "")].append(scored)
-    commonest_first = sorted(by_cause.values(), key=len, reverse=True)
+    commonest_first = _by_cause(failed)
     culprits = " or ".join(sorted({"agent" if is_agents_failure(scored) else "reward" for scored in failed}))
     lines = [f"The {culprits} failed on {len(failed)} of {num_samples} samples of {what}."]
     for alike in commonest_first[:CAUSES_SHOWN]:
@@ -116,6 +114,14 @@ def _describe(failed: Sequence[Scored], num_samples: int, what: str) -> list[str
     if rest:
         lines.append(f"{sum(map(len, rest))} more, of {len(rest)} other causes.")
     return lines
+
+
+def _by_cause(failed: Sequence[Scored]) -> list[list[Scored]]:
+    """Group samples by the causes of their failures, the commonest first."""
+    by_cause: dict[str, list[Scored]] = defaultdict(list)
+    for scored in failed:
+        by_cause[_cause(scored.failure or "")].append(scored)
+    return sorted(by_cause.values(), key=len, reverse=True)
 
 
 def _cause(failure: str) -> str:

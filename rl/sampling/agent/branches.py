@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lockstep.rl.chat.format import ChatFormat
+from lockstep.rl.endpoint.answers import ends_in_thinking
 from lockstep.rl.samples import Branch, Sample, Trace
 from lockstep.rl.sampling.agent.matching import without_ids
 from lockstep.rl.sampling.agent.turns import Turn
@@ -36,6 +37,7 @@ def as_sample(blank: Sample, turns: Sequence[Turn], main: Turn, chat: ChatFormat
         branches.append(_branch(own, owners[shared[-1]] if shared else None, len(shared)))
         owners |= dict.fromkeys(own, number)
 
+    assert main.reply is not None
     first = branches[0]
     opening = main.path()[0].messages
     shown = [*first.turns, *(message for branch in branches[1:] for message in branch.turns)]
@@ -44,13 +46,13 @@ def as_sample(blank: Sample, turns: Sequence[Turn], main: Turn, chat: ChatFormat
         blank,
         placed_images=(*blank.placed_images, *added),
         rendered_prompt=chat.decode_context(first.prompt_tokens),
-        response=chat.decode(main.completion.tokens.tolist()),
+        response=main.reply.prefill + chat.decode(main.completion.tokens.tolist()),
         prompt_tokens=first.prompt_tokens,
         response_tokens=first.response_tokens,
         logprobs=first.logprobs,
         turns=first.turns[len(opening) :],
         loss_mask=first.loss_mask,
-        trace=Trace(opening, tuple(branches[1:]), num_calls=len(turns)),
+        trace=Trace(opening, tuple(branches[1:]), len(turns), starts_in_thinking=ends_in_thinking(chat, main.context)),
     )
 
 

@@ -1,15 +1,15 @@
 """Plays a rollout's episodes with the user's agent, behind one endpoint on which each has its own key."""
 
 import asyncio
-import functools
 import logging
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from lockstep.rl.agent.task import MODEL, AgentTask, openai_messages
 from lockstep.rl.endpoint.app import create_app
+from lockstep.rl.endpoint.errors import BEYOND_TOKENS
 from lockstep.rl.endpoint.limits import IMAGE_REQUEST_BYTES, Limits
 from lockstep.rl.endpoint.server import listen, serving
 from lockstep.rl.images.image import Image
@@ -19,7 +19,8 @@ from lockstep.rl.rewards.failures import IN_THE_AGENT
 from lockstep.rl.rewards.results import Result
 from lockstep.rl.samples import Trace
 from lockstep.rl.sampling.agent.branches import as_sample, latest, longest, num_prefilled_again
-from lockstep.rl.sampling.agent.record import Record, Rules
+from lockstep.rl.sampling.agent.record import BEYOND_TURNS, Record, RefusalKind, Rules
+from lockstep.rl.sampling.agent.turns import Turn
 from lockstep.rl.sampling.episodes import Episode
 from lockstep.rl.task.task import Task
 
@@ -30,6 +31,8 @@ TICK = 0.05  # the fewest seconds between looks at an episode's clock
 # Which call met a limit on open requests or on waiting would depend on timing. An episode has its own limits.
 LIMITS = Limits(IMAGE_REQUEST_BYTES, max_open_requests=10**9, client_timeout=10**6)
 NO_CALL = "it ended without a reply from the model. Does its client use task.base_url and task.api_key?"
+ONLY_REFUSALS = "it ended without a reply from the model. A call of its was refused: {}"
+REFUSED = "A call of the agent was refused, and rollout/refused_calls counts such calls: {}"
 NO_REWARD = "it returned None. Have it return a reward, or pass --reward to score its last reply."
 REPEATED = (
     "The agent made identical calls at the same time, and they got the same reply. For other replies it can pass `n` "
@@ -41,6 +44,8 @@ OUT_OF_TOKENS = (
     "on, with all later replies and tool results, and the context of {:,} adds --max-prompt-tokens for what comes "
     "before. Raise them unless rollout/truncated_ratio stays low."
 )
+
+_warned: set[str | RefusalKind] = set()
 
 
 @asynccontextmanager
@@ -88,10 +93,7 @@ class AgentPlayer:
                 await record.close()
                 sampler.end_episode(sample.seed)
                 await asyncio.wait([running])
-        if record.num_repeated_calls:
-            _warn_once(REPEATED)
-        if record.has_refused_tokens or any(turn.reply and turn.reply.is_cut_off for turn in record.tree.delivered):
-            _warn_once(OUT_OF_TOKENS.format(rules.params.max_new_tokens, rules.context))
+        _warn_about(record, rules)
         if result == Result(None) and not self._may_return_none:
             result = Result(None, failure=NO_REWARD)
         _conclude(episode, record, result)
@@ -118,18 +120,23 @@ def _conclude(episode: Episode, record: Record, result: Result) -> None:
     """Put the record, and the agent's reward or failure, into the episode."""
     # Which of its calls came before the one too many depends on timing, so such an episode keeps none.
     turns = [] if record.has_too_many_calls else record.tree.delivered
-    refusals = [] if record.has_too_many_calls else record.refusals
-    failure = result.failure or (None if turns else NO_CALL)
-    sample = replace(episode.sample, trace=Trace(), truncated=bool(refusals))
+    num_refusals = 0 if record.has_too_many_calls else record.num_refusals
+    overruns = [] if record.has_too_many_calls else record.overruns
+    failure = result.failure
+    if not (failure or turns):
+        failure = ONLY_REFUSALS.format(min(record.refusals.values())) if record.refusals else NO_CALL
+    sample = replace(episode.sample, trace=Trace(), truncated=bool(overruns))
     if turns:
         is_left_to_rewards = failure is None and result.reward is None
         main = latest(turns) if is_left_to_rewards else longest(turns)
         assert main.reply is not None
         # The rewards score the last reply. An agent that got it after a refusal has recovered, as by summarizing.
-        is_refused = any(event > main.draw.asked_at for event in refusals) if is_left_to_rewards else bool(refusals)
+        is_refused = any(event > main.draw.asked_at for event in overruns) if is_left_to_rewards else bool(overruns)
         sample = replace(as_sample(sample, turns, main, record.chat), truncated=is_refused or main.reply.is_cut_off)
     assert sample.trace is not None
-    episode.sample = replace(sample, trace=replace(sample.trace, num_refused_calls=len(refusals)))
+    has_overrun = failure is not None and _is_due_to_overrun(failure, turns, overruns)
+    trace = replace(sample.trace, num_refused_calls=num_refusals, has_overrun=has_overrun)
+    episode.sample = replace(sample, trace=trace)
     episode.completions = [turn.completion for turn in turns]
     episode.failure = failure and f"{IN_THE_AGENT}{failure}"
     episode.result = None if result.reward is None else result
@@ -137,6 +144,32 @@ def _conclude(episode: Episode, record: Record, result: Result) -> None:
     episode.num_prefilled_again = sum(map(num_prefilled_again, turns))
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    log.warning(message)
+def _is_due_to_overrun(failure: str, turns: Sequence[Turn], overruns: Sequence[int]) -> bool:
+    """An agent that got a reply after its last refusal has recovered from it, and failed for another reason.
+
+    Of parallel calls, one may be answered after another was refused. The failure then names the refusal's status.
+    """
+    if not (turns and overruns):
+        return False
+    has_gone_on = max(turn.draw.asked_at for turn in turns) > max(overruns)
+    return not has_gone_on or "400" in failure
+
+
+def _warn_about(record: Record, rules: Rules) -> None:
+    """An agent may catch any error, and its user would never learn of it."""
+    if record.num_repeated_calls:
+        _warn_once(REPEATED)
+    is_out_of_tokens = any(turn.reply and turn.reply.is_cut_off for turn in record.tree.delivered)
+    for kind, message in record.refusals.items():
+        if kind.code == BEYOND_TOKENS:
+            is_out_of_tokens = True
+        elif kind.code != BEYOND_TURNS:
+            _warn_once(REFUSED.format(message), kind)
+    if is_out_of_tokens:
+        _warn_once(OUT_OF_TOKENS.format(rules.params.max_new_tokens, rules.context))
+
+
+def _warn_once(message: str, kind: RefusalKind | None = None) -> None:
+    if (kind or message) not in _warned:
+        _warned.add(kind or message)
+        log.warning(message)

@@ -6,11 +6,13 @@ overlap, such as a client's retry after a time-out, are one turn.
 """
 
 import asyncio
+import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Self
 
 import numpy as np
 import xxhash
@@ -30,6 +32,8 @@ from lockstep.rl.seeds import derive_seed
 
 # The seconds that a call waits for room in the cache. aiohttp's clients give up after 300, and OpenAI's after 600.
 MAX_WAIT = 240.0
+HAS_ENDED = "episode_ended"  # these two are codes of errors
+BEYOND_TURNS = "max_turns_exceeded"
 BEYOND_BRANCH = (
     "In this run, a conversation's replies and all that comes between them may have --max-new-tokens {} tokens. "
     "Raise that, or shorten the conversation."
@@ -50,6 +54,19 @@ class Rules:
     config: AgentConfig
 
 
+@dataclass(frozen=True)
+class RefusalKind:
+    """What errors of one cause share. Their messages quote their requests."""
+
+    status: int
+    code: str | None
+    param: str  # without the indexes in it
+
+    @classmethod
+    def of(cls, error: ApiError) -> Self:
+        return cls(error.status, error.code, re.sub(r"\d+", "", error.param or ""))
+
+
 class Record:
     """An `endpoint.backend.Backend`."""
 
@@ -59,8 +76,9 @@ class Record:
     def __init__(self, rules: Rules, sampler: Sampler, seed: int, group: int, weight_version: int) -> None:
         self.chat = rules.chat
         self.tree = TurnTree()
-        self.refusals: list[int] = []  # when calls were refused for lack of tokens or turns, counted in events
-        self.has_refused_tokens = False
+        self.num_refusals = 0  # the errors that the agent got, but for the episode's end
+        self.refusals: dict[RefusalKind, str] = {}  # the first message of each kind
+        self.overruns: list[int] = []  # when calls were refused for lack of tokens or turns, counted in events
         self.num_repeated_calls = 0
         self.has_too_many_calls = False
         self.error: Exception | None = None  # of the sampler, which is not the agent's fault
@@ -94,9 +112,8 @@ class Record:
             context = np.array(await asyncio.to_thread(self._tokenize, call, parent, num_matched), np.int64)
             prompt = np.concatenate([parent.tokens(), context]) if parent else context
             room = self._room(parent, len(prompt))
-        except ApiError as error:
-            self.refusals.append(asked_at)
-            self.has_refused_tokens |= isinstance(error, ContextLengthExceeded)
+        except ApiError:
+            self.overruns.append(asked_at)
             raise
         params = replace(
             self._rules.params,
@@ -127,6 +144,11 @@ class Record:
         )
         requests = [replace(request, seed=turn.seed) for turn in choices.turns]
         return [_Choice(self, call, choices, requests, index) for index in range(call.n)]
+
+    def note_refusal(self, error: ApiError) -> None:
+        if error.code != HAS_ENDED:
+            self.num_refusals += 1
+            self.refusals.setdefault(RefusalKind.of(error), str(error))
 
     async def close(self) -> None:
         """Drop the draws that are still under way. Nobody is left to get their replies."""
@@ -176,7 +198,7 @@ class Record:
                 message = read_answer(call, request, completion, turn.choice)
                 keys = reply_keys(message, request.params.stop if completion.finish_reason == "stop_string" else ())
                 is_cut_off = choices.is_at_limit and completion.finish_reason == "length"
-                turn.reply = Reply(completion, message, keys, is_cut_off)
+                turn.reply = Reply(completion, call.prefill, message, keys, is_cut_off)
         except Exception as error:
             choices.draw.error = error
         self._deliver(choices)  # before any call that waits to choose among rivals goes on
@@ -218,7 +240,7 @@ class Record:
         earlier = parent.path() if parent else []
         if len(earlier) >= rules.max_turns:
             message = f"The conversation has had {rules.max_turns} turns, which is the run's --max-turns."
-            raise ApiError(400, message, "max_turns_exceeded", "messages")
+            raise ApiError(400, message, BEYOND_TURNS, "messages")
         num_opening_tokens = len(earlier[0].context) if earlier else num_prompt_tokens
         limit = min(rules.context, num_opening_tokens + rules.params.max_new_tokens)
         if num_prompt_tokens >= limit:
@@ -277,4 +299,4 @@ class _IdleClock:
 
 
 def _has_ended() -> ApiError:
-    return ApiError(400, "The episode has ended.", "episode_ended")
+    return ApiError(400, "The episode has ended.", HAS_ENDED)

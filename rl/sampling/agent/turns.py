@@ -15,6 +15,7 @@ from lockstep.rl.sampling.agent.matching import agreement
 @dataclass(frozen=True)
 class Reply:
     completion: Completion
+    prefill: str  # the start of a tool call that the agent demanded, which the completion goes on from
     message: Message  # as the agent got it
     keys: frozenset[bytes]  # under which it may come back
     is_cut_off: bool  # by the run's limit, and not by the agent's own

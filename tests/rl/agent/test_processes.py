@@ -125,6 +125,26 @@ def test_an_installed_library_is_imported_once_and_the_users_file_in_every_episo
     assert first.parts["helper"] != second.parts["helper"]
 
 
+def test_a_librarys_client_gets_the_episodes_url_and_a_url_kept_from_its_import_says_so(tmp_path, monkeypatch):
+    site = tmp_path / "site-packages"
+    site.mkdir()
+    (site / "with_client.py").write_text(
+        "import openai, os\nCLIENT = openai.OpenAI(api_key=os.getenv('OPENAI_API_KEY', 'EMPTY'))"
+    )
+    (site / "with_url.py").write_text("import os\nURL = os.environ['OPENAI_BASE_URL']")
+    (tmp_path / "agent.py").write_text(
+        "import openai, with_client, with_url\n"
+        "def run(task):\n"
+        "    client = openai.OpenAI(base_url=with_url.URL) if task.label else with_client.CLIENT\n"
+        "    return (client.base_url, client.api_key) == (task.base_url + '/', task.api_key)"
+    )
+    monkeypatch.syspath_prepend(site)
+    with open_agent(f"{tmp_path}/agent.py:run") as agent:
+        made, kept = run_all(agent, TASK, replace(TASK, label="kept"))
+    assert made.reward == 1
+    assert "read-this-on-import" in kept.failure
+
+
 def test_a_crash_costs_its_own_episode_and_leaves_no_process_and_no_key(agent, tmp_path):
     causes = {
         "raises": "ValueError: http://127.0.0.1:***/episode/v1 refused ***",
@@ -189,6 +209,22 @@ def test_a_command_gets_its_task_as_data_and_may_write_a_reward(tmp_path, monkey
     assert (unscored.reward, unscored.failure) == (None, None)
     assert failed.failure == "its program exited with status 1:\nno luck"
     assert "not JSON: '$(touch run)'" in garbled.failure
+
+
+def test_what_a_command_writes_is_shown_while_it_hangs_and_without_its_key(capfd):
+    async def stop_once_shown(agent):
+        running = asyncio.create_task(agent.run(TASK))
+        shown = ""
+        async with asyncio.timeout(30):
+            while not shown.endswith("\n"):
+                await asyncio.sleep(0.05)
+                shown += capfd.readouterr().err
+        running.cancel()
+        await asyncio.wait([running])
+        return shown
+
+    with open_agent("command:sh -c 'echo waiting with $OPENAI_API_KEY >&2; sleep 300'") as agent:
+        assert asyncio.run(stop_once_shown(agent)) == "waiting with ***\n"
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,12 @@ from lockstep.rl.algorithms.batch import make_batch, to_data
 from lockstep.rl.chat.byte_tokenizer import CHATML, write_byte_tokenizer
 from lockstep.rl.chat.format import ChatFormat
 from lockstep.rl.chat.stop_strings import finish_reason
+from lockstep.rl.chat.tool_calls import read_tool_calls
 from lockstep.rl.config import AgentConfig, Config
 from lockstep.rl.endpoint.app import create_app
 from lockstep.rl.endpoint.limits import Limits
 from lockstep.rl.protocols import Completion, SamplingParams
+from lockstep.rl.rewards.text import final_text
 from lockstep.rl.samples import Prompt, Row, Scored
 from lockstep.rl.sampling.agent.branches import as_sample, latest, longest, num_prefilled_again
 from lockstep.rl.sampling.agent.record import Record, Rules
@@ -26,6 +28,7 @@ from lockstep.rl.sampling.episodes import blank_sample
 HIDDEN = 300  # an id without text, which tokenizing a reply again would lose
 THINKING = CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+SWITCHING = THINKING.replace("<think>\n", "<think>\n{% if enable_thinking is false %}\n\n</think>\n\n{% endif %}")
 CALLING = 'why\n</think>\n\n Adding. <tool_call>{"name":"add",  "arguments":{"b":2.0,"a":"é"}}</tool_call>'
 BLANK = blank_sample(Prompt(Row("q", None, {}, "row"), "q", (1,)), seed=5, weight_version=0)
 
@@ -253,6 +256,33 @@ def test_branches_keep_their_longest_match_and_train_each_sampled_token_once_aft
     assert latest(played.turns).messages == (user("a summary"),)
 
 
+@pytest.mark.parametrize("first_thinks", [False, True])
+@pytest.mark.parametrize(
+    ("last_thinks", "written", "answer"), [(False, "4", "4"), (True, "so</think>4", "4"), (True, "so 4", "")]
+)
+def test_rewards_read_the_last_reply_in_its_own_calls_thinking_mode(
+    tmp_path, first_thinks, last_thinks, written, answer
+):
+    write_byte_tokenizer(tmp_path, 320, SWITCHING)
+    played = Played(ChatFormat(tmp_path), lambda seed: written)
+
+    async def agent():
+        first = await played.ask([user("q")], chat_template_kwargs={"enable_thinking": first_thinks})
+        return await played.ask([user("q"), first, user("now")], chat_template_kwargs={"enable_thinking": last_thinks})
+
+    got = asyncio.run(agent())["content"] or ""
+    assert len(played.sample().turns) == 3
+    assert final_text(played.sample()) == got == answer
+
+
+def test_the_response_holds_the_whole_of_a_tool_call_that_was_demanded(tmp_path):
+    write_byte_tokenizer(tmp_path, 320, SWITCHING)
+    played = Played(ChatFormat(tmp_path), lambda seed: ' "arguments": {"a": "x", "b": 2}}</tool_call>')
+    reply = asyncio.run(played.ask([user("q")], tools=TOOLS, tool_choice="required"))
+    (call,) = read_tool_calls(played.sample().response, ["add"], False, False)
+    assert call.name == reply["tool_calls"][0]["function"]["name"] == "add"
+
+
 def test_an_episode_is_one_sample_for_advantages_and_weights_whatever_its_branches(chat):
     forked, plain = Played(chat), Played(chat)
     asyncio.run(tangled(forked))
@@ -441,7 +471,7 @@ def test_a_branch_beyond_its_tokens_or_turns_is_refused_and_another_goes_on(chat
         await played.ask([user("a summary")])
 
     asyncio.run(agent())
-    assert len(played.record.refusals) == 1 and len(played.turns) == 3
+    assert len(played.record.overruns) == played.record.num_refusals == 1 and len(played.turns) == 3
 
 
 def test_a_call_tokenizes_only_its_new_messages_and_dropped_tokens_are_counted(chat, monkeypatch):

@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 
@@ -78,6 +79,25 @@ def unlucky(task):
     while fate == "runaway":
         ask(task, [user(secrets.token_hex(4))])
     return 1 + task.seed % 5
+
+
+def compacting(task):
+    """Overruns its tokens, starts afresh, and then has a bug."""
+    with suppress(urllib.error.HTTPError):
+        ask(task, [*task.messages, ask(task, task.messages), user("long" * 50)])
+    ask(task, [user("the summary")])
+    return task.lable
+
+
+def swallowing(task):
+    """Catches the errors of two calls that are refused. In the episodes with an odd seed it makes no other."""
+    with suppress(urllib.error.HTTPError):
+        ask(task, task.messages, presence_penalty=1.5)
+    with suppress(urllib.error.HTTPError):
+        ask(replace(task, base_url=f"{task.base_url}/elsewhere"), task.messages)
+    if task.seed % 2 == 0:
+        ask(task, task.messages)
+    return 1
 
 
 def keeping_keys(task):

@@ -148,6 +148,7 @@ def test_a_failure_costs_its_own_episode_and_is_shown_and_counted(run, tmp_path,
     assert row["rollout/agent_failures"] == len(failed) > 0 and f"The agent failed on {len(failed)} of 6" in "".join(
         said
     )
+    assert cause in "".join(said)
     assert row["train/checked_tokens"] == row["train/sampled_tokens"]
     assert f"the agent failed on {len(failed)} samples" in json.dumps(page_data(tmp_path / "run"))
 
@@ -156,13 +157,33 @@ def test_none_without_a_reward_fails_a_rows_tools_are_shown_and_a_lack_of_tokens
     codec = Codec(Path(config.model))
     tools = [{"type": "function", "function": {"name": "zebra", "parameters": {"type": "object"}}}]
     settings = ONE_STEP | named(agents.forgetful) | with_rows(tmp_path, tools=tools) | {"max_prompt_tokens": 900}
-    play._warn_once.cache_clear()
+    play._warned.clear()
     samples, _ = first_step(run(tmp_path / "run", reward_max_failures=1, **settings))
     assert {sample["seed"] % 2 for sample in samples} == {0, 1}
     for sample in samples:
         assert ("return a reward, or pass --reward" in sample.get("failure", "")) == bool(sample["seed"] % 2)
         assert "zebra" in codec.decode(sample["prompt_tokens"])
     assert sum("ran out of tokens. --max-new-tokens 120 covers" in line for line in said) == 1
+
+
+def test_a_bug_after_a_recovery_from_an_overrun_stops_the_run_and_fails_the_check(config, run, tmp_path):
+    settings = ONE_STEP | named(agents.compacting)
+    with pytest.raises(UserError, match="no attribute 'lable'"):
+        run(tmp_path / "run", **settings)
+    findings = run_check(replace(config, out=str(tmp_path), device="cpu", **settings))
+    assert "no attribute 'lable'" in findings.problems[0]
+
+
+def test_refusals_that_the_agent_catches_are_told_once_and_counted(run, tmp_path, said):
+    play._warned.clear()
+    samples, row = first_step(run(tmp_path, reward_max_failures=1, **ONE_STEP | named(agents.swallowing)))
+    warnings = sorted(line.partition("such calls: ")[2] for line in said if "such calls: " in line)
+    assert [warning.split()[0] for warning in warnings] == ["Not", "presence_penalty"]
+    assert row["rollout/refused_calls"] == 2 * len(samples)
+    assert {sample["seed"] % 2 for sample in samples} == {0, 1}
+    for sample in samples:
+        assert ("A call of its was refused: " in sample.get("failure", "")) == bool(sample["seed"] % 2)
+        assert not sample["truncated"]
 
 
 def test_a_key_ends_with_its_episode_and_is_stored_nowhere(run, tmp_path):
