@@ -1,7 +1,6 @@
 """A checkpoint's vision tower before it is loaded: whether it can be used, what it is given, and its memory."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +11,10 @@ import xxhash
 
 from lockstep.rl.errors import UserError
 from lockstep.rl.formats.checkpoint import FLOATS, Checkpoint
-from lockstep.rl.formats.file_hashes import hash_ranges
-from lockstep.rl.formats.safetensors_files import StoredTensor
 from lockstep.rl.memory.units import BF16_BYTES
 from lockstep.rl.vision.records import PromptImage
 from lockstep.rl.vision.sight import MAX_ASPECT_RATIO, Sight
 
-TOWER = re.compile(r"(?:model\.)?(?:language_model\.)?visual\.(.+)")
 # For each patch and hidden value. A block holds about 40: most are the fp32 copies in which it rotates its heads.
 HIDDEN_BYTES = 64
 
@@ -45,7 +41,7 @@ class Tower:
         sight = Sight.open(folder, max_pixels)
         if checkpoint.geometry.mrope_section is None:
             raise UserError(f"Images need interleaved rotary positions, and {folder} has mrope_interleaved off.")
-        names = {match[1]: match[0] for match in map(TOWER.fullmatch, checkpoint.stored) if match}
+        names = checkpoint.tower_names()
         if not names:
             raise UserError(f"Images need the vision tower, and {folder} has no visual.* tensors. Use one that has it.")
         _refuse_quantized(checkpoint, names.values())
@@ -88,15 +84,8 @@ class Tower:
         """Hash the weights, and the settings that turn pixels into their input."""
         processor = self.sight.processor
         settings = (processor.image_mean, processor.image_std, processor.rescale_factor, int(processor.resample))
-        digest = xxhash.xxh3_128(repr((settings, self.sight.min_pixels)).encode())
-        stored = [self.checkpoint.stored[self.names[name]] for name in sorted(self.names)]
-        hashes: dict[StoredTensor, str] = {}
-        for file in {tensor.file for tensor in stored}:
-            inside = [tensor for tensor in stored if tensor.file == file]
-            ranges = [(tensor.offset, tensor.num_bytes) for tensor in inside]
-            hashes |= dict(zip(inside, hash_ranges(file, ranges), strict=True))
-        digest.update(repr([hashes[tensor] for tensor in stored]).encode())
-        return digest.hexdigest()
+        inputs = (settings, self.sight.min_pixels, self.checkpoint.tower_digest())
+        return xxhash.xxh3_128_hexdigest(repr(inputs).encode())
 
 
 @dataclass(frozen=True)

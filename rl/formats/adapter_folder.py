@@ -91,6 +91,7 @@ def _origin_of_checkpoint(folder: Path) -> Origin:
         base_revision=state.settings.get("revision"),
         base_fingerprint=state.identity.model_fingerprint,
         base_digest=state.identity.model_digest,
+        base_tower_digest=state.identity.tower_digest,
         wandb_id=state.identity.wandb_id,
         step=state.step,
     )

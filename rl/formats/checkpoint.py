@@ -22,6 +22,7 @@ from lockstep.rl.model.geometry import read_geometry
 from lockstep.rl.model.names import Entry, NameTable, Shape, is_expert_stack, is_mtp, leaf
 
 UNUSED = re.compile(r"(model\.)?(language_model\.)?visual\.|mtp\.|.*\.rotary_emb\.inv_freq$")
+TOWER = re.compile(r"(?:model\.)?(?:language_model\.)?visual\.(.+)")
 FINGERPRINT_BYTES = 4096
 
 
@@ -187,6 +188,14 @@ class Checkpoint:
         """
         return self._digest
 
+    def tower_digest(self) -> str | None:
+        """Hash every byte of the vision tower, if there is one."""
+        return self._tower_digest
+
+    def tower_names(self) -> dict[str, str]:
+        """Map transformers' name of each tensor of the vision tower to the checkpoint's."""
+        return {match[1]: match[0] for match in map(TOWER.fullmatch, self.stored) if match}
+
     @cached_property
     def _fingerprint(self) -> str:
         hashes = {}
@@ -202,16 +211,29 @@ class Checkpoint:
 
     @cached_property
     def _digest(self) -> str:
-        lines = []
-        for path, names in self._by_file([*self.used, *filter(is_mtp, self.stored)]).items():
-            tensors = [self.stored[name] for name in names]
-            hashes = hash_ranges(path, [(stored.offset, stored.num_bytes) for stored in tensors])
-            for name, stored, content in zip(names, tensors, hashes, strict=True):
-                lines.append(f"{name} {stored.dtype} {list(stored.shape)} {content}")
+        contents = self._hash_tensors([*self.used, *filter(is_mtp, self.stored)])
+        lines = [f"{name} {content}" for name, content in contents.items()]
         for module in filter(self.is_quantized, self.modules):
             if not UNUSED.match(module) or is_mtp(module):
                 lines.append(f"{module} {self.format_of(module).convention()}")
         return self._hash_with_constants(sorted(lines))
+
+    @cached_property
+    def _tower_digest(self) -> str | None:
+        names = self.tower_names()
+        contents = self._hash_tensors(list(names.values()))
+        lines = [f"{name} {contents[names[name]]}" for name in sorted(names)]
+        return xxhash.xxh3_128_hexdigest("\n".join(lines).encode()) if lines else None
+
+    def _hash_tensors(self, wanted: list[str]) -> dict[str, str]:
+        """Return each tensor's type and shape, and a hash of its bytes."""
+        contents = {}
+        for path, names in self._by_file(wanted).items():
+            tensors = [self.stored[name] for name in names]
+            hashes = hash_ranges(path, [(stored.offset, stored.num_bytes) for stored in tensors])
+            for name, stored, content in zip(names, tensors, hashes, strict=True):
+                contents[name] = f"{stored.dtype} {list(stored.shape)} {content}"
+        return contents
 
     def _hash_with_constants(self, lines: list[str]) -> str:
         """Hash these lines, after the settings that change the arithmetic and no tensor's shape."""
@@ -260,3 +282,8 @@ def _check_tensor(stored: StoredTensor, shape: Shape, dtypes: Sequence[str]) -> 
 
 def _and_more(items: list) -> str:
     return f" and {len(items) - 1} more" if len(items) > 1 else ""
+
+
+def towers_agree(digest: str | None, other: str | None) -> bool:
+    """A copy without its vision tower is the same model, since it refuses images."""
+    return digest is None or other is None or digest == other

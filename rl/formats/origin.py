@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from lockstep.rl.errors import UserError
-from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.checkpoint import Checkpoint, towers_agree
 from lockstep.rl.model.geometry import read_json
 
 ORIGIN = "lockstep.json"
@@ -19,6 +19,7 @@ class Origin:
     base_revision: str | None = None
     base_fingerprint: str
     base_digest: str | None = None  # format 1 has none
+    base_tower_digest: str | None = None
     wandb_id: str | None = None  # names the run
     step: int | None = None
     merged: bool = False
@@ -32,6 +33,7 @@ class Origin:
             base_revision=base.revision,
             base_fingerprint=base.fingerprint(),
             base_digest=base.digest(),
+            base_tower_digest=base.tower_digest(),
             wandb_id=wandb_id,
             step=step,
         )
@@ -39,7 +41,9 @@ class Origin:
     def has_base(self, model: Checkpoint) -> bool:
         if self.base_fingerprint != model.fingerprint():
             return False
-        return self.base_digest is None or self.base_digest == model.digest()
+        if self.base_digest is None:
+            return True
+        return self.base_digest == model.digest() and towers_agree(self.base_tower_digest, model.tower_digest())
 
     @property
     def marks(self) -> set[str]:

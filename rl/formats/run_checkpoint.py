@@ -21,7 +21,7 @@ from lockstep.rl.errors import UserError
 from lockstep.rl.files import PARTIAL, new_folder, write_file
 from lockstep.rl.flat_tensors import FlatTensors, in_buckets
 from lockstep.rl.formats.backlog import BACKLOG, Backlog, read_backlog, write_backlog
-from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.checkpoint import Checkpoint, towers_agree
 from lockstep.rl.formats.stored_settings import from_stored, names_moved_reward, to_stored
 from lockstep.rl.model.adapter import AdapterSpec
 from lockstep.rl.protocols import TrainerState
@@ -41,16 +41,19 @@ class Identity:
     wandb_id: str
     model_fingerprint: str
     adapter: Mapping[str, Mapping[str, int | float]]  # each module's rank and alpha
-    model_digest: str | None = None  # of all its weights; format 1 has none
+    model_digest: str | None = None  # of all its language model's weights; format 1 has none
+    tower_digest: str | None = None
 
     @classmethod
     def new(cls, model: Checkpoint, adapter: AdapterSpec) -> "Identity":
         """Describes a model and an adapter's shape, under a new id."""
         shape = {name: {"rank": lora.rank, "alpha": lora.alpha} for name, lora in adapter.modules.items()}
-        return cls(secrets.token_hex(4), model.fingerprint(), shape, model.digest())
+        return cls(secrets.token_hex(4), model.fingerprint(), shape, model.digest(), model.tower_digest())
 
     def has_model_of(self, new: "Identity") -> bool:
-        return self.model_fingerprint == new.model_fingerprint and self.model_digest in (None, new.model_digest)
+        if self.model_fingerprint != new.model_fingerprint:
+            return False
+        return self.model_digest in (None, new.model_digest) and towers_agree(self.tower_digest, new.tower_digest)
 
 
 @dataclass(frozen=True)

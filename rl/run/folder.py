@@ -263,7 +263,7 @@ class RunFolder:
             return new
         mismatch = describe_mismatch(old, new, self.path, self.config.model)
         if mismatch is None:
-            return replace(new, wandb_id=old.wandb_id)
+            return replace(new, wandb_id=old.wandb_id, tower_digest=new.tower_digest or old.tower_digest)
         if not self.saved and not any((self.path / SAMPLES).glob("step-*")):
             return new  # the earlier attempt never finished a step
         raise UserError(mismatch)

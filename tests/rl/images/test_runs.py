@@ -5,6 +5,7 @@ import json
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import httpx
@@ -17,6 +18,10 @@ from lockstep.launch.commands.check import run_check
 from lockstep.launch.settings.flags import ServeOptions
 from lockstep.rl.config import Config, LoraConfig, WandbConfig
 from lockstep.rl.errors import UserError, WorkerFailed
+from lockstep.rl.formats.base_check import check_base
+from lockstep.rl.formats.checkpoint import Checkpoint
+from lockstep.rl.formats.export.run import export_run
+from lockstep.rl.formats.run_checkpoint import checkpoint_paths
 from lockstep.rl.images.reading import read_image
 from lockstep.rl.rewards import service
 from lockstep.rl.run.report import images as report_images
@@ -35,6 +40,11 @@ from tests.runs import outcome, read_jsonl, wandb_rows, wandb_tables, write_json
 
 PAD = 261
 PICTURES = [noise(seed, 64 + 32 * (seed % 2)) for seed in range(4)]
+
+
+def drop_tower(tensors):
+    for name in [name for name in tensors if "visual." in name]:
+        del tensors[name]
 
 
 def player(name):
@@ -213,11 +223,23 @@ def served(model):
         yield server, lambda content, **body: http.post("/chat/completions", json={"messages": [user(content)], **body})
 
 
-def test_a_server_without_the_towers_tensors_refuses_an_image_before_a_stream_opens(models, tmp_path):
-    def drop_tower(tensors):
-        for name in [name for name in tensors if "visual." in name]:
-            del tensors[name]
+def test_another_tower_is_another_base_and_a_copy_without_one_is_not(config, run, finished, tmp_path):
+    def negate_tower(tensors):
+        tensors |= {name: -tensor for name, tensor in tensors.items() if "visual.merger" in name}
 
+    other = edited_copy(Path(config.model), tmp_path / "other", negate_tower)
+    blind = edited_copy(Path(config.model), tmp_path / "blind", drop_tower)
+    for adapter in (finished / "adapter", checkpoint_paths(finished)[0]):
+        check_base(adapter, Checkpoint(blind), other_base=False)
+        with pytest.raises(UserError, match="is not the model that the adapter"):
+            check_base(adapter, Checkpoint(other), other_base=False)
+    with pytest.raises(UserError, match="is not the model"):
+        export_run(finished, tmp_path / "merged", "merged", model=str(other))
+    with pytest.raises(UserError, match="trained on another model"):
+        run(shutil.copytree(finished, tmp_path / "run"), model=str(other), steps=3)
+
+
+def test_a_server_without_the_towers_tensors_refuses_an_image_before_a_stream_opens(models, tmp_path):
     with served(edited_copy(models("vision"), tmp_path / "model", drop_tower)) as (_, post):
         reply = post(url_part(data_url(noise())), stream=True)
     assert reply.status_code == 400 and "cannot be shown" in reply.text and str(tmp_path) not in reply.text
