@@ -44,7 +44,9 @@ def train(policy: Policy, task: Task, run: RunState, config: Config) -> None:
             # Compare the rewards within each group.
             batch = make_batch(rollout.groups, config, config.max_new_tokens, step, algorithm)
             write_samples(run.path, step, rollout.groups, batch.advantages)  # first, so that errors can point there
-            report_failures(rollout.scored, config.reward_max_failures, f"step {step}", rollout.waiting_scored)
+            report_failures(
+                rollout.scored, config.reward_max_failures, f"step {step}", rollout.waiting_scored, rollout.has_waited
+            )
             metrics.add_rollout(rollout, batch, num_prompts_taken=position.data - run.position.data)
 
             # Take one optimizer step for each minibatch. No step is taken before the logprobs have been checked.

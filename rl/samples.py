@@ -157,6 +157,7 @@ type Group = Sequence[Scored]  # the samples of one prompt
 class PartialStep:
     """What a step of partial rollouts did, beside the groups that it trains on."""
 
+    step: int
     weight_version: int  # of the tokens that it drew
     waiting: Sequence[Sample]  # those of the groups that are left for later steps, finished or not
     waiting_scored: Sequence[Scored]  # the finished ones
@@ -196,6 +197,11 @@ class Rollout:
     @property
     def waiting_scored(self) -> Sequence[Scored]:
         return self.partial.waiting_scored if self.partial else ()
+
+    @property
+    def has_waited(self) -> bool:
+        """Whether partial rollouts began any of its samples in an earlier step."""
+        return self.partial is not None and any(sample.num_tokens_before(self.partial.step) for sample in self.samples)
 
     @property
     def weight_version(self) -> int:

@@ -34,11 +34,14 @@ def penalize_failures(group: Group) -> Group:
     return tuple(one if one.failure is None or one.unreachable else replace(one, reward=penalty) for one in group)
 
 
-def report_failures(scored: Sequence[Scored], max_share: float, what: str, waiting: Sequence[Scored] = ()) -> None:
+def report_failures(
+    scored: Sequence[Scored], max_share: float, what: str, waiting: Sequence[Scored] = (), has_waited: bool = False
+) -> None:
     """Warns of the failed samples of `what`, such as "step 3", and stops the run if they are too many.
 
     Partial rollouts tend to put long responses in the same step. So their failures must also be too many among
-    `scored` and the finished samples that are `waiting`.
+    `scored` and the finished samples that are `waiting`. And a step may lack any reward, if one of those has one or if
+    a part of it `has_waited`.
     """
     failed = [one for one in scored if one.failure is not None]
     given = _given_rewards(scored)
@@ -51,10 +54,11 @@ def report_failures(scored: Sequence[Scored], max_share: float, what: str, waiti
     if not given and not overrun:
         if num_declined:
             lines.append(f"The reward returned None for {num_declined} of {len(scored)} samples of {what}.")
-        raise UserError("\n".join([*lines, "No sample has a reward, so the run cannot go on."]))
+        if not (has_waited or _given_rewards(waiting)):
+            raise UserError("\n".join([*lines, "No sample has a reward, so the run cannot go on."]))
     if min(_failed_share(scored), _failed_share([*scored, *waiting])) > max_share:
         raise _too_many(lines, max_share)
-    if failed:
+    if lines:
         log.warning("\n".join(lines))
     if num_declined and len(set(given)) == 1 and given[0] > 0:
         log.warning(PERHAPS_NO_RETURN, num_declined, len(scored), what, given[0])

@@ -68,9 +68,10 @@ class StepMetrics:
         if _traces(rollout.groups) or any(sample.turns for sample in rollout.samples):
             self._times["perf/tokens_prefilled_again"] = rollout.num_prefilled_again
         self._num_trained_tokens = sum(batch.data[index].num_scored_tokens for index in batch.trained)
-        if self._has_reward and not any(map(has_variance, rollout.groups)) and not any(batch.advantages):
+        mean_reward = self._row.get("rollout/raw_reward")
+        if mean_reward is not None and not any(map(has_variance, rollout.groups)) and not any(batch.advantages):
             percent_truncated = 100 * self._row["rollout/truncated_ratio"]
-            log.warning(NO_VARIANCE, self._step, self._row["rollout/raw_reward"], percent_truncated)
+            log.warning(NO_VARIANCE, self._step, mean_reward, percent_truncated)
 
     def add_check(self, check: Check) -> None:
         self._checks.append(check)
@@ -133,7 +134,8 @@ def rollout_metrics(step: int, rollout: Rollout, has_reward: bool = True) -> Met
         "rollout/staleness": step - 1 - min(sample.weight_version for sample in samples),
     }
     if not has_reward:
-        del metrics["rollout/raw_reward"], metrics["rollout/zero_std_ratio"]
+        metrics.pop("rollout/raw_reward", None)
+        del metrics["rollout/zero_std_ratio"]
     mean_turns = fmean(sum(turn["role"] == "assistant" for turn in sample.turns) for sample in samples)
     if mean_turns:
         metrics["rollout/turns/mean"] = mean_turns
@@ -217,7 +219,8 @@ def _rewards(mean_key: str, parts_key: str, groups: Sequence[Group]) -> Metrics:
         for name, value in one.metrics.items():
             logged[f"{parts_key}/{name}"].append(value)
     means = {name: fmean(values) for name, values in logged.items()}
-    return {mean_key: fmean(one.reward or 0 for one in scored), **parts, **means}
+    total = {mean_key: fmean(one.reward or 0 for one in scored)} if scored else {}
+    return total | parts | means
 
 
 def _traces(groups: Sequence[Group]) -> list[Trace]:

@@ -74,6 +74,7 @@ class PartialRollouts:
         groups = [as_group(group.episodes) for group in self._queue.take()]
         self._mean_length = fmean(scored.sample.num_sampled_tokens for group in groups for scored in group)
         partial_step = PartialStep(
+            step=step,
             weight_version=weight_version,
             waiting=[episode.sample for episode in self._episodes()],
             waiting_scored=[episode.scored for episode in self._episodes() if episode.scored],

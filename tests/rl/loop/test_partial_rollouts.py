@@ -43,6 +43,21 @@ def samples_of(out, steps):
     return [sample for step in steps for sample in read_jsonl(out / f"samples/step-{step:06}.jsonl")]
 
 
+def test_a_step_of_long_responses_that_the_reward_leaves_out_takes_no_gradient_and_the_run_goes_on(run, tmp_path, said):
+    def early_only(sample):
+        return len(sample.response) if sample.spans[0].step == sample.spans[-1].step == 1 else None
+
+    out = run(tmp_path / "run", code=UserCode(reward=early_only), eval_data=(), **SETTINGS)
+    rows = [row for row in read_jsonl(out / "metrics.jsonl") if row["step"]]
+    empty = [row for row in rows if row["rollout/left_out"] == 6]
+    assert len(rows) == 6 and rows[0] not in empty and empty
+    assert all(row["train/grad_norm"] == 0 and "rollout/raw_reward" not in row for row in empty)
+    assert sum("returned None for 6 of 6" in line for line in said) == len(empty)
+    assert page_data(out)["series"]
+    with pytest.raises(UserError, match=r"of step 1\.\nNo sample has a reward"):
+        run(tmp_path / "never", code=UserCode(reward=lambda sample: None), eval_data=(), **SETTINGS)
+
+
 def test_the_metrics_the_samples_and_the_report_agree_on_who_drew_each_token(partial):
     rows = check_partial_run(partial)
     for step, row in enumerate(rows, 1):
