@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -30,6 +31,7 @@ LEAST_WORKERS = 64  # by default, so that a small step does not slow an evaluati
 TICK = 0.05  # the fewest seconds between looks at an episode's clock
 # Which call met a limit on open requests or on waiting would depend on timing. An episode has its own limits.
 LIMITS = Limits(IMAGE_REQUEST_BYTES, max_open_requests=10**9, client_timeout=10**6)
+STATUS_400 = re.compile(r"(?<!line )\b400\b")  # in any client's error, and not in a traceback's frames
 NO_CALL = "it ended without a reply from the model. Does its client use task.base_url and task.api_key?"
 ONLY_REFUSALS = "it ended without a reply from the model. A call of its was refused: {}"
 REFUSED = "A call of the agent was refused, and rollout/refused_calls counts such calls: {}"
@@ -152,7 +154,7 @@ def _is_due_to_overrun(failure: str, turns: Sequence[Turn], overruns: Sequence[i
     if not (turns and overruns):
         return False
     has_gone_on = max(turn.draw.asked_at for turn in turns) > max(overruns)
-    return not has_gone_on or "400" in failure
+    return not has_gone_on or STATUS_400.search(failure) is not None
 
 
 def _warn_about(record: Record, rules: Rules) -> None:

@@ -76,6 +76,10 @@ def unlucky(task):
         time.sleep(300)
     while fate == "overrun":
         messages += [user("more"), ask(task, [*messages, user("more")])]
+    if fate == "overrun beside a reply":
+        with ThreadPoolExecutor(1) as threads:
+            calls = [threads.submit(ask, task, [*messages, user(text)]) for text in ("long" * 50, "short")]
+        calls[0].result()
     while fate == "runaway":
         ask(task, [user(secrets.token_hex(4))])
     return 1 + task.seed % 5

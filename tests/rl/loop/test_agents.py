@@ -135,16 +135,17 @@ def test_none_leaves_the_last_reply_to_the_reward_also_in_eval(config, tmp_path)
         ("silent", "without a reply from the model", None),
         ("runaway", "more than --agent-max-calls 9", None),
         ("overrun", "HTTP Error 400", 3),
+        ("overrun beside a reply", "HTTP Error 400", 2),
     ],
 )
 def test_a_failure_costs_its_own_episode_and_is_shown_and_counted(run, tmp_path, said, fate, cause, num_calls):
     settings = ONE_STEP | named(agents.unlucky) | with_rows(tmp_path, fate=fate) | {"max_new_tokens": 80}
     settings |= dict(agent_timeout=2 if fate == "hang" else 60, agent_max_calls=9)
-    samples, row = first_step(run(tmp_path / "run", reward_max_failures=int(fate != "overrun"), **settings))
+    samples, row = first_step(run(tmp_path / "run", reward_max_failures=int("overrun" not in fate), **settings))
     failed = [sample for sample in samples if sample["seed"] % 2]
     assert [sample for sample in samples if "failure" in sample] == failed != samples
     assert all(cause in one["failure"] and one["reward"] == 0 and one.get("calls") == num_calls for one in failed)
-    assert all(sample["truncated"] == (fate == "overrun") for sample in failed)
+    assert all(sample["truncated"] == ("overrun" in fate) for sample in failed)
     assert row["rollout/agent_failures"] == len(failed) > 0 and f"The agent failed on {len(failed)} of 6" in "".join(
         said
     )
