@@ -106,6 +106,7 @@ def _origin_in_format_1(folder: Path) -> Origin | None:
         base_model=str(read_adapter_config(folder).get("base_model_name_or_path")),
         base_fingerprint=run_file.identity.model_fingerprint,
         base_digest=run_file.identity.model_digest,
+        base_tower_digest=run_file.identity.tower_digest,
         wandb_id=run_file.identity.wandb_id,
         step=max(map(step_of, checkpoint_paths(folder.parent)), default=None),
     )

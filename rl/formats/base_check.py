@@ -70,7 +70,7 @@ def _names_another(name: str, model: Checkpoint, merged: Origin | None) -> bool:
     """Whether this name is clearly that of another model. A folder's name proves nothing, and nor does a hub owner."""
     if name and Path(name).is_dir() and model.has_weights:
         with suppress(UserError):
-            return Checkpoint(Path(name)).digest() != model.digest()
+            return not Checkpoint(Path(name)).has_weights_of(model)
     if merged and name == merged.base_model:
         return True
     named_id = _hub_id(name)

@@ -192,6 +192,9 @@ class Checkpoint:
         """Hash every byte of the vision tower, if there is one."""
         return self._tower_digest
 
+    def has_weights_of(self, other: "Checkpoint") -> bool:
+        return self.digest() == other.digest() and towers_agree(self.tower_digest(), other.tower_digest())
+
     def tower_names(self) -> dict[str, str]:
         """Map transformers' name of each tensor of the vision tower to the checkpoint's."""
         return {match[1]: match[0] for match in map(TOWER.fullmatch, self.stored) if match}

@@ -137,9 +137,7 @@ def _is_same_model(one: Checkpoint, other: Checkpoint) -> bool:
         return True
     if not (one.has_weights and other.has_weights):
         return False
-    return (
-        one.geometry == other.geometry and one.fingerprint() == other.fingerprint() and one.digest() == other.digest()
-    )
+    return one.geometry == other.geometry and one.fingerprint() == other.fingerprint() and one.has_weights_of(other)
 
 
 def _effect_of(adapter: Adapter) -> str | None:

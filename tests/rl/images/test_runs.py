@@ -29,6 +29,7 @@ from lockstep.rl.run.report import write_report
 from lockstep.rl.sampling.episodes import blank_sample
 from lockstep.rl.task.environment import Environment, take_step, tool
 from lockstep.rl.task.task import open_task
+from lockstep.rl.task.teacher import NO_ADAPTER, open_teacher
 from tests.fakes import LocalEncoder, fake_workers
 from tests.models import CONFIGS, edited_copy, make_model
 from tests.rl.images import players
@@ -229,7 +230,10 @@ def test_another_tower_is_another_base_and_a_copy_without_one_is_not(config, run
 
     other = edited_copy(Path(config.model), tmp_path / "other", negate_tower)
     blind = edited_copy(Path(config.model), tmp_path / "blind", drop_tower)
-    for adapter in (finished / "adapter", checkpoint_paths(finished)[0]):
+    in_a_run = shutil.copytree(finished, tmp_path / "unmarked") / "adapter"
+    (in_a_run / "lockstep.json").unlink()
+    alone = shutil.copytree(in_a_run, tmp_path / "alone")  # as another tool's, which only names its base
+    for adapter in (finished / "adapter", checkpoint_paths(finished)[0], in_a_run, alone):
         check_base(adapter, Checkpoint(blind), other_base=False)
         with pytest.raises(UserError, match="is not the model that the adapter"):
             check_base(adapter, Checkpoint(other), other_base=False)
@@ -237,6 +241,10 @@ def test_another_tower_is_another_base_and_a_copy_without_one_is_not(config, run
         export_run(finished, tmp_path / "merged", "merged", model=str(other))
     with pytest.raises(UserError, match="trained on another model"):
         run(shutil.copytree(finished, tmp_path / "run"), model=str(other), steps=3)
+    student = Checkpoint(Path(config.model))
+    for base, is_shared in [(other, False), (blind, True)]:
+        teaching = replace(config, teacher=str(base), teacher_adapter=str(finished / "adapter"), other_base=True)
+        assert open_teacher(teaching, student, NO_ADAPTER, with_weights=True).shares_base == is_shared
 
 
 def test_a_server_without_the_towers_tensors_refuses_an_image_before_a_stream_opens(models, tmp_path):
