@@ -8,7 +8,7 @@ import pytest
 from lockstep.rl.config import Config
 from lockstep.rl.errors import UserError
 from lockstep.rl.task.model import open_model_and_chat
-from tests.rl.agent.test_record import Played
+from tests.rl.agent.played import Played
 from tests.rl.chat.test_turns import assistant, shown, user
 from tests.rl.endpoint.served import HI, MODEL, chat_with, serve
 
