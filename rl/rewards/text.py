@@ -18,9 +18,10 @@ MAY_BE_CODE = re.compile(r"[eE](?![+-]\d\d)|_|^[+.]")
 def final_text(sample: Sample) -> str:
     """Return the response's text after its thinking, or "" if the thinking never ended."""
     _, closed, answer = sample.response.rpartition("</think>")
-    opened_by_prompt = sample.rendered_prompt.rstrip().endswith("<think>")
     if sample.trace:  # each of an agent's calls has a thinking mode of its own
         opened_by_prompt = sample.trace.starts_in_thinking
+    else:
+        opened_by_prompt = sample.rendered_prompt.rstrip().endswith("<think>")
     still_open = "<think>" in answer or (opened_by_prompt and not closed)
     return "" if still_open else answer
 
